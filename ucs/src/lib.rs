@@ -1,1 +1,33 @@
-//! Services under rucx.
+//! Services under rucx: what the transports and protocols share.
+//!
+//! | Item | Job |
+//! |---|---|
+//! | [`Pool`] | Aligned blocks of one size, reused without a lock |
+//! | [`Completion`] | Counts operations, keeps the first error, calls back at zero |
+//! | [`AsyncContext`] | Descriptor events and timers, served by a thread or by polling |
+//! | [`Error`] | A kind to match on, and the cause in words |
+//! | [`Settings`] | `UCX_*` and `RUCX_*` settings, from the environment or from code |
+//! | [`Ticks`] | A clock that is cheap enough to read for every message |
+//! | [`View`], [`ViewMut`] | Bytes that a peer may change at any time |
+
+mod async_context;
+#[allow(unsafe_code)]
+mod clock;
+mod completion;
+mod error;
+#[allow(unsafe_code)]
+mod pool;
+pub mod settings;
+#[allow(unsafe_code)]
+mod thread;
+#[allow(unsafe_code)]
+mod view;
+
+pub use async_context::{AsyncContext, HandlerId, Interest};
+pub use clock::Ticks;
+pub use completion::Completion;
+pub use error::{Error, ErrorKind, Result};
+pub use pool::{Block, Pool};
+pub use settings::Settings;
+pub use thread::{lock, spawn_thread};
+pub use view::{View, ViewMut};

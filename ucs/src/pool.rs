@@ -1,0 +1,189 @@
+//! Blocks of one size, carved from chunks.
+
+use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
+use std::{fmt, slice};
+
+use crate::{Result, error, lock};
+
+/// Aligned blocks of one size. The pool grows by chunks, up to a cap.
+///
+/// [`get`](Self::get) and [`put`](Self::put) use no lock and no atomic instruction. A block that is
+/// dropped instead, on any thread, finds its way back under a lock. Blocks may outlive the pool.
+///
+/// ```
+/// let mut pool = ucs::Pool::new(100, 64)?.blocks_per_chunk(2).max_blocks(2);
+/// let mut first = pool.get()?;
+/// first[..5].copy_from_slice(b"hello");
+/// let second = pool.get()?;
+/// assert_eq!(pool.get().unwrap_err().kind(), ucs::ErrorKind::Exhausted);
+/// pool.put(first);
+/// assert_eq!(pool.get()?.as_ptr() as usize % 64, 0);
+/// # Ok::<(), ucs::Error>(())
+/// ```
+pub struct Pool {
+    free: Vec<Block>,
+    store: Arc<Store>,
+    layout: Layout,
+    blocks_per_chunk: usize,
+    max_blocks: usize,
+    capacity: usize,
+}
+
+/// The memory, which lives until the pool and its last block are gone.
+#[derive(Default)]
+struct Store {
+    chunks: Mutex<Vec<(Address, Layout)>>,
+    dropped: Mutex<Vec<Address>>,
+}
+
+#[derive(Clone, Copy)]
+struct Address(NonNull<u8>);
+
+// SAFETY: an address is only a number; `Block` decides who may use the memory.
+unsafe impl Send for Address {}
+// SAFETY: as above.
+unsafe impl Sync for Address {}
+
+/// One block of a [`Pool`]. It holds zeros at first, and later whatever its last user wrote.
+pub struct Block {
+    start: Address,
+    len: usize,
+    store: Arc<Store>,
+}
+
+impl Pool {
+    /// A pool of blocks of `size` bytes, aligned to `align`. It allocates nothing until first used.
+    pub fn new(size: usize, align: usize) -> Result<Self> {
+        let layout = Layout::from_size_align(size, align).ok().filter(|_| size > 0).ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "a pool needs a size above zero and a power-of-two alignment, not {size} and {align}"
+            )
+        })?;
+        let blocks_per_chunk = (64 * 1024 / size).max(1);
+        Ok(Self {
+            free: Vec::new(),
+            store: Arc::default(),
+            layout,
+            blocks_per_chunk,
+            max_blocks: usize::MAX,
+            capacity: 0,
+        })
+    }
+
+    /// Sets how many blocks the pool adds at a time. The default is 64 KiB's worth.
+    pub fn blocks_per_chunk(mut self, count: usize) -> Self {
+        self.blocks_per_chunk = count.max(1);
+        self
+    }
+
+    /// Caps the number of blocks. The default is no cap.
+    pub fn max_blocks(mut self, count: usize) -> Self {
+        self.max_blocks = count;
+        self
+    }
+
+    /// The length of each block.
+    #[inline]
+    pub fn block_size(&self) -> usize {
+        self.layout.size()
+    }
+
+    /// How many blocks exist, in use or free.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Takes a block, or fails with `Exhausted` at the cap.
+    #[inline]
+    pub fn get(&mut self) -> Result<Block> {
+        match self.free.pop() {
+            Some(block) => Ok(block),
+            None => self.refill(),
+        }
+    }
+
+    /// Gives a block back. A block of another pool goes to that pool.
+    #[inline]
+    pub fn put(&mut self, block: Block) {
+        if Arc::ptr_eq(&block.store, &self.store) {
+            self.free.push(block);
+        }
+    }
+
+    #[cold]
+    fn refill(&mut self) -> Result<Block> {
+        let mut starts = std::mem::take(&mut *lock(&self.store.dropped));
+        if starts.is_empty() {
+            starts = self.grow()?;
+        }
+        let len = self.layout.size();
+        self.free.extend(starts.into_iter().rev().map(|start| Block { start, len, store: self.store.clone() }));
+        self.get()
+    }
+
+    fn grow(&mut self) -> Result<Vec<Address>> {
+        let count = self.blocks_per_chunk.min(self.max_blocks.saturating_sub(self.capacity));
+        if count == 0 {
+            return Err(error!(Exhausted, "all {} blocks of the pool are in use", self.capacity));
+        }
+        let stride = self.layout.pad_to_align().size();
+        let no_memory = || error!(Exhausted, "no memory for {count} blocks of {stride} bytes");
+        let layout =
+            Layout::from_size_align(stride.saturating_mul(count), self.layout.align()).map_err(|_| no_memory())?;
+        // SAFETY: the size is not zero.
+        let chunk = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(no_memory)?;
+        lock(&self.store.chunks).push((Address(chunk), layout));
+        self.capacity += count;
+        // SAFETY: each offset lies inside the chunk.
+        Ok((0..count).map(|index| Address(unsafe { chunk.add(index * stride) })).collect())
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        for (start, layout) in lock(&self.chunks).drain(..) {
+            // SAFETY: `grow` allocated it with this layout, and each block holds the store, so none is left.
+            unsafe { dealloc(start.0.as_ptr(), layout) };
+        }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        lock(&self.store.dropped).push(self.start);
+    }
+}
+
+impl Deref for Block {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are initialised, belong to this block alone, and live as long as `store`.
+        unsafe { slice::from_raw_parts(self.start.0.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for Block {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and the borrow is exclusive.
+        unsafe { slice::from_raw_parts_mut(self.start.0.as_ptr(), self.len) }
+    }
+}
+
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Block({} bytes)", self.len)
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} blocks of {} bytes)", self.capacity, self.block_size())
+    }
+}

@@ -1,0 +1,63 @@
+//! Settings as people type them.
+
+use std::time::Duration;
+
+use ucs::{ErrorKind, Settings};
+
+fn with(name: &str, value: &str) -> Settings {
+    Settings::default().with(name, value).unwrap()
+}
+
+#[test]
+fn transport_lists_take_aliases_spaces_and_negation() {
+    let allowed = |value| ["self", "shm", "tcp"].map(|name| with("UCX_TLS", value).transports().allows(name));
+    assert_eq!(allowed(" SM , tcp\r\n"), [false, true, true]);
+    assert_eq!(allowed("^tcp"), [true, true, false]);
+    assert_eq!(allowed("posix,cma,self,"), [true, true, false]);
+    assert_eq!(allowed(""), [true; 3]);
+    assert_eq!(allowed("ALL"), [true; 3]);
+}
+
+#[test]
+fn a_device_is_chosen_with_or_without_its_port() {
+    let settings = with("net_devices", "mlx5_0, rxe0:2");
+    assert_eq!(
+        ["mlx5_0:1", "rxe0:2", "rxe0:1", "lo"].map(|name| settings.net_devices().allows(name)),
+        [true, true, false, false]
+    );
+}
+
+#[test]
+fn sizes_and_times_take_units() {
+    for (text, size) in [("64k", 65_536), ("64KB", 65_536), ("1.5 MiB", 3 << 19), ("0", 0), ("INF", usize::MAX)] {
+        assert_eq!(*with("UCX_RNDV_THRESH", text).rendezvous_threshold(), Some(size));
+    }
+    assert_eq!(*with("UCX_RNDV_THRESH", "Auto").rendezvous_threshold(), None);
+    assert_eq!(*with("RUCX_TCP_TIMEOUT", "1500 ms").tcp_timeout(), Duration::from_millis(1500));
+    assert_eq!(*with("UCX_TCP_PORT_RANGE", "5000 - 5009").tcp_port_range(), 5000..=5009);
+}
+
+#[test]
+fn a_bad_value_names_the_key_the_value_and_the_choices() {
+    for (name, value, choice) in [
+        ("UCX_TLS", "tpc", "tcp"),
+        ("UCX_TLS", "cuda", "tcp"),
+        ("UCX_RNDV_THRESH", "-1", "64k"),
+        ("UCX_TCP_PORT_RANGE", "9-1", "rising"),
+        ("RUCX_SHM_RING_SIZE", "1", "64K"),
+        ("RUCX_TCP_TIMEOUT", "1e400", "ms"),
+        ("RUCX_STATS", "maybe", "y or n"),
+    ] {
+        let mut settings = Settings::default();
+        let error = settings.set(name, value).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidSetting);
+        assert!([name, value, choice].iter().all(|part| error.cause().contains(part)), "{error}");
+        assert_eq!(settings.get(name), Settings::default().get(name));
+    }
+}
+
+#[test]
+fn a_misspelt_key_gets_the_nearest_name() {
+    let error = Settings::default().set("RUCX_STAT", "y").unwrap_err();
+    assert!(error.cause().ends_with("RUCX_STATS"), "{error}");
+}

@@ -115,6 +115,12 @@ impl<'a> ViewMut<'a> {
         self.len == 0
     }
 
+    /// The same bytes, for a shorter time.
+    #[inline]
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut { start: self.start, len: self.len, _memory: PhantomData }
+    }
+
     /// The same bytes, to read.
     #[inline]
     pub fn into_view(self) -> View<'a> {

@@ -1,0 +1,145 @@
+//! The progress loop, and sleeping.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use ucs::{Error, Result, error};
+
+use super::rma::FLUSH_ALL;
+use super::{Endpoint, Event, Interface, Operations, Reply, Token};
+use crate::transport::{Driver, Frame, Notice, dispatch};
+use crate::{limits, sys};
+
+impl Interface {
+    /// Receives, retries stalled sends and transmits, without blocking. It gives each event to `handler`,
+    /// and returns how many things it did. The work of one call is bounded.
+    #[inline(always)]
+    pub fn progress(&mut self, mut handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
+        let stored = if self.backlog.is_empty() { 0 } else { self.deliver_backlog(&mut handler) };
+        stored + self.run(&mut handler)
+    }
+
+    #[inline(never)]
+    fn deliver_backlog(&mut self, handler: &mut dyn FnMut(&mut Operations, Event<'_>)) -> usize {
+        let count = self.backlog.len();
+        while let Some(stored) = self.backlog.pop_front() {
+            handler(self, stored.event());
+        }
+        count
+    }
+
+    /// Prepares to sleep. If it returns true, [`descriptor`](Self::descriptor) becomes readable as soon as
+    /// progress has something to do, or a send that would block may go. If false, that is so already.
+    pub fn arm(&mut self) -> Result<bool> {
+        self.descriptor()?;
+        let core = &mut self.operations.core;
+        Ok(self.backlog.is_empty() && core.arm())
+    }
+
+    /// The descriptor to poll for reading after [`arm`](Self::arm). Never read it. It may be readable for no reason.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        dispatch!(&self.core.driver, driver => driver.descriptor())
+            .ok_or_else(|| error!(Unsupported, "sleeping needs wakeup(true) on the builder"))
+    }
+
+    /// Arms, and sleeps until there may be something to do or the time is up.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<()> {
+        if self.arm()? {
+            sys::wait_readable([self.descriptor()?], timeout);
+        }
+        Ok(())
+    }
+}
+
+impl super::Core {
+    pub(super) fn arm(&mut self) -> bool {
+        self.notices.is_empty() && !self.untried && dispatch!(&mut self.driver, driver => driver.arm())
+    }
+}
+
+impl Operations {
+    #[inline(always)]
+    pub(super) fn run(&mut self, handler: &mut impl FnMut(&mut Operations, Event<'_>)) -> usize {
+        let mut count = 0;
+        dispatch!(&mut self.core.driver, driver => driver.poll(&mut self.core.notices));
+        if !self.core.notices.is_empty() {
+            count += self.deliver_notices(handler);
+        }
+        while let Some(Frame { link, id, bytes }) =
+            dispatch!(&mut self.core.driver, driver => driver.next_frame(&mut self.core.notices))
+        {
+            // SAFETY: the driver keeps the bytes until its next `poll` or `next_frame`. Only this function
+            // makes those calls, and the handler can neither reach it nor replace the driver.
+            let bytes = unsafe { bytes.as_ref() };
+            let connection = &self.core.connections[link as usize];
+            count += 1;
+            if connection.failure.is_some() {
+                continue;
+            }
+            if id < limits::AM_IDS {
+                let endpoint = Endpoint { link, generation: connection.generation };
+                handler(self, Event::Message { endpoint, id, bytes });
+            } else {
+                self.deliver_one_sided(link, id, bytes, handler);
+            }
+        }
+        if self.core.untried || !self.core.stalled.is_empty() {
+            count += self.retry_stalled();
+        }
+        self.transmit();
+        if !self.core.notices.is_empty() {
+            count += self.deliver_notices(handler);
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn deliver_one_sided(
+        &mut self,
+        link: u32,
+        id: u8,
+        bytes: &[u8],
+        handler: &mut impl FnMut(&mut Operations, Event<'_>),
+    ) {
+        match self.core.on_one_sided(link, id, bytes) {
+            Ok(None | Some((Token::IGNORED, _))) => {}
+            Ok(Some((token, result))) => handler(self, Event::Completed { token, result }),
+            Err(violation) => self.end_connection(link, violation),
+        }
+    }
+
+    /// Fails a connection, and queues the event that follows those of its operations.
+    #[cold]
+    fn end_connection(&mut self, link: u32, error: Error) {
+        let generation = self.core.connections[link as usize].generation;
+        self.fail(link, error.clone());
+        self.core.notices.push_back(Notice::Failed(Endpoint { link, generation }, error));
+    }
+
+    #[inline(never)]
+    fn deliver_notices(&mut self, handler: &mut impl FnMut(&mut Operations, Event<'_>)) -> usize {
+        let mut count = 0;
+        while let Some(notice) = self.core.notices.pop_front() {
+            count += 1;
+            match notice {
+                Notice::Completed(Token::IGNORED, _) => {}
+                Notice::Completed(FLUSH_ALL, _) => self.core.draining = self.core.draining.saturating_sub(1),
+                Notice::Completed(token, result) => {
+                    handler(self, Event::Completed { token, result: result.map(|()| Reply::None) })
+                }
+                Notice::Accepted { link, peer, domain, introduction } => {
+                    let endpoint = self.core.add_connection(link, domain);
+                    handler(self, Event::Accepted { endpoint, peer, introduction: &introduction });
+                }
+                Notice::Ended(link, _) if self.core.connections[link as usize].failure.is_some() => {}
+                Notice::Ended(link, error) => self.end_connection(link, error),
+                Notice::Failed(endpoint, error) => {
+                    if self.core.find(endpoint).is_ok() {
+                        handler(self, Event::Ended { endpoint, error });
+                    }
+                }
+            }
+        }
+        count
+    }
+}

@@ -1,0 +1,191 @@
+//! A thread that serves one-sided operations while the interface's owner makes no calls.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use ucs::{Error, Result, lock};
+
+use super::{Endpoint, Event, Interface, Reply, Token};
+use crate::inbox::Inbox;
+use crate::sys;
+
+/// The thread stays out of the way for this long after the owner's last call.
+const COURTESY: Duration = Duration::from_millis(1);
+/// The thread stops receiving when the events that wait for the owner take this many bytes.
+const BACKLOG_BYTES: usize = 16 << 20;
+
+/// An event that owns its bytes.
+pub(super) enum Stored {
+    Message(Endpoint, u8, Vec<u8>),
+    Data(Token, Vec<u8>),
+    Completed(Token, Result<Reply<'static>>),
+    Accepted(Endpoint, u64, Vec<u8>),
+    Ended(Endpoint, Error),
+}
+
+impl Stored {
+    fn new(event: Event<'_>) -> Self {
+        match event {
+            Event::Message { endpoint, id, bytes } => Self::Message(endpoint, id, bytes.to_vec()),
+            Event::Completed { token, result } => match result {
+                Ok(Reply::Data(bytes)) => Self::Data(token, bytes.to_vec()),
+                Ok(Reply::Value(value)) => Self::Completed(token, Ok(Reply::Value(value))),
+                other => Self::Completed(token, other.map(|_| Reply::None)),
+            },
+            Event::Accepted { endpoint, peer, introduction } => Self::Accepted(endpoint, peer, introduction.to_vec()),
+            Event::Ended { endpoint, error } => Self::Ended(endpoint, error),
+        }
+    }
+
+    pub fn event(&self) -> Event<'_> {
+        match *self {
+            Self::Message(endpoint, id, ref bytes) => Event::Message { endpoint, id, bytes },
+            Self::Data(token, ref bytes) => Event::Completed { token, result: Ok(Reply::Data(bytes)) },
+            Self::Completed(token, ref result) => Event::Completed { token, result: result.clone() },
+            Self::Accepted(endpoint, peer, ref introduction) => Event::Accepted { endpoint, peer, introduction },
+            Self::Ended(endpoint, ref error) => Event::Ended { endpoint, error: error.clone() },
+        }
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::Message(.., bytes) | Self::Data(_, bytes) | Self::Accepted(.., bytes) => bytes.len(),
+                _ => 0,
+            }
+    }
+}
+
+/// An [`Interface`] with a thread that answers puts, gets and atomics whenever the owner is not using it.
+///
+/// Active messages and other events wait for the owner's next call of progress. Past 16 MiB of those
+/// the thread receives nothing more until then.
+pub struct Served {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    /// Signalled when events are stored.
+    stored: Condvar,
+    /// Wakes the thread.
+    kick: Arc<Inbox<()>>,
+}
+
+struct State {
+    interface: Interface,
+    backlog_bytes: usize,
+    /// The owner has used the interface since the thread last looked.
+    touched: bool,
+    /// The thread relies on an arming, which any use of the interface voids.
+    asleep: bool,
+    stopped: bool,
+}
+
+impl Interface {
+    /// Starts a thread that serves one-sided operations. The interface must allow [sleeping](crate::Builder::wakeup).
+    pub fn serve(self) -> Result<Served> {
+        let descriptor =
+            self.descriptor()?.try_clone_to_owned().map_err(|error| Error::system("copying a descriptor", error))?;
+        let state = State { interface: self, backlog_bytes: 0, touched: false, asleep: false, stopped: false };
+        let shared = Arc::new(Shared { state: Mutex::new(state), stored: Condvar::new(), kick: Inbox::new()? });
+        let served = shared.clone();
+        let thread = ucs::spawn_thread("rucx-serve", move || served.serve(&descriptor))?;
+        Ok(Served { shared, thread: Some(thread) })
+    }
+}
+
+impl Shared {
+    fn serve(&self, descriptor: &OwnedFd) {
+        loop {
+            let mut guard = lock(&self.state);
+            let State { interface, backlog_bytes, touched, asleep, stopped } = &mut *guard;
+            if self.kick.is_filled() {
+                self.kick.take();
+            }
+            if *stopped {
+                return;
+            }
+            if interface.backlog.is_empty() {
+                *backlog_bytes = 0;
+            }
+            let full = *backlog_bytes >= BACKLOG_BYTES;
+            let Interface { operations, backlog } = interface;
+            let operations: &mut super::Operations = operations;
+            let mut store = |_: &mut _, event: Event<'_>| {
+                let stored = Stored::new(event);
+                *backlog_bytes += stored.size();
+                backlog.push_back(stored);
+                self.stored.notify_all();
+            };
+            let idle = full || operations.run(&mut store) == 0;
+            let owner_is_active = std::mem::take(touched);
+            *asleep = !owner_is_active && idle && (full || operations.core.arm());
+            let asleep = *asleep;
+            drop(guard);
+            match (asleep, full) {
+                (true, false) => sys::wait_readable([self.kick.as_fd(), descriptor.as_fd()], None),
+                (true, true) => sys::wait_readable([self.kick.as_fd()], None),
+                _ if owner_is_active && idle => sys::wait_readable([self.kick.as_fd()], Some(COURTESY)),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Served {
+    /// Takes the interface from the thread, until the guard is dropped. To sleep, use [`wait`](Self::wait) here.
+    pub fn lock(&self) -> ServedGuard<'_> {
+        ServedGuard { state: lock(&self.shared.state), kick: &self.shared.kick }
+    }
+
+    /// Sleeps until progress has events to give, or the time is up. Tells which.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        let idle = |state: &mut State| state.interface.backlog.is_empty();
+        let waited = self.shared.stored.wait_timeout_while(lock(&self.shared.state), timeout, idle);
+        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        lock(&self.shared.state).stopped = true;
+        self.shared.kick.post(());
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl fmt::Debug for Served {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Served")
+    }
+}
+
+/// The owner's turn with a [`Served`] interface.
+pub struct ServedGuard<'a> {
+    state: MutexGuard<'a, State>,
+    kick: &'a Inbox<()>,
+}
+
+impl Deref for ServedGuard<'_> {
+    type Target = Interface;
+
+    fn deref(&self) -> &Interface {
+        &self.state.interface
+    }
+}
+
+impl DerefMut for ServedGuard<'_> {
+    fn deref_mut(&mut self) -> &mut Interface {
+        self.state.touched = true;
+        if std::mem::take(&mut self.state.asleep) {
+            self.kick.post(());
+        }
+        &mut self.state.interface
+    }
+}

@@ -1,0 +1,20 @@
+//! Limits that hold on every transport. Those that differ are in [`Attributes`](crate::Attributes).
+
+/// Active-message ids are below this.
+pub const AM_IDS: u8 = 128;
+/// The longest introduction that a connection can carry.
+pub const INTRODUCTION: usize = 8192;
+/// The longest address, in bytes.
+pub const ADDRESS: usize = 1024;
+/// The longest packed key, in bytes.
+pub const KEY: usize = 1024;
+/// Network addresses on which one TCP interface listens.
+pub const TCP_ADDRESSES: usize = 16;
+/// Unfinished handshakes at one listening socket. A further one displaces the oldest.
+pub const HANDSHAKES: usize = 1024;
+/// Gets, fetching atomics and flushes that one endpoint has waiting for the target's answer.
+pub const AWAITED_REPLIES: usize = 512;
+/// The bytes of those answers, past which no more are asked for.
+pub const AWAITED_BYTES: usize = 1 << 20;
+/// Callers that wait at one listener for its owner's decision. A further one is rejected.
+pub const WAITING_CALLERS: usize = 4096;

@@ -1,0 +1,82 @@
+//! Anonymous files, and shared mappings of them.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use ucs::ViewMut;
+
+/// A file of `len` zeros that has no name and cannot shrink, so that no mapping of it can raise SIGBUS.
+pub fn create_file(label: &str, len: usize) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// A readable and writable shared mapping.
+#[derive(Debug)]
+pub struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the memory is reached only through views and atomics, which allow concurrent use.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps part of a file that [`create_file`] made, at `address` if one is given and free.
+    pub fn part(file: BorrowedFd<'_>, offset: usize, len: usize, address: Option<usize>) -> io::Result<Self> {
+        let flags = MapFlags::SHARED | if address.is_some() { MapFlags::FIXED_NOREPLACE } else { MapFlags::empty() };
+        let wanted = ptr::without_provenance_mut(address.unwrap_or(0));
+        // SAFETY: without MAP_FIXED, the call replaces no mapping.
+        let start = unsafe { mm::mmap(wanted, len, ProtFlags::READ | ProtFlags::WRITE, flags, file, offset as u64) }?;
+        let mapping = Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::InvalidInput)?, len };
+        // Valgrind and old kernels take the address as a hint.
+        if address.is_some_and(|address| address != start.addr()) {
+            return Err(io::ErrorKind::AlreadyExists.into());
+        }
+        Ok(mapping)
+    }
+
+    /// Maps all of a peer's file, whose true size and seal are checked first.
+    pub fn whole(file: BorrowedFd<'_>) -> io::Result<Self> {
+        if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::other("the peer's memory is not sealed"));
+        }
+        Self::part(file, 0, fs::fstat(file)?.st_size as usize, None)
+    }
+
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn view(&self) -> ViewMut<'_> {
+        // SAFETY: the range stays mapped while `self` lives, and we make no reference to it.
+        unsafe { ViewMut::from_raw(self.start.as_ptr(), self.len) }
+    }
+
+    /// The word at an aligned offset inside the mapping.
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        self.view().word64(offset).expect("the layout puts the word inside the mapping")
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and views borrow `self`.
+        _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}

@@ -1,0 +1,99 @@
+//! The regions of a domain, by name: where a target checks remote access.
+
+use std::sync::{Arc, PoisonError, RwLock};
+
+use slab::Slab;
+use ucs::{Error, Result, ViewMut, error};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::Access;
+use super::region::Backing;
+
+/// Names a region on the wire. The generation tells apart the users of a slot; the token cannot be guessed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(crate) struct RegionName {
+    pub slot: U32,
+    pub generation: U32,
+    pub token: U64,
+}
+
+const _: () = assert!(size_of::<RegionName>() == 16);
+
+struct Entry {
+    name: RegionName,
+    access: Access,
+    backing: Arc<Backing>,
+}
+
+/// Accesses hold the lock for reading, so none is under way once `remove` returns.
+#[derive(Default)]
+pub(crate) struct Table(RwLock<(Slab<Entry>, u32)>);
+
+impl Table {
+    pub(super) fn insert(&self, token: u64, access: Access, backing: Arc<Backing>) -> RegionName {
+        let (entries, generation) = &mut *self.0.write().unwrap_or_else(PoisonError::into_inner);
+        *generation = generation.wrapping_add(1);
+        let entry = entries.vacant_entry();
+        let name =
+            RegionName { slot: U32::new(entry.key() as u32), generation: U32::new(*generation), token: token.into() };
+        entry.insert(Entry { name, access, backing });
+        name
+    }
+
+    pub(super) fn remove(&self, name: RegionName) {
+        let (entries, _) = &mut *self.0.write().unwrap_or_else(PoisonError::into_inner);
+        let slot = name.slot.get() as usize;
+        if entries.get(slot).is_some_and(|entry| entry.name == name) {
+            entries.remove(slot);
+        }
+    }
+
+    fn with_entry<T>(&self, name: RegionName, action: impl FnOnce(&Entry) -> Result<T>) -> Result<T> {
+        let (entries, _) = &*self.0.read().unwrap_or_else(PoisonError::into_inner);
+        action(entries.get(name.slot.get() as usize).filter(|entry| entry.name == name).ok_or_else(revoked)?)
+    }
+
+    pub(super) fn backing(&self, name: RegionName) -> Result<Arc<Backing>> {
+        self.with_entry(name, |entry| Ok(entry.backing.clone()))
+    }
+
+    /// Runs `action` on a range of a region, if the name, the rights and the bounds allow it.
+    pub fn access<T>(
+        &self,
+        name: RegionName,
+        offset: u64,
+        len: usize,
+        needed: Access,
+        action: impl FnOnce(ViewMut<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.with_entry(name, |entry| {
+            let memory = entry.backing.view();
+            check(offset, len, needed, memory.len() as u64, entry.access)?;
+            action(memory.part(offset as usize, len))
+        })
+    }
+}
+
+#[cold]
+pub(super) fn revoked() -> Error {
+    error!(InvalidKey, "its region was dropped or revoked, or is another peer's")
+}
+
+/// Checks an access of `len` bytes at `offset` against a region's size and rights.
+#[inline(always)]
+pub(super) fn check(offset: u64, len: usize, needed: Access, size: u64, granted: Access) -> Result<()> {
+    #[cold]
+    fn refusal(offset: u64, len: usize, needed: Access, size: u64, granted: Access) -> Error {
+        if granted.contains(needed) {
+            error!(OutOfBounds, "{len} bytes at offset {offset} of a region of {size} bytes")
+        } else {
+            error!(AccessDenied, "the operation needs {needed:?}, and the region grants {granted:?}")
+        }
+    }
+    if granted.contains(needed) && offset <= size && len as u64 <= size - offset {
+        return Ok(());
+    }
+    Err(refusal(offset, len, needed, size, granted))
+}

@@ -1,0 +1,141 @@
+//! System calls that rustix lacks, and small wrappers of those it has.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::{self, RecvAncillaryMessage, RecvFlags, SendAncillaryMessage, SendFlags};
+use ucs::{Error, Result, View, ViewMut};
+
+/// A random number that is not zero, which stands for "nobody".
+pub fn random() -> Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
+        .map_err(|error| Error::system("reading random numbers", error))?;
+    Ok(u64::from_ne_bytes(bytes).max(1))
+}
+
+/// The same for all processes under one running kernel. A mere hint: every connection is proved by its greeting.
+pub fn host_id() -> u64 {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    u64::from_str_radix(&boot.chars().filter(char::is_ascii_hexdigit).take(16).collect::<String>(), 16).unwrap_or(0)
+}
+
+/// Tells this host's network namespaces apart.
+pub fn network_id() -> u64 {
+    std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino())
+}
+
+/// The same only within one process, and not in its forks.
+pub fn process_id() -> u64 {
+    static SALT: std::sync::OnceLock<u64> = std::sync::OnceLock::new();
+    let mut hasher = DefaultHasher::new();
+    (SALT.get_or_init(|| random().unwrap_or(0)), std::process::id()).hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Waits until one of `descriptors` is readable, a signal arrives or the time is up.
+pub fn wait_readable<const N: usize>(descriptors: [BorrowedFd<'_>; N], timeout: Option<Duration>) {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    _ = rustix::event::poll(&mut descriptors.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN)), timeout.as_ref());
+}
+
+/// # Safety
+/// `T` must be the option's C type, for which zeros are valid.
+unsafe fn socket_option<T>(socket: BorrowedFd<'_>, level: i32, name: i32) -> io::Result<T> {
+    let (mut value, mut len) = (MaybeUninit::<T>::zeroed(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes, over zeros.
+    unsafe {
+        check(libc::getsockopt(socket.as_raw_fd(), level, name, value.as_mut_ptr().cast(), &mut len) as isize)?;
+        Ok(value.assume_init())
+    }
+}
+
+fn check(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+/// The id of the process behind a Unix socket (zero if it is outside our namespace), if it is our user's.
+pub fn trusted_peer(socket: BorrowedFd<'_>) -> io::Result<i32> {
+    // SAFETY: `ucred` is that option's type. rustix's version cannot hold a zero id.
+    let peer: libc::ucred = unsafe { socket_option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED) }?;
+    if peer.uid != rustix::process::geteuid().as_raw() {
+        return Err(io::Error::other(format!("the peer runs as another user ({})", peer.uid)));
+    }
+    Ok(peer.pid)
+}
+
+/// For how long the peer's host has left our packets unanswered. A peer that is only slow to read still answers.
+pub fn tcp_silence(socket: BorrowedFd<'_>) -> Duration {
+    // SAFETY: `tcp_info` is that option's type.
+    match unsafe { socket_option::<libc::tcp_info>(socket, libc::IPPROTO_TCP, libc::TCP_INFO) } {
+        Ok(info) if info.tcpi_retransmits > 0 || info.tcpi_probes > 1 => {
+            Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into())
+        }
+        _ => Duration::ZERO,
+    }
+}
+
+/// The bytes that we wrote and the peer's host has not acknowledged.
+pub fn tcp_unacknowledged(socket: BorrowedFd<'_>) -> usize {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one `int`.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    bytes as usize
+}
+
+/// One gathering write that neither blocks nor raises SIGPIPE.
+pub fn send_views<const N: usize>(socket: BorrowedFd<'_>, parts: [View<'_>; N]) -> io::Result<usize> {
+    let mut parts = parts.map(|part| libc::iovec { iov_base: part.as_ptr().cast_mut().cast(), iov_len: part.len() });
+    // SAFETY: zeros are a valid `msghdr`, and the kernel only reads the views.
+    check(unsafe {
+        let mut message: libc::msghdr = std::mem::zeroed();
+        (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), N as _);
+        libc::sendmsg(socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT)
+    })
+}
+
+/// One write that neither blocks nor raises SIGPIPE.
+#[inline]
+pub fn send(socket: impl AsFd, bytes: &[u8]) -> io::Result<usize> {
+    Ok(net::send(socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?)
+}
+
+/// Copies from addresses in another process, and counts the bytes. The count may be short.
+pub fn read_process<const N: usize>(process: i32, parts: [(u64, ViewMut<'_>); N]) -> io::Result<usize> {
+    let local = parts.each_ref().map(|(_, to)| libc::iovec { iov_base: to.as_ptr().cast(), iov_len: to.len() });
+    let remote = parts.each_ref().map(|(from, to)| libc::iovec { iov_base: *from as *mut _, iov_len: to.len() });
+    // SAFETY: the kernel writes only the views, and checks the remote addresses.
+    check(unsafe { libc::process_vm_readv(process, local.as_ptr(), N as _, remote.as_ptr(), N as _, 0) })
+}
+
+/// Sends one packet with a descriptor attached.
+pub fn send_descriptor(socket: BorrowedFd<'_>, bytes: &[u8], descriptor: BorrowedFd<'_>) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut control, descriptors) = (net::SendAncillaryBuffer::new(&mut space), [descriptor]);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?;
+    Ok(())
+}
+
+/// Receives what [`send_descriptor`] sent.
+pub fn receive_descriptor(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> io::Result<(usize, OwnedFd)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = net::RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+    let received = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
+    let descriptor = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    match descriptor {
+        Some(descriptor) => Ok((received.bytes, descriptor)),
+        // The kernel drops a descriptor for which we have no room.
+        None if received.flags.contains(net::ReturnFlags::CTRUNC) => Err(rustix::io::Errno::MFILE.into()),
+        None => Err(io::ErrorKind::UnexpectedEof.into()),
+    }
+}

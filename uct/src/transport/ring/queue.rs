@@ -1,0 +1,243 @@
+//! A queue of frames with one producer and one consumer, and the wake-up of either.
+//!
+//! Each frame takes one slot. A short frame lies in the slot itself, and a longer one in the data
+//! ring, at a place that both sides work out alike. The slot's header is stored last:
+//! ```text
+//! 63            32 31        8 7   0
+//! | frame's count |   length   | id |
+//! ```
+//! The consumer returns room in batches, as one word: the data bytes and the slots that it has used.
+//! All counters wrap. Nothing that the other side writes is trusted to be in range.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+
+use ucs::{ErrorKind, Result, error};
+
+/// The bytes that fit in a slot beside its header.
+pub const INLINE: usize = 56;
+/// The longest frame. Two of them and a batch of unreturned room fit in the smallest data ring.
+pub const MAX_FRAME: usize = 16 * 1024 + 64;
+pub const MIN_DATA: usize = 64 * 1024;
+
+const _: () = assert!(2 * MAX_FRAME + MIN_DATA / 4 <= MIN_DATA);
+
+/// A shared 64-bit word. The model checker supplies its own.
+pub trait Word {
+    fn load(&self, order: Ordering) -> u64;
+    fn store(&self, value: u64, order: Ordering);
+    fn swap(&self, value: u64, order: Ordering) -> u64;
+    fn full_fence();
+}
+
+/// Where a frame's bytes lie.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Slot(usize),
+    Data(usize),
+}
+
+#[derive(Clone, Copy)]
+pub enum Side {
+    Consumer,
+    Producer,
+}
+
+/// The memory of one queue, all zeros at first.
+///
+/// # Safety
+/// `bytes` must be valid while `self` lives: for [`INLINE`] bytes in a slot, and to the end of the
+/// `data_size` bytes in the data ring. That size must be a power of two, at least [`MIN_DATA`].
+pub unsafe trait Memory {
+    type Word: Word;
+    /// A power of two.
+    const SLOTS: u32;
+
+    fn data_size(&self) -> u32;
+    fn header(&self, slot: usize) -> &Self::Word;
+    fn credit(&self) -> &Self::Word;
+    /// Not zero while that side sleeps.
+    fn bell(&self, side: Side) -> &Self::Word;
+    /// The bytes that `side` is about to use.
+    fn bytes(&self, place: Place, side: Side) -> NonNull<u8>;
+}
+
+/// How far one side has come.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    slots: u32,
+    data: u32,
+}
+
+impl Position {
+    /// Where a frame of `len` bytes goes, and the position after it. A frame never wraps around.
+    #[inline(always)]
+    fn advance<M: Memory>(self, memory: &M, len: usize) -> (Place, Self) {
+        let slots = self.slots.wrapping_add(1);
+        if len <= INLINE {
+            return (Place::Slot(self.slot::<M>()), Self { slots, ..self });
+        }
+        let (size, padded) = (memory.data_size(), len.next_multiple_of(64) as u32);
+        let offset = self.data & (size - 1);
+        let (offset, skipped) = if padded > size - offset { (0, size - offset) } else { (offset, 0) };
+        (Place::Data(offset as usize), Self { slots, data: self.data.wrapping_add(skipped + padded) })
+    }
+
+    #[inline(always)]
+    fn slot<M: Memory>(self) -> usize {
+        (self.slots % M::SLOTS) as usize
+    }
+
+    fn pack(self) -> u64 {
+        u64::from(self.data) << 32 | u64::from(self.slots)
+    }
+
+    #[inline]
+    fn unpack(word: u64) -> Self {
+        Self { slots: word as u32, data: (word >> 32) as u32 }
+    }
+}
+
+/// Tells whether `side` sleeps and must be woken, after we stored what it waits for.
+#[inline]
+fn claim_sleeper<M: Memory>(memory: &M, side: Side) -> bool {
+    // Pairs with the fence that follows `announce_sleep`: either we see the bell, or the sleeper sees our store.
+    M::Word::full_fence();
+    memory.bell(side).load(Relaxed) != 0 && memory.bell(side).swap(0, Relaxed) != 0
+}
+
+fn announce_sleep<M: Memory>(memory: &M, side: Side) {
+    if memory.bell(side).load(Relaxed) == 0 {
+        memory.bell(side).store(1, Relaxed);
+    }
+}
+
+pub struct Producer<M> {
+    pub memory: M,
+    sent: Position,
+    /// The credit as last read.
+    freed: Position,
+}
+
+impl<M: Memory> Producer<M> {
+    pub fn new(memory: M) -> Self {
+        Self { memory, sent: Position::default(), freed: Position::default() }
+    }
+
+    #[inline(always)]
+    fn has_room(&mut self, end: Position) -> bool {
+        let size = self.memory.data_size();
+        let fits = |freed: Position| {
+            end.slots.wrapping_sub(freed.slots) <= M::SLOTS && end.data.wrapping_sub(freed.data) <= size
+        };
+        fits(self.freed) || {
+            // Acquire: pairs with the store in `return_room`, so the consumer has finished reading.
+            self.freed = Position::unpack(self.memory.credit().load(Acquire));
+            fits(self.freed)
+        }
+    }
+
+    /// Whether a frame of `len` bytes would be taken.
+    pub fn fits(&mut self, len: usize) -> bool {
+        self.has_room(self.sent.advance(&self.memory, len).1)
+    }
+
+    /// Adds a frame of `len` bytes, which `fill` writes. If that fails, nothing is added.
+    #[inline(always)]
+    pub fn push(&mut self, id: u8, len: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        assert!(len <= MAX_FRAME);
+        let (place, end) = self.sent.advance(&self.memory, len);
+        if !self.has_room(end) {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        // SAFETY: `advance` keeps the frame in its slot or in the data ring, and the credit says that the
+        // consumer is done with that place.
+        fill(unsafe { NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Producer), len).as_mut() })?;
+        let header = u64::from(end.slots) << 32 | (len as u64) << 8 | u64::from(id);
+        // Release: pairs with the load in `pop`.
+        self.memory.header(self.sent.slot::<M>()).store(header, Release);
+        self.sent = end;
+        Ok(())
+    }
+
+    /// After a push: whether the consumer must be woken.
+    #[inline]
+    pub fn claim_sleeper(&self) -> bool {
+        claim_sleeper(&self.memory, Side::Consumer)
+    }
+
+    /// Asks to be woken by returned room. A full fence, and then `fits`, must follow.
+    pub fn announce_sleep(&self) {
+        announce_sleep(&self.memory, Side::Producer);
+    }
+}
+
+pub struct Consumer<M> {
+    pub memory: M,
+    taken: Position,
+    returned: Position,
+}
+
+impl<M: Memory> Consumer<M> {
+    pub fn new(memory: M) -> Self {
+        Self { memory, taken: Position::default(), returned: Position::default() }
+    }
+
+    #[inline(always)]
+    fn next_header(&self) -> Option<u64> {
+        // Acquire: pairs with the store in `push`.
+        let header = self.memory.header(self.taken.slot::<M>()).load(Acquire);
+        ((header >> 32) as u32 == self.taken.slots.wrapping_add(1)).then_some(header)
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.next_header().is_none()
+    }
+
+    /// Takes the next frame's id and bytes, which stay ours until `return_room`.
+    #[inline(always)]
+    pub fn pop(&mut self) -> Result<Option<(u8, NonNull<[u8]>)>> {
+        let Some(header) = self.next_header() else { return Ok(None) };
+        let len = (header as u32 >> 8) as usize;
+        if len > MAX_FRAME {
+            return Err(error!(Protocol, "the peer's ring holds a frame longer than {MAX_FRAME} bytes"));
+        }
+        let (place, end) = self.taken.advance(&self.memory, len);
+        self.taken = end;
+        Ok(Some((header as u8, NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len))))
+    }
+
+    /// Whether a quarter of the queue has been taken and not given back.
+    #[inline(always)]
+    pub fn owes_room(&self) -> bool {
+        self.taken.slots.wrapping_sub(self.returned.slots) >= M::SLOTS.div_ceil(4)
+            || self.taken.data.wrapping_sub(self.returned.data) >= self.memory.data_size() / 4
+    }
+
+    /// Gives back the room of the frames taken so far, if it is owed. Tells whether it did.
+    #[inline(always)]
+    pub fn return_room(&mut self) -> bool {
+        let due = self.owes_room();
+        if due {
+            // Release: pairs with the load in `has_room`.
+            self.memory.credit().store(self.taken.pack(), Release);
+            self.returned = self.taken;
+        }
+        due
+    }
+
+    /// After returning room: whether the producer must be woken.
+    pub fn claim_sleeper(&self) -> bool {
+        claim_sleeper(&self.memory, Side::Producer)
+    }
+
+    /// Asks to be woken by a frame. A full fence, and then `is_empty`, must follow.
+    pub fn announce_sleep(&self) {
+        announce_sleep(&self.memory, Side::Consumer);
+    }
+}
+
+#[cfg(test)]
+#[path = "queue_tests.rs"]
+mod tests;

@@ -1,0 +1,160 @@
+//! The shared memory of one link: two halves, each with one direction's queue.
+//!
+//! ```text
+//! 0        128        256        384                512       4096          20480
+//! | credit | consumer | producer | closed, address, | tickets | 256 slots   | data ring |
+//! |        | bell     | bell     | nonce            |         | of 64 bytes |           |
+//! ```
+//! The connecting side produces into the first half. Words that different sides write lie 128 bytes
+//! apart, since processors fetch cache lines in pairs.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use super::queue::{INLINE, MIN_DATA, Memory, Place, Side, Word};
+use crate::memory::{Mapping, create_file};
+
+const CREDIT: usize = 0;
+const BELLS: usize = 128;
+const CLOSED: usize = 384;
+const ADDRESS: usize = 392;
+const NONCE: usize = 400;
+const TICKETS_AT: usize = 512;
+const SLOTS_AT: usize = 4096;
+const SLOT: usize = 64;
+const SLOTS: usize = 256;
+const DATA_AT: usize = SLOTS_AT + SLOTS * SLOT;
+
+/// How many offers one side can have open.
+pub const TICKETS: usize = 256;
+
+const _: () = assert!(SLOT == 8 + INLINE && TICKETS_AT + 8 * TICKETS <= SLOTS_AT && DATA_AT == 20480);
+
+impl Word for AtomicU64 {
+    #[inline(always)]
+    fn load(&self, order: Ordering) -> u64 {
+        self.load(order)
+    }
+
+    #[inline(always)]
+    fn store(&self, value: u64, order: Ordering) {
+        self.store(value, order);
+    }
+
+    #[inline(always)]
+    fn swap(&self, value: u64, order: Ordering) -> u64 {
+        self.swap(value, order)
+    }
+
+    #[inline(always)]
+    fn full_fence() {
+        fence(Ordering::SeqCst);
+    }
+}
+
+#[derive(Clone)]
+pub struct Segment {
+    mapping: Arc<Mapping>,
+    data_size: usize,
+}
+
+impl Segment {
+    /// Makes a segment whose data rings have `data_size` bytes each, and the file to pass on.
+    pub fn create(data_size: usize) -> io::Result<(Self, OwnedFd)> {
+        let file = create_file("rucx-rings", 2 * (DATA_AT + data_size))?;
+        Ok((Self::open(file.as_fd(), data_size)?, file))
+    }
+
+    pub fn open(file: BorrowedFd<'_>, data_size: usize) -> io::Result<Self> {
+        let mapping = Arc::new(Mapping::whole(file)?);
+        let usable = data_size.is_power_of_two() && (MIN_DATA..=1 << 30).contains(&data_size);
+        if !usable || mapping.len() != 2 * (DATA_AT + data_size) {
+            return Err(io::Error::other("the rings do not have the size that the peer gave"));
+        }
+        Ok(Self { mapping, data_size })
+    }
+
+    /// Half 0 or half 1.
+    pub fn half(&self, which: usize) -> Half {
+        // SAFETY: `open` checked that the mapping holds two halves.
+        let start = unsafe { self.mapping.start().add(which % 2 * (DATA_AT + self.data_size)) };
+        Half { start, data_size: self.data_size as u32, _mapping: self.mapping.clone() }
+    }
+}
+
+pub struct Half {
+    start: NonNull<u8>,
+    data_size: u32,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: the pointer leads into a mapping that is `Send`, and that the half keeps.
+unsafe impl Send for Half {}
+
+impl Half {
+    #[inline(always)]
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        debug_assert!(offset < DATA_AT && offset.is_multiple_of(8));
+        // SAFETY: every caller's offset is aligned and below `DATA_AT`, so inside the half.
+        unsafe { self.start.add(offset).cast().as_ref() }
+    }
+
+    /// Not zero once the producer has ended the link in good order.
+    pub fn closed(&self) -> &AtomicU64 {
+        self.word(CLOSED)
+    }
+
+    /// Where the producer's process has the nonce. Zero until it has taken up the link.
+    pub fn address(&self) -> &AtomicU64 {
+        self.word(ADDRESS)
+    }
+
+    /// A random number. Finding it at that address proves that a process id is still the producer's.
+    pub fn nonce(&self) -> &AtomicU64 {
+        self.word(NONCE)
+    }
+
+    /// The word that decides the fate of one of the producer's offers.
+    pub fn ticket(&self, ticket: u64) -> &AtomicU64 {
+        self.word(TICKETS_AT + 8 * (ticket as usize % TICKETS))
+    }
+}
+
+// SAFETY: `Segment::open` checked the data size, and the slots and the data ring lie inside the half.
+unsafe impl Memory for Half {
+    type Word = AtomicU64;
+    const SLOTS: u32 = SLOTS as u32;
+
+    #[inline(always)]
+    fn data_size(&self) -> u32 {
+        self.data_size
+    }
+
+    #[inline(always)]
+    fn header(&self, slot: usize) -> &AtomicU64 {
+        self.word(SLOTS_AT + slot % SLOTS * SLOT)
+    }
+
+    #[inline(always)]
+    fn credit(&self) -> &AtomicU64 {
+        self.word(CREDIT)
+    }
+
+    #[inline(always)]
+    fn bell(&self, side: Side) -> &AtomicU64 {
+        self.word(BELLS + 128 * side as usize)
+    }
+
+    #[inline(always)]
+    fn bytes(&self, place: Place, _: Side) -> NonNull<u8> {
+        let offset = match place {
+            Place::Slot(slot) => SLOTS_AT + slot % SLOTS * SLOT + 8,
+            Place::Data(offset) => DATA_AT + (offset & (self.data_size as usize - 1)),
+        };
+        // SAFETY: both offsets are reduced to lie inside the half.
+        unsafe { self.start.add(offset) }
+    }
+}

@@ -1,0 +1,134 @@
+//! Connections to a socket address, for peers that have no other way to swap addresses.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use ucs::{Result, error, lock};
+
+use super::courier::Courier;
+use super::frame::{REJECTED, header};
+use super::handshake::{Caller, listen};
+use crate::address::Identity;
+use crate::door::Door;
+use crate::{MemoryDomain, limits};
+
+/// Where a [`Listener`] is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Destination {
+    /// Socket addresses, of which the first to answer is used.
+    Addresses(Vec<SocketAddr>),
+    /// `HOST:PORT`. The name is resolved in the background.
+    Name(String),
+}
+
+impl From<SocketAddr> for Destination {
+    fn from(address: SocketAddr) -> Self {
+        Self::Addresses(vec![address])
+    }
+}
+
+impl From<&str> for Destination {
+    fn from(text: &str) -> Self {
+        text.trim().parse::<SocketAddr>().map_or_else(|_| Self::Name(text.trim().to_owned()), Self::from)
+    }
+}
+
+impl Destination {
+    pub(super) fn check(&self) -> Result<()> {
+        match self {
+            Self::Addresses(addresses) if addresses.is_empty() => {
+                Err(error!(InvalidArgument, "there is no address to connect to"))
+            }
+            Self::Name(name)
+                if name.rsplit_once(':').is_none_or(|(host, port)| host.is_empty() || port.parse::<u16>().is_err()) =>
+            {
+                Err(error!(InvalidArgument, "{name:?} is not of the form HOST:PORT"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A TCP port at which anyone may ask for a connection. Dropping it frees the port and rejects those who wait.
+pub struct Listener {
+    _door: Door,
+    address: SocketAddr,
+    waiting: Arc<Mutex<VecDeque<Incoming>>>,
+}
+
+impl Listener {
+    /// Listens at `address`; port 0 lets the system choose. The async thread calls `notify` for each caller.
+    pub fn bind(domain: &MemoryDomain, address: SocketAddr, notify: impl Fn() + Send + Sync + 'static) -> Result<Self> {
+        let waiting = Arc::new(Mutex::new(VecDeque::new()));
+        let (queue, rejecter) = (Arc::downgrade(&waiting), domain.clone());
+        let admit = move |caller: Caller| {
+            let peer = rustix::net::getpeername(&caller.socket).ok().flatten().and_then(|peer| peer.try_into().ok());
+            let incoming = Incoming { peer: peer.unwrap_or(address), caller: Some(caller), domain: rejecter.clone() };
+            if let Some(queue) = queue.upgrade().filter(|queue| lock(queue).len() < limits::WAITING_CALLERS) {
+                lock(&queue).push_back(incoming);
+                notify();
+            }
+        };
+        let (door, address) = listen(domain, address, address.port()..=address.port(), Identity::default(), admit)?;
+        Ok(Self { _door: door, address, waiting })
+    }
+
+    /// Where it listens.
+    pub fn local_address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The caller that has waited longest.
+    pub fn next_incoming(&self) -> Option<Incoming> {
+        lock(&self.waiting).pop_front()
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.address)
+    }
+}
+
+/// A caller at a [`Listener`]. Any TCP interface can [`accept`](crate::Operations::accept) it; dropping it rejects it.
+pub struct Incoming {
+    caller: Option<Caller>,
+    peer: SocketAddr,
+    domain: MemoryDomain,
+}
+
+impl Incoming {
+    /// What the caller sent with its request.
+    pub fn introduction(&self) -> &[u8] {
+        self.caller.as_ref().map_or(&[], |caller| &caller.introduction)
+    }
+
+    /// Where the caller's packets come from.
+    pub fn peer_address(&self) -> SocketAddr {
+        self.peer
+    }
+
+    pub(crate) fn into_caller(mut self) -> Caller {
+        self.caller.take().expect("only this and drop take the caller")
+    }
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        let events = self.domain.async_context();
+        if let Some(caller) = self.caller.take().filter(|_| !events.is_inherited()) {
+            let courier = Courier::new(events, *self.domain.settings().tcp_timeout(), Vec::new(), || {});
+            courier.close(&header(REJECTED, 0));
+            courier.start(caller.socket);
+        }
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Incoming({})", self.peer)
+    }
+}

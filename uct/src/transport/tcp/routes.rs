@@ -1,0 +1,133 @@
+//! Which addresses an interface listens on, and which of a peer's are worth trying.
+//!
+//! ```text
+//! | network namespace (8) | (4 or 6, port (2), address (4 or 16)) ... |
+//! ```
+
+use std::net::{IpAddr, SocketAddr};
+
+use ucs::{Result, Settings, error};
+
+use crate::{limits, sys};
+
+/// Each usable device with its first address of each allowed family, the preferred family first.
+fn local_addresses(settings: &Settings) -> Vec<(String, IpAddr)> {
+    let all = if_addrs::get_if_addrs().inspect_err(|error| tracing::warn!("cannot list network devices: {error}"));
+    let all = all.unwrap_or_default();
+    let mut chosen: Vec<(String, IpAddr)> = Vec::new();
+    for family in settings.tcp_families().named() {
+        for device in all.iter().filter(|device| device.is_oper_up() && device.ip().is_ipv6() == (family == "inet6")) {
+            let ip = device.ip();
+            // One loopback address is enough: it reaches only peers that have the same one.
+            if !chosen
+                .iter()
+                .any(|(name, other)| *name == device.name && (ip.is_loopback() || other.is_ipv6() == ip.is_ipv6()))
+            {
+                chosen.push((device.name.clone(), ip));
+            }
+        }
+    }
+    chosen
+}
+
+pub(crate) fn device_names(settings: &Settings) -> Vec<String> {
+    let mut names: Vec<String> = local_addresses(settings).into_iter().map(|(name, _)| name).collect();
+    let mut seen = std::collections::HashSet::new();
+    names.retain(|name| seen.insert(name.clone()));
+    names
+}
+
+/// The addresses to listen on for `devices`.
+pub(super) fn addresses_of(settings: &Settings, devices: &[String]) -> Vec<IpAddr> {
+    let mut addresses: Vec<_> =
+        local_addresses(settings).into_iter().filter(|(name, _)| devices.contains(name)).map(|(_, ip)| ip).collect();
+    if addresses.len() > limits::TCP_ADDRESSES {
+        tracing::info!(
+            "TCP uses {} of {} addresses; choose with UCX_NET_DEVICES",
+            limits::TCP_ADDRESSES,
+            addresses.len()
+        );
+        addresses.truncate(limits::TCP_ADDRESSES);
+    }
+    addresses
+}
+
+/// Where an interface listens.
+pub(super) struct Route {
+    network: u64,
+    pub addresses: Vec<SocketAddr>,
+}
+
+impl Route {
+    pub fn new(addresses: Vec<SocketAddr>) -> Self {
+        Self { network: sys::network_id(), addresses }
+    }
+
+    pub fn pack(&self) -> Vec<u8> {
+        let mut bytes = self.network.to_le_bytes().to_vec();
+        for address in &self.addresses {
+            bytes.push(if address.is_ipv4() { 4 } else { 6 });
+            bytes.extend(address.port().to_le_bytes());
+            match address.ip() {
+                IpAddr::V4(ip) => bytes.extend(ip.octets()),
+                IpAddr::V6(ip) => bytes.extend(ip.octets()),
+            }
+        }
+        bytes
+    }
+
+    fn unpack(bytes: &[u8]) -> Option<Self> {
+        let (network, mut rest) = bytes.split_first_chunk()?;
+        let mut addresses = Vec::new();
+        while !rest.is_empty() {
+            let (&[family, low, high], after) = rest.split_first_chunk()?;
+            let ip: IpAddr;
+            (ip, rest) = match family {
+                4 => after.split_first_chunk::<4>().map(|(ip, rest)| ((*ip).into(), rest))?,
+                6 => after.split_first_chunk::<16>().map(|(ip, rest)| ((*ip).into(), rest))?,
+                _ => return None,
+            };
+            addresses.push(SocketAddr::new(ip, u16::from_le_bytes([low, high])));
+        }
+        Some(Self { network: u64::from_le_bytes(*network), addresses })
+    }
+
+    /// The addresses of a peer's packed route that can lead to it from here, the likeliest first.
+    pub fn candidates(&self, peer: &[u8], same_host: bool) -> Result<Vec<SocketAddr>> {
+        let peer = Self::unpack(peer).ok_or_else(|| error!(InvalidAddress, "its TCP route is damaged"))?;
+        let mut candidates = peer.addresses.clone();
+        if same_host && peer.network == self.network {
+            candidates.sort_by_key(|address| !address.ip().is_loopback());
+        } else {
+            let outward: Vec<_> = self.addresses.iter().map(SocketAddr::ip).filter(|ip| !ip.is_loopback()).collect();
+            // An address that we have too, such as a container bridge's, would lead back here.
+            candidates.retain(|peer| {
+                let ip = peer.ip();
+                !ip.is_loopback() && !outward.contains(&ip) && outward.iter().any(|own| own.is_ipv4() == ip.is_ipv4())
+            });
+        }
+        if candidates.is_empty() {
+            let (theirs, ours) = (&peer.addresses, &self.addresses);
+            return Err(error!(Unreachable, "none of {theirs:?} can be reached from {ours:?}; see UCX_NET_DEVICES"));
+        }
+        Ok(candidates)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn route(addresses: &[&str]) -> Route {
+        Route { network: 1, addresses: addresses.iter().map(|address| address.parse().unwrap()).collect() }
+    }
+
+    #[test]
+    fn loopback_comes_first_at_home_and_never_abroad() {
+        let own = route(&["127.0.0.1:1", "172.17.0.1:1", "192.0.2.1:1"]);
+        let peer = route(&["172.17.0.1:2", "192.0.2.2:2", "127.0.0.1:2", "[2001:db8::2]:2"]).pack();
+        assert_eq!(own.candidates(&peer, true).unwrap()[0], route(&["127.0.0.1:2"]).addresses[0]);
+        assert_eq!(own.candidates(&peer, false).unwrap(), route(&["192.0.2.2:2"]).addresses);
+        assert_eq!(route(&["127.0.0.1:1"]).candidates(&peer, false).unwrap_err().kind(), ucs::ErrorKind::Unreachable);
+    }
+}

@@ -1,0 +1,60 @@
+//! Finds peers whose hosts have gone silent.
+//!
+//! Keepalive probes cover an idle connection. For a busy one the kernel offers `TCP_USER_TIMEOUT`, but
+//! that also ends a connection whose peer is alive and merely not reading, so a timer checks instead.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use rustix::net::sockopt;
+use ucs::{AsyncContext, HandlerId, lock};
+
+use super::News;
+use crate::inbox::Inbox;
+use crate::sys;
+use crate::transport::links::LinkName;
+
+type Watched = Vec<(LinkName, Weak<OwnedFd>)>;
+
+pub(super) struct Watchdog {
+    events: AsyncContext,
+    timer: HandlerId,
+    timeout: Duration,
+    watched: Arc<Mutex<Watched>>,
+}
+
+impl Watchdog {
+    pub fn start(events: &AsyncContext, timeout: Duration, inbox: Arc<Inbox<News>>) -> Self {
+        let watched = Arc::new(Mutex::new(Watched::new()));
+        let sockets = watched.clone();
+        let timer = events.add_timer(timeout / 8, move |_, _| {
+            lock(&sockets).retain(|(link, socket)| {
+                let Some(socket) = socket.upgrade() else { return false };
+                let silent = sys::tcp_silence(socket.as_fd()) >= timeout;
+                if silent {
+                    inbox.post(News::Silent(*link));
+                }
+                !silent
+            });
+        });
+        Self { events: events.clone(), timer, timeout, watched }
+    }
+
+    pub fn watch(&self, link: LinkName, socket: &Arc<OwnedFd>) -> rustix::io::Result<()> {
+        let seconds = |part: u32| Duration::from_secs((self.timeout / part).as_secs().clamp(1, 32_767));
+        sockopt::set_socket_keepalive(socket, true)?;
+        sockopt::set_tcp_keepidle(socket, seconds(3))?;
+        sockopt::set_tcp_keepintvl(socket, seconds(6))?;
+        // More than fit in the timeout, so that the timer decides.
+        sockopt::set_tcp_keepcnt(socket, 16)?;
+        lock(&self.watched).push((link, Arc::downgrade(socket)));
+        Ok(())
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        self.events.remove(self.timer);
+    }
+}

@@ -1,0 +1,186 @@
+//! Benchmarks of rucx, with the command line and the output of `ucx_perftest`.
+
+mod buffers;
+mod catalog;
+mod control;
+mod meter;
+mod options;
+mod output;
+mod params;
+mod rounds;
+mod session;
+mod uct_tests;
+
+use std::collections::BTreeSet;
+use std::io::{Write, stderr, stdin, stdout};
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use ucs::Settings;
+
+use crate::control::Control;
+use crate::options::{Entry, Options, Plan};
+use crate::output::Output;
+use crate::rounds::Role;
+use crate::session::Session;
+
+/// The exit statuses of `ucx_perftest`.
+const BAD_ARGUMENTS: u8 = 129;
+const FAILED: u8 = 255;
+
+fn main() -> ExitCode {
+    let words: Vec<_> = std::env::args_os().map(|word| options::spell(&word.to_string_lossy())).collect();
+    let options = match Options::try_parse_from(&words) {
+        Ok(options) => options,
+        Err(error) => {
+            _ = error.print();
+            return if error.use_stderr() { BAD_ARGUMENTS.into() } else { ExitCode::SUCCESS };
+        }
+    };
+    let outcome = match prepare(&options, &words) {
+        Ok((settings, task)) => task.run(&options, settings).map_err(|error| (FAILED, error)),
+        Err(error) => Err((BAD_ARGUMENTS, error)),
+    };
+    outcome.map_or_else(
+        |(status, error)| {
+            complain(&options, format_args!("{error:#}"));
+            status.into()
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn complain(options: &Options, text: std::fmt::Arguments<'_>) {
+    if !options.quiet {
+        _ = writeln!(stderr(), "rucx-perftest: {text}");
+    }
+}
+
+enum Task {
+    Serve,
+    Measure(Plan),
+}
+
+/// Finds every mistake that needs no peer to be found.
+fn prepare(options: &Options, words: &[String]) -> Result<(Settings, Task)> {
+    options.check()?;
+    let settings = Settings::from_env()?;
+    if !options.quiet {
+        settings.log_to_stderr();
+    }
+    let allowed = allowed_cpus()?;
+    if let Some(cpu) = options.cpus.iter().find(|cpu| !allowed.contains(cpu)) {
+        anyhow::bail!("-c {cpu}: this process may use only the CPUs {allowed:?}");
+    }
+    if options.address.is_none() && !options.local && !options.loopback {
+        return Ok((settings, Task::Serve));
+    }
+    let plan = options.plan(words)?;
+    if options.batches.is_empty() {
+        plan.entries.iter().try_for_each(|entry| entry.params.clone().check().map(drop))?;
+    }
+    Ok((settings, Task::Measure(plan)))
+}
+
+fn allowed_cpus() -> Result<Vec<usize>> {
+    let set = sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
+}
+
+/// Confines this thread, and those that it starts, to `cpus` if there are any.
+fn bind(cpus: &[usize]) -> Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    if cpus.is_empty() { Ok(()) } else { sched_setaffinity(None, &set).context("-c") }
+}
+
+/// Starts a server on the first half of `cpus`, and takes the second.
+fn start_local(settings: Settings, cpus: &[usize]) -> Result<Session> {
+    let session = Session::local(settings, &cpus[..cpus.len().div_ceil(2)])?;
+    bind(&cpus[cpus.len() / 2..])?;
+    Ok(session)
+}
+
+impl Task {
+    fn run(self, options: &Options, settings: Settings) -> Result<()> {
+        if options.cpus.is_empty() && allowed_cpus()?.len() > 2 {
+            complain(options, format_args!("warning: no CPUs were chosen with -c, so results may vary"));
+        }
+        if !options.local {
+            bind(&options.cpus)?;
+        }
+        let Self::Measure(plan) = self else { return serve(options, settings) };
+        let session = match &options.address {
+            Some(host) => Session::new(Control::connect(host, options.port, options.ipv6)?, Role::Client, settings),
+            None if options.local => start_local(settings, &options.cpus)?,
+            None => Session::new(Control::loopback(), Role::Both, settings),
+        };
+        measure(options, &session, &plan)
+    }
+}
+
+fn serve(options: &Options, settings: Settings) -> Result<()> {
+    let control = if options.serve_stdin {
+        Control::over(stdin().as_fd().try_clone_to_owned()?, "client")?
+    } else {
+        let listener = Control::listen(options.port, options.ipv6)?;
+        writeln!(stdout(), "Waiting for connection on port {}...", listener.local_addr()?.port())?;
+        loop {
+            let (stream, caller) = listener.accept().context("accepting a client")?;
+            match Control::over_tcp(stream, "client") {
+                Ok(control) => {
+                    writeln!(stdout(), "Accepted connection from {caller}")?;
+                    break control;
+                }
+                Err(error) => complain(options, format_args!("turned away {caller}: {error:#}")),
+            }
+        }
+    };
+    let mut failures = 0;
+    Session::new(control, Role::Server, settings).serve(options.params.device.as_deref(), |test| match test {
+        Ok(_) if options.serve_stdin => {}
+        // The test matters more than its description.
+        Ok(job) => _ = output::describe(job),
+        Err(error) => {
+            failures += 1;
+            complain(options, format_args!("{error:#}"));
+        }
+    })?;
+    ensure!(failures == 0, "{failures} of the client's tests failed");
+    Ok(())
+}
+
+fn measure(options: &Options, session: &Session, plan: &Plan) -> Result<()> {
+    let (output, mut failures, mut ignored) = (Output(options), 0, BTreeSet::new());
+    let first = &plan.entries[0].params;
+    if output.is_table() && options.address.is_none() && plan.columns.is_empty() {
+        output::describe(&first.clone().check()?)?;
+    }
+    output.header(&plan.columns, first)?;
+    for Entry { names, params } in &plan.entries {
+        output.begin(names)?;
+        let outcome = params.clone().check().and_then(|job| {
+            for flag in job.ignored().into_iter().filter(|&flag| ignored.insert(flag)) {
+                complain(options, format_args!("warning: this {flag} has no effect on {}", job.definition.name));
+            }
+            let reading = session.measure(&job, &|thread, reading| output.interim(&job, names, thread, reading))?;
+            Ok((job, reading))
+        });
+        match outcome {
+            Ok((job, reading)) => output.result(&job, names, &reading)?,
+            Err(error) => {
+                output.failure(params, names, &error)?;
+                if names.is_empty() || session.control.is_closed() {
+                    return Err(error);
+                }
+                failures += 1;
+                complain(options, format_args!("{}: {error:#}", names.join("/")));
+            }
+        }
+    }
+    ensure!(failures == 0, "{failures} of {} tests failed", plan.entries.len());
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! Flags, batch files, output, and peers that are absent, foreign or dying.
+
+mod common;
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+
+use common::{run, serve, start, write};
+
+const SHM: &str = "-x posix -d memory -w 10";
+const CSV: &str = "iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr";
+
+#[test]
+fn a_server_needs_no_flags_and_ends_with_its_client() {
+    let (server, port) = serve("");
+    let client = run(&format!("localhost -p {port} -t am_lat {SHM} -s 32 -n 100 -f -v")).succeeds();
+    assert!(server.finish().succeeds().stdout.contains("| Message size: 32 "));
+    let (header, row) = client.stdout.trim().split_once('\n').unwrap();
+    assert_eq!(header, CSV);
+    let row: Vec<f64> = row.split(',').map(|field| field.parse().unwrap()).collect();
+    assert_eq!((row.len(), row[0]), (8, 100.0));
+    // Each is right to its last printed digit.
+    assert!((row[5] - row[7] * 32.0 / 1_048_576.0).abs() < 0.01, "{row:?}");
+    assert!((1e6 / (row[7] + 1.0) - 0.001..1e6 / (row[7] - 1.0) + 0.001).contains(&row[3]), "{row:?}");
+}
+
+#[test]
+fn the_table_has_the_columns_of_ucx_perftest() {
+    let table = run(&format!("-l -t am_bw {SHM} -n 12345 -R 99.9 -N -X")).succeeds().stdout;
+    let heading =
+        "|    Stage     | # iterations | 99.9%ile | average | overall |  average |  overall |  average  |  overall  |";
+    assert!(table.contains(heading) && table.contains("|       overhead (usec)        |"), "{table}");
+    let row = table.lines().last().unwrap();
+    assert!(row.starts_with("Final:                12,345 ") && row.ends_with("shm/memory messages"), "{row}");
+    assert!(table.lines().filter(|line| line.starts_with(['+', '|'])).all(|line| line.len() == 108), "{table}");
+}
+
+#[test]
+fn batch_files_multiply_and_inherit() {
+    write("outer", "\u{feff}# tests\r\n\r\n  a,\"b\t-t am_lat -n 5\r\n=put -t PUT_BW # the default -n\r\n");
+    write("inner", "small -s 8\nlarge -s 16 -n 7");
+    let csv = run(&format!("-l {SHM} -n 3 -b outer -b ./inner -f -v")).succeeds().stdout;
+    let starts = [
+        &format!("outer,inner,{CSV}"),
+        r#""a,""b",small,5,"#,
+        r#""a,""b",large,7,"#,
+        "'=put,small,3,",
+        "'=put,large,7,",
+    ];
+    assert_eq!(csv.lines().count(), starts.len());
+    assert!(csv.lines().zip(starts).all(|(line, start)| line.starts_with(start)), "{csv}");
+}
+
+#[test]
+fn a_failed_test_fails_its_batch_and_the_rest_still_run() {
+    write("mixed", "gpu -m cuda\nlong -s 1M\ngood -s 8\n");
+    let outcome = run(&format!("--local -t am_lat {SHM} -n 5 -b mixed --json"));
+    let rows = outcome.fails(255, "gpu: -m cuda").fails(255, "long: -s 1048576").fails(255, "2 of 3").json();
+    assert_eq!(rows.iter().map(|row| row["error"].is_string()).collect::<Vec<_>>(), [true, true, false]);
+}
+
+#[test]
+fn a_bad_batch_file_is_refused_before_any_test() {
+    let cases: [(&[u8], &str); 6] = [
+        (b"ok -t am_lat\nbad -p 1\n", "line 2: unexpected argument '-p'"),
+        (b"-t am_lat\n", "name comes first"),
+        (b"nameless -s 8\n", "nameless has no -t"),
+        (b"# nothing\n", "no tests"),
+        (b"\xff\xfea\0", "not UTF-8"),
+        (&b"a -t get\n".repeat(101), "10201 tests"),
+    ];
+    for (text, cause) in cases {
+        write("bad", text);
+        assert_eq!(run("-l -b bad -b bad").fails(129, cause).stdout, "");
+    }
+    run("-l -b absent").fails(129, "batch file absent");
+    run("-l -b /dev/zero").fails(129, "longer than 1 MiB");
+}
+
+#[test]
+fn a_sweep_gives_each_size_its_row_and_percentiles() {
+    let rows = run(&format!("-l -t put_bw {SHM} --sweep 4:1k:4 --seconds 0.01 --json")).succeeds().json();
+    assert_eq!(rows.iter().map(|row| row["size"].as_u64().unwrap()).collect::<Vec<_>>(), [4, 16, 64, 256, 1024]);
+    for row in rows {
+        assert_eq!(row["version"], 1);
+        let ranks =
+            ["min", "p50", "p90", "p99", "p99.9", "max"].map(|rank| row["percentiles_us"][rank].as_f64().unwrap());
+        assert!(ranks.is_sorted() && ranks[5] > 0.0, "{row}");
+    }
+}
+
+#[test]
+fn bad_flags_are_refused_by_name() {
+    let cases = [
+        ("-t nothing", "nothing"),
+        ("-t am_lat", "needs -x and -d"),
+        ("-t am_lat -x pigeon -d memory", "pigeon"),
+        ("-t am_lat -x shm -d memory -s 4", "less than the header"),
+        ("-t fadd -x shm -d memory -s 16", "-s 4 or -s 8"),
+        ("-t fadd -x shm -d memory -D zcopy", "-D"),
+        ("-t am_bw -x shm -d memory -W 128", "-W 128"),
+        ("-t tag_lat -s 5G", "4G"),
+        ("-t tag_lat -s 64,64 -i 8", "overlap"),
+        ("-t tag_lat -n many", "many"),
+        ("-t tag_lat -R 101", "-R 101"),
+        ("-t tag_lat -c 100000", "-c 100000"),
+        ("-t tag_lat -m host,cuda", "-m host,cuda"),
+        ("-t tag_lat -T 2:4", "GPU"),
+        ("-t tag_lat -A signal", "-A signal"),
+        ("-t tag_lat -efailover", "-e failover"),
+        ("-t tag_lat -a cuda", "-a is"),
+        ("-t tag_lat -L warp", "-L is"),
+        ("-t tag_lat -F 4", "-F is"),
+        ("-t tag_lat -Y single", "-Y is"),
+        ("-t tag_lat -g 127.0.0.1", "-g names"),
+        ("-t tag_lat --daemon-remote 127.0.0.1", "-G names"),
+        ("-t tag_lat -K mlx5_0:1", "-K:"),
+        ("-t tag_lat -P 1", "-P:"),
+        ("-t tag_lat -S", "-S"),
+        ("-t tag_lat --sweep 8:4", "FIRST <= LAST"),
+        ("-t tag_lat 127.0.0.1", "cannot be used with"),
+        ("", "name a test"),
+    ];
+    for (flags, cause) in cases {
+        run(&format!("-l {flags}")).fails(129, cause);
+    }
+    run("UCX_TLS=pigeon -l -t tag_lat").fails(129, "UCX_TLS");
+    run("-l -t am_lat -x tcp -d nowhere").fails(255, "nowhere");
+    assert_eq!(run("-l -q").fails(129, "").stderr, "");
+    assert!(run("-h").succeeds().stdout.contains("ucp_am_bw"));
+}
+
+#[test]
+fn no_server_is_an_error() {
+    // The calling end of a connection holds a port on which nothing listens.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let held = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    run(&format!("127.0.0.1 -p {} -t tag_lat", held.local_addr().unwrap().port())).fails(255, "no server at 127.0.0.1");
+    run(&format!("-p {}", listener.local_addr().unwrap().port())).fails(255, "listening on port");
+}
+
+#[test]
+fn another_program_or_version_is_named() {
+    for (greeting, cause) in [("SSH-2.0\n", "does not answer as"), ("rucx-perftest protocol 99\n", "protocol \"99\"")] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = start(&format!("127.0.0.1 -p {} -t tag_lat", listener.local_addr().unwrap().port()));
+        std::thread::spawn(move || {
+            let (mut stream, _) = listener.accept().unwrap();
+            BufReader::new(&stream).read_line(&mut String::new()).unwrap();
+            stream.write_all(greeting.as_bytes()).unwrap();
+        });
+        client.finish().fails(255, cause);
+    }
+}
+
+#[test]
+fn a_server_outlasts_a_stray_caller() {
+    let (server, port) = serve("");
+    TcpStream::connect(("127.0.0.1", port)).unwrap().write_all(b"GET / HTTP/1.0\r\n").unwrap();
+    run(&format!("127.0.0.1 -p {port} -t get {SHM} -n 5")).succeeds();
+    assert!(server.finish().succeeds().stderr.contains("turned away"));
+}
+
+#[test]
+fn the_death_of_either_side_ends_the_other() {
+    for (test, server_dies) in [("put_lat -o", true), ("put_bw", true), ("am_lat", false), ("fadd -o", false)] {
+        let (server, port) = serve("");
+        let mut client = start(&format!("127.0.0.1 -p {port} -t {test} {SHM} -n 0"));
+        client.line_with("[thread 0]");
+        let (victim, survivor) = if server_dies { (server, client) } else { (client, server) };
+        drop(victim);
+        survivor.finish().fails(255, if server_dies { "the server is gone" } else { "the client is gone" });
+    }
+}
+
+#[test]
+fn a_slow_receiver_bounds_the_reported_bandwidth() {
+    // The socket's buffers could take all of these 2 MB at once.
+    let flags = "--local -t am_bw -x tcp -d lo -D zcopy -s 32k -n 64 -w 0 --receive-rate 10 --json";
+    let bandwidth = run(flags).succeeds().json()[0]["bandwidth_mb_s"].as_f64().unwrap();
+    assert!(bandwidth <= 10.5, "{bandwidth}");
+}

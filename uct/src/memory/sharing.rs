@@ -95,7 +95,8 @@ impl Greeter for Lender {
 impl MemoryDomain {
     pub(super) fn start_lending(&self) -> Result<()> {
         let mut lender = lock(&self.0.lender);
-        if lender.is_none() && self.settings().transports().allows("shm") {
+        // `self` reaches the regions of this process's other domains the same way.
+        if lender.is_none() && ["shm", "self"].iter().any(|name| self.settings().transports().allows(name)) {
             *lender = Some(Door::open_local(self, self.id(), Lender(self.table().clone()))?);
         }
         Ok(())

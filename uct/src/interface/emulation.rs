@@ -16,7 +16,7 @@ const PUT: u8 = limits::AM_IDS;
 const GET: u8 = PUT + 1;
 const POST: u8 = PUT + 2;
 const FETCH: u8 = PUT + 3;
-const FLUSH: u8 = PUT + 4;
+pub(crate) const FLUSH: u8 = PUT + 4;
 const ANSWER: u8 = PUT + 5;
 /// In place of an answer: one byte, an index into `REFUSALS`.
 const REFUSAL: u8 = PUT + 6;

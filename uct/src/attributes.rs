@@ -88,6 +88,10 @@ bitflags::bitflags! {
         const COALESCING = 1 << 7;
         /// The interface was opened for sleeping: see [`Interface::arm`](crate::Interface::arm).
         const WAKEUP = 1 << 8;
+        /// Puts and gets are the device's RDMA writes and reads, which need nothing of the target.
+        const DEVICE_RMA = 1 << 16;
+        /// So are 64-bit add and compare-and-swap, on regions where that keeps them atomic with all others.
+        const DEVICE_ATOMIC64 = 1 << 17;
     }
 }
 
@@ -153,6 +157,28 @@ pub struct Attributes {
     pub pull: Option<Cost>,
     /// Taking an offer of an allocated region.
     pub mapped: Option<Cost>,
+    /// Registering ordinary memory on both sides and getting it by RDMA read.
+    pub read: Option<Cost>,
+}
+
+/// What an interface has asked of its RDMA device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceCounters {
+    /// SEND requests: messages, and grants of credit.
+    pub sends: u64,
+    /// RDMA writes.
+    pub writes: u64,
+    /// RDMA reads, those of flushes included.
+    pub reads: u64,
+    /// Fetch-and-add and compare-and-swap requests.
+    pub atomics: u64,
+    /// Requests whose bytes went inline.
+    pub inline: u64,
+    /// Requests that asked for a completion.
+    pub signalled: u64,
+    /// Calls that posted requests.
+    pub doorbells: u64,
 }
 
 impl Attributes {
@@ -169,6 +195,7 @@ impl Attributes {
             message,
             pull: None,
             mapped: None,
+            read: None,
         }
     }
 

@@ -35,7 +35,7 @@ mod sys;
 mod transport;
 
 pub use address::Address;
-pub use attributes::{Attributes, Capabilities, Cost, Device, Limits, Transport};
+pub use attributes::{Attributes, Capabilities, Cost, Device, DeviceCounters, Limits, Transport};
 pub use interface::{
     Builder, Endpoint, Event, Interface, Offer, Operations, Reply, Served, ServedGuard, Status, Taken, Token,
 };

@@ -137,6 +137,10 @@ impl Core {
         token: Option<Token>,
     ) -> Result<Status> {
         self.check_size(data.len())?;
+        #[cfg(feature = "verbs")]
+        if let Some((verbs, to)) = self.device(endpoint, key, offset, None) {
+            return verbs.write(endpoint.link, data, to, token);
+        }
         self.post(endpoint, PUT, target(key, offset).as_bytes(), data, token)
     }
 
@@ -151,6 +155,11 @@ impl Core {
         token: Token,
     ) -> Result<()> {
         self.check_size(len)?;
+        #[cfg(feature = "verbs")]
+        if let Some((verbs, from)) = self.device(endpoint, key, offset, None) {
+            let to = if let Purpose::GetInto(span, at) = purpose { Some(span.part(at, len)?) } else { None };
+            return verbs.read(endpoint.link, len, from, to, token);
+        }
         let request = Get { target: target(key, offset), len: U32::new(len as u32) };
         self.ask(endpoint, GET, request.as_bytes(), Awaited { token, len, purpose })
     }
@@ -164,7 +173,12 @@ impl Core {
         offset: u64,
         token: Option<Token>,
     ) -> Result<Status> {
-        self.post(endpoint, POST, modify(atomic, key, offset)?.as_bytes(), Payload::Bytes(View::EMPTY), token)
+        let request = modify(atomic, key, offset)?;
+        #[cfg(feature = "verbs")]
+        if let Some((verbs, word)) = self.device(endpoint, key, offset, Some(atomic)) {
+            return verbs.post_atomic(endpoint.link, atomic, word, token);
+        }
+        self.post(endpoint, POST, request.as_bytes(), Payload::Bytes(View::EMPTY), token)
     }
 
     #[inline(never)]
@@ -176,12 +190,12 @@ impl Core {
         offset: u64,
         token: Token,
     ) -> Result<()> {
-        self.ask(
-            endpoint,
-            FETCH,
-            modify(atomic, key, offset)?.as_bytes(),
-            Awaited { token, len: 8, purpose: Purpose::Fetch },
-        )
+        let request = modify(atomic, key, offset)?;
+        #[cfg(feature = "verbs")]
+        if let Some((verbs, word)) = self.device(endpoint, key, offset, Some(atomic)) {
+            return verbs.fetch_atomic(endpoint.link, atomic, word, token);
+        }
+        self.ask(endpoint, FETCH, request.as_bytes(), Awaited { token, len: 8, purpose: Purpose::Fetch })
     }
 
     pub(super) fn send_flush(&mut self, endpoint: Endpoint, purpose: Purpose, token: Token) -> Result<()> {
@@ -199,6 +213,8 @@ impl Core {
         }
         let Awaited { token, len, purpose } = connection.awaited.pop_front().ok_or_else(malformed)?;
         connection.awaited_bytes -= len;
+        #[cfg(feature = "verbs")]
+        let is_flush = matches!(purpose, Purpose::Flush);
         let result = match purpose {
             Purpose::Get => answer.map(Reply::Data),
             Purpose::GetInto(span, offset) => answer.map(|bytes| {
@@ -216,6 +232,8 @@ impl Core {
             connection.unreported.get_or_insert_with(|| error.clone());
         }
         self.refresh(link);
+        #[cfg(feature = "verbs")]
+        let token = if is_flush && result.is_ok() { self.after_device(link, token) } else { token };
         Ok((token, result))
     }
 }
@@ -257,11 +275,7 @@ impl Core {
                     Modify::read_from_bytes(bytes).map_err(|_| malformed())?;
                 let op = AtomicOp::from_code(op).ok_or_else(malformed)?;
                 let atomic = Atomic { op, wide: wide != 0, operand: operand.get(), expected: expected.get() };
-                let previous =
-                    table.access(target.region, target.offset.get(), atomic.size(), Access::ATOMIC, |word| {
-                        atomic.apply(word, 0)
-                    });
-                previous.map(|value| {
+                table.apply(target.region, target.offset.get(), atomic).map(|value| {
                     if id == FETCH {
                         self.answer(link, ANSWER, (&value.to_le_bytes()).into());
                     }

@@ -127,6 +127,16 @@ impl Operations {
                 Notice::Completed(token, result) => {
                     handler(self, Event::Completed { token, result: result.map(|()| Reply::None) })
                 }
+                #[cfg(feature = "verbs")]
+                Notice::Read(Token::IGNORED, _) | Notice::Fetched(Token::IGNORED, _) => {}
+                #[cfg(feature = "verbs")]
+                Notice::Read(token, bytes) => {
+                    handler(self, Event::Completed { token, result: Ok(Reply::Data(&bytes)) })
+                }
+                #[cfg(feature = "verbs")]
+                Notice::Fetched(token, value) => {
+                    handler(self, Event::Completed { token, result: Ok(Reply::Value(value)) })
+                }
                 Notice::Accepted { link, peer, domain, introduction } => {
                     let endpoint = self.core.add_connection(link, domain);
                     handler(self, Event::Accepted { endpoint, peer, introduction: &introduction });

@@ -34,7 +34,7 @@ impl Core {
         Ok(())
     }
 
-    fn is_settled(&self, endpoint: Endpoint) -> bool {
+    pub(super) fn is_settled(&self, endpoint: Endpoint) -> bool {
         let connection = &self.connections[endpoint.index()];
         !connection.unflushed && connection.awaited.is_empty()
     }
@@ -115,6 +115,10 @@ impl Operations {
         if let Some(to) = self.direct(endpoint, key, offset, data.len(), Access::WRITE)? {
             return Ok(copy(to, data.view().into_view()));
         }
+        #[cfg(feature = "verbs")]
+        if let Some(result) = self.transfer(endpoint, data, (key, offset), false, token) {
+            return result;
+        }
         let (data, key) = (data.clone(), key.clone());
         self.in_parts(endpoint, data.len(), token, move |core, at, len, token| {
             let part = Payload::Bytes(data.view().into_view().part(at, len));
@@ -173,6 +177,10 @@ impl Operations {
         if let Some(from) = self.direct(endpoint, key, offset, to.len(), Access::READ)? {
             return Ok(copy(to.view(), from.into_view()));
         }
+        #[cfg(feature = "verbs")]
+        if let Some(result) = self.transfer(endpoint, to, (key, offset), true, token) {
+            return result;
+        }
         let (to, key) = (to.clone(), key.clone());
         // A region never comes back, so if any part is refused, so is the last.
         self.in_parts(endpoint, to.len(), token, move |core, at, len, token| {
@@ -188,9 +196,19 @@ impl Operations {
         endpoint: Endpoint,
         len: usize,
         token: Token,
+        send: impl FnMut(&mut Core, usize, usize, Token) -> Result<Status> + Send + 'static,
+    ) -> Result<Status> {
+        self.in_steps(endpoint, len, self.core.attributes.rma.bcopy, token, send)
+    }
+
+    pub(super) fn in_steps(
+        &mut self,
+        endpoint: Endpoint,
+        len: usize,
+        step: usize,
+        token: Token,
         mut send: impl FnMut(&mut Core, usize, usize, Token) -> Result<Status> + Send + 'static,
     ) -> Result<Status> {
-        let step = self.core.attributes.rma.bcopy;
         if len <= step {
             return send(&mut self.core, 0, len, token);
         }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! 0      2         3        4        6           7        15            31       39      47
-//! | "rK" | version | rights | length | allocated | domain | region name | length | start |
+//! | "rK" | version | rights | length | allocated | domain | region name | length | start | verbs' grants ... |
 //! ```
 
 use std::fmt;
@@ -19,6 +19,8 @@ use super::table::{check, revoked};
 use super::{Access, MemoryDomain, Region, RegionName};
 use crate::address::{VERSION, packed_len};
 use crate::limits;
+#[cfg(feature = "verbs")]
+use crate::transport::verbs::Grant;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -36,19 +38,19 @@ struct Packed {
 
 const _: () = assert!(size_of::<Packed>() == 47);
 
-pub(super) fn pack(domain: u64, region: &Region) -> Vec<u8> {
+pub(super) fn pack(domain: u64, region: &Region, mappable: bool, grants: &[u8]) -> Vec<u8> {
     let key = Packed {
         magic: *b"rK",
         version: VERSION,
         access: region.access().bits(),
-        packed_len: U16::new(size_of::<Packed>() as u16),
-        allocated: region.is_allocated().into(),
+        packed_len: U16::new((size_of::<Packed>() + grants.len()) as u16),
+        allocated: (mappable && region.is_allocated()).into(),
         domain: domain.into(),
         name: region.name(),
         len: U64::new(region.len() as u64),
         start: U64::new(region.view().as_ptr().addr() as u64),
     };
-    key.as_bytes().to_vec()
+    [key.as_bytes(), grants].concat()
 }
 
 /// A peer's region, as [`Operations::unpack_key`](crate::Operations::unpack_key) gives it.
@@ -60,6 +62,8 @@ pub struct RemoteKey {
     start: u64,
     access: Access,
     mapped: Option<Mapped>,
+    #[cfg(feature = "verbs")]
+    grants: Option<Arc<[Grant]>>,
 }
 
 /// Pointers into `_region`, kept here to save the fast path a load each.
@@ -87,7 +91,7 @@ impl RemoteKey {
     /// Reads a key that belongs to the domain `owner` (zero if unknown), and maps its region through `mapper`.
     pub(crate) fn unpack(bytes: &[u8], owner: u64, mapper: Option<&MemoryDomain>) -> Result<Self> {
         let len = Self::packed_len(bytes)?;
-        let (packed, _) = (bytes.get(..len).and_then(|bytes| Packed::read_from_prefix(bytes).ok()))
+        let (packed, _grants) = (bytes.get(..len).and_then(|bytes| Packed::read_from_prefix(bytes).ok()))
             .ok_or_else(|| error!(InvalidKey, "it is cut short: {} bytes of {len}", bytes.len()))?;
         let mut key = Self {
             domain: packed.domain.get(),
@@ -96,6 +100,8 @@ impl RemoteKey {
             start: packed.start.get(),
             access: Access::from_bits_truncate(packed.access),
             mapped: None,
+            #[cfg(feature = "verbs")]
+            grants: <[Grant]>::ref_from_bytes(_grants).ok().filter(|grants| !grants.is_empty()).map(Arc::from),
         };
         key.check_owner(owner)?;
         if let Some(region) =
@@ -163,6 +169,11 @@ impl RemoteKey {
         }
         // SAFETY: the range is within `self.len`, which `unpack` checked against the mapping's true size.
         Ok(Some(unsafe { ViewMut::from_raw(mapped.data.as_ptr().add(offset as usize), len) }))
+    }
+
+    #[cfg(feature = "verbs")]
+    pub(crate) fn grants(&self) -> &[Grant] {
+        self.grants.as_deref().unwrap_or_default()
     }
 
     pub(crate) fn check_owner(&self, owner: u64) -> Result<()> {

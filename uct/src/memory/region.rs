@@ -19,6 +19,8 @@ use ucs::{Error, Result, View, ViewMut, error};
 use super::table::check;
 use super::{Access, Atomic, Mapping, MemoryDomain, RegionName, create_file, key};
 use crate::sys;
+#[cfg(feature = "verbs")]
+use crate::transport::verbs::Pins;
 
 /// Offsets in the page that follows an allocated region's data.
 pub(super) mod trailer {
@@ -31,6 +33,9 @@ pub(super) mod trailer {
 pub(super) struct Backing {
     start: NonNull<u8>,
     len: usize,
+    /// Before the owner, so that devices lose the memory before it is freed.
+    #[cfg(feature = "verbs")]
+    pins: Pins,
     owner: Owner,
 }
 
@@ -46,6 +51,24 @@ unsafe impl Send for Backing {}
 unsafe impl Sync for Backing {}
 
 impl Backing {
+    fn new(start: NonNull<u8>, len: usize, owner: Owner) -> Self {
+        Self {
+            start,
+            len,
+            #[cfg(feature = "verbs")]
+            pins: Pins::default(),
+            owner,
+        }
+    }
+
+    #[inline]
+    pub fn apply(&self, atomic: Atomic, offset: usize) -> Result<u64> {
+        #[cfg(feature = "verbs")]
+        return self.pins.apply(atomic, self.view(), offset);
+        #[cfg(not(feature = "verbs"))]
+        atomic.apply(self.view(), offset)
+    }
+
     #[inline]
     pub fn view(&self) -> ViewMut<'_> {
         // SAFETY: `owner` keeps the memory, or the caller of `register_raw` does; we make no reference to it.
@@ -100,7 +123,7 @@ impl MemoryDomain {
             let file = create_file("rucx-region", padded + page)?;
             let data = Mapping::part(file.as_fd(), 0, padded, address)?;
             let trailer = Mapping::part(file.as_fd(), padded, page, None)?;
-            Ok(Backing { start: data.start(), len, owner: Owner::File { file, data, trailer } })
+            Ok(Backing::new(data.start(), len, Owner::File { file, data, trailer }))
         };
         let backing = allocate().map_err(|error| Error::system(format_args!("allocating {len} bytes"), error))?;
         self.start_lending()?;
@@ -113,7 +136,7 @@ impl MemoryDomain {
     /// [served](crate::Interface::serve).
     pub fn register(&self, mut bytes: Vec<u8>, access: Access) -> Result<Region> {
         let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
-        self.add_region(Backing { start, len: bytes.len(), owner: Owner::Heap(bytes) }, access)
+        self.add_region(Backing::new(start, bytes.len(), Owner::Heap(bytes)), access)
     }
 
     /// [`register`](Self::register), for memory whose lifetime the caller manages.
@@ -125,7 +148,7 @@ impl MemoryDomain {
     pub unsafe fn register_raw(&self, start: *mut u8, len: usize, access: Access) -> Result<Region> {
         let start = NonNull::new(start).or((len == 0).then(NonNull::dangling));
         let start = start.ok_or_else(|| error!(InvalidArgument, "{len} bytes at a null address"))?;
-        self.add_region(Backing { start, len, owner: Owner::User }, access)
+        self.add_region(Backing::new(start, len, Owner::User), access)
     }
 
     fn add_region(&self, backing: Backing, access: Access) -> Result<Region> {
@@ -198,7 +221,8 @@ impl Region {
         self.view().word32(offset)
     }
 
-    /// An aligned 64-bit word. Its operations are atomic with those of peers.
+    /// An aligned 64-bit word. Its operations are atomic with those of peers, except in a domain whose only
+    /// transport is verbs: there, change a word that peers also change with [`atomic`](Self::atomic).
     #[inline]
     pub fn word64(&self, offset: usize) -> Result<&AtomicU64> {
         self.view().word64(offset)
@@ -206,7 +230,7 @@ impl Region {
 
     /// Applies an operation as a peer would, and gives the previous value.
     pub fn atomic(&self, offset: usize, atomic: Atomic) -> Result<u64> {
-        atomic.apply(self.view(), offset)
+        self.0.backing.apply(atomic, offset)
     }
 
     /// A handle to a range, to be the source or destination of operations.
@@ -227,9 +251,22 @@ impl Region {
         Ok(Span { region: self.clone(), offset, len })
     }
 
-    /// The bytes that a peer needs to reach this region.
+    /// The bytes that a peer needs to reach this region. It registers the region with the RDMA devices on
+    /// which the domain has opened interfaces.
     pub fn pack_key(&self) -> Vec<u8> {
-        key::pack(self.0.domain.id(), self)
+        #[cfg(feature = "verbs")]
+        // SAFETY: the bytes are this region's.
+        let (grants, mappable) = unsafe {
+            self.pins().expose(
+                self.0.domain.adapters(),
+                self.view().into_view(),
+                self.name().token.get(),
+                self.access(),
+            )
+        };
+        #[cfg(not(feature = "verbs"))]
+        let (grants, mappable) = ([], true);
+        key::pack(self.0.domain.id(), self, mappable, &grants)
     }
 
     /// Makes every key fail from now on. The memory stays. A mapped peer's operation that has already
@@ -258,6 +295,11 @@ impl Region {
         }
     }
 
+    #[cfg(feature = "verbs")]
+    pub(crate) fn pins(&self) -> &Pins {
+        &self.0.backing.pins
+    }
+
     pub(crate) fn name(&self) -> RegionName {
         self.0.name
     }
@@ -273,6 +315,8 @@ impl Registration {
             return;
         }
         self.domain.table().remove(self.name);
+        #[cfg(feature = "verbs")]
+        self.backing.pins.revoke();
         if let Owner::File { trailer, .. } = &self.backing.owner {
             // Relaxed: it guards no data. Whatever tells a peer of the revocation also orders this store.
             trailer.word(trailer::TOKEN).store(0, Ordering::Relaxed);

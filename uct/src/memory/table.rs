@@ -7,8 +7,8 @@ use ucs::{Error, Result, ViewMut, error};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::Access;
 use super::region::Backing;
+use super::{Access, Atomic};
 
 /// Names a region on the wire. The generation tells apart the users of a slot; the token cannot be guessed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -72,6 +72,14 @@ impl Table {
             let memory = entry.backing.view();
             check(offset, len, needed, memory.len() as u64, entry.access)?;
             action(memory.part(offset as usize, len))
+        })
+    }
+
+    /// Applies an atomic operation, after the same checks.
+    pub fn apply(&self, name: RegionName, offset: u64, atomic: Atomic) -> Result<u64> {
+        self.with_entry(name, |entry| {
+            check(offset, atomic.size(), Access::ATOMIC, entry.backing.view().len() as u64, entry.access)?;
+            entry.backing.apply(atomic, offset as usize)
         })
     }
 }

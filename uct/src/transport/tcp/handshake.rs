@@ -43,7 +43,7 @@ pub(super) fn new_socket(address: &SocketAddr) -> io::Result<OwnedFd> {
 }
 
 /// Reads until `bytes` holds `len` bytes, and no further.
-pub(super) fn read_up_to(socket: &OwnedFd, bytes: &mut Vec<u8>, len: usize) -> io::Result<()> {
+pub(crate) fn read_up_to(socket: &OwnedFd, bytes: &mut Vec<u8>, len: usize) -> io::Result<()> {
     while bytes.len() < len {
         let mut piece = vec![0; len - bytes.len()];
         match net::recv(socket, &mut piece[..], RecvFlags::DONTWAIT)? {

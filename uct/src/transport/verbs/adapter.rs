@@ -1,0 +1,136 @@
+//! An open port, which the interfaces of a memory domain share so that one key serves them all.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use rdma_mummy_sys::ibv_atomic_cap;
+use ucs::{AsyncContext, Interest, Result, error, lock};
+
+use super::News;
+use super::buffers::Chunk;
+use super::ibv::{Context, Queues};
+use super::loopback::Loopback;
+use super::port::{self, Port};
+use super::queue_pair::{INLINE, QueuePair, Remote};
+use crate::inbox::Inbox;
+use crate::{Access, Atomic};
+
+/// With what the device's atomic operations are atomic.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Atomicity {
+    /// It has none that we can use.
+    None,
+    /// With its own only.
+    Device,
+    /// With the processor's too.
+    Global,
+}
+
+pub(super) struct Adapter {
+    /// Its place among the domain's. Keys and routes name it so.
+    pub index: u8,
+    pub port: Port,
+    pub context: Arc<Context>,
+    pub inline: usize,
+    pub atomicity: Atomicity,
+    /// Zeros, which peers read to learn that their writes have landed.
+    pub landmark: Chunk,
+    loopback: Mutex<Option<Loopback>>,
+    pub listeners: Arc<Mutex<Vec<Weak<Inbox<News>>>>>,
+}
+
+/// A memory domain's ports.
+#[derive(Default)]
+pub(crate) struct Adapters {
+    ports: OnceLock<Vec<Port>>,
+    opened: Mutex<Vec<Arc<Adapter>>>,
+    /// Relaxed throughout: a hint, on which only speed depends.
+    has_other_transports: AtomicBool,
+}
+
+impl Adapters {
+    fn ports(&self) -> &[Port] {
+        self.ports.get_or_init(port::discover)
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.ports().iter().map(|port| port.name.clone()).collect()
+    }
+
+    /// Records that peers may reach the domain's regions by way of the processor.
+    pub fn note_other_transport(&self) {
+        self.has_other_transports.store(true, Ordering::Relaxed);
+    }
+
+    /// The adapters in use, and whether the first is the only way in.
+    pub(super) fn in_use(&self) -> (Vec<Arc<Adapter>>, bool) {
+        let opened = lock(&self.opened).clone();
+        let alone = opened.len() == 1 && !self.has_other_transports.load(Ordering::Relaxed);
+        (opened, alone)
+    }
+
+    /// The fastest of the ports named.
+    pub(super) fn open(&self, events: &AsyncContext, names: &[String]) -> Result<Arc<Adapter>> {
+        let port = self.ports().iter().find(|port| names.contains(&port.name));
+        let port = port.ok_or_else(|| error!(InvalidArgument, "a verbs interface needs a device"))?;
+        let mut opened = lock(&self.opened);
+        if let Some(adapter) = opened.iter().find(|adapter| adapter.port.name == port.name) {
+            return Ok(adapter.clone());
+        }
+        let adapter = Arc::new(Adapter::open(events, port, opened.len() as u8)?);
+        opened.push(adapter.clone());
+        Ok(adapter)
+    }
+}
+
+impl Adapter {
+    fn open(events: &AsyncContext, port: &Port, index: u8) -> Result<Self> {
+        let context = Context::open_all(|name| name == port.device).pop();
+        let context = Arc::new(context.ok_or_else(|| error!(Unsupported, "{} has gone", port.device))??);
+        let (landmark, _) = Chunk::new(&context, 1, Access::READ)?;
+
+        // No attribute gives the inline size: the only way to learn it is to ask for a queue pair.
+        let queues = Queues::new(&context, 1, 1)?;
+        let granted = |&inline: &usize| QueuePair::new(&queues, port, 1, inline).is_ok();
+        let inline = [INLINE, INLINE / 2, INLINE / 4].into_iter().find(granted).unwrap_or(0);
+
+        let claimed = match context.limits.atomic_cap {
+            ibv_atomic_cap::IBV_ATOMIC_GLOB => Atomicity::Global,
+            ibv_atomic_cap::IBV_ATOMIC_HCA => Atomicity::Device,
+            _ => Atomicity::None,
+        };
+        let loopback = (claimed != Atomicity::None).then(|| Loopback::new(&context, port)).and_then(|made| {
+            made.inspect_err(|error| tracing::info!("the atomics of {} are not used: {error}", port.name)).ok()
+        });
+
+        let listeners = Arc::new(Mutex::new(Vec::<Weak<Inbox<News>>>::new()));
+        let (device, audience) = (context.clone(), listeners.clone());
+        events.add_descriptor(context.clone(), Interest::Readable, move |_, _| {
+            while let Some(incident) = device.next_incident() {
+                tracing::debug!("{} reports: {}", device.name, incident.text);
+                let error = error!(PeerFailed, "{} reports: {}", device.name, incident.text);
+                for inbox in lock(&audience).iter().filter_map(Weak::upgrade).filter(|_| incident.is_fatal) {
+                    inbox.post(News::Broken(incident.queue_pair, error.clone()));
+                }
+            }
+        })?;
+        Ok(Self {
+            index,
+            port: port.clone(),
+            context,
+            inline,
+            atomicity: if loopback.is_some() { claimed } else { Atomicity::None },
+            landmark,
+            loopback: Mutex::new(loopback),
+            listeners,
+        })
+    }
+
+    /// Has the device apply a 64-bit operation to a word of our own, and gives the previous value.
+    pub fn apply(&self, atomic: Atomic, word: Remote) -> Result<u64> {
+        let mut kept = lock(&self.loopback);
+        // One that has failed is not put back.
+        let mut loopback = kept.take().map_or_else(|| Loopback::new(&self.context, &self.port), Ok)?;
+        loopback.apply(atomic, word).inspect(|_| *kept = Some(loopback))
+    }
+}

@@ -1,0 +1,203 @@
+//! What progress does with completions and with the async thread's news, and how links end.
+
+use std::ptr::NonNull;
+
+use rdma_mummy_sys::ibv_wc;
+use rdma_mummy_sys::ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
+use ucs::{Error, ErrorKind, error};
+
+use super::buffers::Buffer;
+use super::queue_pair::{completion_error, immediate};
+use super::receive::LEAST_WINDOW;
+use super::send::REQUEST;
+use super::wire::WireName;
+use super::{GOODBYE, GRANT, Link, News, Verbs};
+use crate::transport::{Frame, Notice, Notices};
+
+/// A frame that has not been handed on.
+pub(super) struct Arrival {
+    link: u32,
+    id: u8,
+    len: usize,
+    buffer: Buffer,
+}
+
+impl Verbs {
+    fn poll_dry(&mut self) {
+        while self.station.queues.poll(&mut self.completions) {}
+    }
+
+    fn named(&mut self, name: WireName) -> Option<(u32, &mut Link)> {
+        let number = *self.numbers.get(&name.queue_pair)?;
+        Some((number, self.links.get(number).filter(|link| link.line.wire.name == name)?))
+    }
+
+    #[cold]
+    pub(super) fn read_news(&mut self, news: Vec<News>, notices: &mut Notices) {
+        for item in news {
+            match item {
+                News::Called(line, peer, caller) => {
+                    let (link, introduction) = (self.add_link(line, peer), caller.introduction);
+                    notices.push_back(Notice::Accepted { link, peer: caller.id, domain: caller.domain, introduction });
+                }
+                News::Ready(name, window) => {
+                    if let Some((_, link)) = self.named(name) {
+                        link.out.granted += u64::from(window.saturating_sub(LEAST_WINDOW));
+                        self.supplies.relieve();
+                    }
+                }
+                News::Gone(name, goodbye, error) => {
+                    // Its last frames came before it went.
+                    self.poll_dry();
+                    if let Some((number, link)) = self.named(name) {
+                        link.goodbye = goodbye;
+                        self.doom(number, error);
+                    }
+                }
+                News::Broken(pair, error) => {
+                    let struck = self.numbers.iter().filter(|(own, _)| pair.is_none_or(|pair| pair == **own));
+                    for number in struck.map(|(_, number)| *number).collect::<Vec<_>>() {
+                        self.doom(number, error.clone());
+                    }
+                }
+            }
+        }
+    }
+
+    /// Marks a link to end once the frames that have arrived are handed on.
+    #[cold]
+    pub(super) fn doom(&mut self, number: u32, error: Error) {
+        if let Some(link) = self.links.get(number).filter(|link| link.fate.is_none()) {
+            link.fate = Some(error);
+            self.doomed.push(number);
+        }
+    }
+
+    pub(super) fn read_completions(&mut self) {
+        let mut completions = std::mem::take(&mut self.completions);
+        completions.drain(..).for_each(|completion| self.on_completion(&completion));
+        self.completions = completions;
+    }
+
+    #[inline]
+    fn on_completion(&mut self, completion: &ibv_wc) {
+        // SAFETY: any other id is a receive's, and each completion comes here once.
+        let buffer = (completion.wr_id & REQUEST == 0).then(|| unsafe { Buffer::from_id(completion.wr_id) });
+        let found = self.numbers.get(&completion.qp_num).and_then(|&number| Some((number, self.links.get(number)?)));
+        let Some((number, link)) = found else { return self.used.extend(buffer) };
+        if completion.status != IBV_WC_SUCCESS {
+            // The device knows the cause better than the side connection does. Flushed requests only follow it.
+            let error = completion_error(completion);
+            if let Some(fate) = link.fate.as_mut().filter(|_| completion.status != IBV_WC_WR_FLUSH_ERR) {
+                *fate = error.clone();
+            }
+            self.used.extend(buffer);
+            return self.doom(number, error);
+        }
+        let Some(buffer) = buffer else {
+            link.out.complete(&mut self.supplies, completion.wr_id);
+            if link.is_closed && link.out.is_idle() {
+                self.doom(number, ErrorKind::PeerClosed.into());
+            }
+            return;
+        };
+        match immediate(completion).to_le_bytes() {
+            [GRANT, count, ..] => {
+                link.out.granted += u64::from(count);
+                self.supplies.relieve();
+            }
+            // If both sides have closed, ours ends when its own requests have, or the peer has gone.
+            _ if link.is_closed => {}
+            [GOODBYE, ..] => self.doom(number, ErrorKind::PeerClosed.into()),
+            [id, ..] => {
+                return self.arrivals.push_back(Arrival {
+                    link: number,
+                    id,
+                    len: completion.byte_len as usize,
+                    buffer,
+                });
+            }
+        }
+        self.used.push(buffer);
+    }
+
+    #[inline(never)]
+    pub(super) fn next_arrival(&mut self, notices: &mut Notices) -> Option<Frame> {
+        self.used.extend(self.lent.take());
+        while let Some(Arrival { link: number, id, len, buffer }) = self.arrivals.pop_front() {
+            let Some(link) = self.links.get(number).filter(|link| link.line.lease.window.left() > 0) else {
+                self.used.push(buffer);
+                self.doom(number, error!(Protocol, "the peer sent more than its credit allows"));
+                continue;
+            };
+            link.line.lease.window.used += 1;
+            if link.line.lease.window.grant_is_due() {
+                self.due.push(number);
+            }
+            return Some(Frame { link: number, id, bytes: NonNull::from(self.lent.insert(buffer).bytes(len)) });
+        }
+        self.repost();
+        self.send_grants();
+        while let Some(number) = self.doomed.pop() {
+            let Some(link) = self.links.get(number) else { continue };
+            let (is_closed, mut error) = (link.is_closed, link.fate.take().unwrap_or(ErrorKind::PeerFailed.into()));
+            if link.goodbye == Some(link.line.lease.window.used) && error.kind() == ErrorKind::PeerFailed {
+                error = ErrorKind::PeerClosed.into();
+            }
+            if error.kind() != ErrorKind::PeerClosed {
+                link.line.wire.report(&error);
+            }
+            self.bury(number, &error, notices);
+            if is_closed {
+                self.links.release(number);
+            } else {
+                notices.push_back(Notice::Ended(number, error));
+            }
+        }
+        None
+    }
+
+    pub(super) fn repost(&mut self) {
+        if !self.used.is_empty()
+            && let Err(error) = self.station.receiver.post(&mut self.used)
+        {
+            self.station.inbox.post(News::Broken(None, error));
+        }
+    }
+
+    pub(super) fn discard_arrivals(&mut self, number: u32) {
+        for _ in 0..self.arrivals.len() {
+            match self.arrivals.pop_front() {
+                Some(arrival) if arrival.link == number => self.used.push(arrival.buffer),
+                other => self.arrivals.extend(other),
+            }
+        }
+    }
+
+    /// Destroys a link's queue pair, and only then ends its operations. Its number stays taken.
+    #[cold]
+    pub(super) fn bury(&mut self, number: u32, error: &Error, notices: &mut Notices) {
+        let Some(Link { line, mut out, .. }) = self.links.end(number) else { return };
+        let pair = line.pair.number;
+        self.numbers.remove(&pair);
+        line.pair.halt();
+        // Some drivers erase a destroyed queue pair's completions, and their buffers would be lost. Others keep them.
+        self.poll_dry();
+        drop(line);
+        self.poll_dry();
+        for completion in self.completions.extract_if(.., |completion| completion.qp_num == pair) {
+            if completion.wr_id & REQUEST == 0 {
+                // SAFETY: as in `on_completion`, which will not see this one.
+                self.used.push(unsafe { Buffer::from_id(completion.wr_id) });
+            } else if completion.status == IBV_WC_SUCCESS {
+                out.complete(&mut self.supplies, completion.wr_id);
+            }
+        }
+        out.fail(&mut self.supplies, error);
+        self.discard_arrivals(number);
+        for list in [&mut self.doomed, &mut self.sending, &mut self.due] {
+            list.retain(|&other| other != number);
+        }
+        notices.append(&mut self.supplies.ended);
+    }
+}

@@ -1,0 +1,330 @@
+//! Owners of libibverbs' contexts, registrations and queues.
+//!
+//! A forked child shares these objects with its parent, so it lets go of them without destroying them.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{fmt, io, mem};
+
+use rdma_mummy_sys::*;
+use rustix::process::{Resource, getrlimit};
+use ucs::{Error, Result, View, error};
+
+use crate::Access;
+
+/// Names the limit on locked memory where that is the likely cause: queues and registrations count against it.
+fn failure(action: impl fmt::Display, error: io::Error) -> Error {
+    match (error.raw_os_error(), getrlimit(Resource::Memlock).current) {
+        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => {
+            error!(Exhausted, "{action}: {error}; raise the limit on locked memory (ulimit -l is {} KiB)", limit >> 10)
+        }
+        _ => Error::system(action, error),
+    }
+}
+
+/// For calls that give an object, or null and `errno`.
+pub(super) fn made<T>(object: *mut T, action: impl fmt::Display) -> Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(|| failure(action, io::Error::last_os_error()))
+}
+
+/// For calls that give zero or an error number.
+pub(super) fn checked(code: c_int, action: &str) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(failure(action, io::Error::from_raw_os_error(code.abs()))) }
+}
+
+/// # Safety
+/// `text` is null or a C string.
+unsafe fn string(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    if text.is_null() { String::new() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned() }
+}
+
+pub(super) fn status_text(status: ibv_wc_status::Type) -> String {
+    // SAFETY: the call takes any number, and gives a static string.
+    unsafe { string(ibv_wc_status_str(status)) }
+}
+
+fn set_nonblocking(descriptor: BorrowedFd<'_>) -> Result<()> {
+    rustix::io::ioctl_fionbio(descriptor, true).map_err(|error| Error::system("preparing an event channel", error))
+}
+
+/// An open device with its protection domain.
+pub(super) struct Context {
+    raw: NonNull<ibv_context>,
+    pub pd: NonNull<ibv_pd>,
+    pub name: String,
+    pub limits: ibv_device_attr,
+    process: u32,
+}
+
+// SAFETY: libibverbs' calls are thread-safe.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+/// A port number, an index in its table, a type and the bytes.
+pub(super) type Gid = (u8, u32, u8, [u8; 16]);
+
+/// Something that the device reports outside any completion queue.
+pub(super) struct Incident {
+    pub text: String,
+    /// The queue pair that has failed, if it is only one.
+    pub queue_pair: Option<u32>,
+    pub is_fatal: bool,
+}
+
+impl Context {
+    /// Opens the InfiniBand and RoCE devices whose names `wanted` accepts. There are none where the library is missing.
+    pub fn open_all(wanted: impl Fn(&str) -> bool) -> Vec<Result<Self>> {
+        let mut count = 0;
+        // SAFETY: the list has `count` devices, which stay valid until it is freed; opened ones stay valid beyond.
+        unsafe {
+            let list = ibv_get_device_list(&mut count);
+            if list.is_null() {
+                tracing::debug!("libibverbs lists no devices: {}", io::Error::last_os_error());
+                return Vec::new();
+            }
+            let opened = (std::slice::from_raw_parts(list, count as usize).iter())
+                .filter(|&&device| (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB)
+                .map(|&device| (device, string(ibv_get_device_name(device))))
+                .filter(|(_, name)| wanted(name))
+                .map(|(device, name)| Self::open(device, name))
+                .collect();
+            ibv_free_device_list(list);
+            opened
+        }
+    }
+
+    /// # Safety
+    /// `device` is from a list that has not been freed.
+    unsafe fn open(device: *mut ibv_device, name: String) -> Result<Self> {
+        // SAFETY: each call gets live objects, and zeros are valid attributes.
+        unsafe {
+            let raw = made(ibv_open_device(device), format_args!("opening {name}"))?;
+            let pd = made(ibv_alloc_pd(raw.as_ptr()), "making a protection domain")
+                .inspect_err(|_| _ = ibv_close_device(raw.as_ptr()))?;
+            let mut context = Self { raw, pd, name, limits: mem::zeroed(), process: std::process::id() };
+            checked(ibv_query_device(raw.as_ptr(), &mut context.limits), "querying a device")?;
+            set_nonblocking(context.as_fd())?;
+            Ok(context)
+        }
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    pub fn port(&self, number: u8) -> Result<ibv_port_attr> {
+        // SAFETY: zeros are valid attributes, and the context is open.
+        unsafe {
+            let mut port = mem::zeroed();
+            checked(ibv_query_port(self.raw.as_ptr(), number, &mut port), "querying a port").map(|()| port)
+        }
+    }
+
+    /// The valid GIDs of all ports, of which there are at most `most`.
+    pub fn gids(&self, most: usize) -> Result<Vec<Gid>> {
+        // SAFETY: zeros are a valid entry, the call writes at most `most`, and a GID is plain bytes.
+        unsafe {
+            let mut entries = vec![mem::zeroed::<ibv_gid_entry>(); most];
+            let count = ibv_query_gid_table(self.raw.as_ptr(), entries.as_mut_ptr(), most, 0);
+            checked(count.min(0) as c_int, "reading the GID table")?;
+            let entries = entries.iter().take(count as usize);
+            Ok(entries.map(|gid| (gid.port_num as u8, gid.gid_index, gid.gid_type as u8, gid.gid.raw)).collect())
+        }
+    }
+
+    pub fn next_incident(&self) -> Option<Incident> {
+        use ibv_event_type::*;
+        // SAFETY: zeros are a valid event. Its type tells which element is set, and destroying
+        // that element waits for the acknowledgement.
+        unsafe {
+            let mut event: ibv_async_event = mem::zeroed();
+            if ibv_get_async_event(self.raw.as_ptr(), &mut event) != 0 {
+                return None;
+            }
+            // A newer kernel may give a number that the enum lacks.
+            let code = (&raw const event.event_type).cast::<u32>().read();
+            let known = [IBV_EVENT_QP_FATAL, IBV_EVENT_CQ_ERR, IBV_EVENT_SRQ_ERR, IBV_EVENT_DEVICE_FATAL];
+            let fatal = known.into_iter().find(|&kind| kind as u32 == code);
+            let incident = Incident {
+                text: fatal.map_or_else(|| format!("event {code}"), |kind| string(ibv_event_type_str(kind))),
+                queue_pair: (code == IBV_EVENT_QP_FATAL as u32).then(|| (*event.element.qp).qp_num),
+                is_fatal: fatal.is_some(),
+            };
+            ibv_ack_async_event(&mut event);
+            Some(incident)
+        }
+    }
+}
+
+/// Readable when there is an incident.
+impl AsFd for Context {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.raw.as_ptr()).async_fd) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            // SAFETY: everything made on the context holds it, so is gone.
+            unsafe {
+                ibv_dealloc_pd(self.pd.as_ptr());
+                ibv_close_device(self.raw.as_ptr());
+            }
+        }
+    }
+}
+
+/// A registration. The device reaches the bytes at the addresses from `base` up, until this is dropped.
+pub(super) struct Memory {
+    raw: NonNull<ibv_mr>,
+    pub base: u64,
+    pub lkey: u32,
+    pub rkey: u32,
+    context: Arc<Context>,
+}
+
+// SAFETY: libibverbs' calls are thread-safe.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Lets peers do what `remote` says, and with `filled`, lets our own requests write there.
+    ///
+    /// # Safety
+    /// The bytes must stay valid for that, with no reference to those being written, until this is dropped.
+    pub unsafe fn register(
+        context: &Arc<Context>,
+        bytes: View<'_>,
+        base: u64,
+        remote: Access,
+        filled: bool,
+    ) -> Result<Self> {
+        let grants = [
+            (filled || remote.intersects(Access::WRITE | Access::ATOMIC), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE),
+            (remote.contains(Access::READ), ibv_access_flags::IBV_ACCESS_REMOTE_READ),
+            (remote.contains(Access::WRITE), ibv_access_flags::IBV_ACCESS_REMOTE_WRITE),
+            (remote.contains(Access::ATOMIC), ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC),
+        ];
+        let flags = grants.iter().filter(|(granted, _)| *granted).fold(0, |all, (_, flag)| all | flag.0 as c_int);
+        // SAFETY: the kernel checks the range; the rest is the caller's promise.
+        unsafe {
+            let raw = ibv_reg_mr_iova(context.pd.as_ptr(), bytes.as_ptr().cast_mut().cast(), bytes.len(), base, flags);
+            let raw = made(raw, format_args!("registering {} bytes with {}", bytes.len(), context.name))?;
+            Ok(Self { raw, base, lkey: raw.as_ref().lkey, rkey: raw.as_ref().rkey, context: context.clone() })
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if !self.context.is_inherited() {
+            // SAFETY: the registration is ours. A request that still names it fails.
+            unsafe { ibv_dereg_mr(self.raw.as_ptr()) };
+        }
+    }
+}
+
+/// A completion queue with its event channel, and a shared receive queue. Null stands for "not made yet".
+pub(super) struct Queues {
+    channel: *mut ibv_comp_channel,
+    pub cq: *mut ibv_cq,
+    pub srq: *mut ibv_srq,
+    pub context: Arc<Context>,
+}
+
+// SAFETY: libibverbs' calls are thread-safe.
+unsafe impl Send for Queues {}
+// SAFETY: as above.
+unsafe impl Sync for Queues {}
+
+/// Requests or completions in one call.
+pub(super) const BURST: usize = 16;
+
+impl Queues {
+    pub fn new(context: &Arc<Context>, completions: u32, receives: u32) -> Result<Arc<Self>> {
+        let (raw, none) = (context.raw.as_ptr(), ptr::null_mut());
+        let mut queues =
+            Self { channel: ptr::null_mut(), cq: ptr::null_mut(), srq: ptr::null_mut(), context: context.clone() };
+        let attr = ibv_srq_attr { max_wr: receives, max_sge: 1, srq_limit: 0 };
+        // SAFETY: each call gets live objects.
+        unsafe {
+            queues.channel = made(ibv_create_comp_channel(raw), "making a completion channel")?.as_ptr();
+            let cq = ibv_create_cq(raw, completions as c_int, none, queues.channel, 0);
+            queues.cq = made(cq, "making a completion queue")?.as_ptr();
+            let srq = ibv_create_srq(context.pd.as_ptr(), &mut ibv_srq_init_attr { srq_context: none, attr });
+            queues.srq = made(srq, "making a shared receive queue")?.as_ptr();
+        }
+        set_nonblocking(queues.as_fd())?;
+        Ok(Arc::new(queues))
+    }
+
+    /// Appends up to a burst of completions, and tells whether there may be more.
+    #[inline]
+    pub fn poll(&self, completions: &mut Vec<ibv_wc>) -> bool {
+        completions.reserve(BURST);
+        // SAFETY: the vector has room for a burst, and the call fills as many as it counts.
+        unsafe {
+            let count = ibv_poll_cq(self.cq, BURST as i32, completions.as_mut_ptr().add(completions.len())).max(0);
+            completions.set_len(completions.len() + count as usize);
+            count as usize == BURST
+        }
+    }
+
+    /// Makes the channel unreadable until the next completion. One that is queued already does not count.
+    pub fn arm(&self) -> bool {
+        let (mut cq, mut unused) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the objects are live, and each event is acknowledged once.
+        unsafe {
+            while ibv_get_cq_event(self.channel, &mut cq, &mut unused) == 0 {
+                ibv_ack_cq_events(cq, 1);
+            }
+            ibv_req_notify_cq(self.cq, 0) == 0
+        }
+    }
+
+    /// Posts buffers to receive into. The address of each is the id of its completion.
+    ///
+    /// # Safety
+    /// The buffers must be left alone until their completions.
+    pub unsafe fn post_receives(&self, buffers: &mut [ibv_sge]) -> Result<()> {
+        for burst in buffers.chunks_mut(BURST) {
+            let mut list = [const { mem::MaybeUninit::<ibv_recv_wr>::uninit() }; BURST];
+            let mut next = ptr::null_mut();
+            for (request, buffer) in list.iter_mut().zip(burst) {
+                next = request.write(ibv_recv_wr { wr_id: buffer.addr, next, sg_list: buffer, num_sge: 1 });
+            }
+            // SAFETY: the list lives through the call, which copies it.
+            checked(unsafe { ibv_post_srq_recv(self.srq, next, &mut ptr::null_mut()) }, "posting receive buffers")?;
+        }
+        Ok(())
+    }
+}
+
+/// The completion channel.
+impl AsFd for Queues {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: `new` gives out only queues that have a channel.
+        unsafe { BorrowedFd::borrow_raw((*self.channel).fd) }
+    }
+}
+
+impl Drop for Queues {
+    fn drop(&mut self) {
+        if self.context.is_inherited() {
+            return;
+        }
+        // SAFETY: queue pairs hold the queues, so are gone.
+        unsafe {
+            _ = NonNull::new(self.srq).map(|srq| ibv_destroy_srq(srq.as_ptr()));
+            _ = NonNull::new(self.cq).map(|cq| ibv_destroy_cq(cq.as_ptr()));
+            _ = NonNull::new(self.channel).map(|channel| ibv_destroy_comp_channel(channel.as_ptr()));
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! A link's side connection: a TCP socket, run by the async thread, that sets up the queue pairs and
+//! tells each side when the other has gone. It carries no frames.
+//!
+//! ```text
+//! both sides:  OFFER  ->  (queue pair to RTS)  READY  ->  ...  GOODBYE or FAILED  ->  end of file
+//! a note:      | kind | length | body |
+//! ```
+//! Requests made before the peer's READY wait here, and the async thread posts them.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rustix::net::{self, Shutdown, sockopt};
+use ucs::{AsyncContext, Error, HandlerId, Interest, Result, error, lock};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::News;
+use super::adapter::Adapter;
+use super::ibv::Queues;
+use super::port::Path;
+use super::queue_pair::{QueuePair, Remote, Request};
+use super::receive::{Lease, Receiver};
+use crate::inbox::Inbox;
+use crate::sys;
+use crate::transport::tcp::side::{Caller, read_up_to};
+
+const OFFER: u8 = b'O';
+const READY: u8 = b'R';
+/// With the count of frames sent. It tells an orderly end from a crash if the process exits at once.
+const GOODBYE: u8 = b'G';
+/// With the cause in words.
+const FAILED: u8 = b'F';
+
+/// An interface's port, as its peers see it. It begins the route.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct Place {
+    pub path: Path,
+    pub adapter: u8,
+    landmark: U64,
+    landmark_key: U32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Offer {
+    place: Place,
+    number: U32,
+    first_packet: U32,
+    window: U32,
+}
+
+const _: () = assert!(size_of::<Place>() == 34 && size_of::<Offer>() == 46);
+
+impl Place {
+    pub fn of(adapter: &Adapter) -> Self {
+        let landmark = &adapter.landmark.memory;
+        let (path, adapter) = (adapter.port.path, adapter.index);
+        Self { path, adapter, landmark: landmark.base.into(), landmark_key: landmark.rkey.into() }
+    }
+
+    pub fn landmark(&self) -> Remote {
+        Remote { address: self.landmark.get(), rkey: self.landmark_key.get() }
+    }
+}
+
+/// The part of an interface that the async thread uses too.
+pub(super) struct Station {
+    pub adapter: Arc<Adapter>,
+    pub queues: Arc<Queues>,
+    pub receiver: Arc<Receiver>,
+    pub inbox: Arc<Inbox<News>>,
+    /// Keeps the thread running for as long as there is something to deliver.
+    pub events: AsyncContext,
+    pub timeout: Duration,
+    /// The length of each send queue.
+    pub depth: u32,
+}
+
+/// Names a wire in news, which may come after its queue pair's number was reused.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct WireName {
+    pub queue_pair: u32,
+    nonce: u64,
+}
+
+pub(super) struct Wire {
+    station: Arc<Station>,
+    pub name: WireName,
+    window: u32,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Absent once the wire is cut.
+    pair: Option<Arc<QueuePair>>,
+    socket: Option<Arc<OwnedFd>>,
+    handlers: Vec<HandlerId>,
+    /// The peer's window, once it has made its offer.
+    offered: Option<u32>,
+    is_ready: bool,
+    has_ended: bool,
+    waiting: Vec<Request>,
+    /// The counts in our goodbye and in the peer's.
+    goodbye: Option<u64>,
+    peers_goodbye: Option<u64>,
+    /// What the queue pair still needs of a link whose interface has gone.
+    estate: Option<Box<dyn Send>>,
+}
+
+/// A link's hold on its wire. Dropping it destroys the queue pair, so that the device touches no more memory.
+pub(super) struct Line {
+    pub pair: Arc<QueuePair>,
+    pub wire: Arc<Wire>,
+    pub lease: Lease,
+    /// As far as the owner knows.
+    is_ready: bool,
+}
+
+fn tell(socket: &OwnedFd, kind: u8, body: &[u8]) {
+    let body = &body[..body.len().min(255)];
+    // A socket takes so few bytes whole. If it is broken, reading finds that out.
+    _ = sys::send(socket, &[&[kind, body.len() as u8], body].concat());
+}
+
+/// The peer's async thread always reads, so a timeout means that its host is silent.
+fn keep_alive(socket: &OwnedFd, timeout: Duration) -> rustix::io::Result<()> {
+    let period = Duration::from_secs((timeout / 4).as_secs().clamp(1, 32_767));
+    sockopt::set_socket_keepalive(socket, true)?;
+    sockopt::set_tcp_keepidle(socket, period)?;
+    sockopt::set_tcp_keepintvl(socket, period)?;
+    sockopt::set_tcp_user_timeout(socket, timeout.as_millis() as u32)
+}
+
+impl Line {
+    pub fn new(station: &Arc<Station>) -> Result<Self> {
+        let Station { adapter, queues, receiver, depth, .. } = &**station;
+        let pair = Arc::new(QueuePair::new(queues, &adapter.port, *depth, adapter.inline)?);
+        let (lease, name) = (receiver.lease()?, WireName { queue_pair: pair.number, nonce: sys::random()? });
+        let state = Mutex::new(State { pair: Some(pair.clone()), ..State::default() });
+        let wire = Arc::new(Wire { station: station.clone(), name, window: lease.window.size, state });
+        Ok(Self { pair, wire, lease, is_ready: false })
+    }
+
+    /// Takes up a caller. The interface hears of it once it has made its offer.
+    pub fn answer(station: &Arc<Station>, caller: Caller) {
+        match Self::new(station) {
+            Ok(line) => line.wire.clone().start(Ok(caller.socket.clone()), Some((line, caller))),
+            Err(error) => {
+                tracing::warn!("a caller was turned away: {error}");
+                tell(&caller.socket, FAILED, error.to_string().as_bytes());
+            }
+        }
+    }
+
+    /// Posts requests, or leaves them to the async thread.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::post`].
+    #[inline]
+    pub unsafe fn post(&mut self, requests: &mut Vec<Request>) -> Result<()> {
+        if !self.is_ready {
+            let mut state = lock(&self.wire.state);
+            self.is_ready = state.is_ready;
+            if !self.is_ready {
+                state.waiting.append(requests);
+                return Ok(());
+            }
+        }
+        // SAFETY: the caller's promise.
+        let posted = unsafe { self.pair.post(requests) };
+        requests.clear();
+        posted
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        if !self.wire.station.events.is_inherited() {
+            self.wire.cut();
+        }
+    }
+}
+
+impl Wire {
+    /// Starts on a socket whose greeting is done. `called` is for the interface, if the peer began.
+    pub fn start(self: Arc<Self>, socket: Result<Arc<OwnedFd>>, mut called: Option<(Line, Caller)>) {
+        let watched = socket.and_then(|socket| {
+            let mut state = lock(&self.state);
+            if state.pair.is_none() {
+                return Ok(());
+            }
+            keep_alive(&socket, self.station.timeout).map_err(|error| Error::system("watching a socket", error))?;
+            let (place, number) = (Place::of(&self.station.adapter), self.name.queue_pair.into());
+            let offer = Offer { place, number, first_packet: self.first_packet().into(), window: self.window.into() };
+            tell(&socket, OFFER, offer.as_bytes());
+            state.socket = Some(socket.clone());
+            // The handler may be dropped at once, and what it holds takes the lock.
+            drop(state);
+            let (wire, mut note, mut called) = (self.clone(), Vec::new(), called.take());
+            let handler =
+                self.station.events.add_descriptor(socket.clone(), Interest::Readable, move |events, id| {
+                    if let Err(error) = wire.listen(&socket, &mut note, &mut called) {
+                        events.remove(id);
+                        wire.end(error);
+                    }
+                })?;
+            lock(&self.state).handlers.push(handler);
+            Ok(())
+        });
+        if let Err(error) = watched {
+            self.end(error);
+        }
+    }
+
+    /// Random, so that packets for an earlier queue pair of the same number are refused.
+    fn first_packet(&self) -> u32 {
+        self.name.nonce as u32 & 0xFF_FFFF
+    }
+
+    fn listen(&self, socket: &OwnedFd, note: &mut Vec<u8>, called: &mut Option<(Line, Caller)>) -> Result<()> {
+        loop {
+            match read_up_to(socket, note, 2).and_then(|()| read_up_to(socket, note, 2 + usize::from(note[1]))) {
+                Ok(()) => self.on_note(socket, note[0], &note[2..], called)?,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                    let timeout = self.station.timeout;
+                    return Err(error!(PeerFailed, "its host has not answered for {timeout:?} (RUCX_TCP_TIMEOUT)"));
+                }
+                Err(_) => return Err(error!(PeerFailed, "its process ended, or it closed the connection by force")),
+            }
+            note.clear();
+        }
+    }
+
+    fn on_note(&self, socket: &OwnedFd, kind: u8, body: &[u8], called: &mut Option<(Line, Caller)>) -> Result<()> {
+        let malformed = || error!(Protocol, "the peer sent a malformed or unexpected set-up message");
+        let Station { adapter, inbox, .. } = &*self.station;
+        let mut state = lock(&self.state);
+        let pair = state.pair.clone().ok_or_else(malformed)?;
+        match (kind, state.offered, state.is_ready) {
+            (OFFER, None, _) => {
+                let Offer { place, number, first_packet, window } =
+                    Offer::read_from_bytes(body).map_err(|_| malformed())?;
+                state.offered = Some(window.get());
+                // This may wait for the network, so the owner must not wait for the lock. Nothing
+                // has been posted, so it is harmless that the queue pair may outlive a cut.
+                drop(state);
+                let first = [self.first_packet(), first_packet.get()];
+                (adapter.port.path.check_reach(&place.path))
+                    .and_then(|()| pair.connect(&adapter.port, &place.path, number.get(), first))
+                    .map_err(|error| error!(Unreachable, "{}", error.cause()))
+                    .inspect_err(|error| tell(socket, FAILED, error.cause().as_bytes()))?;
+                // Before READY, so before the first frame.
+                called.take().into_iter().for_each(|(line, caller)| inbox.post(News::Called(line, place, caller)));
+                tell(socket, READY, &[]);
+                return Ok(());
+            }
+            (READY, Some(window), false) => {
+                // SAFETY: the promise was made to `Line::post`.
+                unsafe { pair.post(&std::mem::take(&mut state.waiting)) }?;
+                state.is_ready = true;
+                state.goodbye.iter().for_each(|frames| tell(socket, GOODBYE, &frames.to_le_bytes()));
+                inbox.post(News::Ready(self.name, window));
+            }
+            (GOODBYE, _, true) => {
+                state.peers_goodbye = Some(U64::read_from_bytes(body).map_err(|_| malformed())?.get());
+                if state.estate.is_some() {
+                    return Err(ucs::ErrorKind::PeerClosed.into());
+                }
+            }
+            (FAILED, _, ready) => {
+                let kind = if ready { ucs::ErrorKind::PeerFailed } else { ucs::ErrorKind::Unreachable };
+                return Err(Error::new(kind, format_args!("the peer reports {:?}", String::from_utf8_lossy(body))));
+            }
+            _ => return Err(malformed()),
+        }
+        // Under the lock, so that a cut leaves the owner with the only handle.
+        drop(pair);
+        Ok(())
+    }
+
+    fn end(&self, error: Error) {
+        let mut state = lock(&self.state);
+        state.has_ended = true;
+        let (goodbye, estate) = (state.peers_goodbye, state.estate.take());
+        drop(state);
+        drop(estate);
+        self.station.inbox.post(News::Gone(self.name, goodbye, error));
+    }
+
+    pub fn say_goodbye(&self, frames: u64) {
+        let mut state = lock(&self.state);
+        state.goodbye = Some(frames);
+        state.socket.iter().filter(|_| state.is_ready).for_each(|socket| tell(socket, GOODBYE, &frames.to_le_bytes()));
+    }
+
+    pub fn report(&self, error: &Error) {
+        lock(&self.state).socket.iter().for_each(|socket| tell(socket, FAILED, error.to_string().as_bytes()));
+    }
+
+    /// Keeps a closed link, which holds this wire's [`Line`], until the peer has left or the time is up.
+    pub fn bequeath(self: &Arc<Self>, estate: Box<dyn Send>) {
+        let mut state = lock(&self.state);
+        if !state.has_ended && state.peers_goodbye.is_none() {
+            let wire = self.clone();
+            state.handlers.push(self.station.events.after(self.station.timeout, move |_| wire.cut()));
+            state.estate = Some(estate);
+        }
+    }
+
+    fn cut(&self) {
+        let state = std::mem::take(&mut *lock(&self.state));
+        // Closing would not do: a forked child may hold the descriptor too.
+        state.socket.iter().for_each(|socket| _ = net::shutdown(socket, Shutdown::Both));
+        state.handlers.iter().for_each(|&handler| _ = self.station.events.remove(handler));
+    }
+
+    /// Lets go of the socket in a forked child, where the handler that holds it is never dropped, so that
+    /// the parent's death is still noticed. `stand_in` takes over its number.
+    pub fn disown(&self, stand_in: BorrowedFd<'_>) {
+        if let Some(socket) = self.state.try_lock().ok().and_then(|mut state| state.socket.take()) {
+            // SAFETY: the number stays open, and nothing uses it in this process.
+            unsafe { libc::dup3(stand_in.as_raw_fd(), socket.as_raw_fd(), libc::O_CLOEXEC) };
+        }
+    }
+}

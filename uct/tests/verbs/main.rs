@@ -1,0 +1,33 @@
+//! What only the verbs transport does. The ignored tests need a device: `scripts/ci/verbs` runs them on Soft-RoCE.
+#![cfg(feature = "verbs")]
+
+mod failures;
+mod one_sided;
+mod peer;
+mod traffic;
+
+use uct::{ErrorKind, Interface, MemoryDomain, Settings, Transport};
+
+#[test]
+fn other_transports_work_whether_or_not_there_is_a_device() {
+    let domain = MemoryDomain::new(Settings::default()).unwrap();
+    let has_device = domain.devices().iter().any(|device| device.transport == Transport::Verbs);
+    let refusal = Interface::builder(&domain, Transport::Verbs).open().err().map(|error| error.kind());
+    assert_eq!(refusal, (!has_device).then_some(ErrorKind::Unsupported));
+    Interface::builder(&domain, Transport::Shm).open().unwrap();
+}
+
+#[test]
+#[ignore = "needs a verbs device"]
+fn net_devices_chooses_ports() {
+    let ports = |choice: &str| {
+        let domain = MemoryDomain::new(Settings::default().with("UCX_NET_DEVICES", choice).unwrap()).unwrap();
+        let ports = domain.devices().into_iter().filter(|device| device.transport == Transport::Verbs);
+        let opened = Interface::builder(&domain, Transport::Verbs).open().map(|open| open.attributes().devices.clone());
+        (ports.map(|port| port.name).collect::<Vec<_>>(), opened.ok())
+    };
+    let name = ports("all").0.remove(0);
+    assert_eq!(ports(&name), (vec![name.clone()], Some(vec![name.clone()])));
+    assert!(!ports(&format!("^{name}")).0.contains(&name));
+    assert_eq!(ports("lo"), (Vec::new(), None));
+}

@@ -52,6 +52,8 @@ suites! {
         edge_values64 = |run| edge_values(run, W64),
         atomic_with_other_transports,
         #[on(MAPPING)] mapped_word_needs_no_target,
+        #[on(MAPPING)] mapped_word_under_long_contention32 = |run| long_contention(run, W32),
+        #[on(MAPPING)] mapped_word_under_long_contention64 = |run| long_contention(run, W64),
     }
 }
 
@@ -433,4 +435,34 @@ fn mapped_word_needs_no_target(run: &Run) {
     assert_eq!(status, Ok(uct::Status::Done(40)));
     assert_eq!(node.interface.flush(*endpoint, Token(2)), Ok(uct::Status::Done(())));
     assert_eq!(W64.read(&region), 42);
+}
+
+/// A thousand operations on mapped memory are often over before the next thread starts, so this runs far longer.
+/// Each sender sets and clears its own low bit in every way, and adds to a count in the bits above.
+fn long_contention(run: &Run, width: Width) {
+    let (rounds, receiver) = (run.count(100_000) as u64, Receiver::new(run, Memory::Allocated, width, 0));
+    let sender = |_| Sender::new(run, width, &receiver.address(), &receiver.region.pack_key());
+    let (_, word) = race((0..SENDERS).map(sender).collect(), &receiver.region, |index, sender| {
+        let (Initiator { node, endpoint }, bit) = (&mut sender.to, 1 << index);
+        let mut apply = |op, operand, expected| {
+            let atomic = width.atomic(op, operand, expected);
+            match node.interface.atomic_fetch(*endpoint, atomic, &sender.key, width.offset(), Token(0)) {
+                Ok(uct::Status::Done(previous)) => previous,
+                other => panic!("on mapped memory: {other:?}"),
+            }
+        };
+        for _ in 0..rounds {
+            for (op, operand, was) in [(Or, bit, 0), (And, !bit, bit), (Xor, bit, 0), (Xor, bit, bit)] {
+                assert_eq!(apply(op, operand, 0) & bit, was, "an update was lost before {op:?}");
+            }
+            let mut expected = apply(Add, 1 << SENDERS, 0);
+            while let seen = apply(CompareSwap, expected.wrapping_add(1 << SENDERS), expected)
+                && seen != expected
+            {
+                expected = seen;
+            }
+        }
+        Vec::new()
+    });
+    assert_word(Memory::Allocated, word, width.cut((2 * rounds * SENDERS as u64) << SENDERS));
 }

@@ -69,13 +69,13 @@ impl<F: FnMut()> Initiates for Watched<F> {
 
 /// Whoever sees the flag sees the data, from an endpoint's first operations on.
 fn put_before_flag(run: &Run) {
-    const LEN: usize = 1 << 20;
-    for (data_memory, flag_memory) in pairings() {
+    // A short put is still on its way when the fence returns; a long one keeps the fence itself waiting.
+    for ((data_memory, flag_memory), len) in pairings().flat_map(|pairing| [(pairing, 100), (pairing, 1 << 20)]) {
         let mut pair = Pair::new(run);
-        let (data, data_key) = pair.expose(data_memory, &vec![0; LEN], Access::WRITE);
+        let (data, data_key) = pair.expose(data_memory, &vec![0; len], Access::WRITE);
         let (flag, flag_key) = pair.expose(flag_memory, &[0; 8], Access::ATOMIC);
         for round in 1..=2 {
-            let bytes = pattern(round, LEN);
+            let bytes = pattern(round, len);
             let source = pair.sender.node.span(&bytes);
             let mut seen = false;
             let mut look = || {

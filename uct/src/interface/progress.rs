@@ -131,7 +131,10 @@ impl Operations {
                 Notice::Read(Token::IGNORED, _) | Notice::Fetched(Token::IGNORED, _) => {}
                 #[cfg(feature = "verbs")]
                 Notice::Read(token, bytes) => {
-                    handler(self, Event::Completed { token, result: Ok(Reply::Data(&bytes)) })
+                    handler(self, Event::Completed { token, result: Ok(Reply::Data(&bytes)) });
+                    if let crate::transport::AnyDriver::Verbs(verbs) = &mut self.core.driver {
+                        verbs.recycle(bytes);
+                    }
                 }
                 #[cfg(feature = "verbs")]
                 Notice::Fetched(token, value) => {

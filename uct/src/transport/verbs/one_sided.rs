@@ -49,6 +49,11 @@ impl Verbs {
         Ok(())
     }
 
+    /// Takes back the vector of a get that has been reported.
+    pub fn recycle(&mut self, bytes: Vec<u8>) {
+        self.supplies.vectors.push(bytes);
+    }
+
     /// Whether the device should, and can, work on a span where it lies. This may register its region.
     pub fn reaches(&self, span: &Span, is_filled: bool) -> bool {
         let (adapter, region) = (&self.station.adapter, span.region());

@@ -30,6 +30,8 @@ pub(super) struct Supplies {
     station: Arc<Station>,
     pub chunks: Vec<Arc<Chunk>>,
     free: Vec<Buffer>,
+    /// For the bytes of gets, which the interface gives back.
+    pub vectors: Vec<Vec<u8>>,
     /// Takes the results that nobody wants.
     pub sink: ibv_sge,
     /// Requests that have not completed, and how many the completion queue could hold if all failed.
@@ -53,6 +55,7 @@ impl Supplies {
             chunks: vec![Arc::new(chunk)],
             sink: free.remove(0).element(8),
             free,
+            vectors: Vec::new(),
             outstanding: 0,
             budget: budget.into(),
             round: 1,
@@ -111,7 +114,10 @@ impl Supplies {
         let buffer = match (sequel, result) {
             (Sequel::Free(buffer), _) => buffer,
             (Sequel::Data(mut buffer, len, token), Ok(())) => {
-                self.ended.push_back(Notice::Read(token, buffer.bytes(len).to_vec()));
+                let mut bytes = self.vectors.pop().unwrap_or_default();
+                bytes.clear();
+                bytes.extend_from_slice(buffer.bytes(len));
+                self.ended.push_back(Notice::Read(token, bytes));
                 buffer
             }
             (Sequel::Value(mut buffer, token), Ok(())) => {
@@ -130,10 +136,7 @@ impl Supplies {
                 self.report(token, failed);
                 buffer
             }
-            (Sequel::InPlace { token, .. }, result) => return self.report(token, result),
-            (Sequel::Flush(tokens), result) => {
-                return tokens.into_iter().for_each(|token| self.report(token, result.clone()));
-            }
+            (Sequel::InPlace { token, .. } | Sequel::Flush(token), result) => return self.report(token, result),
         };
         self.free.push(buffer);
     }
@@ -152,7 +155,7 @@ pub(super) enum Sequel {
         is_filled: bool,
         token: Token,
     },
-    Flush(Vec<Token>),
+    Flush(Token),
 }
 
 #[derive(Default)]
@@ -264,9 +267,10 @@ impl Outbox {
     pub fn ring(&mut self, supplies: &mut Supplies, line: &mut Line, landmark: Remote) -> Result<()> {
         if !self.flushes.is_empty() && self.has_control_room(supplies) {
             // An acknowledged write may still be on its way through the peer's bus; a read pushes it home.
-            let (tokens, follows_read) = (std::mem::take(&mut self.flushes), self.follows_read);
-            self.push(supplies, Work::Read(landmark), Local::Registered(supplies.sink), Some(Sequel::Flush(tokens)));
-            self.follows_read = follows_read;
+            let follows_read = self.follows_read;
+            self.push(supplies, Work::Read(landmark), Local::Registered(supplies.sink), None);
+            self.sequels.extend(self.flushes.drain(..).map(|token| (self.issued, Sequel::Flush(token))));
+            (self.follows_read, self.is_awaited) = (follows_read, true);
         }
         let Some(last) = self.held.last_mut() else { return Ok(()) };
         if std::mem::take(&mut self.is_awaited) && !std::mem::replace(&mut last.signalled, true) {
@@ -300,9 +304,8 @@ impl Outbox {
         let number = (id >> 1).clamp(self.completed, self.issued);
         supplies.outstanding -= number - self.completed;
         self.completed = number;
-        while let Some((own, sequel)) =
-            self.sequels.front().is_some_and(|(own, _)| *own <= number).then(|| self.sequels.pop_front()).flatten()
-        {
+        let ended = self.sequels.partition_point(|(own, _)| *own <= number);
+        for (own, sequel) in self.sequels.drain(..ended) {
             // Whatever brings an answer shows as much as a flush's read.
             if !matches!(sequel, Sequel::Free(_) | Sequel::InPlace { is_filled: false, .. }) {
                 self.flushed = own;

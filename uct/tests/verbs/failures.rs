@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::process::{Child, Command, Stdio};
 
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use uct::*;
 
@@ -62,6 +62,30 @@ fn a_killed_peer_fails_its_endpoint_alone() {
 
     survivor.interface.am_zcopy(other, 1, &[], "alive", None).unwrap();
     assert_eq!(bystander.drive(&mut [], |own| own.messages.pop()), b"alive");
+}
+
+#[test]
+#[ignore = "needs a verbs device"]
+#[allow(unsafe_code)]
+fn a_forked_child_drops_its_handles_without_harm() {
+    let (mut initiator, endpoint, mut target) = pair();
+    let region = target.interface.domain().register(vec![0; 8], Access::all()).unwrap();
+    let key = initiator.key(endpoint, &region);
+    assert_eq!(initiator.fetch(&mut [], endpoint, Atomic::add(1u64), &key), 0);
+    target.drive(&mut [], |own| own.accepted.pop());
+    // SAFETY: the child only drops handles, and glibc's allocator is usable after a fork.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        drop((initiator, target, region));
+        // SAFETY: it leaves without running the harness's exit handlers.
+        unsafe { libc::_exit(0) };
+    }
+    let (_, status) = waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap();
+    assert_eq!(status.exit_status(), Some(0));
+    // The parent's write must not move the page from under the device.
+    region.write(0, &5u64.to_ne_bytes()).unwrap();
+    assert_eq!(initiator.fetch(&mut [], endpoint, Atomic::add(1u64), &key), 5);
+    assert_eq!(initiator.fetch(&mut [&mut target], endpoint, Atomic::swap(0u64), &key), 6);
 }
 
 #[test]

@@ -104,14 +104,16 @@ fn verbs_and_shm_peers_and_the_owner_share_one_word() {
         };
         let mut seen = std::thread::scope(|scope| {
             let peers = [scope.spawn(|| add(Transport::Verbs, &verbs)), scope.spawn(|| add(Transport::Shm, &shm))];
-            // Changes nothing, unless it is not atomic with the additions.
+            let mut added = 0;
             while !peers.iter().all(|peer| peer.is_finished()) {
-                region.atomic(0, Atomic::xor(0u64)).unwrap();
-                std::thread::yield_now();
+                // The second changes nothing, unless its loop of compare-and-swap is wrong.
+                region.atomic(0, Atomic::add(1u64 << 32)).and(region.atomic(0, Atomic::xor(0u64))).unwrap();
+                added += 1;
             }
+            assert_eq!(region.atomic(0, Atomic::add(0u64)), Ok(added << 32 | (2 * COUNT)));
             peers.map(|peer| peer.join().unwrap()).concat()
         });
-        seen.sort_unstable();
-        assert!(seen.into_iter().eq(0..2 * COUNT));
+        seen.sort_unstable_by_key(|&value| value as u32);
+        assert!(seen.into_iter().map(|value| value & 0xFFFF_FFFF).eq(0..2 * COUNT));
     }
 }

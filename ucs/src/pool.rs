@@ -106,6 +106,13 @@ impl Pool {
         }
     }
 
+    /// [`get`](Self::get), for callers to whom the cap is no error.
+    #[inline]
+    pub fn try_get(&mut self) -> Option<Block> {
+        let spent = self.free.is_empty() && self.capacity >= self.max_blocks && lock(&self.store.dropped).is_empty();
+        if spent { None } else { self.get().ok() }
+    }
+
     /// Gives a block back. A block of another pool goes to that pool.
     #[inline]
     pub fn put(&mut self, block: Block) {
@@ -116,12 +123,13 @@ impl Pool {
 
     #[cold]
     fn refill(&mut self) -> Result<Block> {
-        let mut starts = std::mem::take(&mut *lock(&self.store.dropped));
-        if starts.is_empty() {
-            starts = self.grow()?;
+        let (len, store) = (self.layout.size(), self.store.clone());
+        let block = |start| Block { start, len, store: store.clone() };
+        self.free.extend(lock(&store.dropped).drain(..).map(block));
+        if self.free.is_empty() {
+            let starts = self.grow()?;
+            self.free.extend(starts.into_iter().rev().map(block));
         }
-        let len = self.layout.size();
-        self.free.extend(starts.into_iter().rev().map(|start| Block { start, len, store: self.store.clone() }));
         self.get()
     }
 

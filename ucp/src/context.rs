@@ -1,0 +1,78 @@
+//! What a process's workers share.
+
+use ucs::{Result, Settings, error};
+use uct::{Access, Device, MemoryDomain, Region};
+
+use crate::WorkerBuilder;
+
+/// Settings, memory that peers can reach, and one background thread for setting up connections.
+///
+/// It is `Send` and `Sync`, and clones are handles to the same context. Its regions can be reached
+/// through any of its workers.
+#[derive(Clone, Debug)]
+pub struct Context {
+    pub(crate) domain: MemoryDomain,
+    pub(crate) devices: Vec<Device>,
+}
+
+impl Context {
+    /// Makes a context. It fails if the settings leave no transport.
+    pub fn new(settings: Settings) -> Result<Self> {
+        let domain = MemoryDomain::new(settings)?;
+        let (devices, settings) = (domain.devices(), domain.settings());
+        let [transports, wanted] = ["UCX_TLS", "UCX_NET_DEVICES"].map(|name| settings.get(name).unwrap_or_default());
+        if devices.is_empty() {
+            return Err(error!(
+                InvalidSetting,
+                "UCX_TLS={transports:?} and UCX_NET_DEVICES={wanted:?} leave no transport"
+            ));
+        }
+        let networked = ["tcp", "verbs"].iter().any(|name| settings.transports().allows(name));
+        for name in settings.net_devices().named().iter().filter(|_| networked) {
+            if !devices.iter().any(|device| device.name.to_lowercase().starts_with(&name.to_lowercase())) {
+                tracing::warn!("UCX_NET_DEVICES names {name:?}, which no allowed transport has");
+            }
+        }
+        Ok(Self { domain, devices })
+    }
+
+    /// The settings that it was made with.
+    pub fn settings(&self) -> &Settings {
+        self.domain.settings()
+    }
+
+    /// The transports and devices that its workers use.
+    pub fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    /// Begins to make a worker.
+    pub fn worker(&self) -> WorkerBuilder {
+        WorkerBuilder::new(self)
+    }
+
+    /// Allocates a region of zeros. Peers on this host map it, so puts, gets, atomics and large messages
+    /// are plain copies. It takes one descriptor.
+    pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
+        self.domain.allocate(len, access)
+    }
+
+    /// [`allocate`](Self::allocate), at a page-aligned address where nothing is mapped yet.
+    pub fn allocate_at(&self, address: usize, len: usize, access: Access) -> Result<Region> {
+        self.domain.allocate_at(address, len, access)
+    }
+
+    /// Makes a region of a vector's bytes, where they are. Peers reach it when a worker makes progress.
+    pub fn register(&self, bytes: Vec<u8>, access: Access) -> Result<Region> {
+        self.domain.register(bytes, access)
+    }
+
+    /// [`register`](Self::register), for memory whose lifetime the caller manages.
+    ///
+    /// # Safety
+    /// As for [`MemoryDomain::register_raw`].
+    pub unsafe fn register_raw(&self, start: *mut u8, len: usize, access: Access) -> Result<Region> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.domain.register_raw(start, len, access) }
+    }
+}

@@ -1,0 +1,112 @@
+//! What arrives, sorted to where it is dealt with.
+
+use ucs::Result;
+use uct::{Event, Reply};
+
+use super::slots::Op;
+use super::{NONE, State};
+use crate::Protocol;
+use crate::wire::{self, Control, malformed};
+
+impl State {
+    #[inline(always)]
+    fn link_of(&self, lane: usize, wire: uct::Endpoint) -> u32 {
+        self.lanes[lane].links.get(wire.index()).copied().unwrap_or(NONE)
+    }
+
+    #[inline(always)]
+    pub(super) fn on_event(&mut self, lane: usize, transport: &mut uct::Operations, event: Event<'_>) {
+        let Event::Message { endpoint, id, bytes } = event else { return self.on_other_event(lane, event) };
+        let link = self.link_of(lane, endpoint);
+        if link == NONE {
+            return;
+        }
+        let result = match (id, bytes.split_first_chunk()) {
+            (wire::TAG, Some((tag, data))) => {
+                self.lanes[lane].stats.received.add(data.len());
+                self.on_tagged(link, u64::from_le_bytes(*tag), data)
+            }
+            (wire::AM, Some((word, rest))) => self.on_active_message(lane, link, u64::from_le_bytes(*word), rest),
+            _ => self.on_other_message(transport, link, id, bytes),
+        };
+        if let Err(violation) = result {
+            self.end_link(link, violation);
+        }
+    }
+
+    #[inline(never)]
+    fn on_other_message(&mut self, transport: &mut uct::Operations, link: u32, id: u8, bytes: &[u8]) -> Result<()> {
+        match id {
+            wire::START => return self.on_start(link, bytes),
+            wire::DATA => return self.on_data(link, bytes),
+            wire::STREAM => return self.on_stream(link, bytes),
+            _ => {}
+        }
+        let note = Control::unpack(id, bytes).ok_or_else(malformed)?;
+        if let Control::Welcome | Control::Moved = note {
+            let sockets = transport.socket_addresses(self.link(link).wire);
+            self.on_sockets(link, sockets);
+        }
+        match note {
+            Control::Pull { id, len } => self.on_pull(link, id, len as usize)?,
+            Control::Done { id } => self.on_done(link, id, Protocol::Pipeline),
+            Control::Taken { id, mapped } => {
+                self.on_done(link, id, if mapped { Protocol::Mapped } else { Protocol::Pull })
+            }
+            Control::Cancel { id } => self.on_cancel(link, id),
+            Control::Grant { bytes } => self.on_grant(link, bytes as usize),
+            Control::Want { bytes } => self.on_want(link, bytes as usize),
+            Control::Deny => self.on_deny(link),
+            Control::StreamGrant { bytes } => self.on_stream_grant(link, bytes as usize),
+            Control::StreamEnd => self.on_stream_end(link),
+            Control::Release => self.on_release(link),
+            Control::Welcome => self.on_welcome(link),
+            Control::Moved => self.on_moved(link),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn on_other_event(&mut self, lane: usize, event: Event<'_>) {
+        match event {
+            Event::Completed { token, result } => self.on_completed(token.0, result),
+            Event::Accepted { endpoint, peer, introduction } => match *introduction {
+                [wire::VERSION] if peer != 0 => {
+                    let peer = self.peer_with_id(peer);
+                    let link = self.add_link(peer, lane, endpoint, true);
+                    self.peers[peer as usize].stream.reopen(link);
+                }
+                [wire::VERSION, ref cookie @ ..] if self.on_call_back(lane, endpoint, cookie) => {}
+                _ => self.discarded.push((lane, endpoint, false)),
+            },
+            Event::Ended { endpoint, error } => match self.link_of(lane, endpoint) {
+                NONE => {}
+                link if self.awaits_call_back(link) => {}
+                link => self.end_link(link, error),
+            },
+            _ => {}
+        }
+    }
+
+    /// A transport has finished something for a request, which may have timed out since.
+    fn on_completed(&mut self, id: u64, result: Result<Reply<'_>>) {
+        let Some(slot) = self.slots.get(id) else { return };
+        match slot.op {
+            Op::Awaiting => {
+                let result = result.and_then(|reply| match reply {
+                    Reply::Data(bytes) => slot.outcome.buffer.write(0, bytes.into()),
+                    Reply::Value(value) => {
+                        slot.outcome.value = value;
+                        Ok(())
+                    }
+                    _ => Ok(()),
+                });
+                self.finish(id, result);
+            }
+            Op::Send(_) => self.on_written(id, result.map(drop)),
+            Op::Transfer(_) => self.on_transferred(id, result),
+            Op::Close(link) => self.on_close_step(link, result.map(drop)),
+            _ => {}
+        }
+    }
+}

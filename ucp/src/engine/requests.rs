@@ -1,0 +1,242 @@
+//! Outcomes, cancelling, deadlines, and requests that were dropped.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use ucs::{Error, ErrorKind, error};
+
+use super::outbound::Phase;
+use super::slots::{Notify, Op};
+use super::timers::Timer;
+use super::{Operations, State};
+use crate::request::{Stage, Ticket};
+use crate::wire::Control;
+use crate::{Buffer, Cancel, Outcome, Request};
+
+impl State {
+    #[inline(always)]
+    pub(super) fn owns(&self, ticket: &Ticket) -> bool {
+        ticket.home.as_ref().is_some_and(|home| Arc::ptr_eq(home, &self.home))
+    }
+
+    /// The id of a request of ours that has not finished.
+    #[inline(always)]
+    fn unfinished(&mut self, request: &Request) -> Option<u64> {
+        let Stage::Pending(ticket) = &request.0 else { return None };
+        (self.owns(ticket) && !self.slots.at(ticket.id).is_finished()).then_some(ticket.id)
+    }
+
+    /// Takes back a ticket of ours, so that its drop says nothing.
+    #[inline(always)]
+    pub(super) fn redeem(&mut self, mut ticket: Ticket) -> u64 {
+        if let Some(home) = ticket.home.take() {
+            self.slots.homes.push(home);
+        }
+        ticket.id
+    }
+
+    /// Ends a receive or a read that holds no message.
+    pub(super) fn withdraw_receive(&mut self, id: u64, error: Error) {
+        let slot = self.slots.at(id);
+        match slot.op {
+            Op::Reading { from, .. } => self.unread(id, from),
+            _ => _ = self.posted.remove(slot.order),
+        }
+        self.finish(id, Err(error));
+    }
+
+    /// Deals with a request whose handle is gone.
+    pub(super) fn abandon(&mut self, id: u64) {
+        self.set_notify(id, Notify::Nobody);
+        let cancelled = Error::from(ErrorKind::Cancelled);
+        match self.slots.at(id).op {
+            Op::Posted | Op::Reading { .. } => self.withdraw_receive(id, cancelled),
+            Op::Receiving(inbound) => self.detach_receive(id, inbound, cancelled),
+            Op::Received { order, source_id } => self.put_back(id, order, source_id),
+            Op::Read(from) => self.unread(id, from),
+            Op::Held(_) => self.release_held(id),
+            Op::Finished => {}
+            _ => return drop(self.set_notify(id, Notify::Detached)),
+        }
+        drop(self.slots.remove(id));
+    }
+
+    /// Deals with the requests that have been dropped. Matching must not see them.
+    #[inline(always)]
+    pub(super) fn reap(&mut self) {
+        if self.home.has_abandoned() {
+            self.home.take_abandoned().into_iter().for_each(|id| self.abandon(id));
+        }
+    }
+}
+
+impl Operations {
+    /// Gives a request's outcome if it has finished. It makes no progress.
+    ///
+    /// Asking again, or asking another worker, gives an outcome with the error `InvalidArgument`.
+    #[inline(always)]
+    pub fn test(&mut self, request: &mut Request) -> Option<Outcome> {
+        if let Stage::Pending(ticket) = &request.0 {
+            if !self.state.owns(ticket) {
+                return Some(misused());
+            }
+            if !self.state.slots.at(ticket.id).is_finished() {
+                return None;
+            }
+        }
+        Some(match std::mem::replace(&mut request.0, Stage::Taken) {
+            Stage::Ready(outcome) => outcome,
+            Stage::Pending(ticket) => {
+                let id = self.state.redeem(ticket);
+                self.state.slots.remove(id)
+            }
+            Stage::Taken => misused(),
+        })
+    }
+
+    /// Whether [`test`](Self::test) would give an outcome.
+    #[inline(always)]
+    pub fn is_finished(&mut self, request: &Request) -> bool {
+        self.state.unfinished(request).is_none()
+    }
+
+    /// Has [`next_finished`](Self::next_finished) give `token` once the request has finished, which may be now.
+    /// This replaces an earlier token.
+    #[inline]
+    pub fn watch(&mut self, request: &Request, token: u64) {
+        match self.state.unfinished(request) {
+            Some(id) => drop(self.state.set_notify(id, Notify::Token(token))),
+            None => self.state.finished.push_back(token),
+        }
+    }
+
+    /// The token of a watched request that has finished, in the order that they did.
+    #[inline]
+    pub fn next_finished(&mut self) -> Option<u64> {
+        self.state.finished.pop_front()
+    }
+
+    /// Does what dropping the request does, at once and without a lock.
+    #[inline]
+    pub fn release(&mut self, request: Request) {
+        if let Stage::Pending(ticket) = request.0
+            && self.state.owns(&ticket)
+        {
+            let id = self.state.redeem(ticket);
+            self.state.abandon(id);
+        }
+    }
+
+    /// Stops an operation, if it can still be as though it had never been posted. It needs nothing of the peer.
+    ///
+    /// That holds for a receive that has not matched, and a send that is queued or only announced. A receive
+    /// that matched a send as it was being cancelled goes back to waiting, and may then get a later message
+    /// than a receive that was posted after it.
+    pub fn cancel(&mut self, request: &Request) -> Cancel {
+        match self.state.unfinished(request) {
+            Some(id) => self.stop(id, ErrorKind::Cancelled.into()),
+            None => Cancel::Finished,
+        }
+    }
+
+    /// Ends the request with `TimedOut` at `deadline`, whatever the peer is doing, and frees its buffer.
+    ///
+    /// What can be cancelled is. Beyond that, a message that was partly sent is withdrawn, and one that was
+    /// partly received waits for another receive. A put, an atomic or a message that had left may still take effect.
+    pub fn set_deadline(&mut self, request: &Request, deadline: Instant) {
+        if let Some(id) = self.state.unfinished(request) {
+            if let Some(earlier) = self.state.slots.at(id).deadline.replace(deadline) {
+                self.state.timers.remove(earlier, Timer::Deadline(id));
+            }
+            self.state.set_timer(deadline, Timer::Deadline(id));
+        }
+    }
+
+    fn stop(&mut self, id: u64, error: Error) -> Cancel {
+        let slot = self.state.slots.at(id);
+        let link = slot.link;
+        match &mut slot.op {
+            Op::Posted | Op::Reading { .. } => {
+                self.state.withdraw_receive(id, error);
+                return Cancel::Cancelled;
+            }
+            Op::Send(send) if matches!(send.phase, Phase::Announced) => {
+                if !self.withdraw_offer(id) {
+                    self.state.finish_taken(id, crate::Protocol::Pull);
+                    return Cancel::Finished;
+                }
+                self.state.notify(link, Control::Cancel { id });
+            }
+            Op::Send(send) if matches!(send.phase, Phase::Queued) && !send.follows_batch => {}
+            Op::Transfer(transfer) if !transfer.has_begun() => {}
+            Op::Writing(_) if slot.outcome.len == 0 => {}
+            Op::Atomic(..) | Op::Flush => {}
+            _ => return Cancel::TooLate,
+        }
+        // What was queued behind it may go now.
+        self.state.stir(link);
+        self.state.finish(id, Err(error));
+        Cancel::Cancelled
+    }
+
+    /// Ends a request whatever its state, so that its buffer is not touched again.
+    pub(super) fn expire(&mut self, id: u64, error: Error) {
+        if self.stop(id, error.clone()) != Cancel::TooLate {
+            return;
+        }
+        let slot = self.state.slots.at(id);
+        let link = slot.link;
+        match &slot.op {
+            &Op::Receiving(inbound) => self.state.detach_receive(id, inbound, error.clone()),
+            Op::Send(send) if matches!(send.phase, Phase::Sending) => self.state.notify(link, Control::Cancel { id }),
+            &Op::Close(link) => self.state.abort_closing(link, &error),
+            Op::Transfer(_) | Op::Writing(_) => self.state.stir(link),
+            _ => {}
+        }
+        self.state.finish(id, Err(error));
+    }
+
+    /// Ends a request now and drops it.
+    pub(crate) fn abort_request(&mut self, request: Request) {
+        if let Some(id) = self.state.unfinished(&request) {
+            self.expire(id, ErrorKind::Cancelled.into());
+        }
+        self.release(request);
+    }
+
+    pub(crate) fn set_waker(&mut self, request: &Request, waker: &Waker) {
+        if let Some(id) = self.state.unfinished(request) {
+            self.state.set_notify(id, Notify::Waker(waker.clone()));
+        }
+    }
+
+    /// Has every request's waker called, though it has not finished.
+    pub(crate) fn wake_all(&mut self) {
+        for id in self.state.slots.find(|slot| matches!(slot.notify, Notify::Waker(_))) {
+            if let Notify::Waker(waker) = self.state.set_notify(id, Notify::Nobody) {
+                self.state.woken.push(waker);
+            }
+        }
+    }
+
+    /// How many requests hold a waker.
+    pub(crate) fn wakers(&self) -> usize {
+        self.state.slots.wakers
+    }
+
+    /// The wakers of requests that have finished.
+    #[inline]
+    pub(crate) fn woken(&mut self) -> &mut Vec<Waker> {
+        &mut self.state.woken
+    }
+}
+
+#[cold]
+fn misused() -> Outcome {
+    Outcome::new(
+        Err(error!(InvalidArgument, "the request's outcome was taken already, or it is another worker's")),
+        Buffer::empty(),
+        0,
+    )
+}

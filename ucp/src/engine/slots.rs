@@ -1,0 +1,232 @@
+//! Where unfinished requests live.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use ucs::{Completion, Result};
+
+use super::inbound::Arrival;
+use super::outbound::Send;
+use super::rma::Transfer;
+use super::timers::Timer;
+use super::{Endpoint, NONE, State};
+use crate::matching::Pattern;
+use crate::request::Ticket;
+use crate::worker::Home;
+use crate::{Buffer, Outcome};
+
+/// What a request is doing.
+pub(super) enum Op {
+    Free,
+    Finished,
+    /// A finished receive, with what it takes to put its message back.
+    Received {
+        order: u64,
+        source_id: u64,
+    },
+    /// A finished read of a stream.
+    Read(Endpoint),
+    Posted,
+    /// A matched receive, with its entry in `inbound`.
+    Receiving(usize),
+    /// A message that the user has taken out of matching.
+    Held(Box<Arrival>),
+    Send(Send),
+    /// Only the transport's report is awaited. A get's bytes come with it.
+    Awaiting,
+    Transfer(Box<Transfer>),
+    Atomic(Box<(uct::Atomic, uct::RemoteKey, u64)>, bool),
+    Flush,
+    Fence,
+    /// Waits for other requests.
+    Parent(Box<Completion>),
+    Close(u32),
+    Reading {
+        from: Endpoint,
+        exact: bool,
+    },
+    /// Bytes for a stream, or with `true` its end.
+    Writing(bool),
+}
+
+/// Who hears of a request's end.
+pub(super) enum Notify {
+    Nobody,
+    Token(u64),
+    Waker(Waker),
+    /// It has no handle any more, so its slot is freed.
+    Detached,
+    Parent(u64),
+}
+
+pub(super) struct Slot {
+    /// Its generation and its index.
+    pub id: u64,
+    pub op: Op,
+    /// The link whose `active` counts it.
+    pub link: u32,
+    pub notify: Notify,
+    pub deadline: Option<Instant>,
+    /// A receive's pattern and place in line. The place is zero if it was given its message.
+    pub pattern: Pattern,
+    pub order: u64,
+    /// Holds the buffer meanwhile.
+    pub outcome: Outcome,
+}
+
+impl Slot {
+    #[inline(always)]
+    pub fn is_finished(&self) -> bool {
+        matches!(self.op, Op::Finished | Op::Received { .. } | Op::Read(_))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Slots {
+    slots: Vec<Slot>,
+    free: Vec<u32>,
+    /// Handles that tickets have given back.
+    pub homes: Vec<Arc<Home>>,
+    /// Slots that hold a waker.
+    pub wakers: usize,
+}
+
+impl Slots {
+    pub fn in_use(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    /// The id that the next `insert` gives, to be a transport's token before it is known to be needed.
+    #[inline(always)]
+    pub fn next_id(&self) -> u64 {
+        self.free.last().map_or(self.slots.len() as u64, |&index| self.slots[index as usize].id)
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        let (id, outcome) = (self.slots.len() as u64, Outcome::new(Ok(()), Buffer::empty(), 0));
+        self.slots.push(Slot {
+            id,
+            op: Op::Free,
+            link: NONE,
+            notify: Notify::Nobody,
+            deadline: None,
+            pattern: Pattern::default(),
+            order: 0,
+            outcome,
+        });
+        id as u32
+    }
+
+    #[inline(always)]
+    pub fn insert(&mut self, op: Op, buffer: Buffer, len: usize) -> &mut Slot {
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        let slot = &mut self.slots[index as usize];
+        // A free slot owns nothing, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(&mut slot.op, op));
+        std::mem::forget(std::mem::replace(&mut slot.outcome, Outcome::new(Ok(()), buffer, len)));
+        slot
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, id: u64) -> Option<&mut Slot> {
+        self.slots.get_mut(id as u32 as usize).filter(|slot| slot.id == id)
+    }
+
+    /// The slot of a request that is known to exist.
+    #[inline(always)]
+    pub fn at(&mut self, id: u64) -> &mut Slot {
+        &mut self.slots[id as u32 as usize]
+    }
+
+    /// Frees a slot that is finished, or whose operation has been taken out.
+    #[inline(always)]
+    pub fn remove(&mut self, id: u64) -> Outcome {
+        self.free.push(id as u32);
+        let slot = self.at(id);
+        slot.id = id.wrapping_add(1 << 32);
+        std::mem::forget(std::mem::replace(&mut slot.op, Op::Free));
+        std::mem::replace(&mut slot.outcome, Outcome::new(Ok(()), Buffer::empty(), 0))
+    }
+
+    pub fn find(&self, wanted: impl Fn(&Slot) -> bool) -> Vec<u64> {
+        self.slots.iter().filter(|slot| wanted(slot)).map(|slot| slot.id).collect()
+    }
+}
+
+impl State {
+    #[inline(always)]
+    pub(super) fn ticket(&mut self, id: u64, urgent: bool) -> Ticket {
+        Ticket { id, home: Some(self.slots.homes.pop().unwrap_or_else(|| self.home.clone())), urgent }
+    }
+
+    /// Makes a request that uses a link.
+    #[inline]
+    pub(super) fn begin(&mut self, link: u32, op: Op, buffer: Buffer, len: usize) -> u64 {
+        self.link(link).active += 1;
+        let slot = self.slots.insert(op, buffer, len);
+        slot.link = link;
+        slot.id
+    }
+
+    /// Takes a request off its link's count.
+    #[inline(always)]
+    pub(super) fn leave_link(&mut self, id: u64) {
+        let link = std::mem::replace(&mut self.slots.at(id).link, NONE);
+        if link != NONE {
+            self.link(link).active -= 1;
+        }
+    }
+
+    /// Ends a request, unless it has ended already.
+    pub(super) fn finish(&mut self, id: u64, result: Result<()>) {
+        if let Some(slot) = self.slots.get(id).filter(|slot| !slot.is_finished() && !matches!(slot.op, Op::Free)) {
+            (slot.op, slot.outcome.result) = (Op::Finished, result);
+            self.leave_link(id);
+            self.announce(id);
+        }
+    }
+
+    /// Tells whoever waits that a request has finished.
+    #[inline(always)]
+    pub(super) fn announce(&mut self, id: u64) {
+        let slot = self.slots.at(id);
+        if slot.deadline.is_some() || !matches!(slot.notify, Notify::Nobody) {
+            self.announce_to_someone(id);
+        }
+    }
+
+    fn announce_to_someone(&mut self, id: u64) {
+        if let Some(deadline) = self.slots.at(id).deadline.take() {
+            self.timers.remove(deadline, Timer::Deadline(id));
+        }
+        match self.set_notify(id, Notify::Nobody) {
+            Notify::Nobody => {}
+            Notify::Token(token) => self.finished.push_back(token),
+            Notify::Waker(waker) => self.woken.push(waker),
+            Notify::Detached => drop(self.slots.remove(id)),
+            Notify::Parent(parent) => {
+                let result = self.slots.remove(id).result;
+                self.finish_part(parent, result);
+            }
+        }
+    }
+
+    pub(super) fn finish_part(&mut self, parent: u64, result: Result<()>) {
+        if let Some(Slot { op: Op::Parent(parts), .. }) = self.slots.get(parent)
+            && parts.finish(result)
+        {
+            let result = parts.result();
+            self.finish(parent, result);
+        }
+    }
+
+    #[inline]
+    pub(super) fn set_notify(&mut self, id: u64, notify: Notify) -> Notify {
+        self.slots.wakers += usize::from(matches!(notify, Notify::Waker(_)));
+        let before = std::mem::replace(&mut self.slots.at(id).notify, notify);
+        self.slots.wakers -= usize::from(matches!(before, Notify::Waker(_)));
+        before
+    }
+}

@@ -1,0 +1,14 @@
+//! Limits of the protocol layer. Those of the transports are in [`uct::limits`].
+
+/// The longest header of an active message. [`max_am_header`](crate::Operations::max_am_header) is lower on `sim`.
+pub const AM_HEADER: usize = 8192;
+/// The most private data that a connection request carries.
+pub const PRIVATE_DATA: usize = 4096;
+/// The longest message that is sent before its receive is posted, unless `UCX_RNDV_THRESH` says otherwise.
+pub const EAGER: usize = 256 * 1024;
+/// What a new connection may send as tagged messages before the receiver has granted it anything.
+pub const FIRST_CREDIT: usize = 64 * 1024;
+/// What each unexpected message counts against the budget, besides its bytes.
+pub const RECORD: usize = 256;
+/// Stream bytes that may be under way on one connection. Half as many again may wait unread.
+pub const STREAM_WINDOW: usize = 1 << 20;

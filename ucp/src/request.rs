@@ -1,0 +1,122 @@
+//! Handles to operations, and their outcomes.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ucs::{Error, Result};
+
+use crate::worker::Home;
+use crate::{Buffer, Endpoint};
+
+/// How an operation ended.
+#[derive(Debug)]
+#[non_exhaustive]
+#[must_use = "the operation may have failed"]
+pub struct Outcome {
+    /// Success, or the cause of failure. A receive that is `Truncated` has still filled its buffer.
+    pub result: Result<()>,
+    /// The buffer that the operation was given.
+    pub buffer: Buffer,
+    /// The bytes sent, put, got or read. For a receive, the message's true length.
+    pub len: usize,
+    /// A received message's tag.
+    pub tag: u64,
+    /// A received message's sender.
+    pub source: Option<Endpoint>,
+    /// The previous value, for a fetching atomic operation.
+    pub value: u64,
+}
+
+impl Outcome {
+    #[inline(always)]
+    pub(crate) fn new(result: Result<()>, buffer: Buffer, len: usize) -> Self {
+        Self { result, buffer, len, tag: 0, source: None, value: 0 }
+    }
+
+    /// The outcome itself on success. On failure the buffer is dropped.
+    #[inline]
+    pub fn into_result(self) -> Result<Self> {
+        self.result.clone().map(|()| self)
+    }
+}
+
+/// What came of [cancelling](crate::Operations::cancel).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cancel {
+    /// The operation had no effect and never will. Its outcome is ready, with the error `Cancelled`.
+    Cancelled,
+    /// It had ended already. Its outcome is ready.
+    Finished,
+    /// Data is on the move, so it goes on to its end. A [deadline](crate::Operations::set_deadline) ends it all the same.
+    TooLate,
+}
+
+/// An operation, which may have finished already. Its worker gives the [`Outcome`].
+///
+/// Dropping or forgetting one is harmless. A dropped send, put or get goes on. A dropped receive is
+/// cancelled, and a message that it had matched goes back in its place for the next receive.
+#[must_use = "only the outcome tells whether the operation succeeded"]
+pub struct Request(pub(crate) Stage);
+
+pub(crate) enum Stage {
+    Ready(Outcome),
+    Pending(Ticket),
+    Taken,
+}
+
+/// Names a slot of a worker. Dropping it tells the worker.
+pub(crate) struct Ticket {
+    pub id: u64,
+    /// The worker takes this back with the outcome and lends it to the next ticket, so the count never changes.
+    pub home: Option<Arc<Home>>,
+    /// Whether a sleeping worker should hear of the drop.
+    pub urgent: bool,
+}
+
+impl Drop for Ticket {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(home) = &self.home {
+            home.abandon(self.id, self.urgent);
+        }
+    }
+}
+
+impl Request {
+    #[inline(always)]
+    pub(crate) fn done(buffer: Buffer, len: usize) -> Self {
+        Self(Stage::Ready(Outcome::new(Ok(()), buffer, len)))
+    }
+
+    /// The outcome of a request that finished as it was posted, which needs no worker.
+    #[inline(always)]
+    pub(crate) fn take_ready(&mut self) -> Option<Outcome> {
+        match std::mem::replace(&mut self.0, Stage::Taken) {
+            Stage::Ready(outcome) => Some(outcome),
+            other => {
+                self.0 = other;
+                None
+            }
+        }
+    }
+
+    #[cold]
+    pub(crate) fn failed(error: Error, buffer: Buffer) -> Self {
+        Self(Stage::Ready(Outcome::new(Err(error), buffer, 0)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn pending(ticket: Ticket) -> Self {
+        Self(Stage::Pending(ticket))
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Stage::Ready(outcome) => write!(f, "Request({:?})", outcome.result),
+            Stage::Pending(ticket) => write!(f, "Request({:#x})", ticket.id),
+            Stage::Taken => f.write_str("Request(taken)"),
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! A worker's counters.
+
+use std::fmt;
+
+use uct::Transport;
+
+use crate::Protocol;
+
+/// A count of operations and of their payload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Messages or operations.
+    pub count: u64,
+    /// Their bytes.
+    pub bytes: u64,
+}
+
+impl Traffic {
+    #[inline(always)]
+    pub(crate) fn add(&mut self, bytes: usize) {
+        self.count += 1;
+        self.bytes = self.bytes.wrapping_add(bytes as u64);
+    }
+}
+
+/// What went over one transport.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TransportStats {
+    /// Which transport.
+    pub transport: Transport,
+    pub(crate) sent: [Traffic; Protocol::ALL.len()],
+    /// Tagged and active messages that arrived.
+    pub received: Traffic,
+    /// Puts.
+    pub puts: Traffic,
+    /// Gets.
+    pub gets: Traffic,
+    /// Atomic operations.
+    pub atomics: Traffic,
+    /// Frames of streams that were sent.
+    pub streamed: Traffic,
+}
+
+impl TransportStats {
+    pub(crate) fn new(transport: Transport) -> Self {
+        let none = Traffic::default();
+        Self {
+            transport,
+            sent: [none; Protocol::ALL.len()],
+            received: none,
+            puts: none,
+            gets: none,
+            atomics: none,
+            streamed: none,
+        }
+    }
+
+    /// Tagged and active messages sent by a protocol. A rendezvous counts when it is known how its data went.
+    pub fn sent(&self, protocol: Protocol) -> Traffic {
+        self.sent[protocol as usize]
+    }
+}
+
+/// A snapshot of a worker's counters. It prints as lines of text.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Stats {
+    /// For each transport that the worker has.
+    pub transports: Vec<TransportStats>,
+    /// Open connections.
+    pub connections: usize,
+    /// Requests that are unfinished, or whose outcome has not been taken.
+    pub requests: usize,
+    /// Receives that wait for a message.
+    pub posted_receives: usize,
+    /// Operations that wait for room or credit.
+    pub queued_sends: usize,
+    /// Messages that wait for a receive, announced ones included.
+    pub unexpected_messages: usize,
+    /// What they count against `RUCX_UNEXPECTED_BUDGET`. Announced ones count nothing.
+    pub unexpected_bytes: usize,
+    /// Active messages that were dropped because their id had no handler.
+    pub unhandled_messages: u64,
+}
+
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for stats in &self.transports {
+            let sent =
+                Protocol::ALL.iter().map(|&protocol| (format!("sent {}", protocol.name()), stats.sent(protocol)));
+            let rest = [
+                ("received", stats.received),
+                ("put", stats.puts),
+                ("get", stats.gets),
+                ("atomic", stats.atomics),
+                ("stream", stats.streamed),
+            ];
+            for (name, traffic) in sent.chain(rest.map(|(name, traffic)| (name.to_owned(), traffic))) {
+                if traffic.count > 0 {
+                    writeln!(
+                        f,
+                        "{:<5} {name:<24} {:>12} operations {:>16} bytes",
+                        stats.transport, traffic.count, traffic.bytes
+                    )?;
+                }
+            }
+        }
+        writeln!(
+            f,
+            "connections {}, requests {}, posted receives {}, queued sends {}, unexpected {} ({} bytes), unhandled {}",
+            self.connections,
+            self.requests,
+            self.posted_receives,
+            self.queued_sends,
+            self.unexpected_messages,
+            self.unexpected_bytes,
+            self.unhandled_messages,
+        )
+    }
+}

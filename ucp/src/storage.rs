@@ -1,0 +1,75 @@
+//! Room for bytes that arrive before their reader.
+
+use std::ops::Deref;
+
+use ucs::{Block, Pool, Result, ViewMut};
+
+const INLINE: usize = 46;
+/// The block sizes. What a pool wastes on rounding is bounded by its cap, so the budget can ignore it.
+const CLASSES: [usize; 5] = [128, 512, 2048, 8192, 16 * 1024 + 64];
+const BYTES_PER_POOL: usize = 1 << 20;
+
+pub(crate) enum Bytes {
+    Inline([u8; INLINE], u8),
+    Pooled(Block, usize),
+    Heap(Vec<u8>),
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Inline(bytes, len) => &bytes[..usize::from(*len)],
+            Self::Pooled(block, len) => &block[..*len],
+            Self::Heap(bytes) => bytes,
+        }
+    }
+}
+
+pub(crate) struct Storage(Vec<Pool>);
+
+impl Storage {
+    pub fn new() -> Result<Self> {
+        CLASSES
+            .iter()
+            .map(|&size| Ok(Pool::new(size, 64)?.max_blocks(BYTES_PER_POOL / size)))
+            .collect::<Result<_>>()
+            .map(Self)
+    }
+
+    fn pool(&mut self, len: usize) -> Option<&mut Pool> {
+        self.0.iter_mut().find(|pool| len <= pool.block_size())
+    }
+
+    #[inline(always)]
+    pub fn store(&mut self, bytes: &[u8]) -> Bytes {
+        if bytes.len() > INLINE {
+            return self.store_long(bytes);
+        }
+        let mut inline = [0; INLINE];
+        ViewMut::from(&mut inline).copy_from(bytes.into());
+        Bytes::Inline(inline, bytes.len() as u8)
+    }
+
+    fn store_long(&mut self, bytes: &[u8]) -> Bytes {
+        match self.pool(bytes.len()).and_then(Pool::try_get) {
+            Some(mut block) => {
+                block[..bytes.len()].copy_from_slice(bytes);
+                Bytes::Pooled(block, bytes.len())
+            }
+            None => Bytes::Heap(bytes.to_vec()),
+        }
+    }
+
+    /// Frees bytes without the lock that dropping them would take.
+    #[inline]
+    pub fn recycle(&mut self, bytes: Bytes) {
+        if let Bytes::Pooled(block, len) = bytes
+            && let Some(pool) = self.pool(len)
+        {
+            pool.put(block);
+        }
+    }
+}

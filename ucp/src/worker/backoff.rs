@@ -1,0 +1,84 @@
+//! What a waiter does between polls that find nothing.
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+/// Idle polls between looks at the clock, and between yields while the core is ours alone.
+const SPINS: u32 = 256;
+/// A yield that takes longer than this has let another thread run.
+const HANDED_OVER: Duration = Duration::from_micros(3);
+
+/// What blocking calls do while the worker is idle.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WaitMode {
+    /// Poll for `RUCX_SPIN_TIME`, then sleep if the worker can, and else yield. While other threads want the core,
+    /// every poll yields.
+    #[default]
+    Adaptive,
+    /// Never give up the core.
+    Spin,
+    /// Yield after every poll, and never sleep.
+    Yield,
+    /// Sleep at once if the worker can, and else yield.
+    Sleep,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Backoff {
+    pub mode: WaitMode,
+    pub spin_time: Duration,
+    /// The last yield let another thread run.
+    pub crowded: bool,
+}
+
+/// One spell of idleness.
+#[derive(Default)]
+pub(crate) struct Idle {
+    polls: u32,
+    since: Option<Instant>,
+}
+
+impl Idle {
+    /// Whether the pause before this one read the clock, so that a deadline costs little to check.
+    pub fn is_timed(&self) -> bool {
+        self.polls.is_multiple_of(SPINS)
+    }
+}
+
+impl Backoff {
+    pub fn new(spin_time: Duration) -> Self {
+        Self { mode: WaitMode::default(), spin_time, crowded: false }
+    }
+
+    /// Pauses after an idle poll. Returns true, without pausing, if the waiter should sleep instead.
+    #[inline]
+    pub fn pause(&mut self, idle: &mut Idle, can_sleep: bool) -> bool {
+        idle.polls = idle.polls.wrapping_add(1);
+        match self.mode {
+            WaitMode::Spin => false,
+            WaitMode::Adaptive if !self.crowded && !idle.is_timed() => false,
+            _ => self.give_way(idle, can_sleep),
+        }
+    }
+
+    fn give_way(&mut self, idle: &mut Idle, can_sleep: bool) -> bool {
+        let now = Instant::now();
+        let tired = now - *idle.since.get_or_insert(now) >= self.spin_time;
+        idle.polls = 0;
+        if can_sleep && (self.mode == WaitMode::Sleep || (self.mode == WaitMode::Adaptive && tired)) {
+            return true;
+        }
+        std::thread::yield_now();
+        self.crowded = now.elapsed() > HANDED_OVER;
+        false
+    }
+}
+
+/// Waits until the descriptor is readable, a signal arrives or the time is up.
+pub(crate) fn sleep_on(descriptor: BorrowedFd<'_>, timeout: Option<Duration>) {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    _ = rustix::event::poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref());
+}

@@ -1,0 +1,149 @@
+//! How other threads reach a worker: dropped requests, alarms, signals, and the descriptor to sleep on.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use rustix::event::{EventfdFlags, epoll, eventfd};
+use ucs::{Error, Result, error, lock};
+
+/// The flags are hints and so `Relaxed`: `mail`'s lock orders what they stand for, and a sleeper is
+/// woken by `bell`, which is rung after they are set.
+pub(crate) struct Home {
+    attention: AtomicBool,
+    abandoned: AtomicBool,
+    mail: Mutex<Mail>,
+    sleep: Option<Sleep>,
+}
+
+#[derive(Default)]
+struct Mail {
+    abandoned: Vec<u64>,
+    alarm: Option<Instant>,
+    /// `bell` is readable exactly while this is set.
+    signalled: bool,
+}
+
+struct Sleep {
+    /// Holds `bell` and each transport's descriptor.
+    set: OwnedFd,
+    bell: OwnedFd,
+}
+
+impl Sleep {
+    fn add(&self, descriptor: BorrowedFd<'_>) -> rustix::io::Result<()> {
+        epoll::add(&self.set, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+    }
+}
+
+fn no_descriptor(error: rustix::io::Errno) -> Error {
+    Error::system("making the wake-up descriptor", error)
+}
+
+impl Home {
+    pub fn new(wakeup: bool) -> Result<Arc<Self>> {
+        let open = || {
+            let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            let sleep = Sleep { set, bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)? };
+            sleep.add(sleep.bell.as_fd()).map(|()| sleep)
+        };
+        let sleep = wakeup.then(open).transpose().map_err(no_descriptor)?;
+        Ok(Arc::new(Self { attention: false.into(), abandoned: false.into(), mail: Mutex::default(), sleep }))
+    }
+
+    pub fn watch(&self, interface: &uct::Interface) -> Result<()> {
+        self.sleep.as_ref().map_or(Ok(()), |sleep| sleep.add(interface.descriptor()?).map_err(no_descriptor))
+    }
+
+    pub fn can_sleep(&self) -> bool {
+        self.sleep.is_some()
+    }
+
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        let sleep = self
+            .sleep
+            .as_ref()
+            .ok_or_else(|| error!(Unsupported, "sleeping needs wakeup(true) on the worker's builder"))?;
+        Ok(sleep.set.as_fd())
+    }
+
+    pub fn signal(&self) {
+        let mut mail = lock(&self.mail);
+        if let Some(sleep) = self.sleep.as_ref().filter(|_| !std::mem::replace(&mut mail.signalled, true)) {
+            _ = rustix::io::write(&sleep.bell, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Whether there has been a signal since the last call.
+    pub fn take_signal(&self) -> bool {
+        let mut mail = lock(&self.mail);
+        let sleep = self.sleep.as_ref().filter(|_| std::mem::take(&mut mail.signalled));
+        sleep.inspect(|sleep| _ = rustix::io::read(&sleep.bell, &mut [0; 8])).is_some()
+    }
+
+    /// Makes the next progress count as activity.
+    pub fn call_attention(&self) {
+        self.attention.store(true, Ordering::Relaxed);
+        self.signal();
+    }
+
+    #[inline(always)]
+    pub fn wants_attention(&self) -> bool {
+        self.attention.load(Ordering::Relaxed)
+    }
+
+    pub fn take_attention(&self) -> Option<Instant> {
+        let mut mail = lock(&self.mail);
+        self.attention.store(false, Ordering::Relaxed);
+        mail.alarm.take()
+    }
+
+    pub fn ring_alarm(&self, at: Instant) {
+        let mut mail = lock(&self.mail);
+        mail.alarm = mail.alarm.max(Some(at));
+        drop(mail);
+        self.call_attention();
+    }
+
+    #[cold]
+    pub fn abandon(&self, id: u64, urgent: bool) {
+        let mut mail = lock(&self.mail);
+        mail.abandoned.push(id);
+        self.abandoned.store(true, Ordering::Relaxed);
+        self.attention.store(true, Ordering::Relaxed);
+        drop(mail);
+        if urgent {
+            self.signal();
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_abandoned(&self) -> bool {
+        self.abandoned.load(Ordering::Relaxed)
+    }
+
+    #[cold]
+    pub fn take_abandoned(&self) -> Vec<u64> {
+        let mut mail = lock(&self.mail);
+        self.abandoned.store(false, Ordering::Relaxed);
+        std::mem::take(&mut mail.abandoned)
+    }
+}
+
+/// Wakes a worker from any thread.
+#[derive(Clone)]
+pub struct Signal(pub(super) Arc<Home>);
+
+impl Signal {
+    /// Ends the worker's sleep, or else makes its next [`arm`](crate::Worker::arm) say false. No signal is lost.
+    pub fn raise(&self) {
+        self.0.signal();
+    }
+}
+
+impl std::fmt::Debug for Signal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Signal")
+    }
+}

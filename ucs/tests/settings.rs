@@ -61,3 +61,14 @@ fn a_misspelt_key_gets_the_nearest_name() {
     let error = Settings::default().set("RUCX_STAT", "y").unwrap_err();
     assert!(error.cause().ends_with("RUCX_STATS"), "{error}");
 }
+
+#[test]
+fn the_settings_page_is_in_step_with_the_code() {
+    let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md")).unwrap();
+    let row = |setting: &ucs::settings::Description| {
+        let default = if setting.default.is_empty() { "unset".to_owned() } else { format!("`{}`", setting.default) };
+        format!("| `{}` | {default} | {} |", setting.name, setting.meaning)
+    };
+    let rows: Vec<_> = page.lines().filter(|line| line.starts_with("| `")).collect();
+    assert_eq!(rows, Settings::ALL.iter().map(row).collect::<Vec<_>>());
+}

@@ -118,6 +118,12 @@ impl Operations {
         let flushed =
             (link == NONE || self.state.peers[endpoint.peer as usize].holds > 1).then(|| self.flush(endpoint));
         match (self.state.let_go(endpoint), flushed) {
+            // Nothing was sent, so there is no need to wait for a listener's owner.
+            (Ok(true), None) if !self.state.link(link).welcome && self.state.link(link).active == 0 => {
+                self.state.end_link(link, ErrorKind::PeerClosed.into());
+                self.close_discarded();
+                Request::done(Buffer::empty(), 0)
+            }
             (Ok(true), None) if self.state.link(link).closing.is_none() => {
                 let request = self.state.slots.insert(Op::Close(link), Buffer::empty(), 0).id;
                 self.state.link(link).closing =

@@ -77,7 +77,8 @@ impl State {
                     self.peers[peer as usize].stream.reopen(link);
                 }
                 [wire::VERSION, ref cookie @ ..] if self.on_call_back(lane, endpoint, cookie) => {}
-                _ => self.discarded.push((lane, endpoint, false)),
+                // A client may have closed before its server called back.
+                _ => self.discarded.push((lane, endpoint, introduction.first() == Some(&wire::VERSION))),
             },
             Event::Ended { endpoint, error } => match self.link_of(lane, endpoint) {
                 NONE => {}

@@ -7,7 +7,7 @@ use uct::{Status, Token};
 
 use super::outbound::{Step, send_range};
 use super::slots::{Op, Slot};
-use super::{Endpoint, Operations, State};
+use super::{Endpoint, NONE, Operations, State};
 use crate::limits::STREAM_WINDOW;
 use crate::wire::{self, Control};
 use crate::{Buffer, Request};
@@ -214,7 +214,7 @@ impl Operations {
     /// Connects if need be, so that the peer's end is noticed.
     fn listen_to(&mut self, endpoint: Endpoint) -> Result<()> {
         self.state.reap();
-        if self.state.peer(endpoint)?.links.is_empty() {
+        if self.state.peer(endpoint).map(|peer| peer.tx == NONE && peer.holds > 0)? {
             // A failure reaches readers when the peer is seen off.
             _ = self.open_link(endpoint);
         }

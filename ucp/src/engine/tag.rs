@@ -184,7 +184,7 @@ impl Operations {
         if let Some(error) = peer.failure.as_ref().filter(|_| peer.gone) {
             let error = error.clone();
             self.state.withdraw_receive(id, error);
-        } else if peer.tx == NONE && peer.links.is_empty() {
+        } else if peer.tx == NONE {
             // A failure reaches the receive when the peer is seen off.
             _ = self.open_link(source);
         }

@@ -220,6 +220,12 @@ impl Operations {
         }
     }
 
+    /// Whether a request has finished since the last call. Many calls besides progress can finish one.
+    #[inline]
+    pub(crate) fn take_any_finished(&mut self) -> bool {
+        std::mem::take(&mut self.state.slots.any_finished)
+    }
+
     /// How many requests hold a waker.
     pub(crate) fn wakers(&self) -> usize {
         self.state.slots.wakers

@@ -90,6 +90,8 @@ pub(super) struct Slots {
     pub homes: Vec<Arc<Home>>,
     /// Slots that hold a waker.
     pub wakers: usize,
+    /// A request has finished since a shared worker last asked.
+    pub any_finished: bool,
 }
 
 impl Slots {
@@ -191,6 +193,7 @@ impl State {
     /// Tells whoever waits that a request has finished.
     #[inline(always)]
     pub(super) fn announce(&mut self, id: u64) {
+        self.slots.any_finished = true;
         let slot = self.slots.at(id);
         if slot.deadline.is_some() || !matches!(slot.notify, Notify::Nobody) {
             self.announce_to_someone(id);

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Result, bail};
-use uct::{Access, Atomic, AtomicOp, MemoryDomain, Region, Span, View, ViewMut};
+use uct::{Atomic, AtomicOp, Region, Span, View, ViewMut};
 
 use crate::catalog::{Operation, Pattern};
 use crate::params::Job;
@@ -148,7 +148,7 @@ pub struct Buffers<'a> {
 }
 
 impl<'a> Buffers<'a> {
-    pub fn new(domain: &MemoryDomain, job: &'a Job, role: Role) -> Result<Self> {
+    pub fn new(allocate: impl Fn(usize) -> uct::Result<Region>, job: &'a Job, role: Role) -> Result<Self> {
         let pieces = [job.pieces(job.send_layout), job.pieces(job.receive_layout)];
         // Both buffers have one step, so an offset means the same on either side.
         let step = pieces.iter().flatten().map(|piece| piece.end).fold(1, usize::max).next_multiple_of(64);
@@ -156,11 +156,7 @@ impl<'a> Buffers<'a> {
         let slots = if job.validate { wanted.min(1 << (MAX_SLOT_BYTES / step).max(1).ilog2()) } else { 1 };
         let len = step * slots;
         let [source, sink] = pieces.map(|pieces| -> Result<_> {
-            let region = if job.heap {
-                domain.register(vec![0; len], Access::all())?
-            } else {
-                domain.allocate(len, Access::all())?
-            };
+            let region = allocate(len)?;
             if !job.lazy_pages {
                 (0..len).step_by(rustix::param::page_size()).try_for_each(|at| region.write(at, &[0]))?;
             }

@@ -25,6 +25,20 @@ pub enum Operation {
 }
 
 impl Operation {
+    /// In the order of their discriminants.
+    pub const ALL: [Self; 10] = [
+        Self::Am,
+        Self::Tag,
+        Self::TagSync,
+        Self::Stream,
+        Self::Put,
+        Self::Get,
+        Self::Add,
+        Self::FetchAdd,
+        Self::Swap,
+        Self::CompareSwap,
+    ];
+
     /// Whether the target's program takes no part in it.
     pub const fn is_one_sided(self) -> bool {
         !matches!(self, Self::Am | Self::Tag | Self::TagSync | Self::Stream)

@@ -76,6 +76,8 @@ struct Mail {
     closed: Option<String>,
     /// One of our own threads has failed.
     abandoned: bool,
+    /// The workers of this test that sleep.
+    sleepers: Vec<ucp::Signal>,
 }
 
 #[derive(Default)]
@@ -97,6 +99,7 @@ impl Mailbox {
         self.alarm.store(alarm, Ordering::Relaxed);
         self.changes.fetch_add(1, Ordering::Relaxed);
         self.changed.notify_all();
+        mail.sleepers.iter().for_each(ucp::Signal::raise);
         result
     }
 
@@ -206,6 +209,7 @@ impl Control {
         drop(self.mailbox.changed.wait_while(lock(&self.mailbox.mail), idle).unwrap_or_else(PoisonError::into_inner));
         self.mailbox.change(|mail| {
             mail.abandoned = false;
+            mail.sleepers.clear();
             let message = find(mail).and_then(|index| mail.messages.drain(..=index).next_back());
             message.ok_or_else(|| self.gone(mail.closed.as_deref().unwrap_or_default()))
         })
@@ -239,8 +243,12 @@ impl Control {
         if self.mailbox.alarm.load(Ordering::Relaxed) { Err(Interrupted.into()) } else { Ok(()) }
     }
 
+    /// Has a worker woken by every message and alarm, until the test ends.
+    pub fn wake_on_change(&self, signal: ucp::Signal) {
+        lock(&self.mailbox.mail).sleepers.push(signal);
+    }
+
     /// Stops this side's other threads.
-    #[expect(dead_code, reason = "UCT tests have one thread")]
     pub fn abandon(&self) {
         self.mailbox.change(|mail| mail.abandoned = true);
     }

@@ -9,6 +9,9 @@ mod output;
 mod params;
 mod rounds;
 mod session;
+mod tour;
+mod ucp_inbox;
+mod ucp_tests;
 mod uct_tests;
 
 use std::collections::BTreeSet;
@@ -26,6 +29,7 @@ use crate::options::{Entry, Options, Plan};
 use crate::output::Output;
 use crate::rounds::Role;
 use crate::session::Session;
+use crate::tour::Tour;
 
 /// The exit statuses of `ucx_perftest`.
 const BAD_ARGUMENTS: u8 = 129;
@@ -61,6 +65,7 @@ fn complain(options: &Options, text: std::fmt::Arguments<'_>) {
 
 enum Task {
     Serve,
+    Tour(Tour),
     Measure(Plan),
 }
 
@@ -77,6 +82,9 @@ fn prepare(options: &Options, words: &[String]) -> Result<(Settings, Task)> {
     }
     if options.address.is_none() && !options.local && !options.loopback {
         return Ok((settings, Task::Serve));
+    }
+    if options.local && options.params.test.is_none() && options.batches.is_empty() && options.sweep.is_none() {
+        return Ok((settings, Task::Tour(Tour::new(&options.params)?)));
     }
     let plan = options.plan(words)?;
     if options.batches.is_empty() {
@@ -106,6 +114,11 @@ fn start_local(settings: Settings, cpus: &[usize]) -> Result<Session> {
 
 impl Task {
     fn run(self, options: &Options, settings: Settings) -> Result<()> {
+        if let Self::Tour(tour) = self {
+            let allowed = allowed_cpus()?;
+            let cpus = if options.cpus.is_empty() { &allowed[..allowed.len().min(2)] } else { &options.cpus };
+            return tour.run(options, &start_local(settings, cpus)?);
+        }
         if options.cpus.is_empty() && allowed_cpus()?.len() > 2 {
             complain(options, format_args!("warning: no CPUs were chosen with -c, so results may vary"));
         }

@@ -136,7 +136,7 @@ fn read_batch(path: &Path) -> Result<Vec<Vec<String>>> {
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is longer than 1 MiB");
     let text = String::from_utf8(bytes).ok().context("it is not UTF-8 text")?;
     let mut lines = Vec::new();
-    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\n', '\r'])) {
         let words: Vec<_> = line.split_whitespace().take_while(|word| !word.starts_with('#')).map(spell).collect();
         let Some((name, flags)) = words.split_first() else { continue };
         ensure!(!name.starts_with('-'), "line {number} begins with {name}; the test's name comes first");

@@ -138,7 +138,7 @@ pub struct Params {
     /// Probe before each receive, so that every message is unexpected
     #[arg(short = 'U', help_heading = "UCP tests")]
     pub unexpected: bool,
-    /// Receive streams into a buffer, or take the library's data
+    /// Receive streams by request, or take what has arrived
     #[arg(short = 'r', value_name = "MODE", default_value = "recv", help_heading = "UCP tests", ignore_case = true)]
     pub stream_mode: StreamMode,
     /// Let workers sleep
@@ -151,7 +151,7 @@ pub struct Params {
     #[arg(short = 'e', value_name = "MODE", help_heading = "UCP tests", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "peer", value_parser = ["none", "peer", "failover"], hide_possible_values = true)]
     pub error_mode: Option<String>,
-    /// Register the buffers of --heap beforehand; the library's own always are
+    /// Register the buffers beforehand, which is always done
     #[arg(short = 'z', help_heading = "UCP tests")]
     pub registered: bool,
     /// Copy each active message into the receive buffer
@@ -253,13 +253,21 @@ impl Params {
         let (default_layout, default_header) =
             if definition.api == Api::Uct { (Layout::Short, 8) } else { (Layout::Contig, 0) };
         let layout = |side| self.layouts.get(side).copied().filter(|layout: &Layout| layout.api() == definition.api);
+        let [first, second] = [0, 1].map(|side| layout(side).unwrap_or(default_layout));
+        // The far side of a put or a get is one range, and so is what `recv_data` fills.
+        let (send_layout, receive_layout) = match (definition.api, definition.operation) {
+            (Api::Ucp, Operation::Get) => (default_layout, first),
+            (Api::Ucp, Operation::Stream) if self.stream_mode == StreamMode::RecvData => (first, default_layout),
+            (Api::Ucp, operation) if !operation.is_one_sided() => (first, second),
+            _ => (first, default_layout),
+        };
         let job = Job {
             definition,
             size: self.sizes.0.iter().sum(),
             window: if self.outstanding == 0 { definition.window } else { self.outstanding },
             header_size: self.header.unwrap_or(default_header),
-            send_layout: layout(0).unwrap_or(default_layout),
-            receive_layout: layout(1).filter(|_| definition.api == Api::Ucp).unwrap_or(default_layout),
+            send_layout,
+            receive_layout,
             limit: match self.iterations {
                 None if self.seconds.is_none() => 1_000_000,
                 None | Some(0) => u64::MAX,

@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 use std::sync::atomic::AtomicUsize;
+use std::thread::{Builder, ScopedJoinHandle};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
 use ucs::{ErrorKind, Settings};
@@ -13,7 +14,7 @@ use crate::control::{Control, Failure, Interrupted, Message};
 use crate::meter::Reading;
 use crate::params::Job;
 use crate::rounds::{Lane, Role};
-use crate::uct_tests;
+use crate::{ucp_tests, uct_tests};
 
 /// Takes a thread's reading while a test runs.
 pub type Report<'a> = &'a (dyn Fn(usize, &Reading) -> Result<()> + Sync);
@@ -93,7 +94,19 @@ impl Session {
         if job.definition.api == Api::Uct {
             return Ok(Vec::from_iter(uct_tests::run(settings, &lane(0))?));
         }
-        bail!("this build has no UCP tests")
+        let context = ucp::Context::new(settings)?;
+        let run = |index| ucp_tests::run(&context, &lane(index)).inspect_err(|_| self.control.abandon());
+        let mut outcomes = std::thread::scope(|scope| {
+            let spawn =
+                |index| Builder::new().spawn_scoped(scope, move || run(index)).inspect_err(|_| self.control.abandon());
+            let others: Vec<_> = (1..job.threads).map(spawn).collect();
+            let join = |thread: std::io::Result<ScopedJoinHandle<'_, _>>| {
+                thread.context("starting a thread")?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            std::iter::once(run(0)).chain(others.into_iter().map(join)).collect::<Vec<_>>()
+        });
+        outcomes.sort_by_key(|outcome| outcome.as_ref().is_err_and(is_secondary));
+        outcomes.into_iter().filter_map(Result::transpose).collect()
     }
 
     /// Trades outcomes with the peer, and gives the error that came first.

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use ucs::Settings;
 use uct::{
-    Address, AtomicOp, Endpoint, Event, Interface, MemoryDomain, RemoteKey, Reply, Span, Status, Token, ViewMut,
+    Access, Address, AtomicOp, Endpoint, Event, Interface, MemoryDomain, RemoteKey, Reply, Span, Status, Token, ViewMut,
 };
 
 use crate::buffers::Buffers;
@@ -26,7 +26,9 @@ pub fn run(settings: Settings, lane: &Lane<'_>) -> Result<Option<Reading>> {
     let (transport, device) = job.transport.as_ref().zip(job.device.as_ref()).context("-x and -d are missing")?;
     let domain = MemoryDomain::new(settings)?;
     let mut interface = Interface::builder(&domain, transport.parse()?).device(device).open()?;
-    let buffers = Buffers::new(&domain, job, lane.role)?;
+    let allocate =
+        |len| if job.heap { domain.register(vec![0; len], Access::all()) } else { domain.allocate(len, Access::all()) };
+    let buffers = Buffers::new(allocate, job, lane.role)?;
     let address = Address::from_bytes(&lane.exchange(interface.address().to_bytes())?)?;
     let endpoint = match lane.role {
         Role::Server => accept(&mut interface, lane.control)?,

@@ -38,7 +38,7 @@ fn the_table_has_the_columns_of_ucx_perftest() {
 #[test]
 fn batch_files_multiply_and_inherit() {
     write("outer", "\u{feff}# tests\r\n\r\n  a,\"b\t-t am_lat -n 5\r\n=put -t PUT_BW # the default -n\r\n");
-    write("inner", "small -s 8\nlarge -s 16 -n 7");
+    write("inner", "small -s 8\rlarge -s 16 -n 7");
     let csv = run(&format!("-l {SHM} -n 3 -b outer -b ./inner -f -v")).succeeds().stdout;
     let starts = [
         &format!("outer,inner,{CSV}"),
@@ -163,7 +163,14 @@ fn a_server_outlasts_a_stray_caller() {
 
 #[test]
 fn the_death_of_either_side_ends_the_other() {
-    for (test, server_dies) in [("put_lat -o", true), ("put_bw", true), ("am_lat", false), ("fadd -o", false)] {
+    for (test, server_dies) in [
+        ("put_lat -o", true),
+        ("put_bw", true),
+        ("am_lat", false),
+        ("fadd -o", false),
+        ("tag_lat -E sleep", true),
+        ("tag_bw -T 2", false),
+    ] {
         let (server, port) = serve("");
         let mut client = start(&format!("127.0.0.1 -p {port} -t {test} {SHM} -n 0"));
         client.line_with("[thread 0]");
@@ -176,7 +183,9 @@ fn the_death_of_either_side_ends_the_other() {
 #[test]
 fn a_slow_receiver_bounds_the_reported_bandwidth() {
     // The socket's buffers could take all of these 2 MB at once.
-    let flags = "--local -t am_bw -x tcp -d lo -D zcopy -s 32k -n 64 -w 0 --receive-rate 10 --json";
-    let bandwidth = run(flags).succeeds().json()[0]["bandwidth_mb_s"].as_f64().unwrap();
-    assert!(bandwidth <= 10.5, "{bandwidth}");
+    for test in ["am_bw -x tcp -d lo -D zcopy", "tag_bw", "ucp_am_bw", "stream_bw"] {
+        let flags = format!("UCX_TLS=tcp --local -t {test} -s 32k -n 64 -w 0 --receive-rate 10 --json");
+        let bandwidth = run(&flags).succeeds().json()[0]["bandwidth_mb_s"].as_f64().unwrap();
+        assert!(bandwidth <= 10.5, "{test}: {bandwidth}");
+    }
 }

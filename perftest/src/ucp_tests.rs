@@ -1,0 +1,421 @@
+//! The tests of the protocol layer.
+
+use std::collections::VecDeque;
+use std::ops::DerefMut;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, ensure};
+use ucp::{
+    Address, AtomicOp, Context, Endpoint, Memory, Outcome, RemoteKey, Request, Selector, SharedWorker, Span, Worker,
+};
+
+use crate::buffers::{Buffer, Buffers};
+use crate::catalog::{Api, Operation, Pattern};
+use crate::control::Control;
+use crate::meter::Reading;
+use crate::params::{Job, Layout, StreamMode, ThreadMode};
+use crate::rounds::{Lane, Role, Traffic, Wait};
+use crate::ucp_inbox::{self, Inbox};
+
+const TAG: u64 = 0x1337_a880;
+const ACKNOWLEDGEMENT: u64 = 1;
+
+/// How a thread gets at its worker.
+trait Handle {
+    fn enter(&mut self) -> impl DerefMut<Target = Worker>;
+}
+
+impl Handle for Worker {
+    #[inline(always)]
+    fn enter(&mut self) -> impl DerefMut<Target = Worker> {
+        self
+    }
+}
+
+impl Handle for SharedWorker {
+    #[inline(always)]
+    fn enter(&mut self) -> impl DerefMut<Target = Worker> {
+        self.lock()
+    }
+}
+
+/// Connects to the peer's thread of the same number, and runs this side of the test.
+pub fn run(context: &Context, lane: &Lane<'_>) -> Result<Option<Reading>> {
+    let job = lane.job;
+    let allocate = |len| {
+        if job.heap {
+            context.register(vec![0; len], ucp::Access::all())
+        } else {
+            context.allocate(len, ucp::Access::all())
+        }
+    };
+    let buffers = Buffers::new(allocate, job, lane.role)?;
+    let builder = context.worker().wakeup(job.wakeup || job.sleeps());
+    match (job.thread_mode == ThreadMode::Multi, job.validate) {
+        (false, false) => Link::<_, false>::open(builder.build()?, lane, &buffers)?.run(lane),
+        (false, true) => Link::<_, true>::open(builder.build()?, lane, &buffers)?.run(lane),
+        (true, false) => Link::<_, false>::open(builder.build_shared()?, lane, &buffers)?.run(lane),
+        (true, true) => Link::<_, true>::open(builder.build_shared()?, lane, &buffers)?.run(lane),
+    }
+}
+
+/// The slot of iteration `n`, as an operation takes it.
+#[inline(never)]
+pub fn lend<const V: bool>(buffer: &Buffer, layout: Layout, n: u64) -> ucp::Result<ucp::Buffer> {
+    let start = buffer.offset::<V>(n);
+    let mut spans = buffer.pieces.iter().map(|piece| buffer.region.span(start + piece.start..start + piece.end));
+    if layout == Layout::Iov {
+        return spans.map(|span| span.map(Span::into)).collect::<ucp::Result<_>>().map(ucp::Buffer::parts);
+    }
+    spans.next().map_or(Ok(ucp::Buffer::empty()), |span| span.map(Span::into))
+}
+
+/// The operations of one direction.
+struct Window<'a> {
+    /// The unfinished ones, oldest first.
+    requests: VecDeque<Request>,
+    /// Buffers that have come back. Without `-V` they all name the same bytes.
+    idle: Vec<ucp::Buffer>,
+    memory: &'a Buffer,
+    layout: Layout,
+}
+
+impl<'a> Window<'a> {
+    fn new(memory: &'a Buffer, layout: Layout) -> Self {
+        Self { requests: VecDeque::new(), idle: Vec::new(), memory, layout }
+    }
+
+    #[inline(always)]
+    fn buffer<const V: bool>(&mut self, n: u64) -> ucp::Result<ucp::Buffer> {
+        match self.idle.pop() {
+            Some(buffer) => Ok(buffer),
+            None => lend::<V>(self.memory, self.layout, n),
+        }
+    }
+
+    #[inline(always)]
+    fn finish<const V: bool>(&mut self, outcome: Outcome, size: usize) -> Result<()> {
+        outcome.result?;
+        if V {
+            ensure!(outcome.len == size, "validation failed: an operation moved {} bytes, not {size}", outcome.len);
+        } else {
+            self.idle.push(outcome.buffer);
+        }
+        Ok(())
+    }
+}
+
+/// A worker, and how it waits.
+struct Driver<'a, W> {
+    worker: W,
+    control: &'a Control,
+    sleeps: bool,
+}
+
+impl<W: Handle> Driver<'_, W> {
+    #[inline(never)]
+    fn progress(&mut self) -> Result<()> {
+        if self.worker.enter().progress() == 0 && self.sleeps {
+            // The control connection signals the worker after any change.
+            self.control.check()?;
+            self.worker.enter().sleep(None)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn wait_until<T>(&mut self, mut condition: impl FnMut(&mut Worker) -> Option<T>) -> Result<T> {
+        let mut wait = Wait::new(self.control);
+        loop {
+            if let Some(value) = condition(&mut self.worker.enter()) {
+                return Ok(value);
+            }
+            self.progress()?;
+            wait.turn()?;
+        }
+    }
+
+    #[inline(always)]
+    fn wait(&mut self, mut request: Request) -> Result<Outcome> {
+        self.wait_until(|worker| worker.test(&mut request))
+    }
+
+    /// Posts an operation that is not measured by itself, and waits for it.
+    fn complete(&mut self, post: &dyn Fn(&mut Worker) -> Request) -> Result<()> {
+        let request = post(&mut self.worker.enter());
+        Ok(self.wait(request)?.result?)
+    }
+}
+
+/// `V` is whether it validates.
+struct Link<'a, W, const V: bool> {
+    driver: Driver<'a, W>,
+    endpoint: Endpoint,
+    key: Option<RemoteKey>,
+    job: &'a Job,
+    buffers: &'a Buffers<'a>,
+    sends: Window<'a>,
+    receives: Window<'a>,
+    inbox: Arc<Inbox>,
+    header: Vec<u8>,
+    selector: Selector,
+    size: usize,
+    window: usize,
+    /// In a ping-pong of puts, where the source has the byte that the peer polls.
+    mark: Option<usize>,
+    /// The last iteration whose operation was started.
+    sent: u64,
+}
+
+impl<'a, W: Handle, const V: bool> Link<'a, W, V> {
+    fn open(mut handle: W, lane: &Lane<'a>, buffers: &'a Buffers<'a>) -> Result<Self> {
+        let (job, operation) = (lane.job, lane.job.definition.operation);
+        let ping_pong = job.definition.pattern == Pattern::PingPong;
+        let mut worker = handle.enter();
+        let inbox = Inbox::attach::<V>(&mut worker, job, &buffers.sink);
+        if job.sleeps() {
+            lane.control.wake_on_change(worker.signal());
+        }
+        let address = Address::from_bytes(&lane.exchange(worker.address().to_bytes())?)?;
+        let (endpoint, mut key) = (worker.connect(&address)?, None);
+        if operation.is_one_sided() {
+            let bytes = lane.exchange(buffers.target().region.pack_key())?;
+            if ping_pong || lane.role != Role::Server {
+                let mapped = key.insert(worker.unpack_key(endpoint, &bytes)?).is_mapped();
+                ensure!(!job.passive || mapped, "-o needs memory that the peer maps: shm or self, without --heap");
+                ensure!(
+                    !(job.sleeps() && ping_pong && mapped),
+                    "-E sleep: a put to mapped memory wakes nobody; add --heap"
+                );
+            }
+        }
+        drop(worker);
+        let last_byte = buffers.source.pieces.iter().rfind(|piece| !piece.is_empty()).map(|piece| piece.end - 1);
+        let receives = || Window::new(&buffers.sink, job.receive_layout);
+        Ok(Self {
+            driver: Driver { worker: handle, control: lane.control, sleeps: job.sleeps() },
+            endpoint,
+            key,
+            job,
+            buffers,
+            sends: if operation == Operation::Get { receives() } else { Window::new(&buffers.source, job.send_layout) },
+            receives: receives(),
+            inbox,
+            header: ucp_inbox::header(job),
+            selector: if job.wildcard { Selector::masked(TAG, 0) } else { TAG.into() },
+            size: job.size,
+            window: job.window,
+            mark: last_byte.filter(|_| ping_pong && !V),
+            sent: 0,
+        })
+    }
+
+    fn run(self, lane: &Lane<'_>) -> Result<Option<Reading>> {
+        let buffers = self.buffers;
+        macro_rules! run {
+            ($($operation:ident)+) => {
+                match lane.job.definition.operation {
+                    $(Operation::$operation => lane.run(buffers, Calls::<_, { Operation::$operation as usize }, V>(self)),)+
+                }
+            };
+        }
+        run!(Am Tag TagSync Stream Put Get Add FetchAdd Swap CompareSwap)
+    }
+
+    /// Waits until at most `room` receives are outstanding.
+    #[inline(always)]
+    fn limit_receives(&mut self, room: usize) -> Result<()> {
+        while self.receives.requests.len() > room
+            && let Some(request) = self.receives.requests.pop_front()
+        {
+            let outcome = self.driver.wait(request)?;
+            self.receives.finish::<V>(outcome, self.size)?;
+        }
+        Ok(())
+    }
+
+    /// Takes the stream's bytes as they come, with no request.
+    fn take_stream(&mut self, n: u64) -> Result<()> {
+        let (mut taken, sink, endpoint, size) = (0, &self.buffers.sink, self.endpoint, self.size);
+        while taken < size {
+            let count = self.driver.wait_until(|worker| {
+                let result = worker.try_stream_recv(endpoint, sink.view::<V>(n, size).part(taken, size));
+                (!result.as_ref().is_err_and(ucp::Error::would_block)).then_some(result)
+            })??;
+            ensure!(count > 0, ucp::Error::from(ucp::ErrorKind::PeerClosed));
+            taken += count;
+        }
+        Ok(())
+    }
+
+    /// Waits until the first `count` active messages have all their data.
+    #[inline(always)]
+    fn await_messages(&mut self, count: u64) -> Result<()> {
+        let inbox = &*self.inbox;
+        self.driver.wait_until(|worker| inbox.has(worker, count))?
+    }
+}
+
+/// A link that repeats one operation, given as its discriminant.
+struct Calls<'a, W, const OPERATION: usize, const V: bool>(Link<'a, W, V>);
+
+impl<W: Handle, const OPERATION: usize, const V: bool> Calls<'_, W, OPERATION, V> {
+    /// Deals with the end of the operation of iteration `n`.
+    #[inline(always)]
+    fn finish_send(&mut self, outcome: Outcome, n: u64) -> Result<()> {
+        let link = &mut self.0;
+        if !Self::OPERATION.is_atomic() {
+            return link.sends.finish::<V>(outcome, link.size);
+        }
+        outcome.result?;
+        if Self::OPERATION != Operation::Add {
+            link.buffers.source.store::<V>(n, outcome.value)?;
+        }
+        Ok(())
+    }
+
+    /// Waits until at most `room` sends are outstanding.
+    #[inline(always)]
+    fn limit_sends(&mut self, room: usize) -> Result<()> {
+        while self.0.sends.requests.len() > room
+            && let Some(request) = self.0.sends.requests.pop_front()
+        {
+            let outcome = self.0.driver.wait(request)?;
+            self.finish_send(outcome, self.0.sent - self.0.sends.requests.len() as u64)?;
+        }
+        Ok(())
+    }
+}
+
+impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, OPERATION, V> {
+    const API: Api = Api::Ucp;
+    const OPERATION: Operation = Operation::ALL[OPERATION];
+
+    #[inline(always)]
+    fn send(&mut self, n: u64) -> Result<()> {
+        self.limit_sends(self.0.window - 1)?;
+        let Link { driver, endpoint, key, buffers, sends, header, size, mark, sent, .. } = &mut self.0;
+        let (endpoint, at) = (*endpoint, buffers.source.offset::<V>(n) as u64);
+        if let (Operation::Put, Some(mark)) = (Self::OPERATION, *mark) {
+            buffers.source.byte::<V>(n, mark)?.set(n as u8);
+        }
+        let key = || key.as_ref().context("the peer gave no key");
+        let atomic = |op| buffers.atomic::<V>(op, n, *size, 0);
+        let mut worker = driver.worker.enter();
+        let mut request = match Self::OPERATION {
+            Operation::Am => worker.am_send(endpoint, ucp_inbox::ID, header, sends.buffer::<V>(n)?),
+            Operation::Tag => worker.tag_send(endpoint, TAG, sends.buffer::<V>(n)?),
+            Operation::TagSync => worker.tag_send_sync(endpoint, TAG, sends.buffer::<V>(n)?),
+            Operation::Stream => worker.stream_send(endpoint, sends.buffer::<V>(n)?),
+            Operation::Put => worker.put(endpoint, sends.buffer::<V>(n)?, key()?, at),
+            Operation::Get => worker.get(endpoint, sends.buffer::<V>(n)?, key()?, at),
+            Operation::Add => worker.atomic_post(endpoint, atomic(AtomicOp::Add), key()?, at),
+            Operation::FetchAdd => worker.atomic_fetch(endpoint, atomic(AtomicOp::Add), key()?, at),
+            Operation::Swap => worker.atomic_fetch(endpoint, atomic(AtomicOp::Swap), key()?, at),
+            Operation::CompareSwap => worker.atomic_fetch(endpoint, atomic(AtomicOp::CompareSwap), key()?, at),
+        };
+        *sent = n;
+        // With `-V` a request's place in the queue tells its iteration, so none may leave early.
+        let outcome = if V { None } else { worker.test(&mut request) };
+        drop(worker);
+        match outcome {
+            Some(outcome) => {
+                // It is spent, and dropping it would cost a call.
+                std::mem::forget(request);
+                self.finish_send(outcome, n)
+            }
+            None => {
+                sends.requests.push_back(request);
+                Ok(())
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn expect(&mut self, n: u64) -> Result<()> {
+        let link = &mut self.0;
+        match Self::OPERATION {
+            Operation::Tag | Operation::TagSync => {
+                link.limit_receives(link.window - 1)?;
+                let selector = link.selector;
+                if link.job.unexpected {
+                    link.driver.wait_until(|worker| worker.tag_probe(selector))?;
+                }
+                let request = link.driver.worker.enter().tag_recv(selector, link.receives.buffer::<V>(n)?);
+                link.receives.requests.push_back(request);
+                Ok(())
+            }
+            Operation::Stream if link.job.stream_mode == StreamMode::RecvData => link.take_stream(n),
+            Operation::Stream => {
+                let request =
+                    link.driver.worker.enter().stream_recv_exact(link.endpoint, link.receives.buffer::<V>(n)?);
+                let outcome = link.driver.wait(request)?;
+                link.receives.finish::<V>(outcome, link.size)
+            }
+            // UCX's receiver counts all iterations off before its first progress call, so an unlimited run
+            // never begins there. Only in that case do we differ.
+            Operation::Am if link.job.limit == u64::MAX => link.await_messages(n.saturating_sub(link.window as u64)),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, n: u64) -> Result<()> {
+        let link = &mut self.0;
+        match Self::OPERATION {
+            Operation::Tag | Operation::TagSync => link.limit_receives(0),
+            Operation::Am => link.await_messages(n),
+            Operation::Put => {
+                let (byte, mut wait) = (link.buffers.sink.byte::<V>(n, link.size - 1)?, Wait::new(link.driver.control));
+                while !byte.shows::<V>(n) {
+                    if !link.job.passive {
+                        link.driver.progress()?;
+                    }
+                    wait.turn()?;
+                }
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn acknowledge(&mut self, _: u64) -> Result<()> {
+        let endpoint = self.0.endpoint;
+        self.0.driver.complete(&|worker| worker.tag_send(endpoint, ACKNOWLEDGEMENT, ucp::Buffer::empty()))
+    }
+
+    fn await_acknowledgement(&mut self, _: u64) -> Result<()> {
+        // A send that has failed is the reason why none would come.
+        self.limit_sends(0)?;
+        self.0.driver.complete(&|worker| worker.tag_recv(ACKNOWLEDGEMENT, ucp::Buffer::empty()))
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.limit_sends(0)?;
+        self.0.driver.complete(&|worker| worker.flush_all())
+    }
+
+    #[inline(always)]
+    fn progress(&mut self) -> Result<()> {
+        self.0.driver.progress()
+    }
+
+    fn path(&mut self) -> String {
+        let Link { driver, endpoint, job, key, .. } = &mut self.0;
+        let Ok(info) = driver.worker.enter().endpoint_info(*endpoint) else { return String::new() };
+        let memory = match (job.send_layout, job.heap) {
+            (Layout::Iov, _) => Memory::Scattered,
+            (_, true) => Memory::Ordinary,
+            (_, false) => Memory::Allocated,
+        };
+        let means = match (Self::OPERATION, key) {
+            (Operation::Am, _) => info.protocols.select(memory, job.size + job.header_size).name(),
+            (Operation::Tag, _) => info.protocols.select(memory, job.size).name(),
+            (Operation::TagSync, _) => "synchronous",
+            (Operation::Stream, _) => "stream",
+            (_, Some(key)) if key.is_mapped() => "mapped memory",
+            _ => "messages",
+        };
+        format!("{}/{} {means}", info.transport, info.devices.join(","))
+    }
+}

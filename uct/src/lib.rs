@@ -37,7 +37,7 @@ mod transport;
 pub use address::Address;
 pub use attributes::{Attributes, Capabilities, Cost, Device, DeviceCounters, Limits, Transport};
 pub use interface::{
-    Builder, Endpoint, Event, Interface, Offer, Operations, Reply, Served, ServedGuard, Status, Taken, Token,
+    Builder, Endpoint, Event, Interface, Offer, Operations, Reading, Reply, Served, ServedGuard, Status, Taken, Token,
 };
 pub use memory::{Access, Atomic, AtomicOp, MemoryDomain, Region, RemoteKey, Span, Word};
 pub use transport::tcp::{Destination, Incoming, Listener};

@@ -122,6 +122,13 @@ pub(super) fn size_or_auto(text: &str) -> Parsed<Option<usize>> {
     size(text).map(Some).ok_or_else(|| "a size such as 512, 64k or 1MB, inf, or auto".into())
 }
 
+pub(super) fn index_or_auto(text: &str) -> Parsed<Option<u8>> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    text.parse().map(Some).map_err(|_| "a number from 0 to 255, or auto".into())
+}
+
 pub(super) fn size_within(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
     move |text| {
         size(text).filter(|size| range.contains(size)).ok_or_else(|| match *range.end() {

@@ -17,6 +17,19 @@ fn other_transports_work_whether_or_not_there_is_a_device() {
     Interface::builder(&domain, Transport::Shm).open().unwrap();
 }
 
+/// Soft-RoCE has a link-local GID at index 0, and prefers the IPv4 one after it.
+#[test]
+#[ignore = "needs a verbs device"]
+fn the_gid_index_can_be_chosen() {
+    let open = |index| {
+        let domain = MemoryDomain::new(Settings::default().with("UCX_IB_GID_INDEX", index).unwrap()).unwrap();
+        Interface::builder(&domain, Transport::Verbs).open()
+    };
+    let error = open("0").unwrap().connect(&open("auto").unwrap().address(), &[]).unwrap_err();
+    assert!(error.kind() == ErrorKind::Unreachable && error.cause().contains("link-local"), "{error}");
+    assert_eq!(open("255").unwrap_err().kind(), ErrorKind::Unsupported);
+}
+
 #[test]
 #[ignore = "needs a verbs device"]
 fn net_devices_chooses_ports() {

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rdma_mummy_sys::ibv_atomic_cap;
-use ucs::{AsyncContext, Interest, Result, error, lock};
+use ucs::{AsyncContext, Interest, Result, Settings, error, lock};
 
 use super::News;
 use super::buffers::Chunk;
@@ -13,7 +13,7 @@ use super::loopback::Loopback;
 use super::port::{self, Port};
 use super::queue_pair::{INLINE, QueuePair, Remote};
 use crate::inbox::Inbox;
-use crate::{Access, Atomic};
+use crate::{Access, Atomic, MemoryDomain};
 
 /// With what the device's atomic operations are atomic.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,12 +49,12 @@ pub(crate) struct Adapters {
 }
 
 impl Adapters {
-    fn ports(&self) -> &[Port] {
-        self.ports.get_or_init(port::discover)
+    fn ports(&self, settings: &Settings) -> &[Port] {
+        self.ports.get_or_init(|| port::discover(*settings.gid_index()))
     }
 
-    pub fn names(&self) -> Vec<String> {
-        self.ports().iter().map(|port| port.name.clone()).collect()
+    pub fn names(&self, settings: &Settings) -> Vec<String> {
+        self.ports(settings).iter().map(|port| port.name.clone()).collect()
     }
 
     /// Records that peers may reach the domain's regions by way of the processor.
@@ -70,14 +70,14 @@ impl Adapters {
     }
 
     /// The fastest of the ports named.
-    pub(super) fn open(&self, events: &AsyncContext, names: &[String]) -> Result<Arc<Adapter>> {
-        let port = self.ports().iter().find(|port| names.contains(&port.name));
+    pub(super) fn open(&self, domain: &MemoryDomain, names: &[String]) -> Result<Arc<Adapter>> {
+        let port = self.ports(domain.settings()).iter().find(|port| names.contains(&port.name));
         let port = port.ok_or_else(|| error!(InvalidArgument, "a verbs interface needs a device"))?;
         let mut opened = lock(&self.opened);
         if let Some(adapter) = opened.iter().find(|adapter| adapter.port.name == port.name) {
             return Ok(adapter.clone());
         }
-        let adapter = Arc::new(Adapter::open(events, port, opened.len() as u8)?);
+        let adapter = Arc::new(Adapter::open(domain.async_context(), port, opened.len() as u8)?);
         opened.push(adapter.clone());
         Ok(adapter)
     }

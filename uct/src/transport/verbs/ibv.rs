@@ -181,7 +181,7 @@ impl Drop for Context {
 }
 
 /// A registration. The device reaches the bytes at the addresses from `base` up, until this is dropped.
-pub(super) struct Memory {
+pub(crate) struct Memory {
     raw: NonNull<ibv_mr>,
     pub base: u64,
     pub lkey: u32,
@@ -199,7 +199,7 @@ impl Memory {
     ///
     /// # Safety
     /// The bytes must stay valid for that, with no reference to those being written, until this is dropped.
-    pub unsafe fn register(
+    pub(super) unsafe fn register(
         context: &Arc<Context>,
         bytes: View<'_>,
         base: u64,

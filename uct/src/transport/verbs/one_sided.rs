@@ -1,14 +1,15 @@
 //! Put, get and atomics as the device's own requests.
 
-use rdma_mummy_sys::ibv_sge;
-use ucs::Result;
+use rdma_mummy_sys::ibv_wc_status::IBV_WC_SUCCESS;
+use rdma_mummy_sys::{ibv_sge, ibv_wc};
+use ucs::{Result, ViewMut};
 
 use super::buffers::FRAME;
 use super::queue_pair::{Local, Remote, Work};
-use super::send::Sequel;
-use super::{Verbs, loopback, pins};
+use super::send::{REQUEST, Sequel};
+use super::{Memory, Verbs, loopback, pins};
 use crate::transport::Payload;
-use crate::{Atomic, RemoteKey, Span, Status, Token};
+use crate::{Access, Atomic, RemoteKey, Span, Status, Token};
 
 impl Verbs {
     /// Where a checked offset of a key is for the peer's device, if that can reach it.
@@ -75,6 +76,45 @@ impl Verbs {
         let sequel = Sequel::InPlace { _memory: memory, _span: span, is_filled, token };
         self.submit_awaited(link, work, Local::Registered(bytes), sequel);
         Ok(())
+    }
+
+    /// Registers `to` and reads into it. Gives the registration, unless that fails.
+    ///
+    /// # Safety
+    /// As for [`Memory::register`].
+    pub unsafe fn read_in_place(
+        &mut self,
+        link: u32,
+        to: ViewMut<'_>,
+        from: Remote,
+        token: Token,
+    ) -> Result<Option<Memory>> {
+        self.admit(link, false)?;
+        let (context, addr, length) = (&self.station.adapter.context, to.as_ptr().addr() as u64, to.len() as u32);
+        // SAFETY: the caller's promise.
+        let memory = pins::or_warn(unsafe { Memory::register(context, to.into_view(), addr, Access::empty(), true) });
+        if let Some(memory) = &memory {
+            let bytes = Local::Registered(ibv_sge { addr, length, lkey: memory.lkey });
+            _ = self.submit(link, Work::Read(from), bytes, Some(Sequel::Filled(token)), None);
+        }
+        Ok(memory)
+    }
+
+    /// Waits for a link's reads into callers' memory, and leaves their completions for progress.
+    pub fn await_reads(&mut self, number: u32) {
+        _ = self.ring(number);
+        let Some(link) = self.links.get(number).filter(|link| link.fate.is_none()) else { return };
+        let Some(last) = link.out.last_filling() else { return };
+        let (pair, mut seen) = (link.line.pair.number, 0);
+        let ends_it = |completion: &ibv_wc| {
+            let is_last = completion.wr_id & REQUEST != 0 && completion.wr_id >= last;
+            completion.qp_num == pair && (is_last || completion.status != IBV_WC_SUCCESS)
+        };
+        while !self.completions[seen..].iter().any(ends_it) && link.line.wire.is_open() {
+            seen = self.completions.len();
+            self.station.queues.poll(&mut self.completions);
+            std::thread::yield_now();
+        }
     }
 
     fn atomic_work(&mut self, link: u32, atomic: Atomic, word: Remote) -> Result<Work> {

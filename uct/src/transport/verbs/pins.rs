@@ -4,7 +4,7 @@
 //! | the key of every transport | (adapter (1), atomics (1), remote key (4)) ... |
 //! ```
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 
 use ucs::{Result, View, ViewMut, lock};
 use zerocopy::little_endian::U32;
@@ -48,8 +48,14 @@ struct State {
     local: Vec<(u8, bool, Option<Arc<Memory>>)>,
 }
 
-fn or_warn(registered: Result<Memory>) -> Option<Memory> {
-    registered.inspect_err(|error| tracing::warn!("a region's bytes will be copied: {error}")).ok()
+/// Warns only once: a limit that is too low for one large message is too low for each.
+pub(super) fn or_warn(registered: Result<Memory>) -> Option<Memory> {
+    static WARNED: Once = Once::new();
+    let report = |error: &_| {
+        tracing::debug!("{error}");
+        WARNED.call_once(|| tracing::warn!("memory that cannot be registered will be copied: {error}"));
+    };
+    registered.inspect_err(report).ok()
 }
 
 impl Pins {

@@ -74,7 +74,7 @@ fn gigabits(port: &ibv_port_attr) -> f64 {
     lanes.unwrap_or(&1.0) * each.unwrap_or(&100.0)
 }
 
-fn ports_of(context: &Context) -> Result<Vec<Port>> {
+fn ports_of(context: &Context, chosen: Option<u8>) -> Result<Vec<Port>> {
     let limits = &context.limits;
     let reads = limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, 16) as u8;
     if limits.max_srq == 0 || reads == 0 {
@@ -86,7 +86,11 @@ fn ports_of(context: &Context) -> Result<Vec<Port>> {
     let usable = active.filter_map(|(number, port)| {
         // An address vector has eight bits for the index.
         let own = gids.iter().filter(|&&(owner, index, ..)| owner == number && index < 256);
-        let &(_, index, kind, gid) = own.min_by_key(|&&(_, index, kind, gid)| (rank(kind, gid), index))?;
+        let own = own.filter(|&&(_, index, ..)| chosen.is_none_or(|chosen| index == chosen.into()));
+        let Some(&(_, index, kind, gid)) = own.min_by_key(|&&(_, index, kind, gid)| (rank(kind, gid), index)) else {
+            tracing::warn!("{}:{number} is left out: it has no GID that UCX_IB_GID_INDEX allows", context.name);
+            return None;
+        };
         Some(Port {
             name: format!("{}:{number}", context.name),
             device: context.name.clone(),
@@ -101,8 +105,8 @@ fn ports_of(context: &Context) -> Result<Vec<Port>> {
 }
 
 /// Every usable port, the fastest first.
-pub(super) fn discover() -> Vec<Port> {
-    let found = Context::open_all(|_| true).into_iter().map(|context| ports_of(&context?));
+pub(super) fn discover(gid_index: Option<u8>) -> Vec<Port> {
+    let found = Context::open_all(|_| true).into_iter().map(|context| ports_of(&context?, gid_index));
     let mut ports: Vec<_> = found
         .filter_map(|ports| ports.inspect_err(|error| tracing::info!("a verbs device is left out: {error}")).ok())
         .flatten()

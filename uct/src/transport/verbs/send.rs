@@ -136,7 +136,9 @@ impl Supplies {
                 self.report(token, failed);
                 buffer
             }
-            (Sequel::InPlace { token, .. } | Sequel::Flush(token), result) => return self.report(token, result),
+            (Sequel::InPlace { token, .. } | Sequel::Filled(token) | Sequel::Flush(token), result) => {
+                return self.report(token, result);
+            }
         };
         self.free.push(buffer);
     }
@@ -155,6 +157,8 @@ pub(super) enum Sequel {
         is_filled: bool,
         token: Token,
     },
+    /// A read into memory whose registration the caller holds.
+    Filled(Token),
     Flush(Token),
 }
 
@@ -208,9 +212,10 @@ impl Outbox {
         !self.held.is_empty() || !self.flushes.is_empty()
     }
 
-    /// Whether the device may still write to a caller's memory.
-    pub fn is_filling(&self) -> bool {
-        self.sequels.iter().any(|(_, sequel)| matches!(sequel, Sequel::InPlace { is_filled: true, .. }))
+    /// The id of the last unfinished request that writes to a caller's memory.
+    pub fn last_filling(&self) -> Option<u64> {
+        let fills = |sequel: &_| matches!(sequel, &Sequel::InPlace { is_filled: true, .. } | &Sequel::Filled(_));
+        self.sequels.iter().rfind(|(_, sequel)| fills(sequel)).map(|(number, _)| number << 1 | REQUEST)
     }
 
     /// Adds a request, for which there is room.

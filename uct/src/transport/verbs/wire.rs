@@ -293,6 +293,11 @@ impl Wire {
         self.station.inbox.post(News::Gone(self.name, goodbye, error));
     }
 
+    /// Whether the peer is still there, as far as the async thread knows.
+    pub fn is_open(&self) -> bool {
+        !lock(&self.state).has_ended
+    }
+
     pub fn say_goodbye(&self, frames: u64) {
         let mut state = lock(&self.state);
         state.goodbye = Some(frames);

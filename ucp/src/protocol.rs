@@ -23,11 +23,14 @@ pub enum Protocol {
     Pull,
     /// Rendezvous: the receiver copies through a mapping. Falls back to the two above.
     Mapped,
+    /// Rendezvous: the receiver's device copies by RDMA read. Falls back to the pipeline.
+    Read,
 }
 
 impl Protocol {
     /// Every protocol.
-    pub const ALL: &[Self] = &[Self::Short, Self::Copied, Self::Fragmented, Self::Pipeline, Self::Pull, Self::Mapped];
+    pub const ALL: &[Self] =
+        &[Self::Short, Self::Copied, Self::Fragmented, Self::Pipeline, Self::Pull, Self::Mapped, Self::Read];
 
     /// Whether the sender keeps the data until a receive has matched.
     #[inline]
@@ -44,6 +47,7 @@ impl Protocol {
             Self::Pipeline => "rendezvous-pipeline",
             Self::Pull => "rendezvous-cma",
             Self::Mapped => "rendezvous-mapped",
+            Self::Read => "rendezvous-rdma-read",
         }
     }
 }
@@ -99,6 +103,7 @@ fn candidates(link: &Attributes, memory: Memory, threshold: Option<usize>) -> Ve
         (Protocol::Pipeline, usize::MAX, Some(after_handshake(Cost::new(fixed, in_frames)))),
         (Protocol::Pull, usize::MAX, link.pull.filter(|_| memory != Memory::Scattered).map(after_handshake)),
         (Protocol::Mapped, usize::MAX, link.mapped.filter(|_| memory == Memory::Allocated).map(after_handshake)),
+        (Protocol::Read, usize::MAX, link.read.filter(|_| memory != Memory::Scattered).map(after_handshake)),
     ];
     let limited = all.into_iter().filter_map(|(protocol, longest, cost)| {
         let sizes = match threshold {

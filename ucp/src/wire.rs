@@ -7,6 +7,7 @@
 //! | `START` | [`Start`], an offer if flagged, an active message's header, the first data |
 //! | `DATA` | the sender's id for the message (8), the next data |
 //! | `STREAM` | data |
+//! | `KEY` | the sender's id for the message (8), a key to its data |
 //! | the rest | two words (16), of which [`Control`] gives the meaning |
 //!
 //! An active message's word has its id in the low half and its header's length in the high half.
@@ -23,6 +24,7 @@ pub(crate) const AM: u8 = 1;
 pub(crate) const START: u8 = 2;
 pub(crate) const DATA: u8 = 3;
 pub(crate) const STREAM: u8 = 4;
+pub(crate) const KEY: u8 = 5;
 
 /// Begins a message that does not fit one frame, waits for its receive, or wants to hear of its match.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -44,6 +46,8 @@ impl Start {
     pub const HAS_OFFER: u8 = 4;
     /// The sender wants `Done` when a receive matches.
     pub const SYNCHRONOUS: u8 = 8;
+    /// The sender would lend the data for an RDMA read.
+    pub const READABLE: u8 = 16;
     /// The most that comes before an active message's header.
     pub const LONGEST: usize = size_of::<Self>() + uct::Offer::LEN;
 }
@@ -55,6 +59,10 @@ pub(crate) enum Control {
     Pull {
         id: u64,
         len: u64,
+    },
+    /// Send a key to the announced message.
+    Lend {
+        id: u64,
     },
     /// The message has been matched, or declined.
     Done {
@@ -95,6 +103,7 @@ impl Control {
     pub fn pack(self) -> (u8, [u8; 16]) {
         let (id, words) = match self {
             Self::Pull { id, len } => (16, [id, len]),
+            Self::Lend { id } => (32, [id, 0]),
             Self::Done { id } => (17, [id, 0]),
             Self::Cancel { id } => (18, [id, 0]),
             Self::Grant { bytes } => (19, [bytes, 0]),
@@ -125,6 +134,7 @@ impl Control {
             25 => Self::Welcome,
             26 => Self::Moved,
             27 => Self::Taken { id: first, mapped: second != 0 },
+            32 => Self::Lend { id: first },
             _ => return None,
         })
     }

@@ -40,6 +40,7 @@ impl State {
             wire::START => return self.on_start(link, bytes),
             wire::DATA => return self.on_data(link, bytes),
             wire::STREAM => return self.on_stream(link, bytes),
+            wire::KEY => return self.on_key(transport, link, bytes),
             _ => {}
         }
         let note = Control::unpack(id, bytes).ok_or_else(malformed)?;
@@ -49,11 +50,12 @@ impl State {
         }
         match note {
             Control::Pull { id, len } => self.on_pull(link, id, len as usize)?,
+            Control::Lend { id } => self.on_lend(link, id)?,
             Control::Done { id } => self.on_done(link, id, Protocol::Pipeline),
             Control::Taken { id, mapped } => {
                 self.on_done(link, id, if mapped { Protocol::Mapped } else { Protocol::Pull })
             }
-            Control::Cancel { id } => self.on_cancel(link, id),
+            Control::Cancel { id } => self.on_cancel(transport, link, id),
             Control::Grant { bytes } => self.on_grant(link, bytes as usize),
             Control::Want { bytes } => self.on_want(link, bytes as usize),
             Control::Deny => self.on_deny(link),
@@ -105,6 +107,8 @@ impl State {
                 self.finish(id, result);
             }
             Op::Send(_) => self.on_written(id, result.map(drop)),
+            Op::Receiving(entry) => self.on_read(entry, result.map(drop)),
+            Op::Orphaned(_) => self.finish(id, Ok(())),
             Op::Transfer(_) => self.on_transferred(id, result),
             Op::Close(link) => self.on_close_step(link, result.map(drop)),
             _ => {}

@@ -42,34 +42,36 @@ impl Waiting for Arrival {
 /// A message that began with `START`.
 pub(super) struct Inbound {
     /// Its link while more is to come from there, or a note is owed.
-    link: u32,
-    id: u64,
+    pub link: u32,
+    pub id: u64,
     label: Label,
     order: u64,
     source: Endpoint,
-    len: usize,
+    pub len: usize,
     /// The bytes that will come, and those that have.
-    expected: usize,
-    received: usize,
-    flow: Flow,
+    pub expected: usize,
+    pub received: usize,
+    pub flow: Flow,
+    readable: bool,
     /// The sender waits to hear of the match.
     owes_done: bool,
     /// The bytes so far, unless a receive has them. An active message's begin with its header.
     staged: Vec<u8>,
     /// What it counts against the budget.
     charged: usize,
-    owner: Owner,
+    pub owner: Owner,
 }
 
-enum Flow {
+pub(super) enum Flow {
     Announced(Option<Offer>),
+    Lent(Box<super::read::Loan>),
     Flowing,
     Complete,
     Failed(Error),
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Owner {
+pub(super) enum Owner {
     /// The unexpected queue, or a [`Message`](super::Message).
     Waiting,
     Request(u64),
@@ -179,6 +181,7 @@ impl State {
             expected: len,
             received: 0,
             flow: if announced { Flow::Announced(offer) } else { Flow::Flowing },
+            readable: announced && start.flags & Start::READABLE != 0,
             owes_done: synchronous && !announced,
             staged: if announced { Vec::new() } else { header.to_vec() },
             charged,
@@ -242,7 +245,7 @@ impl State {
     }
 
     /// All that will come of a message has come.
-    fn complete(&mut self, entry: usize) {
+    pub(super) fn complete(&mut self, entry: usize) {
         match self.inbound[entry].owner {
             Owner::Waiting if self.inbound[entry].owes_done => {}
             Owner::Waiting => self.unlink(entry),
@@ -279,7 +282,7 @@ impl State {
     /// Gives up a message, and lets its sender finish.
     pub(super) fn discard(&mut self, entry: usize) {
         let Inbound { link, id, owes_done, ref flow, .. } = self.inbound[entry];
-        if link != NONE && (owes_done || matches!(flow, Flow::Announced(_))) {
+        if link != NONE && (owes_done || matches!(flow, Flow::Announced(_) | Flow::Lent(_))) {
             self.notify(link, Control::Done { id });
         }
         self.forget(entry);
@@ -313,7 +316,7 @@ impl State {
             }
         }
         match self.inbound[entry].flow {
-            Flow::Announced(_) => self.fetches.push_back(entry),
+            Flow::Announced(_) | Flow::Lent(_) => self.fetches.push_back(entry),
             Flow::Complete => self.complete(entry),
             _ => {}
         }
@@ -330,10 +333,15 @@ impl State {
                 self.unlink(entry);
             }
         }
+        self.finish(id, Err(error));
+        self.wait_again(entry);
+    }
+
+    /// Lets a message that has lost its receive wait for another.
+    pub(super) fn wait_again(&mut self, entry: usize) {
         let inbound = &mut self.inbound[entry];
         inbound.owner = Owner::Waiting;
         let tagged = inbound.order != 0;
-        self.finish(id, Err(error));
         if tagged { self.rematch(self.arrival_of(entry)) } else { self.discard(entry) }
     }
 
@@ -350,8 +358,9 @@ impl State {
         }
     }
 
-    pub(super) fn on_cancel(&mut self, link: u32, id: u64) {
+    pub(super) fn on_cancel(&mut self, transport: &mut uct::Operations, link: u32, id: u64) {
         if let Some(&entry) = self.link(link).inbound.get(&id) {
+            self.stop_reading(transport, entry);
             self.withdrawn(entry);
         }
     }
@@ -423,6 +432,9 @@ impl Operations {
     }
 
     fn fetch(&mut self, entry: usize) {
+        if self.state.inbound.get(entry).is_some_and(|inbound| inbound.readable) {
+            return self.read(entry);
+        }
         let state = &mut self.state;
         // It may have been withdrawn, or have lost its receive, since it was listed.
         let Some(&mut Inbound {

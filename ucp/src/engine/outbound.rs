@@ -16,6 +16,9 @@ const FRAMES_PER_ROUND: usize = 64;
 pub(super) enum Phase {
     Queued,
     Announced,
+    /// The receiver has asked for a key to the data, and then: it has been sent.
+    Lending,
+    Lent,
     /// Frames of data are going out.
     Sending,
     /// All frames have been handed to the transport.
@@ -35,6 +38,8 @@ pub(super) struct Send {
     sent: usize,
     end: usize,
     offer: Option<Box<Offer>>,
+    /// The buffer, while the receiver may read it.
+    pub loan: Option<uct::Region>,
     /// What has yet to happen: the receiver's word of the match, and the transport's of the last frame.
     unmatched: bool,
     unwritten: bool,
@@ -53,6 +58,7 @@ impl Send {
             sent: 0,
             end: len,
             offer: None,
+            loan: None,
             unmatched: synchronous,
             unwritten: true,
         }
@@ -108,7 +114,7 @@ impl State {
         Some(status)
     }
 
-    fn send_on(&mut self, link: u32, id: u64) -> Option<&mut Send> {
+    pub(super) fn send_on(&mut self, link: u32, id: u64) -> Option<&mut Send> {
         match self.slots.get(id) {
             Some(Slot { op: Op::Send(send), link: own, .. }) if *own == link => Some(send),
             _ => None,
@@ -123,10 +129,10 @@ impl State {
     /// The receiver asks for an announced message. If it was cancelled, word of that is on its way.
     pub(super) fn on_pull(&mut self, link: u32, id: u64, len: usize) -> Result<()> {
         let Some(send) = self.send_on(link, id) else { return Ok(()) };
-        if !matches!(send.phase, Phase::Announced) || len > send.end {
+        if !matches!(send.phase, Phase::Announced | Phase::Lent) || len > send.end {
             return Err(malformed());
         }
-        (send.phase, send.end, send.unmatched) = (Phase::Sending, len, false);
+        (send.phase, send.end, send.unmatched, send.loan) = (Phase::Sending, len, false, None);
         self.retire_offer(link, id);
         self.count_sent(link, Protocol::Pipeline, len);
         self.link(link).bulk.push_back(id);
@@ -139,6 +145,8 @@ impl State {
         send.unmatched = false;
         if matches!(send.phase, Phase::Announced) {
             self.finish_taken(id, protocol);
+        } else if matches!(send.phase, Phase::Lending | Phase::Lent) {
+            self.finish_taken(id, Protocol::Read);
         } else if !send.unwritten {
             self.finish(id, Ok(()));
         }
@@ -381,6 +389,7 @@ impl Operations {
         let result = match self.state.slots.get(id).map(|slot| &slot.op) {
             Some(Op::Send(Send { phase: Phase::Queued, .. })) => self.start_send(link, id),
             Some(Op::Send(Send { phase: Phase::Sending, .. })) => self.send_data(link, id),
+            Some(Op::Send(Send { phase: Phase::Lending, .. })) => self.lend(link, id),
             Some(Op::Transfer(_)) => self.step_transfer(link, id),
             Some(Op::Atomic(..) | Op::Flush | Op::Fence) => self.step_one_sided(link, id),
             Some(Op::Writing(_)) => self.step_stream(link, id),
@@ -391,7 +400,7 @@ impl Operations {
             if error.would_block() {
                 return Err(error);
             }
-            if let Some(Send { phase: Phase::Sending, .. }) = self.state.send_on(link, id) {
+            if let Some(Send { phase: Phase::Sending | Phase::Lending, .. }) = self.state.send_on(link, id) {
                 self.state.link(link).control.push_back(Control::Cancel { id });
             }
             self.state.finish(id, Err(error));
@@ -425,7 +434,9 @@ impl Operations {
             flags: if send.is_am { Start::IS_AM } else { 0 },
         };
         if announce {
-            let reachable = lane.table.select_rendezvous(memory, len) != Protocol::Pipeline;
+            let protocol = lane.table.select_rendezvous(memory, len);
+            let reachable = protocol != Protocol::Pipeline;
+            start.flags |= if protocol == Protocol::Read { Start::READABLE } else { 0 };
             let offer =
                 buffer.view().filter(|_| reachable).and_then(|bytes| interface.offer(link.wire, bytes, buffer.span()));
             start.flags |= Start::ANNOUNCED | if offer.is_some() { Start::HAS_OFFER } else { 0 };

@@ -52,7 +52,12 @@ impl State {
         let cancelled = Error::from(ErrorKind::Cancelled);
         match self.slots.at(id).op {
             Op::Posted | Op::Reading { .. } => self.withdraw_receive(id, cancelled),
-            Op::Receiving(inbound) => self.detach_receive(id, inbound, cancelled),
+            Op::Receiving(inbound) => {
+                if self.orphan(id, inbound) {
+                    return;
+                }
+                self.detach_receive(id, inbound, cancelled)
+            }
             Op::Received { order, source_id } => self.put_back(id, order, source_id),
             Op::Read(from) => self.unread(id, from),
             Op::Held(_) => self.release_held(id),
@@ -188,8 +193,13 @@ impl Operations {
         let slot = self.state.slots.at(id);
         let link = slot.link;
         match &slot.op {
-            &Op::Receiving(inbound) => self.state.detach_receive(id, inbound, error.clone()),
-            Op::Send(send) if matches!(send.phase, Phase::Sending) => self.state.notify(link, Control::Cancel { id }),
+            &Op::Receiving(inbound) => {
+                self.stop_reading(inbound);
+                self.state.detach_receive(id, inbound, error.clone())
+            }
+            Op::Send(send) if matches!(send.phase, Phase::Sending | Phase::Lending | Phase::Lent) => {
+                self.state.notify(link, Control::Cancel { id })
+            }
             &Op::Close(link) => self.state.abort_closing(link, &error),
             Op::Transfer(_) | Op::Writing(_) => self.state.stir(link),
             _ => {}

@@ -205,6 +205,12 @@ impl Buffer {
         }
     }
 
+    /// Refuses a buffer that cannot be a destination, before it takes a message that would then be lost.
+    #[inline(always)]
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if matches!(self.0, Kind::Shared(_)) { Err(read_only()) } else { Ok(()) }
+    }
+
     pub(crate) fn span(&self) -> Option<&Span> {
         if let Kind::Span(span) = &self.0 { Some(span) } else { None }
     }
@@ -281,7 +287,7 @@ impl Buffer {
         mut visit: impl FnMut(Piece<'_>, usize, usize, usize) -> Result<()>,
     ) -> Result<()> {
         let Kind::Other(other) = &mut self.0 else {
-            return Err(error!(InvalidArgument, "a shared buffer cannot receive"));
+            return Err(read_only());
         };
         let mut done = 0;
         match &mut **other {
@@ -323,6 +329,11 @@ impl Buffer {
         let mut bytes = vec![0; len];
         self.read(0, (&mut bytes).into()).map(|()| bytes)
     }
+}
+
+#[cold]
+fn read_only() -> ucs::Error {
+    error!(InvalidArgument, "a shared buffer cannot receive")
 }
 
 enum Piece<'a> {

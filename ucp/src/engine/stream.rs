@@ -201,7 +201,7 @@ impl Operations {
     }
 
     fn read_stream(&mut self, from: Endpoint, buffer: Buffer, exact: bool) -> Request {
-        if let Err(error) = self.listen_to(from) {
+        if let Err(error) = buffer.check_writable().and_then(|()| self.listen_to(from)) {
             return Request::failed(error, buffer);
         }
         let id = self.state.slots.insert(Op::Reading { from, exact }, buffer, 0).id;

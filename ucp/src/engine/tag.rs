@@ -146,7 +146,7 @@ impl Operations {
     #[inline(always)]
     pub fn tag_recv(&mut self, selector: impl Into<Selector>, buffer: impl Into<Buffer>) -> Request {
         let (selector, buffer) = (selector.into(), buffer.into());
-        let pattern = match self.state.pattern(selector) {
+        let pattern = match buffer.check_writable().and_then(|()| self.state.pattern(selector)) {
             Ok(pattern) => pattern,
             Err(error) => return Request::failed(error, buffer),
         };
@@ -204,12 +204,16 @@ impl Operations {
 
     /// Receives a claimed message, or the data of an active message that its sender still has.
     pub fn receive(&mut self, message: Message, buffer: impl Into<Buffer>) -> Request {
+        let buffer = buffer.into();
+        if let Err(error) = buffer.check_writable() {
+            return Request::failed(error, buffer);
+        }
         if !self.state.owns(&message.ticket) {
-            return Request::failed(error!(InvalidArgument, "the message is another worker's"), buffer.into());
+            return Request::failed(error!(InvalidArgument, "the message is another worker's"), buffer);
         }
         let id = message.ticket.id;
         let slot = self.state.slots.at(id);
-        (slot.outcome.buffer, slot.order) = (buffer.into(), 0);
+        (slot.outcome.buffer, slot.order) = (buffer, 0);
         if let Op::Held(arrival) = std::mem::replace(&mut slot.op, Op::Receiving(usize::MAX)) {
             self.state.assign(id, *arrival);
             self.fetch_now();

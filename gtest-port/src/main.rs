@@ -1,10 +1,11 @@
 //! `rucx-gtest`: conformance suites, each written once and run on every transport.
 
 mod harness;
+mod protocol;
 mod transport;
 
 /// Every suite, by layer and then by file.
-const SUITES: &[&[&[harness::Suite]]] = &[transport::SUITES];
+const SUITES: &[&[&[harness::Suite]]] = &[transport::SUITES, protocol::SUITES];
 
 fn main() -> std::process::ExitCode {
     harness::main(SUITES.iter().copied().flatten().copied().flatten())

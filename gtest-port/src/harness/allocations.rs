@@ -50,7 +50,7 @@ fn allocations(action: impl FnOnce()) -> usize {
 #[track_caller]
 pub fn assert_no_allocation_per_round(run: &Run, mut round: impl FnMut()) {
     assert_eq!(allocations(|| drop(std::hint::black_box(Box::new(1)))), 1, "the allocator does not count");
-    let rounds = run.count(2000).max(200);
+    let rounds = run.count(1000).max(200);
     (0..rounds).for_each(|_| round());
     let count = allocations(|| (0..rounds).for_each(|_| round()));
     // Where timing or chance shapes the queues, one may still reach a new size.

@@ -35,19 +35,20 @@ impl Run {
             .with("UCX_TLS", transport.name())?
             .with("UCX_NET_DEVICES", &verbs.map_or("lo".to_owned(), |device| format!("lo,{device}")))?
             .with("RUCX_SIM_SEED", &options.seed.to_string())?;
-        settings.log_to_stderr();
         Ok(Self { transport, settings, options: options.clone() })
     }
 
     /// The environment's settings, confined to the transport under test and to loopback.
     pub fn settings(&self) -> Settings {
+        // The first call decides the level, so a case can choose it.
+        self.settings.log_to_stderr();
         self.settings.clone()
     }
 
     /// The same run with one setting changed.
     #[track_caller]
     pub fn with(&self, name: &str, value: &str) -> Self {
-        Self { settings: self.settings().with(name, value).unwrap(), ..self.clone() }
+        Self { settings: self.settings.clone().with(name, value).unwrap(), ..self.clone() }
     }
 
     /// The same run with TCP over IPv6 only.

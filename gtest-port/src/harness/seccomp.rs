@@ -13,6 +13,13 @@ fn filter(calls: &[i64], listed: SeccompAction, others: SeccompAction) -> BpfPro
     SeccompFilter::new(rules, others, listed, architecture).unwrap().try_into().unwrap()
 }
 
+/// Makes cross-memory attach fail in every thread of this process, as a container's default filter may.
+pub fn forbid_cross_memory_attach() {
+    let calls = [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev];
+    let refuse = filter(&calls, SeccompAction::Errno(libc::EPERM as u32), SeccompAction::Allow);
+    seccompiler::apply_filter_all_threads(&refuse).unwrap();
+}
+
 /// Calls `round` many times, on a thread whose first system call ends the process with SIGSYS. It must be the
 /// last thing that a case does, since the thread cannot end.
 pub fn assert_no_system_call_per_round(mut round: impl FnMut() + Send + 'static) {

@@ -17,6 +17,7 @@ suites! {
         every_id,
         forms_and_sizes_keep_their_order = mixed_stream,
         #[on(MAPPING)] smallest_ring_keeps_the_order = |run| mixed_stream(&run.with("RUCX_SHM_RING_SIZE", "64K")),
+        #[on(SHM)] byte_counters_wrap,
         handler_replies,
         to_the_same_interface,
         done_send_needs_no_further_call,
@@ -134,6 +135,27 @@ fn mixed_stream(run: &Run) {
     let (mut pair, count) = (Pair::new(run), run.count(5000));
     send_stream(run, &mut pair, 0, count);
     Streams::receive(&mut pair.receiver, 1, count);
+}
+
+/// More than 4 GiB go through one ring, in frames of uneven lengths.
+fn byte_counters_wrap(run: &Run) {
+    let mut pair = Pair::new(&run.with("RUCX_SHM_RING_SIZE", "64K"));
+    let limit = pair.receiver.interface.attributes().am.zcopy;
+    let bytes = pattern(1, limit);
+    let frame = |number: usize| &bytes[number % 1009..];
+    let (count, mut sent, mut received) = (run.count(4400 << 20) / (limit - 504) + 1, 0, 0);
+    let (Initiator { node, endpoint }, mut waiter) = (&mut pair.sender, Waiter::new("every frame"));
+    while received < count {
+        while sent < count && node.interface.am_zcopy(*endpoint, 0, &[], frame(sent), None).is_ok() {
+            sent += 1;
+        }
+        waiter.round(pair.receiver.interface.progress(|_, event| {
+            if let Event::Message { bytes, .. } = event {
+                assert_bytes(bytes, frame(received), received);
+                received += 1;
+            }
+        }));
+    }
 }
 
 fn handler_replies(run: &Run) {

@@ -42,6 +42,8 @@ pub trait Datatype: Any + Send {
 /// ```
 pub struct Buffer(Kind);
 
+// A plain tag is quicker to read than one hidden in a vector's capacity.
+#[repr(u64)]
 enum Kind {
     Raw(Raw),
     Vec(Vec<u8>),
@@ -209,6 +211,10 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn check_writable(&self) -> Result<()> {
         if matches!(self.0, Kind::Shared(_)) { Err(read_only()) } else { Ok(()) }
+    }
+
+    pub(crate) fn is_raw(&self) -> bool {
+        matches!(self.0, Kind::Raw(_))
     }
 
     pub(crate) fn span(&self) -> Option<&Span> {

@@ -1,6 +1,7 @@
 //! Handles to operations, and their outcomes.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use ucs::{Error, Result};
@@ -56,8 +57,22 @@ pub enum Cancel {
 /// Dropping or forgetting one is harmless. A dropped send, put or get goes on. A dropped receive is
 /// cancelled, and a message that it had matched goes back in its place for the next receive.
 #[must_use = "only the outcome tells whether the operation succeeded"]
-pub struct Request(pub(crate) Stage);
+pub struct Request(pub(crate) ManuallyDrop<Stage>);
 
+impl Drop for Request {
+    /// Most requests have been emptied by now, which takes one comparison to see.
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn drop_stage(_: Stage) {}
+
+        if !matches!(*self.0, Stage::Taken) {
+            drop_stage(std::mem::replace(&mut self.0, Stage::Taken));
+        }
+    }
+}
+
+#[repr(u64)]
 pub(crate) enum Stage {
     Ready(Outcome),
     Pending(Ticket),
@@ -85,35 +100,42 @@ impl Drop for Ticket {
 impl Request {
     #[inline(always)]
     pub(crate) fn done(buffer: Buffer, len: usize) -> Self {
-        Self(Stage::Ready(Outcome::new(Ok(()), buffer, len)))
+        Self::ready(Outcome::new(Ok(()), buffer, len))
     }
 
     /// The outcome of a request that finished as it was posted, which needs no worker.
     #[inline(always)]
     pub(crate) fn take_ready(&mut self) -> Option<Outcome> {
-        match std::mem::replace(&mut self.0, Stage::Taken) {
-            Stage::Ready(outcome) => Some(outcome),
-            other => {
-                self.0 = other;
-                None
-            }
+        if !matches!(*self.0, Stage::Ready(_)) {
+            return None;
         }
+        if let Stage::Ready(outcome) = std::mem::replace(&mut *self.0, Stage::Taken) { Some(outcome) } else { None }
     }
 
-    #[cold]
+    #[inline(always)]
+    pub(crate) fn ready(outcome: Outcome) -> Self {
+        Self(ManuallyDrop::new(Stage::Ready(outcome)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_stage(mut self) -> Stage {
+        std::mem::replace(&mut self.0, Stage::Taken)
+    }
+
+    #[inline(always)]
     pub(crate) fn failed(error: Error, buffer: Buffer) -> Self {
-        Self(Stage::Ready(Outcome::new(Err(error), buffer, 0)))
+        Self::ready(Outcome::new(Err(error), buffer, 0))
     }
 
     #[inline(always)]
     pub(crate) fn pending(ticket: Ticket) -> Self {
-        Self(Stage::Pending(ticket))
+        Self(ManuallyDrop::new(Stage::Pending(ticket)))
     }
 }
 
 impl fmt::Debug for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
+        match &*self.0 {
             Stage::Ready(outcome) => write!(f, "Request({:?})", outcome.result),
             Stage::Pending(ticket) => write!(f, "Request({:#x})", ticket.id),
             Stage::Taken => f.write_str("Request(taken)"),

@@ -9,6 +9,7 @@ const INLINE: usize = 46;
 const CLASSES: [usize; 5] = [128, 512, 2048, 8192, 16 * 1024 + 64];
 const BYTES_PER_POOL: usize = 1 << 20;
 
+#[repr(u8)]
 pub(crate) enum Bytes {
     Inline([u8; INLINE], u8),
     Pooled(Block, usize),

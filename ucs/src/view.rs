@@ -5,6 +5,7 @@
 //! undefined; it does not speak of other processes at all. We rely on what compilers and processors
 //! do: the copy stands between two compiler barriers, so it is made once and its result is never
 //! re-read from the source. A race then gives a mixture of old and new bytes and nothing worse.
+//! The model likewise leaves open racing atomics of different widths on one word; processors make each atomic.
 //! Copies give no ordering: use a flush, a message or an atomic for that.
 
 use std::arch::asm;

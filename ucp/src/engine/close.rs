@@ -67,12 +67,6 @@ impl State {
         }
     }
 
-    pub(super) fn abort_closing(&mut self, link: u32, error: &Error) {
-        let peer = self.link(link).peer;
-        self.remove_link(link, error, false);
-        self.review_peer(peer);
-    }
-
     /// Whether neither side has a use for a link.
     fn is_unwanted(&self, index: u32) -> bool {
         let link = &self.links[index as usize];
@@ -148,12 +142,21 @@ impl Operations {
     pub fn abort(&mut self, endpoint: Endpoint) -> Result<()> {
         if self.state.let_go(endpoint)? {
             for link in self.state.peers[endpoint.peer as usize].links.clone() {
-                self.state.remove_link(link, &ErrorKind::Cancelled.into(), false);
+                self.abort_link(link, &ErrorKind::Cancelled.into());
             }
             self.state.review_peer(endpoint.peer);
             self.close_discarded();
         }
         Ok(())
+    }
+
+    /// Ends a link by force, and gives its peer.
+    pub(super) fn abort_link(&mut self, index: u32, error: &Error) -> u32 {
+        let Link { lane, wire, peer, .. } = *self.state.link(index);
+        // The transport goes first: it withdraws the offers of buffers that are about to be freed.
+        _ = self.interfaces[lane].abort(wire);
+        self.state.remove_link(index, error, false);
+        peer
     }
 
     pub(super) fn close_discarded(&mut self) {

@@ -16,7 +16,7 @@ impl State {
 
     #[inline(always)]
     pub(super) fn on_event(&mut self, lane: usize, transport: &mut uct::Operations, event: Event<'_>) {
-        let Event::Message { endpoint, id, bytes } = event else { return self.on_other_event(lane, event) };
+        let Event::Message { endpoint, id, bytes } = event else { return self.on_other_event(lane, transport, event) };
         let link = self.link_of(lane, endpoint);
         if link == NONE {
             return;
@@ -30,7 +30,7 @@ impl State {
             _ => self.on_other_message(transport, link, id, bytes),
         };
         if let Err(violation) = result {
-            self.end_link(link, violation);
+            self.drop_link(transport, link, violation);
         }
     }
 
@@ -69,7 +69,7 @@ impl State {
     }
 
     #[inline(never)]
-    fn on_other_event(&mut self, lane: usize, event: Event<'_>) {
+    fn on_other_event(&mut self, lane: usize, transport: &mut uct::Operations, event: Event<'_>) {
         match event {
             Event::Completed { token, result } => self.on_completed(token.0, result),
             Event::Accepted { endpoint, peer, introduction } => match *introduction {
@@ -85,10 +85,17 @@ impl State {
             Event::Ended { endpoint, error } => match self.link_of(lane, endpoint) {
                 NONE => {}
                 link if self.awaits_call_back(link) => {}
-                link => self.end_link(link, error),
+                link => self.drop_link(transport, link, error),
             },
             _ => {}
         }
+    }
+
+    #[cold]
+    fn drop_link(&mut self, transport: &mut uct::Operations, link: u32, error: ucs::Error) {
+        // The transport goes first: it withdraws the offers of buffers that are about to be freed.
+        _ = transport.abort(self.link(link).wire);
+        self.end_link(link, error);
     }
 
     /// A transport has finished something for a request, which may have timed out since.

@@ -20,6 +20,7 @@ pub(super) struct Arrival {
     pub body: Body,
 }
 
+#[repr(u8)]
 pub(super) enum Body {
     /// All that there is: less than `len` only if a receive that was too small has been dropped.
     Whole(Bytes),

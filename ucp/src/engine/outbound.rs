@@ -7,6 +7,7 @@ use zerocopy::IntoBytes;
 use super::credit::cost;
 use super::slots::{Op, Slot};
 use super::{Delivery, Endpoint, NONE, Operations, State};
+use crate::request::Ticket;
 use crate::wire::{self, Control, Start, malformed};
 use crate::{Buffer, Protocol, Request};
 
@@ -266,11 +267,13 @@ impl Operations {
             let len = data.len();
             match self.state.send_frame(&mut self.interfaces, link, is_am, key, header, data, Some(token)) {
                 Some(Status::Done(())) => return Request::done(buffer, len),
-                Some(Status::InProgress) => return self.awaiting(link, buffer, len),
+                Some(Status::InProgress) => return Request::pending(self.awaiting(link, buffer, len)),
                 None => {}
             }
         }
-        self.queue_send(endpoint, is_am, key, header, buffer, Delivery::Auto, false)
+        Request::pending(
+            self.out_of_line(move |this| this.queue_send(endpoint, is_am, key, header, buffer, Delivery::Auto, false)),
+        )
     }
 
     #[inline(never)]
@@ -291,9 +294,9 @@ impl Operations {
 
     /// A request for what the transport has taken, with the next id as its token.
     #[inline(never)]
-    pub(super) fn awaiting(&mut self, link: u32, buffer: Buffer, len: usize) -> Request {
+    pub(super) fn awaiting(&mut self, link: u32, buffer: Buffer, len: usize) -> Ticket {
         let id = self.state.begin(link, Op::Awaiting, buffer, len);
-        Request::pending(self.state.ticket(id, false))
+        self.state.ticket(id, false)
     }
 
     /// Adds an operation to an endpoint's queue, and starts it if it is the first.

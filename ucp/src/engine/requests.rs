@@ -23,7 +23,7 @@ impl State {
     /// The id of a request of ours that has not finished.
     #[inline(always)]
     fn unfinished(&mut self, request: &Request) -> Option<u64> {
-        let Stage::Pending(ticket) = &request.0 else { return None };
+        let Stage::Pending(ticket) = &*request.0 else { return None };
         (self.owns(ticket) && !self.slots.at(ticket.id).is_finished()).then_some(ticket.id)
     }
 
@@ -82,22 +82,20 @@ impl Operations {
     /// Asking again, or asking another worker, gives an outcome with the error `InvalidArgument`.
     #[inline(always)]
     pub fn test(&mut self, request: &mut Request) -> Option<Outcome> {
-        if let Stage::Pending(ticket) = &request.0 {
-            if !self.state.owns(ticket) {
-                return Some(misused());
-            }
-            if !self.state.slots.at(ticket.id).is_finished() {
-                return None;
-            }
+        let Stage::Pending(ticket) = &mut *request.0 else { return request.take_ready().or_else(|| Some(misused())) };
+        if !self.state.owns(ticket) {
+            return Some(misused());
         }
-        Some(match std::mem::replace(&mut request.0, Stage::Taken) {
-            Stage::Ready(outcome) => outcome,
-            Stage::Pending(ticket) => {
-                let id = self.state.redeem(ticket);
-                self.state.slots.remove(id)
-            }
-            Stage::Taken => misused(),
-        })
+        let id = ticket.id;
+        if !self.state.slots.at(id).is_finished() {
+            return None;
+        }
+        if let Some(home) = ticket.home.take() {
+            self.state.slots.homes.push(home);
+        }
+        // The ticket owns nothing now.
+        request.0 = std::mem::ManuallyDrop::new(Stage::Taken);
+        Some(self.state.slots.remove(id))
     }
 
     /// Whether [`test`](Self::test) would give an outcome.
@@ -125,7 +123,7 @@ impl Operations {
     /// Does what dropping the request does, at once and without a lock.
     #[inline]
     pub fn release(&mut self, request: Request) {
-        if let Stage::Pending(ticket) = request.0
+        if let Stage::Pending(ticket) = request.into_stage()
             && self.state.owns(&ticket)
         {
             let id = self.state.redeem(ticket);
@@ -200,7 +198,10 @@ impl Operations {
             Op::Send(send) if matches!(send.phase, Phase::Sending | Phase::Lending | Phase::Lent) => {
                 self.state.notify(link, Control::Cancel { id })
             }
-            &Op::Close(link) => self.state.abort_closing(link, &error),
+            &Op::Close(link) => {
+                let peer = self.abort_link(link, &error);
+                self.state.review_peer(peer);
+            }
             Op::Transfer(_) | Op::Writing(_) => self.state.stir(link),
             _ => {}
         }
@@ -213,6 +214,36 @@ impl Operations {
             self.expire(id, ErrorKind::Cancelled.into());
         }
         self.release(request);
+    }
+
+    /// Ends whatever uses borrowed memory, when a panic has left no handle to it.
+    #[cold]
+    pub(crate) fn take_back(&mut self, memory: ucs::View<'_>) {
+        let uses_it = |bytes: ucs::View<'_>| !bytes.is_empty() && bytes.as_ptr() == memory.as_ptr();
+        for id in self
+            .state
+            .slots
+            .find(|slot| slot.outcome.buffer.is_raw() && slot.outcome.buffer.view().is_some_and(uses_it))
+        {
+            if self.state.slots.get(id).is_some_and(|slot| !slot.is_finished()) {
+                self.expire(id, ErrorKind::Cancelled.into());
+            }
+            self.state.slots.get(id).into_iter().for_each(|slot| slot.outcome.buffer = Buffer::empty());
+        }
+    }
+
+    /// Runs a slow path. It gives a small value, so that a fast path beside it can keep its request in registers.
+    #[inline(never)]
+    pub(super) fn out_of_line(&mut self, post: impl FnOnce(&mut Self) -> Request) -> Ticket {
+        match post(self).into_stage() {
+            Stage::Pending(ticket) => ticket,
+            stage => {
+                let slot = self.state.slots.insert(Op::Finished, Buffer::empty(), 0);
+                slot.outcome = if let Stage::Ready(outcome) = stage { outcome } else { misused() };
+                let id = slot.id;
+                self.state.ticket(id, false)
+            }
+        }
     }
 
     pub(crate) fn set_waker(&mut self, request: &Request, waker: &Waker) {

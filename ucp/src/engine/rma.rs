@@ -171,9 +171,11 @@ impl Operations {
         let len = buffer.len();
         match or_queue(buffer.view().and_then(|data| self.put_now(endpoint, data, key, offset, Some(token)))) {
             Some(Ok((_, Status::Done(())))) => Request::done(buffer, len),
-            Some(Ok((link, Status::InProgress))) => self.awaiting(link, buffer, len),
+            Some(Ok((link, Status::InProgress))) => Request::pending(self.awaiting(link, buffer, len)),
             Some(Err(error)) => Request::failed(error, buffer),
-            None => self.transfer_one(endpoint, true, buffer, key, offset),
+            None => {
+                Request::pending(self.out_of_line(move |this| this.transfer_one(endpoint, true, buffer, key, offset)))
+            }
         }
     }
 
@@ -227,13 +229,14 @@ impl Operations {
         let len = buffer.len();
         match or_queue(buffer.view_mut().and_then(|to| self.get_now(endpoint, to, key, offset, token))) {
             Some(Ok((_, Status::Done(())))) => Request::done(buffer, len),
-            Some(Ok((link, Status::InProgress))) => self.awaiting(link, buffer, len),
+            Some(Ok((link, Status::InProgress))) => Request::pending(self.awaiting(link, buffer, len)),
             Some(Err(error)) => Request::failed(error, buffer),
-            None => self.transfer_one(endpoint, false, buffer, key, offset),
+            None => {
+                Request::pending(self.out_of_line(move |this| this.transfer_one(endpoint, false, buffer, key, offset)))
+            }
         }
     }
 
-    #[inline(never)]
     fn transfer_one(
         &mut self,
         endpoint: Endpoint,
@@ -315,10 +318,13 @@ impl Operations {
             self.state.finish_transfer_part(id, Ok(()));
             return Ok(Step::Again);
         };
-        let needed = if *is_put { Access::WRITE } else { Access::READ };
-        let (len, status) = match interface.direct(link.wire, key, remote, left, needed)? {
-            Some(memory) if *is_put => (left, buffer.read(local, memory).map(Status::Done)?),
-            Some(memory) => (left, buffer.write(local, memory.into_view()).map(Status::Done)?),
+        let copied = if *is_put {
+            interface.mapped_destination(link.wire, key, remote, left)?.map(|to| buffer.read(local, to))
+        } else {
+            interface.mapped_source(link.wire, key, remote, left)?.map(|from| buffer.write(local, from))
+        };
+        let (len, status) = match copied {
+            Some(result) => (left, result.map(Status::Done)?),
             None => {
                 let len = left.min(interface.attributes().rma.bcopy);
                 // Frames are written in order, so the report of a put's last covers them all.
@@ -368,9 +374,13 @@ impl Operations {
         let token = Token(self.state.slots.next_id());
         match or_queue(self.post_now(endpoint, atomic, key, offset, Some(token))) {
             Some(Ok((_, Status::Done(())))) => Request::done(Buffer::empty(), atomic.size()),
-            Some(Ok((link, Status::InProgress))) => self.awaiting(link, Buffer::empty(), atomic.size()),
+            Some(Ok((link, Status::InProgress))) => {
+                Request::pending(self.awaiting(link, Buffer::empty(), atomic.size()))
+            }
             Some(Err(error)) => Request::failed(error, Buffer::empty()),
-            None => self.queue_atomic(endpoint, atomic, key, offset, false),
+            None => {
+                Request::pending(self.out_of_line(move |this| this.queue_atomic(endpoint, atomic, key, offset, false)))
+            }
         }
     }
 
@@ -399,15 +409,18 @@ impl Operations {
         );
         match or_queue(fetched) {
             Some(Ok((_, Status::Done(value)))) => {
-                Request(Stage::Ready(Outcome { value, ..Outcome::new(Ok(()), Buffer::empty(), atomic.size()) }))
+                Request::ready(Outcome { value, ..Outcome::new(Ok(()), Buffer::empty(), atomic.size()) })
             }
-            Some(Ok((link, Status::InProgress))) => self.awaiting(link, Buffer::empty(), atomic.size()),
+            Some(Ok((link, Status::InProgress))) => {
+                Request::pending(self.awaiting(link, Buffer::empty(), atomic.size()))
+            }
             Some(Err(error)) => Request::failed(error, Buffer::empty()),
-            None => self.queue_atomic(endpoint, atomic, key, offset, true),
+            None => {
+                Request::pending(self.out_of_line(move |this| this.queue_atomic(endpoint, atomic, key, offset, true)))
+            }
         }
     }
 
-    #[inline(never)]
     fn queue_atomic(
         &mut self,
         endpoint: Endpoint,
@@ -435,7 +448,9 @@ impl Operations {
             Ok((index, status))
         });
         let result = match (or_queue(flushed), self.state.peer(endpoint)) {
-            (Some(Ok((link, Status::InProgress))), _) => return self.awaiting(link, Buffer::empty(), 0),
+            (Some(Ok((link, Status::InProgress))), _) => {
+                return Request::pending(self.awaiting(link, Buffer::empty(), 0));
+            }
             (Some(result), _) => result.map(drop),
             (None, Ok(peer)) if peer.tx != NONE => return self.enqueue(endpoint, Op::Flush, Buffer::empty(), 0),
             // A peer that left in good order has lost nothing that a flush covers, unless a put was under way.
@@ -446,7 +461,7 @@ impl Operations {
                 .map_or(Ok(()), Err),
             (None, Err(error)) => Err(error),
         };
-        Request(Stage::Ready(Outcome::new(result, Buffer::empty(), 0)))
+        Request::ready(Outcome::new(result, Buffer::empty(), 0))
     }
 
     /// The endpoints that have a connection to send on.
@@ -462,7 +477,8 @@ impl Operations {
             let mut request = self.flush(endpoint);
             if let Some(outcome) = self.test(&mut request) {
                 first_error = first_error.and(outcome.result);
-            } else if let (Stage::Pending(ticket), Op::Parent(parts)) = (request.0, &mut self.state.slots.at(parent).op)
+            } else if let (Stage::Pending(ticket), Op::Parent(parts)) =
+                (request.into_stage(), &mut self.state.slots.at(parent).op)
             {
                 parts.add(1);
                 let id = self.state.redeem(ticket);

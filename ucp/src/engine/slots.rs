@@ -17,6 +17,7 @@ use crate::worker::Home;
 use crate::{Buffer, Outcome};
 
 /// What a request is doing.
+#[repr(u8)]
 pub(super) enum Op {
     Free,
     Finished,

@@ -8,15 +8,19 @@ use uct::RemoteKey;
 use super::{Idle, Worker};
 use crate::{Buffer, Endpoint, Envelope, Operations, Outcome, Request, Selector};
 
-/// Ends a request whose buffer is borrowed, if a handler's panic unwinds through the wait for it.
+/// Ends a request whose buffer is borrowed, if a panic unwinds through its posting or the wait for it.
 struct Borrowing<'a> {
     worker: &'a mut Worker,
+    memory: View<'a>,
     request: Option<Request>,
 }
 
 impl Drop for Borrowing<'_> {
     fn drop(&mut self) {
-        self.request.take().into_iter().for_each(|request| self.worker.abort_request(request));
+        match self.request.take() {
+            Some(request) => self.worker.abort_request(request),
+            None => self.worker.take_back(self.memory),
+        }
     }
 }
 
@@ -69,12 +73,15 @@ impl Worker {
     /// Posts an operation on borrowed memory, and waits for it.
     #[inline]
     fn borrowing(&mut self, memory: View<'_>, post: impl FnOnce(&mut Operations, Buffer) -> Request) -> Outcome {
+        let mut guard = Borrowing { worker: self, memory, request: None };
+        let Borrowing { worker, request, .. } = &mut guard;
         // SAFETY: the memory is borrowed for this whole call, and mutably if `post` makes it a destination. The
         // request ends before the call does, by waiting or by `Borrowing`, and its buffer does not get out.
-        let request = post(self, unsafe { Buffer::from_raw(memory.as_ptr().cast_mut(), memory.len()) });
-        let mut guard = Borrowing { worker: self, request: Some(request) };
-        let Borrowing { worker, request } = &mut guard;
-        let outcome = worker.wait_for(request.as_mut().expect("it was just set"));
+        let buffer = unsafe { Buffer::from_raw(memory.as_ptr().cast_mut(), memory.len()) };
+        let outcome = {
+            let request = request.insert(post(worker, buffer));
+            worker.wait_for(request)
+        };
         Outcome { buffer: Buffer::empty(), ..outcome }
     }
 

@@ -51,7 +51,7 @@ impl Operations {
     /// Checks a range as an operation would, and gives its memory if that is mapped and no fence is in the way.
     /// `None` means that operations on it go by message.
     #[inline(always)]
-    pub fn direct<'k>(
+    pub(super) fn direct<'k>(
         &mut self,
         endpoint: Endpoint,
         key: &'k RemoteKey,
@@ -65,6 +65,28 @@ impl Operations {
             }
             _ => self.core.check_indirect(endpoint, key, offset, len, needed).map(|()| None),
         }
+    }
+
+    /// Checks a range as a get would, and gives its memory if that is mapped. `None` means that gets go another way.
+    pub fn mapped_source<'k>(
+        &mut self,
+        endpoint: Endpoint,
+        key: &'k RemoteKey,
+        offset: u64,
+        len: usize,
+    ) -> Result<Option<View<'k>>> {
+        Ok(self.direct(endpoint, key, offset, len, Access::READ)?.map(ViewMut::into_view))
+    }
+
+    /// Checks a range as a put would, and gives its memory if that is mapped. `None` means that puts go another way.
+    pub fn mapped_destination<'k>(
+        &mut self,
+        endpoint: Endpoint,
+        key: &'k RemoteKey,
+        offset: u64,
+        len: usize,
+    ) -> Result<Option<ViewMut<'k>>> {
+        self.direct(endpoint, key, offset, len, Access::WRITE)
     }
 
     /// Writes `data` at `offset` of the key's region. When a put is done its source is free; a

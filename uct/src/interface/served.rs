@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -123,7 +124,9 @@ impl Shared {
                 backlog.push_back(stored);
                 self.stored.notify_all();
             };
-            let idle = full || operations.run(&mut store) == 0;
+            // A pending send that panics must not end the service.
+            let idle =
+                full || catch_unwind(AssertUnwindSafe(|| operations.run(&mut store))).is_ok_and(|count| count == 0);
             let owner_is_active = std::mem::take(touched);
             *asleep = !owner_is_active && idle && (full || operations.core.arm());
             let asleep = *asleep;

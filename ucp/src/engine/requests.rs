@@ -82,7 +82,7 @@ impl Operations {
     /// Asking again, or asking another worker, gives an outcome with the error `InvalidArgument`.
     #[inline(always)]
     pub fn test(&mut self, request: &mut Request) -> Option<Outcome> {
-        let Stage::Pending(ticket) = &mut *request.0 else { return request.take_ready().or_else(|| Some(misused())) };
+        let Stage::Pending(ticket) = &mut *request.0 else { return Some(request.take_ready().unwrap_or_else(misused)) };
         if !self.state.owns(ticket) {
             return Some(misused());
         }
@@ -279,11 +279,11 @@ impl Operations {
     }
 }
 
-#[cold]
+#[inline(always)]
 fn misused() -> Outcome {
-    Outcome::new(
-        Err(error!(InvalidArgument, "the request's outcome was taken already, or it is another worker's")),
-        Buffer::empty(),
-        0,
-    )
+    #[cold]
+    fn error() -> Error {
+        error!(InvalidArgument, "the request's outcome was taken already, or it is another worker's")
+    }
+    Outcome::new(Err(error()), Buffer::empty(), 0)
 }

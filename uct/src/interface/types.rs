@@ -32,6 +32,8 @@ impl Token {
 
 /// How far an accepted operation has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// A whole word, so that a `Result` of it is a pair of registers.
+#[repr(u64)]
 pub enum Status<T = ()> {
     /// It has finished, and no event follows. A message will arrive with no further call.
     Done(T),

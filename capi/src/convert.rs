@@ -1,0 +1,93 @@
+//! Strings, streams, handles and byte blocks across the boundary.
+
+use std::borrow::Cow;
+use std::ffi::{CStr, c_char, c_int};
+use std::{ptr, slice};
+
+use libc::FILE;
+
+use crate::abi::*;
+use crate::status::{Failure, Result, unsupported};
+
+/// # Safety
+/// `text` is null, or a C string that outlives the result.
+pub(crate) unsafe fn string<'a>(text: *const c_char) -> Option<Cow<'a, str>> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy())
+}
+
+/// An entity's name, cut to fit.
+pub(crate) fn name(text: &str) -> Name {
+    let mut name = [0; UCP_ENTITY_NAME_MAX];
+    name[..UCP_ENTITY_NAME_MAX - 1].iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
+    name
+}
+
+/// # Safety
+/// `stream` is open for writing. It may have no descriptor.
+pub(crate) unsafe fn print(stream: *mut FILE, text: &str) {
+    // SAFETY: the caller's promise.
+    unsafe { libc::fwrite(text.as_ptr().cast(), 1, text.len(), stream) };
+}
+
+/// Writes `lines` as comments.
+///
+/// # Safety
+/// As for [`print`].
+pub(crate) unsafe fn print_comment(stream: *mut FILE, lines: &str) {
+    // SAFETY: the caller's promise.
+    lines.lines().for_each(|line| unsafe { print(stream, &format!("# {line}\n")) });
+}
+
+pub(crate) fn into_handle<T>(value: T) -> *mut T {
+    Box::into_raw(Box::new(value))
+}
+
+/// Takes back what [`into_handle`] gave out.
+///
+/// # Safety
+/// `handle` is null or came from there, and is not used again.
+pub(crate) unsafe fn from_handle<T>(handle: *mut T) -> Option<Box<T>> {
+    // SAFETY: the caller's promise.
+    (!handle.is_null()).then(|| unsafe { Box::from_raw(handle) })
+}
+
+/// Copies bytes into a zeroed block of at least `room` bytes, for `free`.
+pub(crate) fn into_block(bytes: &[u8], room: usize) -> Result<Opaque> {
+    // SAFETY: the block is new, and long enough.
+    unsafe {
+        let block = ptr::NonNull::new(libc::calloc(room.max(bytes.len()), 1)).ok_or(Failure(UCS_ERR_NO_MEMORY))?;
+        block.as_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        Ok(block.as_ptr())
+    }
+}
+
+/// An address or a key, for which C passes no length: `measure` finds it in the first `prefix` bytes.
+///
+/// # Safety
+/// `start` is null, or leads to `prefix` bytes and, if those are ours, to as many as they say.
+pub(crate) unsafe fn packed<'a>(
+    start: *const u8,
+    prefix: usize,
+    measure: fn(&[u8]) -> ucp::Result<usize>,
+) -> Result<&'a [u8]> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let len = measure(if start.is_null() { &[] } else { slice::from_raw_parts(start, prefix) })?;
+        Ok(slice::from_raw_parts(start, len))
+    }
+}
+
+/// Refuses device memory. "Unknown" is the last type, so its number grows with the version.
+#[inline]
+pub(crate) fn host_memory(memory_type: c_int, api_minor: u32) -> Result<()> {
+    let unknown = if api_minor >= 22 { UCS_MEMORY_TYPE_UNKNOWN } else { FIRST_UNKNOWN_MEMORY_TYPE };
+    if memory_type == UCS_MEMORY_TYPE_HOST || memory_type >= unknown {
+        Ok(())
+    } else {
+        Err(unsupported("device memory"))
+    }
+}
+
+/// `UCS_MEMORY_TYPE_UNKNOWN` in 1.13.
+const FIRST_UNKNOWN_MEMORY_TYPE: c_int = 5;

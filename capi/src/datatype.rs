@@ -1,0 +1,241 @@
+//! `ucp_datatype_t`: from a C buffer, count and datatype to a [`Buffer`].
+//!
+//! A generic datatype is staged: packed whole when it is posted, and unpacked whole at completion.
+//! So its callbacks never run inside the engine, and no fragment ends inside an element.
+
+use std::{ptr, slice};
+
+use ucp::Buffer;
+
+use crate::abi::*;
+use crate::convert::{from_handle, into_handle};
+use crate::status::{Failure, Result, invalid, to_status, unsupported};
+
+/// `ucp_dt_make_contig(1)`, which applies when a call names no datatype.
+pub(crate) const BYTES: u64 = 1 << UCP_DATATYPE_SHIFT;
+
+struct Generic {
+    ops: ucp_generic_dt_ops_t,
+    context: Opaque,
+}
+
+/// One use of a generic datatype. It copies the callbacks, since the type may be destroyed first.
+pub(crate) struct Cursor {
+    ops: ucp_generic_dt_ops_t,
+    state: Opaque,
+}
+
+impl Drop for Cursor {
+    fn drop(&mut self) {
+        // SAFETY: `state` came from these callbacks, and this is its last use.
+        unsafe { (self.ops.finish)(self.state) }
+    }
+}
+
+impl Cursor {
+    fn len(&self) -> usize {
+        // SAFETY: `state` came from these callbacks.
+        unsafe { (self.ops.packed_size)(self.state) }
+    }
+
+    fn pack(&self) -> Result<Vec<u8>> {
+        let (len, mut bytes) = (self.len(), Vec::<u8>::new());
+        bytes.try_reserve_exact(len).map_err(|_| Failure(UCS_ERR_NO_MEMORY))?;
+        while bytes.len() < len {
+            let (offset, room) = (bytes.len(), len - bytes.len());
+            // SAFETY: the vector has `room` spare bytes, of which the callback fills `packed`.
+            unsafe {
+                let packed = (self.ops.pack)(self.state, offset, bytes.as_mut_ptr().add(offset).cast(), room);
+                if packed == 0 || packed > room {
+                    return Err(invalid(format_args!("a datatype packed {packed} bytes when {room} were left")));
+                }
+                bytes.set_len(offset + packed);
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// Delivers the first `len` bytes of a buffer from [`Data::destination`], and finishes.
+    pub(crate) fn unpack(self, staged: Buffer, len: usize) -> Status {
+        let bytes = staged.into_vec().unwrap_or_default();
+        self.unpack_bytes(&bytes[..len.min(bytes.len())])
+    }
+
+    fn unpack_bytes(&self, bytes: &[u8]) -> Status {
+        match bytes.len() {
+            0 => UCS_OK,
+            // SAFETY: `state` came from `start_unpack`, and the bytes are within its packed size.
+            len => unsafe { (self.ops.unpack)(self.state, 0, bytes.as_ptr().cast(), len) },
+        }
+    }
+}
+
+/// A buffer as C describes it.
+#[derive(Clone, Copy)]
+pub(crate) struct Data {
+    start: Opaque,
+    count: usize,
+    datatype: u64,
+}
+
+impl Data {
+    /// # Safety
+    /// The three describe memory that stays, as the C contract says, until the operation completes.
+    #[inline(always)]
+    pub(crate) unsafe fn new(start: *const std::ffi::c_void, count: usize, datatype: u64) -> Self {
+        Self { start: start.cast_mut(), count, datatype }
+    }
+
+    /// The size of an element, if the data is contiguous.
+    #[inline(always)]
+    pub(crate) fn element(self) -> Option<usize> {
+        (self.datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG)
+            .then_some((self.datatype >> UCP_DATATYPE_SHIFT) as usize)
+    }
+
+    /// The bytes, if they are contiguous and their length is sane.
+    #[inline(always)]
+    pub(crate) fn view<'a>(self) -> Option<ucp::View<'a>> {
+        let len = self.element()?.checked_mul(self.count).filter(|&len| len <= isize::MAX as usize)?;
+        // SAFETY: the promise of `new`.
+        Some(unsafe { ucp::View::from_raw(non_null(self.start, len), len) })
+    }
+
+    #[inline(always)]
+    fn contiguous(self) -> Option<Buffer> {
+        // SAFETY: the promise of `new`.
+        self.view().map(|view| unsafe { Buffer::from_raw(view.as_ptr().cast_mut(), view.len()) })
+    }
+
+    /// What to send.
+    #[inline(always)]
+    pub(crate) fn source(self) -> Result<Buffer> {
+        self.contiguous().map_or_else(|| self.gather(), Ok)
+    }
+
+    #[inline(never)]
+    fn gather(self) -> Result<Buffer> {
+        self.start_pack().map_or_else(|| self.vector(), |cursor| Ok(cursor.pack()?.into()))
+    }
+
+    /// Where to receive. With `growing`, staging takes only as much memory as the message needs.
+    #[inline(always)]
+    pub(crate) fn destination(self, growing: bool) -> Result<(Buffer, Option<Box<Cursor>>)> {
+        self.contiguous().map_or_else(|| self.scatter(growing), |buffer| Ok((buffer, None)))
+    }
+
+    #[inline(never)]
+    fn scatter(self, growing: bool) -> Result<(Buffer, Option<Box<Cursor>>)> {
+        let Some(generic) = self.generic() else { return Ok((self.vector()?, None)) };
+        // SAFETY: the promise of `new`; the table is plain pointers.
+        let cursor = unsafe {
+            let state = (generic.ops.start_unpack)(generic.context, self.start, self.count);
+            Cursor { ops: ptr::read(&generic.ops), state }
+        };
+        let len = cursor.len();
+        let buffer = if growing {
+            Buffer::growing(Vec::new(), len)
+        } else {
+            let mut bytes = Vec::new();
+            bytes.try_reserve_exact(len).map_err(|_| Failure(UCS_ERR_NO_MEMORY))?;
+            bytes.resize(len, 0);
+            bytes.into()
+        };
+        Ok((buffer, Some(Box::new(cursor))))
+    }
+
+    /// Copies a message that is at hand into place.
+    pub(crate) fn fill(self, bytes: &[u8]) -> Result<Status> {
+        let (buffer, cursor) = self.destination(true)?;
+        let room = cursor.as_ref().map_or(buffer.len(), |cursor| cursor.len());
+        if bytes.len() > room {
+            return Ok(UCS_ERR_MESSAGE_TRUNCATED);
+        }
+        if let Some(cursor) = cursor {
+            return Ok(cursor.unpack_bytes(bytes));
+        }
+        let mut rest = bytes;
+        for part in buffer.into_parts().unwrap_or_else(|whole| vec![whole]).iter().filter_map(Buffer::view) {
+            let (now, later) = rest.split_at(part.len().min(rest.len()));
+            // SAFETY: by the promise of `new`, a destination is writable.
+            unsafe { part.as_ptr().cast_mut().copy_from(now.as_ptr(), now.len()) };
+            rest = later;
+        }
+        Ok(UCS_OK)
+    }
+
+    fn generic(&self) -> Option<&Generic> {
+        // SAFETY: the promise of `new` includes a live datatype.
+        generic_handle(self.datatype).map(|generic| unsafe { &*generic })
+    }
+
+    fn start_pack(self) -> Option<Cursor> {
+        // SAFETY: the promise of `new`; the table is plain pointers.
+        self.generic().map(|generic| unsafe {
+            let state = (generic.ops.start_pack)(generic.context, self.start, self.count);
+            Cursor { ops: ptr::read(&generic.ops), state }
+        })
+    }
+
+    /// An iov, or else the reason why the datatype is refused.
+    fn vector(self) -> Result<Buffer> {
+        match self.datatype & UCP_DATATYPE_CLASS_MASK {
+            UCP_DATATYPE_IOV if self.count == 0 => Ok(Buffer::empty()),
+            // SAFETY: the promise of `new` covers the entries and what they point to.
+            UCP_DATATYPE_IOV => unsafe {
+                let entries = slice::from_raw_parts(self.start.cast::<ucp_dt_iov_t>(), self.count);
+                let mut parts = (entries.iter().filter(|entry| entry.length > 0))
+                    .map(|entry| Buffer::from_raw(entry.buffer.cast(), entry.length));
+                Ok(match (parts.next(), parts.next()) {
+                    (Some(first), Some(second)) => Buffer::parts([first, second].into_iter().chain(parts).collect()),
+                    (only, _) => only.unwrap_or_default(),
+                })
+            },
+            UCP_DATATYPE_CONTIG => Err(invalid(format_args!("{} elements do not fit in memory", self.count))),
+            _ => Err(unsupported("strided and scatter-gather-list datatypes")),
+        }
+    }
+}
+
+/// C passes null for no bytes, which Rust does not allow even then.
+#[inline(always)]
+fn non_null(start: Opaque, len: usize) -> *const u8 {
+    if len == 0 { ptr::dangling() } else { start.cast() }
+}
+
+fn generic_handle(datatype: u64) -> Option<*mut Generic> {
+    (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC)
+        .then(|| ptr::with_exposed_provenance_mut((datatype & !UCP_DATATYPE_CLASS_MASK) as usize))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_dt_create_generic(ops: *const ucp_generic_dt_ops_t, context: Opaque, out: *mut u64) -> Status {
+    // SAFETY: the C contract. The handle is aligned to 8, which leaves the class bits free.
+    unsafe {
+        out.write(into_handle(Generic { ops: ops.read(), context }).expose_provenance() as u64 | UCP_DATATYPE_GENERIC)
+    };
+    UCS_OK
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_dt_destroy(datatype: u64) {
+    // SAFETY: the C contract.
+    drop(generic_handle(datatype).and_then(|generic| unsafe { from_handle(generic) }));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_dt_query(datatype: u64, attr: *mut ucp_datatype_attr_t) -> Status {
+    // SAFETY: the C contract.
+    to_status(|| unsafe {
+        let buffer = get!(attr.buffer if UCP_DATATYPE_ATTR_FIELD_BUFFER);
+        let count = get!(attr.count if UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1);
+        let data = Data::new(buffer.unwrap_or(ptr::dangling()), count, datatype);
+        set!(attr.packed_size if UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE => {
+            if buffer.is_none() && data.element().is_none() {
+                return Err(invalid("the size of this datatype depends on a buffer"));
+            }
+            data.start_pack().map_or_else(|| data.source().map(|buffer| buffer.len()), |cursor| Ok(cursor.len()))?
+        });
+        Ok(())
+    })
+}

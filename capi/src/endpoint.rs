@@ -1,0 +1,327 @@
+//! `ucp_ep_h`: creating, closing, error handlers and queries.
+//!
+//! The engine has one endpoint for each peer, and each C endpoint is one hold on it.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::{HashMap, VecDeque};
+use std::ffi::{CString, c_uint};
+use std::ptr;
+
+use libc::FILE;
+use ucp::{EndpointInfo, ErrorKind};
+
+use crate::abi::*;
+use crate::convert::{from_handle, into_handle, name, print_comment, string};
+use crate::listener::{ConnectionRequest, read_socket_address, socket_address};
+use crate::operation::{Callback, Ending, Kind, Options};
+use crate::rma::blocking;
+use crate::status::{Failure, Result, invalid, or_default, to_pointer, to_status, unsupported};
+use crate::worker::{Guard, Worker, read_address};
+
+pub(crate) struct Endpoint {
+    worker: *const Worker,
+    pub id: ucp::Endpoint,
+    pub user_data: Cell<Opaque>,
+    handler: Cell<Option<(ErrorCallback, Opaque)>>,
+    name: Name,
+    /// Made for a handler's reply, so the client will not close it.
+    is_for_replies: bool,
+    /// The transport's name and the device's, which C borrows.
+    names: OnceCell<[CString; 2]>,
+}
+
+impl Endpoint {
+    /// The worker outlives the endpoint, which a callback may close at any time.
+    #[inline(always)]
+    pub(crate) fn worker<'a>(&self) -> &'a Worker {
+        // SAFETY: destroying a worker destroys its endpoints.
+        unsafe { &*self.worker }
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock<'a>(&self) -> Guard<'a> {
+        self.worker().lock()
+    }
+
+    /// # Safety
+    /// `params` is valid as the C contract says.
+    unsafe fn configure(&self, params: *const ucp_ep_params_t) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let handler = get!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER);
+            if let Some(ucp_err_handler_t { cb, arg }) = handler {
+                self.handler.set(cb.map(|call| (call, arg)));
+            }
+            // The two share a place in UCX, so each stands in for the other.
+            let user_data = get!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA);
+            if let Some(user_data) = user_data.or(self.handler.get().map(|(_, arg)| arg)) {
+                self.user_data.set(user_data);
+            }
+        }
+    }
+
+    fn info(&self) -> Result<EndpointInfo> {
+        self.lock().engine.endpoint_info(self.id).map_err(|error| match error.kind() {
+            ErrorKind::WouldBlock => Failure(UCS_ERR_NOT_CONNECTED),
+            _ => error.into(),
+        })
+    }
+}
+
+/// A worker's C endpoints, which it owns.
+#[derive(Default)]
+pub(crate) struct Endpoints {
+    open: HashMap<ucp::Endpoint, Vec<*mut Endpoint>>,
+    /// Endpoints whose error handlers are due.
+    failed: VecDeque<(*mut Endpoint, Status)>,
+    /// The first failure on each endpoint that no request has reported.
+    unreported: Vec<(ucp::Endpoint, Status)>,
+}
+
+impl Endpoints {
+    pub(crate) fn first(&self, id: ucp::Endpoint) -> Option<*mut Endpoint> {
+        self.open.get(&id)?.first().copied()
+    }
+
+    pub(crate) fn note_unreported(&mut self, id: ucp::Endpoint, status: Status) {
+        if self.open.contains_key(&id) && self.unreported.iter().all(|&(other, _)| other != id) {
+            self.unreported.push((id, status));
+        }
+    }
+
+    /// For one endpoint, or for all.
+    #[inline]
+    pub(crate) fn take_unreported(&mut self, id: Option<ucp::Endpoint>) -> Option<Status> {
+        let matching = self.unreported.extract_if(.., |(other, _)| id.is_none_or(|id| id == *other));
+        matching.last().map(|(_, status)| status)
+    }
+
+    fn remove(&mut self, id: ucp::Endpoint, endpoint: *mut Endpoint) {
+        self.failed.retain(|&(other, _)| other != endpoint);
+        let siblings = self.open.entry(id).or_default();
+        siblings.retain(|&other| other != endpoint);
+        if siblings.is_empty() {
+            self.open.remove(&id);
+        }
+    }
+}
+
+impl Drop for Endpoints {
+    fn drop(&mut self) {
+        // SAFETY: each came from `add_endpoint`, and its worker is going.
+        self.open.values().flatten().for_each(|&endpoint| drop(unsafe { from_handle(endpoint) }));
+    }
+}
+
+impl Guard<'_> {
+    /// Wraps a hold on the engine's endpoint.
+    pub(crate) fn add_endpoint(&mut self, id: ucp::Endpoint, text: &str, is_for_replies: bool) -> *mut Endpoint {
+        let (user_data, handler, names) = Default::default();
+        let endpoint =
+            into_handle(Endpoint { worker: self.0, id, user_data, handler, name: name(text), is_for_replies, names });
+        // The client's own come first, since they carry its user data.
+        let siblings = self.endpoints.open.entry(id).or_default();
+        siblings.insert(if is_for_replies { siblings.len() } else { 0 }, endpoint);
+        endpoint
+    }
+
+    pub(crate) fn reply_endpoint(&mut self, id: ucp::Endpoint) -> Opaque {
+        let endpoint = self.endpoints.first(id).unwrap_or_else(|| {
+            // If the sender has gone already, the replies fail.
+            _ = self.engine.keep(id);
+            self.add_endpoint(id, "reply", true)
+        });
+        endpoint.cast()
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_failures(&mut self) -> bool {
+        while let Some((id, error)) = self.engine.next_ended() {
+            self.note_end(id, error);
+        }
+        !self.endpoints.failed.is_empty()
+    }
+
+    #[cold]
+    fn note_end(&mut self, id: ucp::Endpoint, error: ucp::Error) {
+        let state = &mut **self;
+        let (cause, expected) = (error.to_string(), error.kind() == ErrorKind::PeerClosed);
+        let status = Failure::from(error).0;
+        for &endpoint in state.endpoints.open.get(&id).into_iter().flatten() {
+            // SAFETY: an open endpoint is live.
+            match unsafe { ((*endpoint).handler.get(), (*endpoint).is_for_replies) } {
+                (Some(_), _) => state.endpoints.failed.push_back((endpoint, status)),
+                // The client may still hold the pointer, so only the engine's side is freed.
+                (None, true) => _ = state.engine.abort(id),
+                (None, false) if expected => {}
+                (None, false) => tracing::warn!("an endpoint without an error handler has ended: {cause}"),
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn deliver_failures(&mut self) -> usize {
+        if self.has_failures() { self.run_error_handlers() } else { 0 }
+    }
+
+    #[cold]
+    fn run_error_handlers(&mut self) -> usize {
+        let mut count = 0;
+        while let Some((endpoint, status)) = self.endpoints.failed.pop_front() {
+            // SAFETY: closing an endpoint takes it off the list. The handler is the client's.
+            unsafe { (*endpoint).handler.get().inspect(|(call, arg)| call(*arg, endpoint.cast(), status)) };
+            count += 1;
+        }
+        count
+    }
+}
+
+/// Failures are always detected, so the error-handling mode changes nothing.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_create(worker: &Worker, params: *const ucp_ep_params_t, out: *mut *mut Endpoint) -> Status {
+    // SAFETY: the C contract.
+    to_status(|| unsafe {
+        let request = get!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST);
+        // Taken first, so that a failure below rejects the client.
+        let request = request.and_then(|request| from_handle(request.cast::<ConnectionRequest>()));
+        if get!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
+            .is_some_and(|mode| mode > UCP_ERR_HANDLING_MODE_PEER)
+        {
+            return Err(unsupported("failover"));
+        }
+        if (*params).field_mask & UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR != 0 {
+            return Err(unsupported("binding an endpoint to a local socket address"));
+        }
+        let mut guard = worker.lock();
+        let id = if let Some(request) = request {
+            guard.engine.accept(*request)?
+        } else if let Some(socket) = get!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR) {
+            let flags = get!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
+            let client_id = worker.client_id.to_le_bytes();
+            let private = if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 { &client_id[..] } else { &[] };
+            guard.engine.connect_to(read_socket_address(socket)?, private)?
+        } else {
+            let address = get!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
+            guard.engine.connect(&read_address(address.ok_or_else(|| invalid("an endpoint needs a peer"))?)?)?
+        };
+        let given = get!(params.name if UCP_EP_PARAM_FIELD_NAME).and_then(|text| string(text));
+        let endpoint = guard.add_endpoint(id, given.as_deref().unwrap_or("endpoint"), false);
+        (*endpoint).configure(params);
+        // The engine reports a peer's end once, which may have been before this endpoint was made.
+        if let (Some(_), Err(error)) = ((*endpoint).handler.get(), guard.engine.status(id)) {
+            guard.has_failures();
+            guard.endpoints.failed.retain(|&(other, _)| other != endpoint);
+            guard.endpoints.failed.push_back((endpoint, Failure::from(error).0));
+        }
+        out.write(endpoint);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_modify_nb(endpoint: &Endpoint, params: *const ucp_ep_params_t) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe {
+        let peer = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_CONN_REQUEST;
+        if (*params).field_mask & peer != 0 {
+            return Err(invalid("an endpoint's peer cannot be changed"));
+        }
+        let _guard = endpoint.lock();
+        endpoint.configure(params);
+        Ok(ptr::null_mut())
+    })
+}
+
+/// # Safety
+/// The endpoint is live, and is not used again.
+unsafe fn close(endpoint: *mut Endpoint, force: bool, options: &Options) -> Result<Opaque> {
+    // SAFETY: the caller's promise.
+    let (mut worker, id) = unsafe { ((*endpoint).lock(), (*endpoint).id) };
+    worker.reserve_request()?;
+    worker.endpoints.remove(id, endpoint);
+    // SAFETY: as above, and no list has it now.
+    drop(unsafe { from_handle(endpoint) });
+    if !force {
+        return worker.post(options, Kind::Flush(Some(id)), None, |engine| engine.close(id));
+    }
+    // A reply endpoint whose peer has ended has no hold left to give up.
+    _ = worker.engine.abort(id);
+    worker.endpoints.take_unreported(Some(id));
+    Ok(worker.finish_now(options, Kind::Send, Ending { status: UCS_OK, tag: 0, len: 0 }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_close_nbx(endpoint: *mut Endpoint, param: *const ucp_request_param_t) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe {
+        let options = Options::read((*endpoint).worker(), param, Callback::SendNbx)?;
+        close(endpoint, options.flags & UCP_EP_CLOSE_FLAG_FORCE != 0, &options)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_close_nb(endpoint: *mut Endpoint, mode: c_uint) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe { close(endpoint, mode == UCP_EP_CLOSE_MODE_FORCE, &Options::PLAIN) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_disconnect_nb(endpoint: *mut Endpoint) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe { close(endpoint, false, &Options::PLAIN) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_destroy(endpoint: *mut Endpoint) {
+    // SAFETY: the C contract.
+    unsafe { blocking((*endpoint).worker(), || close(endpoint, false, &Options::PLAIN)) };
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_query(endpoint: &Endpoint, attr: *mut ucp_ep_attr_t) -> Status {
+    // SAFETY: the C contract. An entry is written only as far as the caller's own size of it.
+    to_status(|| unsafe {
+        let _guard = endpoint.lock();
+        let sockets = || endpoint.info()?.sockets.ok_or(Failure(UCS_ERR_NOT_CONNECTED));
+        set!(attr.name if UCP_EP_ATTR_FIELD_NAME => endpoint.name);
+        set!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => endpoint.user_data.get());
+        set!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR => socket_address(sockets()?.0));
+        set!(attr.remote_sockaddr if UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR => socket_address(sockets()?.1));
+        if let Some(list) = get!(attr.transports if UCP_EP_ATTR_FIELD_TRANSPORTS).filter(|list| list.num_entries > 0) {
+            let info = endpoint.info()?;
+            let names = [info.transport.to_string(), info.devices.join(",")];
+            let [transport, device] =
+                endpoint.names.get_or_init(|| names.map(|name| CString::new(name).unwrap_or_default()));
+            let entry = ucp_transport_entry_t { transport_name: transport.as_ptr(), device_name: device.as_ptr() };
+            list.entries.cast::<u8>().copy_from((&raw const entry).cast(), list.entry_size.min(size_of_val(&entry)));
+            (*attr).transports.num_entries = 1;
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_evaluate_perf(
+    endpoint: &Endpoint,
+    param: *const ucp_ep_evaluate_perf_param_t,
+    attr: *mut ucp_ep_evaluate_perf_attr_t,
+) -> Status {
+    // SAFETY: the C contract.
+    to_status(|| unsafe {
+        let size = get!(param.message_size if UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE)
+            .ok_or_else(|| invalid("no message size"))?;
+        let nanoseconds = endpoint.info()?.protocols.estimate(ucp::Memory::Ordinary, size);
+        set!(attr.estimated_time if UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME => nanoseconds / 1e9);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_print_info(endpoint: &Endpoint, stream: *mut FILE) {
+    or_default(|| {
+        let info = endpoint.lock().engine.endpoint_info(endpoint.id);
+        let text = info.map_or_else(|error| error.to_string(), |info| info.to_string());
+        // SAFETY: the C contract.
+        unsafe { print_comment(stream, &format!("UCP endpoint\n{text}")) }
+    });
+}

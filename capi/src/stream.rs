@@ -1,0 +1,157 @@
+//! Byte streams.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr;
+
+use crate::abi::*;
+use crate::convert::into_block;
+use crate::datatype::{BYTES, Data};
+use crate::endpoint::Endpoint;
+use crate::operation::{Callback, Ending, Kind, Options};
+use crate::status::{Result, guarded, to_pointer};
+use crate::worker::{Guard, Worker};
+
+fn unread(worker: &Guard<'_>, endpoint: &Endpoint) -> usize {
+    worker.engine.readable_streams().find(|&(id, _)| id == endpoint.id).map_or(0, |(_, len)| len)
+}
+
+fn send(endpoint: &Endpoint, data: Data, options: &Options) -> Result<Opaque> {
+    let buffer = data.source()?;
+    endpoint.lock().post(options, Kind::Send, None, |engine| engine.stream_send(endpoint.id, buffer))
+}
+
+/// # Safety
+/// As for [`Data::new`].
+unsafe fn receive(endpoint: &Endpoint, start: Opaque, count: usize, options: &Options) -> Result<Opaque> {
+    let mut worker = endpoint.lock();
+    let mut exact = options.flags & UCP_STREAM_RECV_FLAG_WAITALL != 0;
+    // SAFETY: the caller's promise.
+    let mut data = unsafe { Data::new(start, count, options.datatype) };
+    if count == 0 || data.element() == Some(0) {
+        worker.reserve_request()?;
+        return Ok(worker.finish_now(options, Kind::StreamReceive, Ending { status: UCS_OK, tag: 0, len: 0 }));
+    }
+    // Only whole elements are received: those that are here, or else the next one.
+    if let Some(element) = data.element().filter(|_| !exact && options.datatype != BYTES) {
+        // SAFETY: the same memory, or less of it.
+        data = unsafe { Data::new(start, (unread(&worker, endpoint) / element).clamp(1, count), options.datatype) };
+        exact = true;
+    }
+    let (buffer, cursor) = data.destination(true)?;
+    worker.post(options, Kind::StreamReceive, cursor, |engine| match exact {
+        true => engine.stream_recv_exact(endpoint.id, buffer),
+        false => engine.stream_recv(endpoint.id, buffer),
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_stream_send_nbx(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe {
+        let options = Options::read(endpoint.worker(), param, Callback::SendNbx)?;
+        send(endpoint, Data::new(start, count, options.datatype), &options)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_stream_send_nb(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    datatype: u64,
+    callback: Option<SendCallback>,
+    flags: c_uint,
+) -> Opaque {
+    let options = Options::legacy(datatype, flags, callback, Callback::Send);
+    // SAFETY: the C contract.
+    to_pointer(|| send(endpoint, unsafe { Data::new(start, count, datatype) }, &options))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_stream_recv_nbx(
+    endpoint: &Endpoint,
+    start: Opaque,
+    count: usize,
+    len: *mut usize,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe {
+        let mut options = Options::read(endpoint.worker(), param, Callback::LengthNbx)?;
+        if !len.is_null() {
+            options.recv_info = len.cast();
+        }
+        receive(endpoint, start, count, &options)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_stream_recv_nb(
+    endpoint: &Endpoint,
+    start: Opaque,
+    count: usize,
+    datatype: u64,
+    callback: Option<LengthCallback>,
+    len: *mut usize,
+    flags: c_uint,
+) -> Opaque {
+    let mut options = Options::legacy(datatype, flags, callback, Callback::Length);
+    options.recv_info = len.cast();
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe { receive(endpoint, start, count, &options) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_stream_recv_data_nb(endpoint: &Endpoint, len: *mut usize) -> Opaque {
+    // SAFETY: the C contract; the block is new, and has room.
+    to_pointer(|| unsafe {
+        let mut worker = endpoint.lock();
+        let room = unread(&worker, endpoint);
+        if room == 0 {
+            return Ok(ptr::null_mut());
+        }
+        let block = into_block(&[], room)?;
+        let read = worker.engine.try_stream_recv(endpoint.id, ucp::ViewMut::from_raw(block.cast(), room));
+        len.write(read.inspect_err(|_| libc::free(block))?);
+        Ok(block)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_stream_data_release(_endpoint: Opaque, block: Opaque) {
+    // SAFETY: by the C contract, `ucp_stream_recv_data_nb` made it.
+    unsafe { libc::free(block) }
+}
+
+/// An endpoint is listed for as long as it has unread bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_stream_worker_poll(
+    worker: &Worker,
+    out: *mut ucp_stream_poll_ep_t,
+    room: usize,
+    _flags: c_uint,
+) -> isize {
+    let listed = guarded(|| {
+        let worker = worker.lock();
+        let readable = worker.engine.readable_streams().filter_map(|(id, _)| worker.endpoints.first(id));
+        Ok(readable.take(room).enumerate().fold(0, |_, (index, endpoint)| {
+            // SAFETY: the C contract; a listed endpoint is live.
+            unsafe {
+                let user_data = (*endpoint).user_data.get();
+                out.add(index).write(ucp_stream_poll_ep_t {
+                    ep: endpoint.cast(),
+                    user_data,
+                    flags: 0,
+                    reserved: [0; 16],
+                });
+            }
+            index + 1
+        }))
+    });
+    listed.map_or_else(|failure| failure.0.into(), usize::cast_signed)
+}

@@ -1,0 +1,257 @@
+//! Tagged messages.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use ucp::{Message, Selector};
+
+use crate::abi::*;
+use crate::convert::{from_handle, into_handle};
+use crate::datatype::Data;
+use crate::endpoint::Endpoint;
+use crate::operation::{Callback, Kind, Options, immediately};
+use crate::request::Request;
+use crate::status::{Result, guarded, invalid, pointer_status, to_pointer};
+use crate::worker::Worker;
+
+/// What a probe that leaves the message returns. It is only ever compared with null.
+const PEEKED: *mut Message = ptr::dangling_mut();
+
+/// # Safety
+/// As for [`Data::new`].
+#[inline(always)]
+unsafe fn send(endpoint: &Endpoint, start: *const c_void, count: usize, tag: u64, options: &Options) -> Result<Opaque> {
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::new(start, count, options.datatype) };
+    if options.only_immediate() {
+        return immediately(data.view().map(|bytes| endpoint.lock().engine.try_tag_send(endpoint.id, tag, bytes)));
+    }
+    let buffer = data.source()?;
+    endpoint.lock().post(
+        options,
+        Kind::Send,
+        None,
+        #[inline(always)]
+        |engine| engine.tag_send(endpoint.id, tag, buffer),
+    )
+}
+
+/// # Safety
+/// As for [`Data::new`].
+unsafe fn send_sync(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    tag: u64,
+    options: &Options,
+) -> Result<Opaque> {
+    // SAFETY: the caller's promise.
+    let buffer = unsafe { Data::new(start, count, options.datatype) }.source()?;
+    endpoint.lock().post(options, Kind::Send, None, |engine| engine.tag_send_sync(endpoint.id, tag, buffer))
+}
+
+/// # Safety
+/// As for [`Data::new`].
+#[inline(always)]
+unsafe fn receive(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    selector: Selector,
+    options: &Options,
+) -> Result<Opaque> {
+    // SAFETY: the caller's promise.
+    let (buffer, cursor) = unsafe { Data::new(start, count, options.datatype) }.destination(true)?;
+    worker.lock().post(
+        options,
+        Kind::TagReceive,
+        cursor,
+        #[inline(always)]
+        |engine| engine.tag_recv(selector, buffer),
+    )
+}
+
+/// # Safety
+/// As for [`Data::new`], and `message` is what a probe returned.
+unsafe fn receive_probed(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    message: *mut Message,
+    options: &Options,
+) -> Result<Opaque> {
+    if message == PEEKED || message.is_null() {
+        return Err(invalid("only a message that a probe has removed can be received"));
+    }
+    // SAFETY: the caller's promise. The handle is used up only if the receive starts.
+    unsafe {
+        let (buffer, cursor) = Data::new(start, count, options.datatype).destination(true)?;
+        worker.lock().post(options, Kind::MessageReceive, cursor, |engine| {
+            engine.receive(*from_handle(message).expect("it is not null"), buffer)
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbx(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    tag: u64,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe {
+        send(endpoint, start, count, tag, &Options::read(endpoint.worker(), param, Callback::SendNbx)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nb(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    callback: Option<SendCallback>,
+) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe { send(endpoint, start, count, tag, &Options::legacy(datatype, 0, callback, Callback::Send)) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbr(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    request: Request,
+) -> Status {
+    // SAFETY: the C contract.
+    pointer_status(to_pointer(|| unsafe { send(endpoint, start, count, tag, &Options::external(datatype, request)) }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_sync_nbx(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    tag: u64,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe {
+        send_sync(endpoint, start, count, tag, &Options::read(endpoint.worker(), param, Callback::SendNbx)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_sync_nb(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    callback: Option<SendCallback>,
+) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe {
+        send_sync(endpoint, start, count, tag, &Options::legacy(datatype, 0, callback, Callback::Send))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe {
+        receive(worker, start, count, Selector::masked(tag, mask), &Options::read(worker, param, Callback::TagNbx)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nb(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    mask: u64,
+    callback: Option<TagCallback>,
+) -> Opaque {
+    let options = Options::legacy(datatype, 0, callback, Callback::Tag).never_immediate();
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe { receive(worker, start, count, Selector::masked(tag, mask), &options) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nbr(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    mask: u64,
+    request: Request,
+) -> Status {
+    let options = Options::external(datatype, request).never_immediate();
+    // SAFETY: the C contract.
+    guarded(|| unsafe { receive(worker, start, count, Selector::masked(tag, mask), &options) })
+        .map_or_else(|failure| failure.0, |_| UCS_OK)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_probe_nb(
+    worker: &Worker,
+    tag: u64,
+    mask: u64,
+    remove: c_int,
+    info: *mut ucp_tag_recv_info_t,
+) -> *mut Message {
+    let found = guarded(|| {
+        let (mut worker, selector) = (worker.lock(), Selector::masked(tag, mask));
+        Ok(match remove {
+            0 => worker.engine.tag_probe(selector).map(|envelope| (envelope, PEEKED)),
+            _ => worker.engine.tag_claim(selector).map(|message| (message.envelope(), into_handle(message))),
+        })
+    });
+    let Ok(Some((envelope, handle))) = found else { return ptr::null_mut() };
+    // SAFETY: the C contract.
+    unsafe { info.write(ucp_tag_recv_info_t { sender_tag: envelope.tag, length: envelope.len }) };
+    handle
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    message: *mut Message,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe {
+        receive_probed(worker, start, count, message, &Options::read(worker, param, Callback::TagNbx)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_msg_recv_nb(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    datatype: u64,
+    message: *mut Message,
+    callback: Option<TagCallback>,
+) -> Opaque {
+    let options = Options::legacy(datatype, 0, callback, Callback::Tag).never_immediate();
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe { receive_probed(worker, start, count, message, &options) })
+}

@@ -1,0 +1,141 @@
+/* What rucx promises beyond the API. C UCX does not pass these. */
+#include "pair.h"
+#include "spread.h"
+
+/* The operation, or else the next flush, must fail. */
+static void refused(ucs_status_ptr_t request)
+{
+    ucs_status_t status = finish(request), flushed = ucp_ep_flush(peer);
+    CHECK(status < 0 || flushed < 0);
+}
+
+static void access_outside_a_key_is_refused(void)
+{
+    static uint64_t heap[3 * 512];
+    uint64_t word = ~0ull;
+    ucp_request_param_t wide = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_contig(8)};
+    for (int allocate = 0; allocate < 2; allocate++) {
+        struct window w = open_window(allocate ? NULL : heap + 512, 4096);
+        refused(ucp_put_nbx(peer, &word, 8, w.remote + 4089, w.key, &plain));
+        refused(ucp_put_nbx(peer, &word, 8, w.remote - 1, w.key, &plain));
+        refused(ucp_get_nbx(peer, &word, 8, ~0ull - 3, w.key, &plain));
+        refused(ucp_atomic_op_nbx(peer, UCP_ATOMIC_OP_ADD, &word, 1, w.remote + 4, w.key, &wide));
+        barrier();
+        for (size_t i = 0; i < COUNT(heap); i++)
+            EQUAL(heap[i], 0);
+        OK(ucp_mem_unmap(context, w.memory));
+        barrier();
+        refused(ucp_put_nbx(peer, &word, 8, w.remote, w.key, &plain));
+        /* Nobody waits for this one, so the flush must tell. */
+        CHECK(ucp_get_nbi(peer, &word, 8, w.remote, w.key) < 0 || ucp_ep_flush(peer) < 0);
+        barrier();
+        EQUAL(heap[512], 0);
+        ucp_rkey_destroy(w.key);
+    }
+}
+
+static void foreign_addresses_and_keys_are_refused(void)
+{
+    uint8_t *noise = filled(64, 1);
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = (void *)noise};
+    ucp_ep_h ep;
+    ucp_rkey_h key;
+    CHECK(ucp_ep_create(worker, &params, &ep) < 0);
+    CHECK(ucp_ep_rkey_unpack(peer, noise, &key) < 0);
+    free(noise);
+}
+
+static void what_cannot_apply_is_unsupported(void)
+{
+    char byte;
+    ucp_mem_h memory;
+    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                 UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+                                   .address = &byte,
+                                   .length = 1,
+                                   .memory_type = UCS_MEMORY_TYPE_CUDA};
+    EQUAL(ucp_mem_map(context, &params, &memory), UCS_ERR_UNSUPPORTED);
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = UCS_MEMORY_TYPE_CUDA};
+    EQUAL(finish(ucp_tag_send_nbx(peer, &byte, 1, 0, &param)), UCS_ERR_UNSUPPORTED);
+    param = (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = UCP_DATATYPE_STRIDED};
+    EQUAL(finish(ucp_tag_send_nbx(peer, &byte, 1, 0, &param)), UCS_ERR_UNSUPPORTED);
+    param.datatype = ucp_dt_make_contig(16);
+    EQUAL(finish(ucp_tag_send_nbx(peer, &byte, SIZE_MAX / 8, 0, &param)), UCS_ERR_INVALID_PARAM);
+}
+
+static void a_cancelled_generic_receive_finishes_once(void)
+{
+    char in[8];
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = spread_type()};
+    void *receive = ucp_tag_recv_nbx(worker, in, 4, 2, ALL_BITS, &param);
+    ucp_dt_destroy(param.datatype);
+    ucp_request_cancel(worker, receive);
+    EQUAL(finish(receive), UCS_ERR_CANCELED);
+    EQUAL(finished, 1);
+}
+
+static void a_second_release_is_harmless(void)
+{
+    char in[3];
+    void *receive = ucp_tag_recv_nbx(worker, in, 1, 1, ALL_BITS, &plain);
+    ucp_request_cancel(worker, receive);
+    ucp_request_release(receive);
+    ucp_request_release(receive);
+    void *first = ucp_tag_recv_nbx(worker, in, 1, 1, ALL_BITS, &plain);
+    void *second = ucp_tag_recv_nbx(worker, in, 1, 1, ALL_BITS, &plain);
+    CHECK(first != second); /* both stay posted: teardown must cope */
+}
+
+static void a_killed_peer_ends_operations_without_being_asked_to(void)
+{
+    char byte, *big = calloc(8 << 20, 1);
+    OK(finish(rank ? ucp_tag_recv_nbx(worker, &byte, 1, 0, 0, &plain) : ucp_tag_send_sync_nbx(peer, big, 1, 0, &plain)));
+    if (rank) {
+        hear(&byte, 1);
+        raise(SIGKILL);
+    }
+    void *send = ucp_tag_send_sync_nbx(peer, big, 8 << 20, 1, &plain);
+    tell("", 1);
+    CHECK(finish(send) < 0);
+    ucp_ep_destroy(peer);
+    peer = NULL;
+    free(big);
+}
+
+static void closing_an_idle_endpoint_needs_no_progress_by_the_peer(void)
+{
+    char byte;
+    OK(finish(ucp_tag_send_nbx(peer, "x", 1, 0, &plain)));
+    OK(finish(ucp_tag_recv_nbx(worker, &byte, 1, 0, 0, &plain)));
+    barrier();
+    if (rank)
+        EQUAL(recv(side_channel, &byte, 1, 0), 1);
+    OK(finish(ucp_disconnect_nb(peer)));
+    if (!rank)
+        tell("", 1);
+    peer = NULL;
+}
+
+static void the_process_is_left_alone(void)
+{
+    for (int number = 1; number < SIGSYS; number++) {
+        struct sigaction action;
+        OK(sigaction(number, NULL, &action));
+        CHECK(action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    const struct test_case cases[] = {
+        CASE(access_outside_a_key_is_refused),
+        CASE(foreign_addresses_and_keys_are_refused),
+        CASE(what_cannot_apply_is_unsupported),
+        CASE(a_cancelled_generic_receive_finishes_once),
+        CASE(a_second_release_is_harmless),
+        CASE(a_killed_peer_ends_operations_without_being_asked_to),
+        CASE(closing_an_idle_endpoint_needs_no_progress_by_the_peer),
+        CASE(the_process_is_left_alone),
+    };
+    return run_pairs(cases, COUNT(cases), argc, argv);
+}

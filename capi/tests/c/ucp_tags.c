@@ -1,0 +1,320 @@
+/* Tagged messages, request memory and datatypes. */
+#include "pair.h"
+#include "spread.h"
+
+struct outcome {
+    int calls;
+    ucs_status_t status;
+    ucp_tag_recv_info_t info;
+};
+
+static void on_receive(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *user)
+{
+    struct outcome *outcome = user;
+    (void)request;
+    outcome->calls++;
+    outcome->status = status;
+    if (status != UCS_ERR_CANCELED)
+        outcome->info = *info;
+}
+
+static ucp_request_param_t reporting_to(struct outcome *outcome)
+{
+    return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                                                 UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+                                 .cb.recv = on_receive,
+                                 .user_data = outcome};
+}
+
+static void messages_match_in_order_across_sizes(void)
+{
+    void *requests[COUNT(sizes)];
+    uint8_t *out[COUNT(sizes)];
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        size_t length = sizes[i * 4 % COUNT(sizes)];
+        requests[i] = ucp_tag_send_nbx(peer, out[i] = filled(length, i), length, 0x700 + i, &plain);
+    }
+    uint8_t *in = malloc(4 << 20);
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        struct outcome outcome = {0};
+        ucp_request_param_t param = reporting_to(&outcome);
+        OK(finish(ucp_tag_recv_nbx(worker, in, 4 << 20, 0x700, 0xf00, &param)));
+        EQUAL(outcome.calls, 1);
+        EQUAL(outcome.info.sender_tag, 0x700 + i);
+        EQUAL(outcome.info.length, sizes[i * 4 % COUNT(sizes)]);
+        CHECK(holds(in, outcome.info.length, i));
+    }
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        OK(finish(requests[i]));
+        free(out[i]);
+    }
+    free(in);
+}
+
+static void truncation_spares_the_buffer_and_the_sender(void)
+{
+    for (size_t i = 2; i < COUNT(sizes); i++) {
+        uint8_t *out = filled(sizes[i], 1), *in = calloc(sizes[i], 1);
+        struct outcome outcome = {0};
+        ucp_request_param_t param = reporting_to(&outcome);
+        void *receive = ucp_tag_recv_nbx(worker, in, sizes[i] - 1, 0, 0, &param);
+        OK(finish(ucp_tag_send_nbx(peer, out, sizes[i], 40 + i, &plain)));
+        EQUAL(finish(receive), UCS_ERR_MESSAGE_TRUNCATED);
+        EQUAL(outcome.info.sender_tag, 40 + i);
+        EQUAL(in[sizes[i] - 1], 0);
+        free(out);
+        free(in);
+    }
+}
+
+static void a_probe_can_take_a_message_out_of_matching(void)
+{
+    uint8_t *big = filled(500000, 1), *in = malloc(500000);
+    void *first = ucp_tag_send_nbx(peer, big, 500000, 5, &plain);
+    void *second = ucp_tag_send_nbx(peer, "abc", 3, 5, &plain);
+    ucp_tag_recv_info_t info;
+    UNTIL(ucp_tag_probe_nb(worker, 5, ALL_BITS, 0, &info));
+    EQUAL(info.length, 500000);
+    CHECK(!ucp_tag_probe_nb(worker, 6, ALL_BITS, 1, &info));
+    ucp_tag_message_h message = ucp_tag_probe_nb(worker, 5, ALL_BITS, 1, &info);
+    CHECK(message);
+    OK(finish(ucp_tag_recv_nbx(worker, in, 3, 5, ALL_BITS, &plain)));
+    CHECK(!memcmp(in, "abc", 3));
+    OK(finish(ucp_tag_msg_recv_nbx(worker, in, 500000, message, &plain)));
+    CHECK(holds(in, 500000, 1));
+    OK(finish(first));
+    OK(finish(second));
+    free(big);
+    free(in);
+}
+
+static void a_synchronous_send_waits_for_the_match(void)
+{
+    char in[2];
+    void *send = ucp_tag_send_sync_nbx(peer, "x", 2, 1, &plain);
+    ucp_tag_recv_info_t info;
+    UNTIL(ucp_tag_probe_nb(worker, 1, ALL_BITS, 0, &info));
+    barrier();
+    EQUAL(ucp_request_check_status(send), UCS_INPROGRESS);
+    barrier();
+    OK(finish(ucp_tag_recv_nbx(worker, in, 2, 1, ALL_BITS, &plain)));
+    OK(finish(send));
+}
+
+static void cancel_calls_back_before_it_returns(void)
+{
+    char in[2] = "";
+    struct outcome outcome = {0};
+    ucp_request_param_t param = reporting_to(&outcome);
+    void *receive = ucp_tag_recv_nbx(worker, in, 2, 1, ALL_BITS, &param);
+    ucp_request_cancel(worker, receive);
+    EQUAL(outcome.calls, 1);
+    EQUAL(outcome.status, UCS_ERR_CANCELED);
+    ucp_request_cancel(worker, receive);
+    EQUAL(finish(receive), UCS_ERR_CANCELED);
+    EQUAL(outcome.calls, 1);
+
+    barrier();
+    void *send = ucp_tag_send_sync_nbx(peer, "y", 2, 1, &plain);
+    ucp_request_cancel(worker, send);
+    OK(finish(ucp_tag_recv_nbx(worker, in, 2, 1, ALL_BITS, &plain)));
+    OK(finish(send));
+    EQUAL(in[0], 'y');
+}
+
+static void free_drops_the_callback_and_release_keeps_it(void)
+{
+    char in[3] = "";
+    struct outcome freed = {0}, released = {0};
+    ucp_request_param_t param = reporting_to(&freed);
+    ucp_request_free(ucp_tag_recv_nbx(worker, in, 1, 1, ALL_BITS, &param));
+    param = reporting_to(&released);
+    ucp_request_release(ucp_tag_recv_nbx(worker, in + 1, 1, 1, ALL_BITS, &param));
+    barrier();
+    OK(finish(ucp_tag_send_nbx(peer, "a", 1, 1, &plain)));
+    OK(finish(ucp_tag_send_nbx(peer, "b", 1, 1, &plain)));
+    UNTIL(released.calls);
+    EQUAL(freed.calls, 0);
+    CHECK(!strcmp(in, "ab"));
+}
+
+static void on_legacy_receive(void *request, ucs_status_t status, ucp_tag_recv_info_t *info)
+{
+    struct slot *slot = request;
+    OK(status);
+    EQUAL(slot->magic, SLOT_MAGIC);
+    slot->calls = info->length;
+}
+
+static void on_legacy_send(void *request, ucs_status_t status)
+{
+    (void)request;
+    OK(status);
+}
+
+static void a_waiting_message_completes_at_once(void)
+{
+    uint32_t out[2] = {1, 2}, in[2];
+    ucp_tag_recv_info_t info;
+    for (int tag = 1; tag <= 3; tag++)
+        OK(finish(ucp_tag_send_nb(peer, out, 2, ucp_dt_make_contig(4), tag, on_legacy_send)));
+    UNTIL(ucp_tag_probe_nb(worker, 3, ALL_BITS, 0, &info));
+
+    struct outcome outcome = {0};
+    ucp_request_param_t param = reporting_to(&outcome);
+    param.op_attr_mask ^= UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_RECV_INFO;
+    param.recv_info.tag_info = &info;
+    CHECK(!ucp_tag_recv_nbx(worker, in, 8, 1, ALL_BITS, &param));
+    EQUAL(info.sender_tag, 1);
+    EQUAL(info.length, 8);
+    EQUAL(outcome.calls, 0);
+
+    struct slot *slot = ucp_tag_recv_nb(worker, in, 2, ucp_dt_make_contig(4), 2, ALL_BITS, on_legacy_receive);
+    CHECK(UCS_PTR_IS_PTR(slot));
+    EQUAL(slot->calls, 8);
+    CHECK(ucp_request_is_completed(slot));
+    OK(ucp_tag_recv_request_test(slot, &info));
+    EQUAL(info.sender_tag, 2);
+    ucp_request_free(slot);
+
+    /* Storage of the caller's records the outcome even when the call returns it. */
+    ucp_context_attr_t attr = {.field_mask = UCP_ATTR_FIELD_REQUEST_SIZE};
+    OK(ucp_context_query(context, &attr));
+    char *storage = memset(malloc(attr.request_size), 0xa5, attr.request_size);
+    param = (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_REQUEST, .request = storage + attr.request_size};
+    ucp_tag_recv_nbx(worker, in, 8, 3, ALL_BITS, &param);
+    OK(ucp_request_test(param.request, &info));
+    EQUAL(info.sender_tag, 3);
+    free(storage);
+}
+
+static void requests_can_live_in_the_callers_memory(void)
+{
+    ucp_context_attr_t attr = {.field_mask = UCP_ATTR_FIELD_REQUEST_SIZE};
+    OK(ucp_context_query(context, &attr));
+    char *storage = malloc(2 * attr.request_size);
+    void *send = storage + attr.request_size, *receive = storage + 2 * attr.request_size;
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        uint8_t *out = filled(sizes[i], i), *in = malloc(sizes[i]);
+        ucp_tag_recv_info_t info;
+        ucs_status_t status;
+        memset(storage, 0xa5, 2 * attr.request_size);
+        CHECK(ucp_tag_recv_nbr(worker, in, sizes[i], ucp_dt_make_contig(1), i, ALL_BITS, receive) >= 0);
+        status = ucp_tag_send_nbr(peer, out, sizes[i], ucp_dt_make_contig(1), i, send);
+        if (status == UCS_INPROGRESS)
+            UNTIL((status = ucp_request_check_status(send)) != UCS_INPROGRESS);
+        OK(status);
+        UNTIL((status = ucp_tag_recv_request_test(receive, &info)) != UCS_INPROGRESS);
+        OK(status);
+        EQUAL(info.length, sizes[i]);
+        CHECK(holds(in, sizes[i], i));
+        free(out);
+        free(in);
+    }
+    free(storage);
+}
+
+static int hops, word;
+
+static void on_hop(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *user);
+
+static void post_hop(void)
+{
+    ucp_request_param_t param = reporting_to(NULL);
+    param.cb.recv = on_hop;
+    CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(worker, &word, sizeof word, 9, ALL_BITS, &param)));
+}
+
+static void on_hop(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *user)
+{
+    (void)info, (void)user;
+    OK(status);
+    EQUAL(word, hops++);
+    ucp_request_free(request);
+    if (hops < 200)
+        post_hop();
+}
+
+static void a_callback_can_free_its_request_and_post_again(void)
+{
+    post_hop();
+    for (int i = 0; i < 200; i++)
+        OK(finish(ucp_tag_send_nbx(peer, &i, sizeof i, 9, &plain)));
+    UNTIL(hops == 200);
+}
+
+/* `length` bytes laid out in one of the three datatype classes. */
+struct layout {
+    uint8_t *bytes;
+    size_t stride, count;
+    void *buffer;
+    ucp_dt_iov_t iov[3];
+    ucp_request_param_t param;
+};
+
+static void lay_out(struct layout *layout, ucp_datatype_t type, size_t length)
+{
+    uint8_t *bytes = calloc(2 * length + 1, 1);
+    *layout = (struct layout){bytes, (type & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_GENERIC ? 2 : 1, length, bytes,
+                              {{bytes, length / 3}, {NULL, 0}, {bytes + length / 3, length - length / 3}},
+                              {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = type}};
+    if (type == ucp_dt_make_iov()) {
+        layout->buffer = layout->iov;
+        layout->count = 3;
+    }
+}
+
+static void datatypes_may_differ_between_the_sides(void)
+{
+    ucp_datatype_t types[] = {ucp_dt_make_contig(1), ucp_dt_make_iov(), spread_type()};
+    for (int pairing = 0; pairing < 9; pairing++)
+        for (size_t i = 0; i < COUNT(sizes) - 1; i++) {
+            struct layout out, in;
+            lay_out(&out, types[pairing / 3], sizes[i]);
+            lay_out(&in, types[pairing % 3], sizes[i]);
+            for (size_t k = 0; k < sizes[i]; k++)
+                out.bytes[k * out.stride] = pattern(k, pairing);
+            void *send = ucp_tag_send_nbx(peer, out.buffer, out.count, 1, &out.param);
+            OK(finish(ucp_tag_recv_nbx(worker, in.buffer, in.count, 1, ALL_BITS, &in.param)));
+            OK(finish(send));
+            for (size_t k = 0; k < sizes[i]; k++)
+                EQUAL(in.bytes[k * in.stride], pattern(k, pairing));
+            EQUAL(finished, started);
+            free(out.bytes);
+            free(in.bytes);
+        }
+    CHECK(started > 0);
+    for (int i = 0; i < 3; i++)
+        ucp_dt_destroy(types[i]);
+}
+
+static void a_truncated_generic_receive_finishes_once(void)
+{
+    char in[8];
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = spread_type()};
+    void *receive = ucp_tag_recv_nbx(worker, in, 4, 1, ALL_BITS, &param);
+    EQUAL(started, 1);
+    barrier();
+    OK(finish(ucp_tag_send_nbx(peer, "12345", 5, 1, &plain)));
+    EQUAL(finish(receive), UCS_ERR_MESSAGE_TRUNCATED);
+    EQUAL(finished, 1);
+    ucp_dt_destroy(param.datatype);
+}
+
+int main(int argc, char **argv)
+{
+    const struct test_case cases[] = {
+        CASE(messages_match_in_order_across_sizes),
+        CASE(truncation_spares_the_buffer_and_the_sender),
+        CASE(a_probe_can_take_a_message_out_of_matching),
+        CASE(a_synchronous_send_waits_for_the_match),
+        CASE(cancel_calls_back_before_it_returns),
+        CASE(free_drops_the_callback_and_release_keeps_it),
+        CASE(a_waiting_message_completes_at_once),
+        CASE(requests_can_live_in_the_callers_memory),
+        CASE(a_callback_can_free_its_request_and_post_again),
+        CASE(datatypes_may_differ_between_the_sides),
+        CASE(a_truncated_generic_receive_finishes_once),
+    };
+    return run_pairs(cases, COUNT(cases), argc, argv);
+}

@@ -86,7 +86,8 @@ fn random() -> Result<u64> {
 impl State {
     pub(super) fn on_sockets(&mut self, link: u32, sockets: Option<(SocketAddr, SocketAddr)>) {
         let peer = self.link(link).peer;
-        self.peers[peer as usize].sockets = sockets;
+        let known = &mut self.peers[peer as usize].sockets;
+        *known = sockets.or(*known);
     }
 
     pub(super) fn on_welcome(&mut self, index: u32) {
@@ -111,10 +112,14 @@ impl State {
     }
 
     /// Moves a client's link to the connection on which its server has called back.
-    pub(super) fn on_call_back(&mut self, lane: usize, wire: uct::Endpoint, cookie: &[u8]) -> bool {
-        let peer = cookie.try_into().ok().and_then(|cookie| self.peers_by_id.get(&u64::from_le_bytes(cookie)));
+    pub(super) fn on_call_back(&mut self, lane: usize, wire: uct::Endpoint, introduction: &[u8]) -> bool {
+        let Some((&cookie, sockets)) = introduction.split_first_chunk() else { return false };
+        let peer = self.peers_by_id.get(&u64::from_le_bytes(cookie));
         let link = peer.and_then(|&peer| self.peers[peer as usize].links.first().copied());
         let Some(index) = link.filter(|&link| !self.link(link).welcome) else { return false };
+        // The call back may overtake everything on the TCP connection, so it names that one's ends.
+        let sockets = str::from_utf8(sockets).ok().and_then(|text| text.split_once(' '));
+        self.on_sockets(index, sockets.and_then(|(ours, theirs)| ours.parse().ok().zip(theirs.parse().ok())));
         self.discard_wire(index, true);
         let link = self.link(index);
         (link.lane, link.wire) = (lane, wire);
@@ -177,7 +182,8 @@ impl Operations {
         let tcp = self.tcp_lane()?;
         let over_tcp = request.uses_tcp && self.state.lanes[tcp].carries_data;
         let peer = self.state.add_peer(random()?, true);
-        let introduction = [&[wire::VERSION][..], &request.cookie].concat();
+        let sockets = request.incoming.local_address().map(|ours| format!("{} {ours}", request.peer_address()));
+        let introduction = [&[wire::VERSION][..], &request.cookie, sockets.unwrap_or_default().as_bytes()].concat();
         // Only on this host is it known at once whether a call back gets through.
         let wanted = |link: &uct::Attributes| {
             link.transport != Transport::Tcp && (!over_tcp || link.capabilities.contains(Capabilities::MAPPED))

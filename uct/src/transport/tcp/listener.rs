@@ -111,6 +111,11 @@ impl Incoming {
         self.peer
     }
 
+    /// The address that the caller reached.
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        rustix::net::getsockname(&self.caller.as_ref()?.socket).ok()?.try_into().ok()
+    }
+
     pub(crate) fn into_caller(mut self) -> Caller {
         self.caller.take().expect("only this and drop take the caller")
     }

@@ -15,7 +15,7 @@ use anyhow::{Result, bail, ensure};
 use ucs::Ticks;
 
 use crate::buffers::Buffers;
-use crate::catalog::{Api, Operation, Pattern};
+use crate::catalog::{Api, Definition, Operation, Pattern};
 use crate::control::{Control, Message, Step};
 use crate::meter::{MEGABYTE, Meter, Reading};
 use crate::params::Job;
@@ -34,7 +34,12 @@ pub enum Role {
 /// One kind of operation between two sides. Iterations are numbered from 1, through all rounds.
 pub trait Traffic {
     const API: Api;
-    const OPERATION: Operation;
+    /// The operation, if the type has only one, as those of plain runs do.
+    const FIXED: Option<Operation>;
+    /// Which loops have to be compiled.
+    const MAY_PING_PONG: bool =
+        !matches!(Self::FIXED, Some(Operation::Get | Operation::FetchAdd | Operation::Swap | Operation::CompareSwap));
+    const MAY_RECEIVE: bool = !matches!(Self::FIXED, Some(operation) if operation.is_one_sided());
 
     /// Starts the operation of iteration `n`, once the window has room.
     fn send(&mut self, n: u64) -> Result<()>;
@@ -237,27 +242,27 @@ trait Loops {
 impl<T: Traffic> Loops for T {
     fn iterate(&mut self, lane: &Lane<'_>, round: Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
         let last = round.end - 1;
+        let Definition { operation, pattern, .. } = lane.job.definition;
         meter.start();
-        match (lane.job.definition.pattern == Pattern::PingPong, lane.role) {
-            (true, Role::Server) => pong(self, round, meter)?,
-            (true, _) => ping(self, round, meter)?,
-            (false, Role::Client) => {
-                stream(self, round, meter)?;
-                if !T::OPERATION.is_one_sided() {
-                    self.await_acknowledgement(last)?;
+        if T::MAY_PING_PONG && pattern == Pattern::PingPong {
+            if lane.role == Role::Server { pong(self, round, meter)? } else { ping(self, round, meter)? }
+        } else if T::MAY_RECEIVE && !operation.is_one_sided() {
+            match (lane.role, lane.job.receive_rate) {
+                (Role::Client, _) => stream(self, round, meter).and_then(|()| self.await_acknowledgement(last))?,
+                (Role::Both, _) => stream_to_itself(self, round, meter)?,
+                (Role::Server, rate) => {
+                    match rate {
+                        None => drain(self, round, meter)?,
+                        Some(rate) => drain_slowly(self, round, lane.job.size as f64 / MEGABYTE / rate)?,
+                    }
+                    self.receive(last)?;
+                    self.acknowledge(last)?;
                 }
             }
-            (false, Role::Both) if T::OPERATION.is_one_sided() => stream(self, round, meter)?,
-            (false, Role::Both) => stream_to_itself(self, round, meter)?,
-            (false, Role::Server) if T::OPERATION.is_one_sided() => respond(self, lane.job, round, meter)?,
-            (false, Role::Server) => {
-                match lane.job.receive_rate {
-                    None => drain(self, round, meter)?,
-                    Some(rate) => drain_slowly(self, round, lane.job.size as f64 / MEGABYTE / rate)?,
-                }
-                self.receive(last)?;
-                self.acknowledge(last)?;
-            }
+        } else if lane.role == Role::Server {
+            respond(self, lane.job, round, meter)?;
+        } else {
+            stream(self, round, meter)?;
         }
         self.flush()?;
         meter.stop();
@@ -340,12 +345,13 @@ fn stream_to_itself(traffic: &mut impl Traffic, round: Range<u64>, meter: &mut M
 /// UCX's target of a UCP test counts the iterations off by itself before it polls its buffer.
 #[inline(never)]
 fn respond<T: Traffic>(traffic: &mut T, job: &Job, round: Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+    let is_put = job.definition.operation == Operation::Put;
     // Counting must neither sleep, nor keep an unlimited run's puts waiting.
-    if T::API == Api::Uct || job.sleeps() || (T::OPERATION == Operation::Put && job.limit == u64::MAX) {
+    if T::API == Api::Uct || job.sleeps() || (is_put && job.limit == u64::MAX) {
         return Ok(());
     }
     for _ in round {
-        if T::OPERATION != Operation::Put && !job.passive {
+        if !is_put && !job.passive {
             traffic.progress()?;
         }
         meter.tick()?;

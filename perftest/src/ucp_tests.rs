@@ -52,7 +52,7 @@ pub fn run(context: &Context, lane: &Lane<'_>) -> Result<Option<Reading>> {
     let buffers = Buffers::new(allocate, job, lane.role)?;
     let builder = context.worker().wakeup(job.wakeup || job.sleeps());
     match (job.thread_mode == ThreadMode::Multi, job.validate) {
-        (false, false) => Link::<_, false>::open(builder.build()?, lane, &buffers)?.run(lane),
+        (false, false) => Link::open(builder.build()?, lane, &buffers)?.run_plain(lane),
         (false, true) => Link::<_, true>::open(builder.build()?, lane, &buffers)?.run(lane),
         (true, false) => Link::<_, false>::open(builder.build_shared()?, lane, &buffers)?.run(lane),
         (true, true) => Link::<_, true>::open(builder.build_shared()?, lane, &buffers)?.run(lane),
@@ -211,15 +211,7 @@ impl<'a, W: Handle, const V: bool> Link<'a, W, V> {
     }
 
     fn run(self, lane: &Lane<'_>) -> Result<Option<Reading>> {
-        let buffers = self.buffers;
-        macro_rules! run {
-            ($($operation:ident)+) => {
-                match lane.job.definition.operation {
-                    $(Operation::$operation => lane.run(buffers, Calls::<_, { Operation::$operation as usize }, V>(self)),)+
-                }
-            };
-        }
-        run!(Am Tag TagSync Stream Put Get Add FetchAdd Swap CompareSwap)
+        lane.run(self.buffers, Calls::<_, ANY, V>(self))
     }
 
     /// Waits until at most `room` receives are outstanding.
@@ -256,19 +248,41 @@ impl<'a, W: Handle, const V: bool> Link<'a, W, V> {
     }
 }
 
-/// A link that repeats one operation, given as its discriminant.
+impl Link<'_, Worker, false> {
+    fn run_plain(self, lane: &Lane<'_>) -> Result<Option<Reading>> {
+        let buffers = self.buffers;
+        macro_rules! run {
+            ($($operation:ident)+) => {
+                match lane.job.definition.operation {
+                    $(Operation::$operation => lane.run(buffers, Calls::<_, { Operation::$operation as usize }, false>(self)),)+
+                }
+            };
+        }
+        run!(Am Tag TagSync Stream Put Get Add FetchAdd Swap CompareSwap)
+    }
+}
+
+const ANY: usize = usize::MAX;
+
+/// A link that repeats one operation, given as its discriminant, or [`ANY`] for the job's.
 struct Calls<'a, W, const OPERATION: usize, const V: bool>(Link<'a, W, V>);
 
 impl<W: Handle, const OPERATION: usize, const V: bool> Calls<'_, W, OPERATION, V> {
+    #[inline(always)]
+    fn operation(&self) -> Operation {
+        Self::FIXED.unwrap_or(self.0.job.definition.operation)
+    }
+
     /// Deals with the end of the operation of iteration `n`.
     #[inline(always)]
     fn finish_send(&mut self, outcome: Outcome, n: u64) -> Result<()> {
+        let operation = self.operation();
         let link = &mut self.0;
-        if !Self::OPERATION.is_atomic() {
+        if !operation.is_atomic() {
             return link.sends.finish::<V>(outcome, link.size);
         }
         outcome.result?;
-        if Self::OPERATION != Operation::Add {
+        if operation != Operation::Add {
             link.buffers.source.store::<V>(n, outcome.value)?;
         }
         Ok(())
@@ -289,20 +303,22 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Calls<'_, W, OPERATION, V
 
 impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, OPERATION, V> {
     const API: Api = Api::Ucp;
-    const OPERATION: Operation = Operation::ALL[OPERATION];
+    const FIXED: Option<Operation> =
+        if OPERATION == ANY { None } else { Some(Operation::ALL[OPERATION % Operation::ALL.len()]) };
 
     #[inline(always)]
     fn send(&mut self, n: u64) -> Result<()> {
+        let operation = self.operation();
         self.limit_sends(self.0.window - 1)?;
         let Link { driver, endpoint, key, buffers, sends, header, size, mark, sent, .. } = &mut self.0;
         let (endpoint, at) = (*endpoint, buffers.source.offset::<V>(n) as u64);
-        if let (Operation::Put, Some(mark)) = (Self::OPERATION, *mark) {
+        if let (Operation::Put, Some(mark)) = (operation, *mark) {
             buffers.source.byte::<V>(n, mark)?.set(n as u8);
         }
         let key = || key.as_ref().context("the peer gave no key");
         let atomic = |op| buffers.atomic::<V>(op, n, *size, 0);
         let mut worker = driver.worker.enter();
-        let mut request = match Self::OPERATION {
+        let mut request = match operation {
             Operation::Am => worker.am_send(endpoint, ucp_inbox::ID, header, sends.buffer::<V>(n)?),
             Operation::Tag => worker.tag_send(endpoint, TAG, sends.buffer::<V>(n)?),
             Operation::TagSync => worker.tag_send_sync(endpoint, TAG, sends.buffer::<V>(n)?),
@@ -333,8 +349,9 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, 
 
     #[inline(always)]
     fn expect(&mut self, n: u64) -> Result<()> {
+        let operation = self.operation();
         let link = &mut self.0;
-        match Self::OPERATION {
+        match operation {
             Operation::Tag | Operation::TagSync => {
                 link.limit_receives(link.window - 1)?;
                 let selector = link.selector;
@@ -361,8 +378,9 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, 
 
     #[inline(always)]
     fn receive(&mut self, n: u64) -> Result<()> {
+        let operation = self.operation();
         let link = &mut self.0;
-        match Self::OPERATION {
+        match operation {
             Operation::Tag | Operation::TagSync => link.limit_receives(0),
             Operation::Am => link.await_messages(n),
             Operation::Put => {
@@ -401,6 +419,7 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, 
     }
 
     fn path(&mut self) -> String {
+        let operation = self.operation();
         let Link { driver, endpoint, job, key, .. } = &mut self.0;
         let Ok(info) = driver.worker.enter().endpoint_info(*endpoint) else { return String::new() };
         let memory = match (job.send_layout, job.heap) {
@@ -408,7 +427,7 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, 
             (_, true) => Memory::Ordinary,
             (_, false) => Memory::Allocated,
         };
-        let means = match (Self::OPERATION, key) {
+        let means = match (operation, key) {
             (Operation::Am, _) => info.protocols.select(memory, job.size + job.header_size).name(),
             (Operation::Tag, _) => info.protocols.select(memory, job.size).name(),
             (Operation::TagSync, _) => "synchronous",

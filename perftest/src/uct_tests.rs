@@ -228,6 +228,12 @@ impl Link<'_> {
         self.insist::<V>(|link| link.interface.am_short(link.endpoint, ACKNOWLEDGEMENT, link.told, &[], None)).map(drop)
     }
 
+    /// Keeps the calls of validating runs out of line, where they are compiled once.
+    #[inline(never)]
+    fn validating_call<const CALL: u8>(&mut self, n: u64) -> uct::Result<Status> {
+        self.call::<CALL, true>(n)
+    }
+
     #[inline(always)]
     fn call<const CALL: u8, const V: bool>(&mut self, n: u64) -> uct::Result<Status> {
         let Self { interface, endpoint, key, buffers, size, .. } = self;
@@ -288,8 +294,7 @@ impl Link<'_> {
 /// A link that repeats one call. `V` is whether it validates.
 struct Calls<'a, const CALL: u8, const V: bool>(Link<'a>);
 
-impl<const CALL: u8, const V: bool> Traffic for Calls<'_, CALL, V> {
-    const API: Api = Api::Uct;
+impl<const CALL: u8, const V: bool> Calls<'_, CALL, V> {
     const OPERATION: Operation = match CALL {
         call::AM_SHORT..=call::AM_ZCOPY => Operation::Am,
         call::PUT_SHORT..=call::PUT_ZCOPY => Operation::Put,
@@ -299,6 +304,11 @@ impl<const CALL: u8, const V: bool> Traffic for Calls<'_, CALL, V> {
         call::SWAP => Operation::Swap,
         _ => Operation::CompareSwap,
     };
+}
+
+impl<const CALL: u8, const V: bool> Traffic for Calls<'_, CALL, V> {
+    const API: Api = Api::Uct;
+    const FIXED: Option<Operation> = Some(Self::OPERATION);
 
     #[inline(always)]
     fn send(&mut self, n: u64) -> Result<()> {
@@ -315,7 +325,7 @@ impl<const CALL: u8, const V: bool> Traffic for Calls<'_, CALL, V> {
         }
         let done = link.insist::<V>(
             #[inline(always)]
-            |link| link.call::<CALL, V>(n),
+            |link| if V { link.validating_call::<CALL>(n) } else { link.call::<CALL, false>(n) },
         )?;
         if !done || n.is_multiple_of(SENDS_PER_PROGRESS) { link.progress::<V>() } else { Ok(()) }
     }

@@ -74,7 +74,7 @@ impl Pins {
         let confined =
             *self.confined.get_or_init(|| alone && wants_atomics && adapters[0].atomicity == Atomicity::Device);
         let has_atomics =
-            |adapter: &Adapter| adapter.atomicity == Atomicity::Global || (confined && adapter.index == 0);
+            |adapter: &Adapter| if confined { adapter.index == 0 } else { adapter.atomicity == Atomicity::Global };
         if !(state.revoked || bytes.is_empty() || access.is_empty()) {
             for adapter in adapters.into_iter().skip(state.remote.len()) {
                 let access = if has_atomics(&adapter) { access } else { access - Access::ATOMIC };

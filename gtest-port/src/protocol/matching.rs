@@ -66,15 +66,22 @@ fn masked_bits_do_not_count(run: &Run) {
     }
 }
 
-/// Exact receives, wildcards and those that name the sender, mixed.
+/// Exact receives, masked ones and those that name the sender, mixed. In the second round a message first passes
+/// them all, which may make the worker index them.
 fn receives_match_in_the_order_posted(run: &Run) {
     let (mut pair, mut rng) = (Pair::new(run), run.rng(0));
-    let back = pair.back();
-    let selectors = [Selector::tag(0x35), Selector::ANY, Selector::masked(5, 0xF), Selector::tag(0x35).sent_by(back)];
-    let receives: Vec<_> = (0..200).map(|_| pair.receiver.tag_recv(selectors[rng.usize(..4)], vec![0; 8])).collect();
-    let sends: Vec<_> = (0..200).map(|number| send(&mut pair, 0x35, number, 8)).collect();
-    (0..).zip(receives).for_each(|(number, receive)| expect(&mut pair, receive, 0x35, number, 8));
-    finish_sends(&mut pair, sends);
+    let (back, exact) = (pair.back(), Selector::tag(0x35));
+    let selectors = [exact, Selector::masked(0x30, 0xF0), Selector::masked(5, 0xF), exact.sent_by(back)];
+    for passed in [false, true] {
+        let receives: Vec<_> =
+            (0..200).map(|_| pair.receiver.tag_recv(selectors[rng.usize(..4)], vec![0; 8])).collect();
+        if passed {
+            pair.assert_works();
+        }
+        let sends: Vec<_> = (0..200).map(|number| send(&mut pair, 0x35, number, 8)).collect();
+        (0..).zip(receives).for_each(|(number, receive)| expect(&mut pair, receive, 0x35, number, 8));
+        finish_sends(&mut pair, sends);
+    }
 }
 
 /// The sizes of the pair's protocols in random order, with an empty message after each.

@@ -60,6 +60,8 @@ pub unsafe trait Memory {
     fn bell(&self, side: Side) -> &Self::Word;
     /// The bytes that `side` is about to use.
     fn bytes(&self, place: Place, side: Side) -> NonNull<u8>;
+    /// A hint that a slot will be written soon.
+    fn claim(&self, _slot: usize) {}
 }
 
 /// How far one side has come.
@@ -158,6 +160,13 @@ impl<M: Memory> Producer<M> {
         self.memory.header(self.sent.slot::<M>()).store(header, Release);
         self.sent = end;
         Ok(())
+    }
+
+    /// Fetches the cache line of the slot that is `distance` frames off.
+    /// A store that has to wait for its line holds up all later ones.
+    #[inline(always)]
+    pub fn look_ahead(&self, distance: u32) {
+        self.memory.claim((self.sent.slots.wrapping_add(distance) % M::SLOTS) as usize);
     }
 
     /// After a push: whether the consumer must be woken.

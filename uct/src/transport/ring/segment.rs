@@ -138,6 +138,15 @@ unsafe impl Memory for Half {
         self.word(SLOTS_AT + slot % SLOTS * SLOT)
     }
 
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn claim(&self, slot: usize) {
+        // SAFETY: a prefetch changes nothing, and processors that lack this one ignore it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) self.header(slot), options(nostack, preserves_flags, readonly))
+        };
+    }
+
     #[inline(always)]
     fn credit(&self) -> &AtomicU64 {
         self.word(CREDIT)

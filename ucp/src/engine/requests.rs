@@ -170,6 +170,8 @@ impl Operations {
                     return Cancel::Finished;
                 }
                 self.state.notify(link, Control::Cancel { id });
+                // A receive may wait for this message, and the caller has no reason to make progress soon.
+                self.pump_notes(link);
             }
             Op::Send(send) if matches!(send.phase, Phase::Queued) && !send.follows_batch => {}
             Op::Transfer(transfer) if !transfer.has_begun() => {}

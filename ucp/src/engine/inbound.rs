@@ -377,8 +377,16 @@ impl State {
                 self.leave_link(id);
                 self.repost(id);
             }
-            _ => self.fail_inbound(entry, &error),
+            _ => {
+                self.inbound[entry].order = 0;
+                self.fail_inbound(entry, &error);
+            }
         }
+    }
+
+    /// Whether a message can wait among the tagged ones. An active message cannot, nor one that was withdrawn.
+    pub(super) fn has_place(&self, entry: usize) -> bool {
+        self.inbound[entry].order != 0
     }
 
     fn repost(&mut self, id: u64) {

@@ -96,7 +96,7 @@ impl State {
     pub(super) fn release_held(&mut self, id: u64) {
         match std::mem::replace(&mut self.slots.at(id).op, Op::Finished) {
             Op::Held(arrival) => match arrival.body {
-                Body::Coming(entry) if arrival.order == 0 => self.discard(entry),
+                Body::Coming(entry) if !self.has_place(entry) => self.discard(entry),
                 _ => self.rematch(*arrival),
             },
             _ => unreachable!("only a held message is released"),

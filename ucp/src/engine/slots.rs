@@ -139,6 +139,10 @@ impl Slots {
         self.slots.get_mut(id as u32 as usize).filter(|slot| slot.id == id)
     }
 
+    pub fn is_pending(&self, id: u64) -> bool {
+        self.slots.get(id as u32 as usize).is_some_and(|slot| slot.id == id && !slot.is_finished())
+    }
+
     /// The slot of a request that is known to exist.
     #[inline(always)]
     pub fn at(&mut self, id: u64) -> &mut Slot {

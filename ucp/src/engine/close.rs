@@ -53,6 +53,7 @@ impl State {
         // A peer that has connected anew has a stream again.
         let peer = self.link(link).peer;
         if self.peers[peer as usize].stream.link.is_none_or(|newest| newest == link) {
+            self.peers[peer as usize].took_leave = true;
             self.on_stream_end(link);
         }
     }
@@ -106,7 +107,8 @@ impl Operations {
     ///
     /// The request finishes when they have, and what was sent would arrive even if this process exited. For an idle
     /// endpoint that needs no call by the peer. A peer that we met at a listener then sees `PeerClosed`. One that
-    /// has an endpoint of its own to our address sees only the end of our stream.
+    /// has an endpoint of its own to our address sees the end of our stream, and `PeerClosed` when this worker or
+    /// its process ends.
     pub fn close(&mut self, endpoint: Endpoint) -> Request {
         let link = self.state.tx(endpoint);
         let flushed =
@@ -203,6 +205,8 @@ impl Operations {
             Next::Flush => (interface.flush(link.wire, token), Next::Drain),
             _ if !exclusive && !link.released_here => {
                 link.released_here = true;
+                let owner = &mut self.state.peers[peer as usize];
+                owner.was_left = owner.holds == 0;
                 self.state.notify(index, Control::Release);
                 self.pump_notes(index);
                 return true;

@@ -63,9 +63,8 @@ impl Operations {
         self.state.peer(endpoint)?.holds += 1;
         let peer = &mut self.state.peers[endpoint.peer as usize];
         // The peer may close a link that we have given up.
-        if peer.address.is_some()
-            && self.state.links.get(peer.tx as usize).is_some_and(|link| link.released_here || link.closing.is_some())
-        {
+        let given_up = |link: &super::Link| peer.was_left || link.released_here || link.closing.is_some();
+        if peer.address.is_some() && self.state.links.get(peer.tx as usize).is_some_and(given_up) {
             peer.tx = NONE;
         }
         Ok(())
@@ -85,7 +84,7 @@ impl Operations {
         let usable = |link: &&u32| {
             address.is_none() || {
                 let link = &self.state.links[**link as usize];
-                !link.released_here && link.closing.is_none()
+                !peer.was_left && !link.released_here && link.closing.is_none()
             }
         };
         if let Some(&link) = peer.links.iter().rfind(usable) {

@@ -42,6 +42,10 @@ pub(super) struct Peer {
     pub failure: Option<Error>,
     /// It ended before a flush had covered our last put.
     pub lost_puts: bool,
+    /// It has closed its endpoint gracefully and not connected since, so however it ends is in good order.
+    pub took_leave: bool,
+    /// We have done so. Only a new connection tells it that we are back.
+    pub was_left: bool,
     /// Nothing more will arrive either.
     pub gone: bool,
     /// Whether any receive has named it.
@@ -91,6 +95,13 @@ pub(super) struct Link {
     pub moved: bool,
 }
 
+impl Peer {
+    /// A process that exits after its close runs no destructor, which to the transport looks like a crash.
+    fn explain(&self, error: Error) -> Error {
+        if self.took_leave && error.kind() == ErrorKind::PeerFailed { ErrorKind::PeerClosed.into() } else { error }
+    }
+}
+
 impl Link {
     /// The queues of requests, in the order that they are served.
     pub fn queue_number(&mut self, which: usize) -> &mut VecDeque<u64> {
@@ -127,6 +138,8 @@ impl State {
             holds: 0,
             failure: None,
             lost_puts: false,
+            took_leave: false,
+            was_left: false,
             gone: false,
             awaited: false,
             stream: Received::default(),
@@ -161,7 +174,7 @@ impl State {
         let index = self.links.vacant_key() as u32;
         let owner = &mut self.peers[peer as usize];
         owner.links.push(index);
-        owner.gone = false;
+        (owner.gone, owner.took_leave, owner.was_left) = (false, false, false);
         if owner.tx == NONE && owner.failure.is_none() {
             owner.tx = index;
         }
@@ -267,6 +280,7 @@ impl State {
     #[cold]
     pub(super) fn end_link(&mut self, index: u32, error: Error) {
         let Link { peer, released_here, unflushed, .. } = *self.link(index);
+        let error = self.peers[peer as usize].explain(error);
         let vital = self.peers[peer as usize].tx == index && !released_here;
         self.remove_link(index, &error, error.kind() == ErrorKind::PeerClosed);
         if vital {
@@ -305,6 +319,8 @@ impl State {
         if !peer.links.is_empty() || (held && peer.failure.is_none()) {
             return;
         }
+        // Its leave may have come on another link than the one that ended first.
+        peer.failure = peer.failure.take().map(|error| peer.explain(error));
         let error = peer.failure.clone().unwrap_or(ErrorKind::PeerClosed.into());
         if !std::mem::replace(&mut peer.gone, true) && held && !self.ended.contains(&endpoint) {
             self.ended.push_back(endpoint);

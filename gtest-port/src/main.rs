@@ -1,11 +1,12 @@
 //! `rucx-gtest`: conformance suites, each written once and run on every transport.
 
+mod embedding;
 mod harness;
 mod protocol;
 mod transport;
 
 /// Every suite, by layer and then by file.
-const SUITES: &[&[&[harness::Suite]]] = &[transport::SUITES, protocol::SUITES];
+const SUITES: &[&[&[harness::Suite]]] = &[transport::SUITES, protocol::SUITES, embedding::SUITES];
 
 fn main() -> std::process::ExitCode {
     harness::main(SUITES.iter().copied().flatten().copied().flatten())

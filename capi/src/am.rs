@@ -122,6 +122,8 @@ impl Guard<'_> {
             self.run_handler(Box::new(message));
             count += 1;
         }
+        // What handlers have sent must not wait for a call that may never come.
+        self.engine.transmit();
         count
     }
 

@@ -42,7 +42,7 @@ impl Call {
             if width == 8 { Atomic::new(op, new, expected) } else { Atomic::new(op, new as u32, expected as u32) };
         let (id, offset, key, mut worker) = (endpoint.id, key.offset(address), &key.engine, endpoint.lock());
         if !reply.is_null() {
-            let kind = Kind::Atomic(id, reply, width as u8);
+            let kind = Kind::Atomic(id, reply, width);
             worker.post(
                 options,
                 kind,

@@ -77,7 +77,7 @@ unsafe extern "C" fn ucp_config_modify(config: &mut Settings, name: *const c_cha
         let (name, value) = unsafe { string(name).zip(string(value)) }.ok_or_else(|| invalid("a null string"))?;
         modify(config, &name, &value).map_err(|error| {
             let failure = Failure::from(error);
-            if config.get(&name).is_some() { failure } else { Failure(UCS_ERR_NO_ELEM) }
+            if config.get(&name).is_some() { failure } else { Failure::new(UCS_ERR_NO_ELEM) }
         })
     })
 }

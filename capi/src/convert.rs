@@ -56,7 +56,7 @@ pub(crate) unsafe fn from_handle<T>(handle: *mut T) -> Option<Box<T>> {
 pub(crate) fn into_block(bytes: &[u8], room: usize) -> Result<Opaque> {
     // SAFETY: the block is new, and long enough.
     unsafe {
-        let block = ptr::NonNull::new(libc::calloc(room.max(bytes.len()), 1)).ok_or(Failure(UCS_ERR_NO_MEMORY))?;
+        let block = ptr::NonNull::new(libc::calloc(room.max(bytes.len()), 1)).ok_or(Failure::new(UCS_ERR_NO_MEMORY))?;
         block.as_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
         Ok(block.as_ptr())
     }

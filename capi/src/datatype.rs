@@ -40,7 +40,7 @@ impl Cursor {
 
     fn pack(&self) -> Result<Vec<u8>> {
         let (len, mut bytes) = (self.len(), Vec::<u8>::new());
-        bytes.try_reserve_exact(len).map_err(|_| Failure(UCS_ERR_NO_MEMORY))?;
+        bytes.try_reserve_exact(len).map_err(|_| Failure::new(UCS_ERR_NO_MEMORY))?;
         while bytes.len() < len {
             let (offset, room) = (bytes.len(), len - bytes.len());
             // SAFETY: the vector has `room` spare bytes, of which the callback fills `packed`.
@@ -137,7 +137,7 @@ impl Data {
             Buffer::growing(Vec::new(), len)
         } else {
             let mut bytes = Vec::new();
-            bytes.try_reserve_exact(len).map_err(|_| Failure(UCS_ERR_NO_MEMORY))?;
+            bytes.try_reserve_exact(len).map_err(|_| Failure::new(UCS_ERR_NO_MEMORY))?;
             bytes.resize(len, 0);
             bytes.into()
         };

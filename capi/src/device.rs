@@ -4,7 +4,7 @@ use crate::abi::*;
 use crate::status::unsupported;
 
 fn refuse() -> Status {
-    unsupported("the device API").0
+    unsupported("the device API").status()
 }
 
 #[unsafe(no_mangle)]

@@ -6,6 +6,7 @@ use std::cell::{Cell, OnceCell};
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{CString, c_uint};
 use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use libc::FILE;
 use ucp::{EndpointInfo, ErrorKind};
@@ -26,6 +27,8 @@ pub(crate) struct Endpoint {
     name: Name,
     /// Made for a handler's reply, so the client will not close it.
     is_for_replies: bool,
+    /// One more than [`Endpoint::direct_below`], or zero until that is known.
+    direct_limit: AtomicUsize,
     /// The transport's name and the device's, which C borrows.
     names: OnceCell<[CString; 2]>,
 }
@@ -60,9 +63,27 @@ impl Endpoint {
         }
     }
 
+    /// Messages below this size are first offered to the engine without a request.
+    #[inline(always)]
+    pub(crate) fn direct_below(&self) -> usize {
+        // Relaxed: only a hint, since the engine checks each message itself.
+        self.direct_limit.load(Ordering::Relaxed).saturating_sub(1)
+    }
+
+    #[inline]
+    pub(crate) fn learn_direct_limit(&self) {
+        if self.direct_limit.load(Ordering::Relaxed) == 0
+            && let Ok(info) = self.lock().engine.endpoint_info(self.id)
+        {
+            // On TCP only sends that have a request are coalesced.
+            let below = if info.transport == ucp::Transport::Tcp { 0 } else { info.immediate_below };
+            self.direct_limit.store(below.saturating_add(1), Ordering::Relaxed);
+        }
+    }
+
     fn info(&self) -> Result<EndpointInfo> {
         self.lock().engine.endpoint_info(self.id).map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock => Failure(UCS_ERR_NOT_CONNECTED),
+            ErrorKind::WouldBlock => Failure::new(UCS_ERR_NOT_CONNECTED),
             _ => error.into(),
         })
     }
@@ -116,9 +137,17 @@ impl Drop for Endpoints {
 impl Guard<'_> {
     /// Wraps a hold on the engine's endpoint.
     pub(crate) fn add_endpoint(&mut self, id: ucp::Endpoint, text: &str, is_for_replies: bool) -> *mut Endpoint {
-        let (user_data, handler, names) = Default::default();
-        let endpoint =
-            into_handle(Endpoint { worker: self.0, id, user_data, handler, name: name(text), is_for_replies, names });
+        let (user_data, handler, direct_limit, names) = Default::default();
+        let endpoint = into_handle(Endpoint {
+            worker: self.0,
+            id,
+            user_data,
+            handler,
+            name: name(text),
+            is_for_replies,
+            direct_limit,
+            names,
+        });
         // The client's own come first, since they carry its user data.
         let siblings = self.endpoints.open.entry(id).or_default();
         siblings.insert(if is_for_replies { siblings.len() } else { 0 }, endpoint);
@@ -146,7 +175,7 @@ impl Guard<'_> {
     fn note_end(&mut self, id: ucp::Endpoint, error: ucp::Error) {
         let state = &mut **self;
         let (cause, expected) = (error.to_string(), error.kind() == ErrorKind::PeerClosed);
-        let status = Failure::from(error).0;
+        let status = Failure::from(error).status();
         for &endpoint in state.endpoints.open.get(&id).into_iter().flatten() {
             // SAFETY: an open endpoint is live.
             match unsafe { ((*endpoint).handler.get(), (*endpoint).is_for_replies) } {
@@ -211,7 +240,7 @@ unsafe extern "C" fn ucp_ep_create(worker: &Worker, params: *const ucp_ep_params
         if let (Some(_), Err(error)) = ((*endpoint).handler.get(), guard.engine.status(id)) {
             guard.has_failures();
             guard.endpoints.failed.retain(|&(other, _)| other != endpoint);
-            guard.endpoints.failed.push_back((endpoint, Failure::from(error).0));
+            guard.endpoints.failed.push_back((endpoint, Failure::from(error).status()));
         }
         out.write(endpoint);
         Ok(())
@@ -282,7 +311,7 @@ unsafe extern "C" fn ucp_ep_query(endpoint: &Endpoint, attr: *mut ucp_ep_attr_t)
     // SAFETY: the C contract. An entry is written only as far as the caller's own size of it.
     to_status(|| unsafe {
         let _guard = endpoint.lock();
-        let sockets = || endpoint.info()?.sockets.ok_or(Failure(UCS_ERR_NOT_CONNECTED));
+        let sockets = || endpoint.info()?.sockets.ok_or(Failure::new(UCS_ERR_NOT_CONNECTED));
         set!(attr.name if UCP_EP_ATTR_FIELD_NAME => endpoint.name);
         set!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => endpoint.user_data.get());
         set!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR => socket_address(sockets()?.0));

@@ -30,6 +30,7 @@ mod listener;
 mod memory;
 #[allow(unsafe_code)]
 mod operation;
+mod polling;
 #[allow(unsafe_code)]
 mod request;
 #[allow(unsafe_code)]

@@ -203,9 +203,9 @@ unsafe extern "C" fn ucp_rkey_destroy(key: *mut Key) {
 unsafe extern "C" fn ucp_rkey_ptr(key: &Key, address: u64, out: *mut Opaque) -> Status {
     to_status(|| {
         // Clients ask in order to find out, so neither answer is logged.
-        let view = key.engine.view().map_err(|_| Failure(UCS_ERR_INVALID_ADDR))?;
+        let view = key.engine.view().map_err(|_| Failure::new(UCS_ERR_INVALID_ADDR))?;
         let offset = usize::try_from(key.offset(address)).ok().filter(|&offset| offset < view.len());
-        let offset = offset.ok_or(Failure(UCS_ERR_INVALID_ADDR))?;
+        let offset = offset.ok_or(Failure::new(UCS_ERR_INVALID_ADDR))?;
         // SAFETY: the C contract.
         unsafe { out.write(view.as_ptr().wrapping_add(offset).cast()) };
         Ok(())

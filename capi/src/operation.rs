@@ -25,6 +25,7 @@ pub(crate) enum Callback {
 
 /// What an operation is, as far as its completion cares.
 #[derive(Clone, Copy)]
+#[repr(u64)] // Narrower fields stall the loads that copy it.
 pub(crate) enum Kind {
     Send,
     /// The only kind that can be cancelled.
@@ -37,7 +38,7 @@ pub(crate) enum Kind {
     /// A put or a get. If it fails and nobody is told, the next flush is.
     Transfer(ucp::Endpoint),
     /// An atomic operation, with the place and width of its result, if it fetches one.
-    Atomic(ucp::Endpoint, Opaque, u8),
+    Atomic(ucp::Endpoint, Opaque, usize),
     /// Of one endpoint, or of all. A close counts too.
     Flush(Option<ucp::Endpoint>),
 }
@@ -130,6 +131,12 @@ impl Options {
         Self { mask: self.mask | UCP_OP_ATTR_FLAG_NO_IMM_CMPL, ..self }
     }
 
+    /// Whether a send that finishes at once has only to return null.
+    #[inline(always)]
+    pub(crate) fn may_skip_request(&self) -> bool {
+        self.mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL == 0
+    }
+
     /// Whether the call must finish at once or do nothing.
     #[inline(always)]
     pub(crate) fn only_immediate(&self) -> bool {
@@ -155,18 +162,43 @@ pub(crate) fn immediately(tried: Option<ucp::Result<()>>) -> Result<Opaque> {
     match tried {
         Some(Ok(())) => Ok(ptr::null_mut()),
         Some(Err(error)) if error.kind() != ucp::ErrorKind::TooLarge => Err(error.into()),
-        _ => Err(Failure(UCS_ERR_NO_RESOURCE)),
+        _ => Err(Failure::new(UCS_ERR_NO_RESOURCE)),
     }
 }
 
-/// An operation in progress. Its key in the worker's table is its token in the engine.
-pub(crate) struct Operation {
-    engine: ucp::Request,
+/// An operation in progress. Its key in the [`Table`] is its token in the engine.
+struct Operation {
+    /// `None` while the entry is free.
+    engine: Option<ucp::Request>,
     request: Option<Request>,
     kind: Kind,
     cursor: Option<Box<Cursor>>,
     callback: Callback,
     user_data: Opaque,
+}
+
+/// Entries are filled and emptied in place: moving one whole costs as much as a short message.
+#[derive(Default)]
+pub(crate) struct Table {
+    entries: Vec<Operation>,
+    free: Vec<usize>,
+}
+
+impl Table {
+    #[cold]
+    fn grow(&mut self) -> usize {
+        let (kind, callback, user_data) = (Kind::Send, Callback::None, ptr::null_mut());
+        self.entries.push(Operation { engine: None, request: None, kind, cursor: None, callback, user_data });
+        self.entries.len() - 1
+    }
+
+    /// Frees an entry whose outcome has been taken, which leaves the engine's request nothing to drop.
+    #[inline(always)]
+    fn vacate(&mut self, key: usize) {
+        // SAFETY: a plain store through a reference, without the drop.
+        unsafe { ptr::write(&mut self.entries[key].engine, None) };
+        self.free.push(key);
+    }
 }
 
 /// An outcome in C's terms.
@@ -191,29 +223,28 @@ impl Guard<'_> {
             return immediately(None);
         }
         self.reserve_request()?;
-        let mut engine = start(&mut self.engine);
+        let state = &mut **self;
+        let key = state.operations.free.pop().unwrap_or_else(|| state.operations.grow());
+        let place = &mut state.operations.entries[key].engine;
+        // SAFETY: a plain store through a reference; a free entry has nothing to drop.
+        unsafe { ptr::write(place, Some(start(&mut state.engine))) };
+        let engine = place.as_mut().expect("it was just stored");
         if !matches!(kind, Kind::DataReceive)
-            && let Some(outcome) = self.engine.test(&mut engine)
+            && let Some(outcome) = state.engine.test(engine)
         {
+            state.operations.vacate(key);
             let ending = self.conclude(kind, cursor, outcome);
             return Ok(self.finish_now(options, kind, ending));
         }
+        state.engine.watch(engine, key as u64);
         let request = (options.mask & IMPLICIT == 0).then(|| self.begin_request(options));
-        let state = &mut **self;
-        let entry = state.operations.vacant_entry();
-        state.engine.watch(&engine, entry.key() as u64);
         if let Some(request) = request {
             // SAFETY: it has just begun.
-            unsafe { (*request.header()).operation = entry.key() };
+            unsafe { (*request.header()).operation = key };
         }
-        entry.insert(Operation {
-            engine,
-            request,
-            kind,
-            cursor,
-            callback: options.callback,
-            user_data: options.user_data,
-        });
+        let entry = &mut self.operations.entries[key];
+        (entry.request, entry.kind, entry.cursor) = (request, kind, cursor);
+        (entry.callback, entry.user_data) = (options.callback, options.user_data);
         Ok(request.map_or(status_pointer(UCS_INPROGRESS), Request::pointer))
     }
 
@@ -322,9 +353,12 @@ impl Guard<'_> {
     #[inline(always)]
     fn deliver(&mut self, key: usize) {
         let state = &mut **self;
-        let Some(operation) = state.operations.get_mut(key) else { return };
-        let Some(outcome) = state.engine.test(&mut operation.engine) else { return };
-        let Operation { request, kind, cursor, callback, user_data, .. } = state.operations.remove(key);
+        let operation = &mut state.operations.entries[key];
+        let Some(engine) = &mut operation.engine else { return };
+        let Some(outcome) = state.engine.test(engine) else { return };
+        let Operation { request, kind, callback, user_data, .. } = *operation;
+        let cursor = operation.cursor.take();
+        state.operations.vacate(key);
         let ending = self.conclude(kind, cursor, outcome);
         if ending.status != UCS_OK
             && let Kind::Transfer(endpoint) | Kind::Atomic(endpoint, ..) = kind
@@ -354,7 +388,7 @@ impl Guard<'_> {
         let tokens: Vec<u64> = std::iter::from_fn(|| state.engine.next_finished()).collect();
         // Watching a finished request queues its token again.
         for &token in &tokens {
-            state.operations.get(token as usize).inspect(|operation| state.engine.watch(&operation.engine, token));
+            state.operations.entries[token as usize].engine.iter().for_each(|engine| state.engine.watch(engine, token));
         }
         !tokens.is_empty()
     }
@@ -362,7 +396,7 @@ impl Guard<'_> {
     /// Ends a tagged receive that has not matched, and calls back at once.
     pub(crate) fn cancel(&mut self, key: usize) {
         let state = &mut **self;
-        if let Some(Operation { engine, kind: Kind::TagReceive, .. }) = state.operations.get(key)
+        if let Some(Operation { engine: Some(engine), kind: Kind::TagReceive, .. }) = state.operations.entries.get(key)
             && state.engine.cancel(engine) == Cancel::Cancelled
         {
             self.deliver(key);
@@ -372,7 +406,7 @@ impl Guard<'_> {
     /// The client has let go of an operation's request.
     #[inline(never)]
     pub(crate) fn detach(&mut self, key: usize, keep_callback: bool) {
-        let Some(operation) = self.operations.get_mut(key) else { return };
+        let Some(operation) = self.operations.entries.get_mut(key) else { return };
         if !keep_callback {
             operation.callback = Callback::None;
         }

@@ -117,7 +117,7 @@ impl ClientArea {
     pub(crate) fn allocate(&self) -> Result<Request> {
         // SAFETY: the layout is not empty, and begins with a header. The hook is the client's, for this area.
         unsafe {
-            let header = NonNull::new(alloc::alloc_zeroed(self.layout)).ok_or(Failure(UCS_ERR_NO_MEMORY))?;
+            let header = NonNull::new(alloc::alloc_zeroed(self.layout)).ok_or(Failure::new(UCS_ERR_NO_MEMORY))?;
             let request = Request(header.cast::<Header>().add(1));
             self.init.inspect(|init| init(request.pointer()));
             Ok(request)

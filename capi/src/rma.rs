@@ -77,7 +77,7 @@ impl Remote<'_> {
 /// The blocking form of a call.
 pub(crate) fn blocking(worker: &Worker, post: impl FnOnce() -> Result<Opaque>) -> Status {
     // SAFETY: the request, if there is one, has just been made for us.
-    guarded(|| post().map(|returned| unsafe { worker.wait(returned) })).unwrap_or_else(|failure| failure.0)
+    guarded(|| post().map(|returned| unsafe { worker.wait(returned) })).unwrap_or_else(|failure| failure.status())
 }
 
 #[unsafe(no_mangle)]

@@ -9,21 +9,34 @@ use ucp::{Error, ErrorKind};
 use crate::abi::*;
 
 /// A negative status. Its cause has been logged, since C has no room for one.
+// As wide as a pointer, so that a `Result<Opaque>` is returned in two registers.
 #[derive(Clone, Copy)]
-pub(crate) struct Failure(pub Status);
+pub(crate) struct Failure(isize);
+
+impl Failure {
+    #[inline(always)]
+    pub(crate) fn new(status: Status) -> Self {
+        Self(status.into())
+    }
+
+    #[inline(always)]
+    pub(crate) fn status(self) -> Status {
+        self.0 as Status
+    }
+}
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
 #[cold]
 pub(crate) fn invalid(cause: impl Display) -> Failure {
     tracing::error!("invalid parameter: {cause}");
-    Failure(UCS_ERR_INVALID_PARAM)
+    Failure::new(UCS_ERR_INVALID_PARAM)
 }
 
 #[cold]
 pub(crate) fn unsupported(what: impl Display) -> Failure {
     tracing::warn!("rucx does not support {what}");
-    Failure(UCS_ERR_UNSUPPORTED)
+    Failure::new(UCS_ERR_UNSUPPORTED)
 }
 
 impl From<Error> for Failure {
@@ -35,7 +48,7 @@ impl From<Error> for Failure {
             WouldBlock | Truncated | Cancelled | PeerClosed | PeerFailed | Rejected => tracing::debug!("{error}"),
             _ => tracing::error!("{error}"),
         }
-        Self(match error.kind() {
+        Self::new(match error.kind() {
             WouldBlock => UCS_ERR_NO_RESOURCE,
             InvalidArgument | InvalidSetting | InvalidKey | Misaligned | AccessDenied => UCS_ERR_INVALID_PARAM,
             InvalidAddress => UCS_ERR_INVALID_ADDR,
@@ -57,7 +70,7 @@ impl From<Error> for Failure {
 
 #[inline(always)]
 pub(crate) fn status_of(result: ucp::Result<()>) -> Status {
-    result.map_or_else(|error| Failure::from(error).0, |()| UCS_OK)
+    result.map_or_else(|error| Failure::from(error).status(), |()| UCS_OK)
 }
 
 /// `UCS_STATUS_PTR`.
@@ -78,19 +91,19 @@ pub(crate) fn pointer_status(pointer: Opaque) -> Status {
 /// Runs the body of an exported function. The panic hook has printed the cause of a panic.
 #[inline(always)]
 pub(crate) fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Failure(UCS_ERR_IO_ERROR)))
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Failure::new(UCS_ERR_IO_ERROR)))
 }
 
 /// [`guarded`], for a function that returns `ucs_status_t`.
 #[inline(always)]
 pub(crate) fn to_status(body: impl FnOnce() -> Result<()>) -> Status {
-    guarded(body).map_or_else(|failure| failure.0, |()| UCS_OK)
+    guarded(body).map_or_else(|failure| failure.status(), |()| UCS_OK)
 }
 
 /// [`guarded`], for a function that returns `ucs_status_ptr_t`.
 #[inline(always)]
 pub(crate) fn to_pointer(body: impl FnOnce() -> Result<Opaque>) -> Opaque {
-    guarded(body).unwrap_or_else(|failure| status_pointer(failure.0))
+    guarded(body).unwrap_or_else(|failure| status_pointer(failure.status()))
 }
 
 /// [`guarded`], for a function that has no way to report a failure.

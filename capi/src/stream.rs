@@ -153,5 +153,5 @@ unsafe extern "C" fn ucp_stream_worker_poll(
             index + 1
         }))
     });
-    listed.map_or_else(|failure| failure.0.into(), usize::cast_signed)
+    listed.map_or_else(|failure| failure.status().into(), usize::cast_signed)
 }

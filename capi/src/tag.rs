@@ -23,12 +23,23 @@ const PEEKED: *mut Message = ptr::dangling_mut();
 unsafe fn send(endpoint: &Endpoint, start: *const c_void, count: usize, tag: u64, options: &Options) -> Result<Opaque> {
     // SAFETY: the caller's promise.
     let data = unsafe { Data::new(start, count, options.datatype) };
+    if let Some(bytes) = data.view().filter(|bytes| bytes.len() < endpoint.direct_below() && options.may_skip_request())
+        && endpoint.lock().engine.try_tag_send(endpoint.id, tag, bytes).is_ok()
+    {
+        return Ok(ptr::null_mut());
+    }
+    post_send(endpoint, data, tag, *options)
+}
+
+#[inline(never)]
+fn post_send(endpoint: &Endpoint, data: Data, tag: u64, options: Options) -> Result<Opaque> {
+    endpoint.learn_direct_limit();
     if options.only_immediate() {
         return immediately(data.view().map(|bytes| endpoint.lock().engine.try_tag_send(endpoint.id, tag, bytes)));
     }
     let buffer = data.source()?;
     endpoint.lock().post(
-        options,
+        &options,
         Kind::Send,
         None,
         #[inline(always)]
@@ -204,7 +215,7 @@ unsafe extern "C" fn ucp_tag_recv_nbr(
     let options = Options::external(datatype, request).never_immediate();
     // SAFETY: the C contract.
     guarded(|| unsafe { receive(worker, start, count, Selector::masked(tag, mask), &options) })
-        .map_or_else(|failure| failure.0, |_| UCS_OK)
+        .map_or_else(|failure| failure.status(), |_| UCS_OK)
 }
 
 #[unsafe(no_mangle)]

@@ -63,7 +63,7 @@ unsafe extern "C" fn ucp_worker_get_efd(worker: &Worker, out: *mut c_int) -> Sta
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_arm(worker: &Worker) -> Status {
-    to_status(|| if worker.lock().arm()? { Ok(()) } else { Err(Failure(UCS_ERR_BUSY)) })
+    to_status(|| if worker.lock().arm()? { Ok(()) } else { Err(Failure::new(UCS_ERR_BUSY)) })
 }
 
 #[unsafe(no_mangle)]

@@ -3,13 +3,11 @@
 //! Callbacks call back into the library, so none may run while the state is borrowed. The state is
 //! reached only through a [`Guard`], and whatever runs client code takes the guard itself by `&mut`.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_uint};
 use std::ops::{Deref, DerefMut};
-use std::time::{Duration, Instant};
 
 use libc::FILE;
-use slab::Slab;
 use ucp::Address;
 
 use crate::abi::*;
@@ -18,7 +16,8 @@ use crate::context::Context;
 use crate::convert::{from_handle, into_block, into_handle, name, packed, print_comment, string};
 use crate::endpoint::Endpoints;
 use crate::listener::Listener;
-use crate::operation::Operation;
+use crate::operation::Table;
+use crate::polling::{Polls, share_the_core};
 use crate::request::{self, Pool};
 use crate::status::{Result, invalid, or_default, to_status};
 
@@ -41,7 +40,8 @@ pub(crate) struct Worker {
 /// The engine is dropped first, so that it lets go of every buffer.
 pub(crate) struct State {
     pub engine: ucp::Worker,
-    pub operations: Slab<Operation>,
+    pub operations: Table,
+    polls: Polls,
     pub requests: Pool,
     pub endpoints: Endpoints,
     pub listeners: Vec<*const Listener>,
@@ -69,8 +69,13 @@ impl Worker {
     /// Makes progress for a caller that polls.
     #[inline(always)]
     fn poll(&self) -> usize {
-        let count = self.lock().progress();
-        share_the_core(count);
+        let mut guard = self.lock();
+        let count = guard.progress();
+        let ended_round = guard.polls.record(count);
+        drop(guard);
+        if let Some(was_busy) = ended_round {
+            share_the_core(was_busy);
+        }
         count
     }
 
@@ -130,44 +135,12 @@ impl Guard<'_> {
         if count > 0 && !self.listeners.is_empty() {
             self.deliver_connections();
         }
-        let mut delivered = self.deliver_completions();
+        count += self.deliver_completions();
         if self.has_active_messages() {
-            delivered += self.deliver_active_messages();
+            count += self.deliver_active_messages();
         }
-        if delivered > 0 {
-            // What callbacks have sent must not wait for a call that may never come.
-            self.engine.transmit();
-        }
-        count += delivered;
         count + self.deliver_failures()
     }
-}
-
-/// MPI libraries poll without ever yielding, so with more ranks than cores each message would cost a
-/// time slice. Yield after a spell of idleness, and sooner while that lets others run.
-#[inline(always)]
-fn share_the_core(count: usize) {
-    const PATIENCE: [u32; 2] = [2048, 16];
-    const HANDED_OVER: Duration = Duration::from_micros(3);
-    thread_local! {
-        /// Idle polls in a row, over all of the thread's workers, and how many are allowed.
-        static IDLE: Cell<(u32, u32)> = const { Cell::new((0, PATIENCE[0])) };
-    }
-
-    #[cold]
-    fn give_way() -> u32 {
-        let began = Instant::now();
-        std::thread::yield_now();
-        PATIENCE[usize::from(began.elapsed() > HANDED_OVER)]
-    }
-
-    IDLE.with(|idle| {
-        idle.set(match idle.get() {
-            (_, patience) if count > 0 => (0, patience),
-            (polls, patience) if polls < patience => (polls + 1, patience),
-            _ => (0, give_way()),
-        });
-    });
 }
 
 #[unsafe(no_mangle)]
@@ -200,7 +173,8 @@ unsafe extern "C" fn ucp_worker_create(
             name: name(&given.unwrap_or_else(|| format!("{:016x}", engine.address().id()).into())),
             state: UnsafeCell::new(State {
                 engine,
-                operations: Slab::new(),
+                operations: Table::default(),
+                polls: Polls::default(),
                 requests: Pool { area: context.client_area, all: Vec::new(), free: Vec::new() },
                 endpoints: Endpoints::default(),
                 listeners: Vec::new(),

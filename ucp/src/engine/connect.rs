@@ -138,6 +138,7 @@ impl Operations {
 
     /// An endpoint that has ended, with the cause, after its last message has arrived. Each held endpoint is
     /// given once, and still has to be closed.
+    #[inline]
     pub fn next_ended(&mut self) -> Option<(Endpoint, Error)> {
         let endpoint = self.state.ended.pop_front()?;
         Some((endpoint, self.status(endpoint).err()?))

@@ -3,10 +3,11 @@
 mod embedding;
 mod harness;
 mod protocol;
+mod threads;
 mod transport;
 
 /// Every suite, by layer and then by file.
-const SUITES: &[&[&[harness::Suite]]] = &[transport::SUITES, protocol::SUITES, embedding::SUITES];
+const SUITES: &[&[&[harness::Suite]]] = &[transport::SUITES, protocol::SUITES, embedding::SUITES, threads::SUITES];
 
 fn main() -> std::process::ExitCode {
     harness::main(SUITES.iter().copied().flatten().copied().flatten())

@@ -57,3 +57,8 @@ pub use stats::{Stats, Traffic, TransportStats};
 pub use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut};
 pub use uct::{Access, Address, Atomic, AtomicOp, Destination, Device, Region, RemoteKey, Span, Transport, Word};
 pub use worker::{Signal, WaitMode, Worker, WorkerBuilder};
+
+/// Compiles the guide's code.
+#[cfg(all(doctest, feature = "tokio"))]
+#[doc = include_str!("../../docs/embedding.md")]
+struct Guide;

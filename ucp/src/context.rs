@@ -28,7 +28,10 @@ impl Context {
             ));
         }
         let networked = ["tcp", "verbs"].iter().any(|name| settings.transports().allows(name));
-        for name in settings.net_devices().named().iter().filter(|_| networked) {
+        // Verbs sets up its connections over IP devices.
+        let has_verbs = devices.iter().any(|device| device.transport == uct::Transport::Verbs);
+        let serves_verbs = |name: &str| has_verbs && std::path::Path::new("/sys/class/net").join(name).exists();
+        for name in settings.net_devices().named().iter().filter(|name| networked && !serves_verbs(name)) {
             if !devices.iter().any(|device| device.name.to_lowercase().starts_with(&name.to_lowercase())) {
                 tracing::warn!("UCX_NET_DEVICES names {name:?}, which no allowed transport has");
             }

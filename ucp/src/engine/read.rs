@@ -14,6 +14,7 @@ use uct::{Access, Reading, RemoteKey, Token};
 use super::inbound::{Flow, Inbound, Owner};
 use super::outbound::{Phase, Step};
 use super::slots::{Notify, Op, Slot};
+use super::timers::Timer;
 use super::{Operations, State};
 use crate::wire::{self, Control, malformed};
 
@@ -61,8 +62,8 @@ impl State {
 
     /// Waits for a message's read, so that its receive can end or be used for another.
     pub(super) fn stop_reading(&mut self, transport: &mut uct::Operations, entry: usize) {
-        if let Some(_reading) = self.take_reading(entry) {
-            transport.await_reads(self.links[self.inbound[entry].link as usize].wire);
+        if let (Some(_reading), Owner::Request(id)) = (self.take_reading(entry), self.inbound[entry].owner) {
+            transport.await_reads(self.links[self.inbound[entry].link as usize].wire, Token(id));
         }
     }
 
@@ -71,6 +72,9 @@ impl State {
     pub(super) fn orphan(&mut self, id: u64, entry: usize) -> bool {
         let Some(reading) = self.take_reading(entry) else { return false };
         self.slots.at(id).op = Op::Orphaned(Box::new(reading));
+        if let Some(deadline) = self.slots.at(id).deadline.take() {
+            self.timers.remove(deadline, Timer::Deadline(id));
+        }
         self.set_notify(id, Notify::Detached);
         self.wait_again(entry);
         true

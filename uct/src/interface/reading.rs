@@ -63,12 +63,14 @@ impl Operations {
     }
 
     /// Blocks until the device has finished the endpoint's reads in place, so that a [`Reading`] can be dropped
-    /// without harm. It needs nothing of the peer's process. If its host has gone, it takes some seconds.
+    /// without harm. The read that has `abandoned` as its token is not reported.
+    ///
+    /// It needs nothing of the peer's process. If its host has gone, it takes some seconds.
     #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
-    pub fn await_reads(&mut self, endpoint: Endpoint) {
+    pub fn await_reads(&mut self, endpoint: Endpoint, abandoned: Token) {
         #[cfg(feature = "verbs")]
         if let (true, AnyDriver::Verbs(verbs)) = (self.core.find(endpoint).is_ok(), &mut self.core.driver) {
-            verbs.await_reads(endpoint.link);
+            verbs.await_reads(endpoint.link, abandoned);
         }
     }
 }

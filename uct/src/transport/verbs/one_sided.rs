@@ -101,10 +101,11 @@ impl Verbs {
     }
 
     /// Waits for a link's reads into callers' memory, and leaves their completions for progress.
-    pub fn await_reads(&mut self, number: u32) {
+    pub fn await_reads(&mut self, number: u32, abandoned: Token) {
         _ = self.ring(number);
-        let Some(link) = self.links.get(number).filter(|link| link.fate.is_none()) else { return };
-        let Some(last) = link.out.last_filling() else { return };
+        let Some(link) = self.links.get(number) else { return };
+        link.out.forget_read(abandoned);
+        let Some(last) = link.out.last_filling().filter(|_| link.fate.is_none()) else { return };
         let (pair, mut seen) = (link.line.pair.number, 0);
         let ends_it = |completion: &ibv_wc| {
             let is_last = completion.wr_id & REQUEST != 0 && completion.wr_id >= last;

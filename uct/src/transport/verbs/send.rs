@@ -218,6 +218,15 @@ impl Outbox {
         self.sequels.iter().rfind(|(_, sequel)| fills(sequel)).map(|(number, _)| number << 1 | REQUEST)
     }
 
+    /// Lets a read in place end with no report, so that its token can be used again.
+    pub fn forget_read(&mut self, abandoned: Token) {
+        for (_, sequel) in &mut self.sequels {
+            if matches!(sequel, Sequel::Filled(token) if *token == abandoned) {
+                *sequel = Sequel::Filled(Token::IGNORED);
+            }
+        }
+    }
+
     /// Adds a request, for which there is room.
     #[inline]
     pub fn push(&mut self, supplies: &mut Supplies, work: Work, local: Local, sequel: Option<Sequel>) {

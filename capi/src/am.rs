@@ -269,6 +269,8 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
             return worker.post(&options, Kind::DataReceive, cursor, |engine| engine.receive(message, buffer));
         }
         let status = to.fill(slice::from_raw_parts(data.cast(), len))?;
+        // A datatype's callback may have used the reserved request.
+        worker.reserve_request()?;
         Ok(worker.finish_now(&options, Kind::DataReceive, Ending { status, tag: 0, len }))
     })
 }

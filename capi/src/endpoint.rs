@@ -275,6 +275,9 @@ unsafe fn close(endpoint: *mut Endpoint, force: bool, options: &Options) -> Resu
     }
     // A reply endpoint whose peer has ended has no hold left to give up.
     _ = worker.engine.abort(id);
+    // Once this returns, the client may free what the cancelled operations' callbacks use.
+    worker.deliver_completions();
+    worker.reserve_request()?;
     worker.endpoints.take_unreported(Some(id));
     Ok(worker.finish_now(options, Kind::Send, Ending { status: UCS_OK, tag: 0, len: 0 }))
 }

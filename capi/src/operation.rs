@@ -223,15 +223,15 @@ impl Guard<'_> {
             return immediately(None);
         }
         self.reserve_request()?;
+        // A flush covers the results that delivery writes, so it must not overtake undelivered completions.
+        let deferred = matches!(kind, Kind::DataReceive) || (matches!(kind, Kind::Flush(_)) && self.has_completions());
         let state = &mut **self;
         let key = state.operations.free.pop().unwrap_or_else(|| state.operations.grow());
         let place = &mut state.operations.entries[key].engine;
         // SAFETY: a plain store through a reference; a free entry has nothing to drop.
         unsafe { ptr::write(place, Some(start(&mut state.engine))) };
         let engine = place.as_mut().expect("it was just stored");
-        if !matches!(kind, Kind::DataReceive)
-            && let Some(outcome) = state.engine.test(engine)
-        {
+        if !deferred && let Some(outcome) = state.engine.test(engine) {
             state.operations.vacate(key);
             let ending = self.conclude(kind, cursor, outcome);
             return Ok(self.finish_now(options, kind, ending));

@@ -8,7 +8,7 @@ use std::{fmt, thread};
 use ucp::{Access, Context, Role, Settings, Span, WaitMode};
 
 use crate::am::{self, Handlers};
-use crate::runtime::{Launcher, Runtime, context, lock};
+use crate::runtime::{Boards, Launcher, Runtime, context, lock};
 use crate::segment::Directory;
 use crate::team::roster::{Member, Roster};
 use crate::{
@@ -57,6 +57,10 @@ impl Job {
             }
         }
         let handlers = Handlers::install(&runtime);
+        let attaching = team(0..size, context::ATTACH);
+        if let Some(boards) = Boards::open(&attaching)? {
+            runtime.peers.boards.get_or_init(|| boards);
+        }
         if !options.defer {
             threads.drain(..).try_for_each(|thread| thread.body.spawn())?;
         }
@@ -65,7 +69,7 @@ impl Job {
             world: team(0..size, context::WORLD).named("world"),
             alone: team(rank..rank + 1, context::ALONE).named("self"),
             named_barrier: NamedBarrier::new(team(0..size, context::NAMED_BARRIER)),
-            attaching: team(0..size, context::ATTACH),
+            attaching,
             finishing: team(0..size, context::FINISH),
             roles: options.roles,
             threads: options.defer.then(|| Mutex::new(Some(threads))),

@@ -87,6 +87,30 @@ fn blocking_forms_work_on_slices() {
 }
 
 #[test]
+fn tiny_allreduces_keep_the_rank_order_at_every_length() {
+    everywhere(&[2, 7], |job| {
+        let digits = |low: [u32; 2], high: [u32; 2]| [low[0] * high[1] + high[0], low[1] * high[1]];
+        let events = (0..9).map(|count| job.world().start_allreduce(vec![[job.rank() as u32 + 1, 10]; count], digits));
+        for (count, event) in events.collect::<Vec<_>>().into_iter().enumerate().rev() {
+            let expected = if job.size() == 2 { [12, 100] } else { [1_234_567, 10_000_000] };
+            assert_eq!(event?.wait()?, vec![expected; count]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_mismatch_on_the_world_is_an_error_too() {
+    for count in [2, 100] {
+        on_threads(options("shm"), 3, move |job| {
+            let outcome = job.world().allreduce(&mut vec![0u8; if job.rank() == 1 { count } else { 1 }], op::sum);
+            assert!(matches!(outcome, Err(Error::CollectiveMismatch | Error::RankLeft(_))), "{outcome:?}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn a_float_sum_has_the_same_bits_everywhere() {
     everywhere(&[3, 4, 5, 6, 7, 8], |job| {
         let mine = [1e16f64, 1.0, -1e16][job.rank() % 3];
@@ -261,7 +285,8 @@ fn waiting_for_a_rank_that_has_finished_is_an_error() {
 fn a_panic_in_an_operation_fails_the_collective_everywhere() {
     on_threads(options("shm"), 3, |job| {
         let rank = job.rank();
-        let outcome = job.world().allreduce(&mut [1], move |a, b| if rank == 0 { panic!("on purpose") } else { a + b });
+        let outcome =
+            job.world().allreduce(&mut [1; 100], move |a, b| if rank == 0 { panic!("on purpose") } else { a + b });
         assert!(matches!(outcome, Err(Error::OperationPanicked(0))), "{outcome:?}");
         Ok(())
     });

@@ -1,6 +1,7 @@
 //! Active messages: what receives them.
 
 use std::fmt;
+use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -204,7 +205,7 @@ impl Handlers {
         runtime.worker.lock().set_am_handler(am_id::USER, move |worker, message| {
             if let Err(reason) = own.dispatch(worker, &message, &mut aligned) {
                 // Nobody is there to take an error, and the sender may be waiting for the effect.
-                eprintln!("rank {}: ERROR: {reason}", own.peers.rank);
+                _ = writeln!(io::stderr(), "rank {}: ERROR: {reason}", own.peers.rank);
                 own.launcher.abort(1);
             }
         });

@@ -9,16 +9,19 @@ use std::{mem, ptr, slice};
 use ucp::{Buffer, ErrorKind, Operations, Request, Selector};
 use zerocopy::IntoBytes;
 
-use super::control::Label;
+use super::board::{Boards, Turn};
+use super::control::{Label, wake};
 use super::state::{Outcome, State, Ticket};
 use super::{Callback, Peers, Runtime};
 use crate::op::{Kernel, Plain};
-use crate::schedule::{Kind, Root, Schedule, Shape, Span, Step};
+use crate::schedule::{Area, Kind, Root, Schedule, Shape, Span, Step};
 use crate::team::roster::{Roster, SIGNATURE_MASK, mix};
 use crate::{Error, Event, Result};
 
 /// The longest message that is first offered to the worker without a request.
 const SHORT: usize = 1024;
+/// How often a blocking call looks at a board before it goes to serve the network.
+const GLANCES: usize = 100;
 /// How many finished runs are kept for their allocations, and how much scratch memory in each.
 const SPARE_RUNS: usize = 8;
 const SPARE_SCRATCH: usize = 8 << 20;
@@ -44,6 +47,8 @@ pub(super) struct Run {
     pub label: Label,
     schedule: Schedule,
     next: usize,
+    /// Set in place of the steps, until the turn has ended.
+    turn: Option<Turn>,
     /// Indexed by `Area`.
     areas: [Lent; 3],
     scratch: Vec<u8>,
@@ -101,8 +106,51 @@ impl Run {
     }
 
     /// The members that it waits for, as indices into the roster.
-    pub fn awaited(&self) -> impl Iterator<Item = usize> {
-        self.posted.iter().map(|posted| posted.peer)
+    pub fn awaited(&self, peers: &Peers) -> impl Iterator<Item = usize> {
+        self.posted.iter().map(|posted| posted.peer).chain(self.absent(peers))
+    }
+
+    /// The members that have yet to post on the board.
+    fn absent(&self, peers: &Peers) -> impl Iterator<Item = usize> {
+        let turn = self.turn.filter(|turn| turn.posted).zip(peers.boards.get());
+        turn.into_iter().flat_map(|(turn, boards)| {
+            (0..self.roster.members.len()).filter(move |&rank| !boards.has_posted(rank, turn).unwrap_or(false))
+        })
+    }
+
+    /// Posts on the board when the turn is due, and reads it when all have. Tells whether it has.
+    fn take_turn(&mut self, worker: &mut Operations, peers: &Peers, boards: &Boards, glances: usize) -> Result<bool> {
+        let Some(turn) = self.turn.as_mut().filter(|turn| boards.is_due(**turn)) else { return Ok(false) };
+        let (Lent(start, len), me) = (self.areas[Area::Output as usize], peers.rank);
+        // SAFETY: the output is lent to this run, which has no request that uses it.
+        let data = unsafe { slice::from_raw_parts_mut(start, len) };
+        let others = || (0..self.roster.members.len()).filter(|&rank| rank != me);
+        let absent = |turn| others().find(|&rank| !boards.has_posted(rank, turn).unwrap_or(false));
+        if !mem::replace(&mut turn.posted, true) {
+            boards.post(me, *turn, self.label, data)?;
+            if absent(*turn).is_none() {
+                others().filter(|&rank| boards.has_rung(rank, *turn)).for_each(|rank| wake(worker, peers, rank));
+            }
+        }
+        for _ in (0..glances).take_while(|_| absent(*turn).is_some()) {
+            std::hint::spin_loop();
+        }
+        if absent(*turn).is_some() && !mem::replace(&mut turn.rang, true) {
+            boards.ring(me, *turn)?;
+        }
+        if absent(*turn).is_some() {
+            // Nothing else would tell us of a death.
+            for rank in others() {
+                if !boards.has_posted(rank, *turn)? {
+                    peers.endpoint(rank)?;
+                }
+            }
+            return Ok(false);
+        }
+        let combine = |low: &mut [u8], high: &[u8]| self.kernel.iter().for_each(|kernel| kernel(low, high, false));
+        let _inside = Callback::enter();
+        let read = catch_unwind(AssertUnwindSafe(|| boards.read(*turn, self.label, data, combine)));
+        read.unwrap_or(Err(Error::OperationPanicked(me))).map(|()| true)
     }
 
     /// Gives up, because some member has said so.
@@ -123,9 +171,11 @@ impl Run {
     }
 
     /// `rank` will make no more calls. What it has not matched by now, it never will.
-    pub fn desert(&mut self, worker: &mut Operations, rank: usize) {
+    pub fn desert(&mut self, worker: &mut Operations, peers: &Peers, rank: usize) {
         let mut with_rank = self.posted.iter().filter(|posted| self.roster.members[posted.peer].rank as usize == rank);
-        if with_rank.any(|posted| worker.cancel(&posted.request) == ucp::Cancel::Cancelled) {
+        if with_rank.any(|posted| worker.cancel(&posted.request) == ucp::Cancel::Cancelled)
+            || self.absent(peers).any(|absent| absent == rank)
+        {
             self.fail(worker, Error::RankLeft(rank));
         }
     }
@@ -154,7 +204,14 @@ impl Run {
     }
 
     /// Takes all the steps that it can, and tells whether the run has ended.
-    fn advance(&mut self, worker: &mut Operations, peers: &Peers) -> bool {
+    fn advance(&mut self, worker: &mut Operations, peers: &Peers, blocking: bool) -> bool {
+        if let (Some(_), None, Some(boards)) = (self.turn, &self.failure, peers.boards.get()) {
+            match self.take_turn(worker, peers, boards, if blocking && boards.roomy { GLANCES } else { 0 }) {
+                Ok(false) => return false,
+                Ok(true) => self.turn = None,
+                Err(reason) => self.fail(worker, reason),
+            }
+        }
         let (lane, Label { sequence, signature, .. }) = (self.roster.lane, self.label);
         let low = (sequence as u32) << SIGNATURE_MASK.count_ones() | signature & SIGNATURE_MASK as u32;
         while let Some(&step) = self.schedule.steps.get(self.next).filter(|_| self.failure.is_none()) {
@@ -217,6 +274,7 @@ impl State {
         shape: Shape,
         [input, output]: [Lent; 2],
         kernel: Option<Kernel>,
+        blocking: bool,
     ) -> Option<Ticket> {
         let label = Label {
             channel: roster.me().channel(roster.lane),
@@ -224,7 +282,11 @@ impl State {
             signature: signature(shape, roster.place.remote.is_some()),
         };
         let (mut schedule, mut scratch, posted) = self.collectives.spare.pop().unwrap_or_default();
-        schedule.plan(roster.place, shape, shape.is_large(roster.place.local.size));
+        let turn = self.peers.boards.get().and_then(|boards| boards.admit(roster, shape));
+        match turn {
+            Some(_) => schedule.clear(),
+            None => schedule.plan(roster.place, shape, shape.is_large(roster.place.local.size)),
+        }
         if scratch.len() < schedule.scratch {
             scratch = vec![0; schedule.scratch];
         }
@@ -232,8 +294,8 @@ impl State {
         let failure = self.control.note_start(label);
         let (roster, announced) = (roster.clone(), failure.is_some());
         let mut run =
-            Run { roster, label, schedule, next: 0, areas, scratch, kernel, posted, failure, announced, age: 0 };
-        if run.advance(worker, &self.peers) && run.failure.is_none() {
+            Run { roster, label, schedule, next: 0, turn, areas, scratch, kernel, posted, failure, announced, age: 0 };
+        if run.advance(worker, &self.peers, blocking) && run.failure.is_none() {
             drop(self.retire(run));
             return None;
         }
@@ -263,7 +325,7 @@ impl State {
         let (mut index, mut worked) = (0, false);
         while let Some((_, run)) = self.collectives.active.get_mut(index) {
             let before = run.next;
-            let ended = run.advance(worker, &self.peers);
+            let ended = run.advance(worker, &self.peers, false);
             worked |= run.next != before;
             if let Some(reason) = &run.failure
                 && !mem::replace(&mut run.announced, true)
@@ -305,7 +367,8 @@ impl Runtime {
     ) -> Result<()> {
         let buffers = lend(input, output);
         // SAFETY: both borrows last until `finish` returns, which is when the tally is done.
-        let ticket = self.enter(|worker, state| Ok(unsafe { state.start(worker, roster, shape, buffers, kernel) }))?;
+        let ticket =
+            self.enter(|worker, state| Ok(unsafe { state.start(worker, roster, shape, buffers, kernel, true) }))?;
         ticket.map_or(Ok(()), |ticket| self.finish(ticket).map(drop))
     }
 
@@ -321,7 +384,8 @@ impl Runtime {
         let buffers = lend(input.as_bytes(), output.as_mut_bytes());
         // SAFETY: the vectors move into the event's closure, which is neither called nor dropped
         // until the tally is done.
-        let ticket = self.enter(|worker, state| Ok(unsafe { state.start(worker, roster, shape, buffers, kernel) }))?;
+        let ticket =
+            self.enter(|worker, state| Ok(unsafe { state.start(worker, roster, shape, buffers, kernel, false) }))?;
         Ok(Event::new(self, ticket, move |runtime, _| {
             drop(input);
             Ok(finish(runtime, output))

@@ -34,6 +34,11 @@ pub(super) struct Label {
 }
 
 impl Label {
+    /// What all members of one collective have in common.
+    pub fn digest(self) -> u64 {
+        self.sequence << 32 | u64::from(self.signature)
+    }
+
     /// Whether revoking `self` also fails `other`. Subsets' sequence numbers have no order.
     fn covers(self, other: Label) -> bool {
         let ordered = self.channel & 3 == Lane::Collective as u32;
@@ -62,6 +67,8 @@ mod kind {
     pub const REVOKE_PANIC: u32 = 4;
     pub const REVOKE_LEFT: u32 = 5;
     pub const REVOKE_FAILED: u32 = 6;
+    /// Only ends a sleep.
+    pub const WAKE: u32 = 7;
 }
 
 #[derive(Default)]
@@ -79,6 +86,10 @@ fn send(worker: &mut Operations, peers: &Peers, to: usize, notice: Notice) {
     // If the peer is dead, it needs no notice.
     let request = worker.am_send(peers.endpoints[to], am_id::NOTICE, notice.as_bytes(), Buffer::empty());
     worker.release(request);
+}
+
+pub(super) fn wake(worker: &mut Operations, peers: &Peers, to: usize) {
+    send(worker, peers, to, Notice { label: Label::default(), kind: kind::WAKE, rank: 0, reply_to: 0 });
 }
 
 /// Counts a sweep. Asks come after 2, 4, 8 and so on, then every 64, so that a rank that computes
@@ -169,7 +180,7 @@ impl State {
             kind::LEFT => {
                 // The barrier that ends the job is the one call that it still makes.
                 runs.filter(|run| run.roster.me().context != super::context::FINISH)
-                    .for_each(|run| run.desert(worker, rank));
+                    .for_each(|run| run.desert(worker, &self.peers, rank));
                 let matched = |purpose| matches!(purpose, Purpose::Send | Purpose::Receive);
                 let reason = Error::RankLeft(rank);
                 return self.stop_flights(
@@ -178,6 +189,7 @@ impl State {
                     Some(&reason),
                 );
             }
+            kind::WAKE => return,
             kind::REVOKE_MISMATCH => Error::CollectiveMismatch,
             kind::REVOKE_PANIC => Error::OperationPanicked(rank),
             kind::REVOKE_LEFT => Error::RankLeft(rank),
@@ -197,7 +209,7 @@ impl State {
         let ask = Notice { label: Label::default(), kind: kind::ASK, rank: self.peers.rank as u32, reply_to: 0 };
         for (_, run) in &mut self.collectives.active {
             if is_time_to_ask(&mut run.age) {
-                for member in run.awaited().map(|peer| run.roster.members[peer]) {
+                for member in run.awaited(&self.peers).map(|peer| run.roster.members[peer]) {
                     let label = Label { channel: member.channel(run.roster.lane), ..run.label };
                     send(
                         worker,

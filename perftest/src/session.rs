@@ -30,7 +30,9 @@ pub struct Session {
 /// Whether an error only follows from a failure elsewhere.
 fn is_secondary(error: &Error) -> bool {
     let kind = error.downcast_ref::<ucs::Error>().map(ucs::Error::kind);
-    error.is::<Interrupted>() || matches!(kind, Some(ErrorKind::PeerClosed | ErrorKind::PeerFailed))
+    // A peer that stops drops its worker and its regions, and we may meet that before its word of the cause.
+    let left = [ErrorKind::PeerClosed, ErrorKind::PeerFailed, ErrorKind::Unreachable, ErrorKind::InvalidKey];
+    error.is::<Interrupted>() || kind.is_some_and(|kind| left.contains(&kind))
 }
 
 impl Session {

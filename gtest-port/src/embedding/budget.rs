@@ -137,6 +137,12 @@ fn many_senders_share_one_budget(run: &Run) {
     const SENDERS: usize = 8;
     let mut workers: Vec<_> = (0..=SENDERS).map(|_| worker(&tight(run))).collect();
     let address = workers[0].address();
+    // A peer that connects once the budget is full still brings its first credit, so all connect first.
+    for sender in &mut workers[1..] {
+        let endpoint = sender.connect(&address).unwrap();
+        sender.endpoint_info(endpoint).unwrap();
+    }
+    workers.until("every connection", |workers| workers[0].stats().connections == SENDERS);
     for (nth, sender) in (0..).zip(&mut workers[1..]) {
         let endpoint = sender.connect(&address).unwrap();
         (0..300).for_each(|seed| drop(sender.tag_send(endpoint, nth, pattern(seed, 3000))));

@@ -25,27 +25,32 @@ pub(crate) struct Cursor {
     state: Opaque,
 }
 
+/// A type that is only sent, or only received, may leave the other half of its table null.
+fn provided<F>(callback: Option<F>, name: &str) -> Result<F> {
+    callback.ok_or_else(|| invalid(format_args!("the generic datatype has no {name} callback")))
+}
+
 impl Drop for Cursor {
     fn drop(&mut self) {
         // SAFETY: `state` came from these callbacks, and this is its last use.
-        unsafe { (self.ops.finish)(self.state) }
+        self.ops.finish.inspect(|finish| unsafe { finish(self.state) });
     }
 }
 
 impl Cursor {
-    fn len(&self) -> usize {
+    fn len(&self) -> Result<usize> {
         // SAFETY: `state` came from these callbacks.
-        unsafe { (self.ops.packed_size)(self.state) }
+        Ok(unsafe { provided(self.ops.packed_size, "packed_size")?(self.state) })
     }
 
     fn pack(&self) -> Result<Vec<u8>> {
-        let (len, mut bytes) = (self.len(), Vec::<u8>::new());
+        let (pack, len, mut bytes) = (provided(self.ops.pack, "pack")?, self.len()?, Vec::<u8>::new());
         bytes.try_reserve_exact(len).map_err(|_| Failure::new(UCS_ERR_NO_MEMORY))?;
         while bytes.len() < len {
             let (offset, room) = (bytes.len(), len - bytes.len());
             // SAFETY: the vector has `room` spare bytes, of which the callback fills `packed`.
             unsafe {
-                let packed = (self.ops.pack)(self.state, offset, bytes.as_mut_ptr().add(offset).cast(), room);
+                let packed = pack(self.state, offset, bytes.as_mut_ptr().add(offset).cast(), room);
                 if packed == 0 || packed > room {
                     return Err(invalid(format_args!("a datatype packed {packed} bytes when {room} were left")));
                 }
@@ -62,11 +67,9 @@ impl Cursor {
     }
 
     fn unpack_bytes(&self, bytes: &[u8]) -> Status {
-        match bytes.len() {
-            0 => UCS_OK,
-            // SAFETY: `state` came from `start_unpack`, and the bytes are within its packed size.
-            len => unsafe { (self.ops.unpack)(self.state, 0, bytes.as_ptr().cast(), len) },
-        }
+        let unpack = self.ops.unpack.filter(|_| !bytes.is_empty());
+        // SAFETY: `state` came from `start_unpack`, and the bytes are within its packed size.
+        unpack.map_or(UCS_OK, |unpack| unsafe { unpack(self.state, 0, bytes.as_ptr().cast(), bytes.len()) })
     }
 }
 
@@ -115,7 +118,7 @@ impl Data {
 
     #[inline(never)]
     fn gather(self) -> Result<Buffer> {
-        self.start_pack().map_or_else(|| self.vector(), |cursor| Ok(cursor.pack()?.into()))
+        self.start_pack()?.map_or_else(|| self.vector(), |cursor| Ok(cursor.pack()?.into()))
     }
 
     /// Where to receive. With `growing`, staging takes only as much memory as the message needs.
@@ -127,12 +130,13 @@ impl Data {
     #[inline(never)]
     fn scatter(self, growing: bool) -> Result<(Buffer, Option<Box<Cursor>>)> {
         let Some(generic) = self.generic() else { return Ok((self.vector()?, None)) };
+        provided(generic.ops.unpack, "unpack")?;
         // SAFETY: the promise of `new`; the table is plain pointers.
         let cursor = unsafe {
-            let state = (generic.ops.start_unpack)(generic.context, self.start, self.count);
-            Cursor { ops: ptr::read(&generic.ops), state }
+            let ops = ptr::read(&generic.ops);
+            Cursor { state: provided(ops.start_unpack, "start_unpack")?(generic.context, self.start, self.count), ops }
         };
-        let len = cursor.len();
+        let len = cursor.len()?;
         let buffer = if growing {
             Buffer::growing(Vec::new(), len)
         } else {
@@ -147,7 +151,7 @@ impl Data {
     /// Copies a message that is at hand into place.
     pub(crate) fn fill(self, bytes: &[u8]) -> Result<Status> {
         let (buffer, cursor) = self.destination(true)?;
-        let room = cursor.as_ref().map_or(buffer.len(), |cursor| cursor.len());
+        let room = cursor.as_ref().map_or(Ok(buffer.len()), |cursor| cursor.len())?;
         if bytes.len() > room {
             return Ok(UCS_ERR_MESSAGE_TRUNCATED);
         }
@@ -169,12 +173,14 @@ impl Data {
         generic_handle(self.datatype).map(|generic| unsafe { &*generic })
     }
 
-    fn start_pack(self) -> Option<Cursor> {
+    fn start_pack(self) -> Result<Option<Cursor>> {
+        let Some(generic) = self.generic() else { return Ok(None) };
         // SAFETY: the promise of `new`; the table is plain pointers.
-        self.generic().map(|generic| unsafe {
-            let state = (generic.ops.start_pack)(generic.context, self.start, self.count);
-            Cursor { ops: ptr::read(&generic.ops), state }
-        })
+        unsafe {
+            let ops = ptr::read(&generic.ops);
+            let state = provided(ops.start_pack, "start_pack")?(generic.context, self.start, self.count);
+            Ok(Some(Cursor { ops, state }))
+        }
     }
 
     /// An iov, or else the reason why the datatype is refused.
@@ -234,7 +240,7 @@ unsafe extern "C" fn ucp_dt_query(datatype: u64, attr: *mut ucp_datatype_attr_t)
             if buffer.is_none() && data.element().is_none() {
                 return Err(invalid("the size of this datatype depends on a buffer"));
             }
-            data.start_pack().map_or_else(|| data.source().map(|buffer| buffer.len()), |cursor| Ok(cursor.len()))?
+            data.start_pack()?.map_or_else(|| data.source().map(|buffer| buffer.len()), |cursor| cursor.len())?
         });
         Ok(())
     })

@@ -19,14 +19,28 @@ use crate::rma::blocking;
 use crate::status::{Failure, Result, invalid, or_default, to_pointer, to_status, unsupported};
 use crate::worker::{Guard, Worker, read_address};
 
+/// How many closed endpoints a worker keeps for the sake of handlers that were given them.
+const REMEMBERED: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    /// The client made it, and will close it.
+    Own,
+    /// The same, but a handler was given it for replies, and cannot know when it is closed.
+    Lent,
+    /// Made for a handler's reply, so the client will not close it.
+    ForReplies,
+    /// It reaches its peer for as long as another endpoint does, and gives errors from then on.
+    Closed,
+}
+
 pub(crate) struct Endpoint {
     worker: *const Worker,
     pub id: ucp::Endpoint,
     pub user_data: Cell<Opaque>,
     handler: Cell<Option<(ErrorCallback, Opaque)>>,
     name: Name,
-    /// Made for a handler's reply, so the client will not close it.
-    is_for_replies: bool,
+    role: Cell<Role>,
     /// One more than [`Endpoint::direct_below`], or zero until that is known.
     direct_limit: AtomicUsize,
     /// The transport's name and the device's, which C borrows.
@@ -93,6 +107,8 @@ impl Endpoint {
 #[derive(Default)]
 pub(crate) struct Endpoints {
     open: HashMap<ucp::Endpoint, Vec<*mut Endpoint>>,
+    /// Lent ones that have been closed, oldest first.
+    closed: VecDeque<*mut Endpoint>,
     /// Endpoints whose error handlers are due.
     failed: VecDeque<(*mut Endpoint, Status)>,
     /// The first failure on each endpoint that no request has reported.
@@ -117,20 +133,32 @@ impl Endpoints {
         matching.last().map(|(_, status)| status)
     }
 
-    fn remove(&mut self, id: ucp::Endpoint, endpoint: *mut Endpoint) {
+    /// # Safety
+    /// The endpoint is open, and its owner does not use it again.
+    unsafe fn remove(&mut self, id: ucp::Endpoint, endpoint: *mut Endpoint) {
         self.failed.retain(|&(other, _)| other != endpoint);
         let siblings = self.open.entry(id).or_default();
         siblings.retain(|&other| other != endpoint);
         if siblings.is_empty() {
             self.open.remove(&id);
         }
+        // SAFETY: the caller's promise, and what is freed is on no list.
+        unsafe {
+            if (*endpoint).role.replace(Role::Closed) != Role::Lent {
+                return drop(from_handle(endpoint));
+            }
+            if self.closed.len() == REMEMBERED {
+                drop(self.closed.pop_front().and_then(|oldest| from_handle(oldest)));
+            }
+        }
+        self.closed.push_back(endpoint);
     }
 }
 
 impl Drop for Endpoints {
     fn drop(&mut self) {
         // SAFETY: each came from `add_endpoint`, and its worker is going.
-        self.open.values().flatten().for_each(|&endpoint| drop(unsafe { from_handle(endpoint) }));
+        self.open.values().flatten().chain(&self.closed).for_each(|&endpoint| drop(unsafe { from_handle(endpoint) }));
     }
 }
 
@@ -144,7 +172,7 @@ impl Guard<'_> {
             user_data,
             handler,
             name: name(text),
-            is_for_replies,
+            role: Cell::new(if is_for_replies { Role::ForReplies } else { Role::Own }),
             direct_limit,
             names,
         });
@@ -160,6 +188,8 @@ impl Guard<'_> {
             _ = self.engine.keep(id);
             self.add_endpoint(id, "reply", true)
         });
+        // SAFETY: an open endpoint is live.
+        unsafe { &(*endpoint).role }.update(|role| if role == Role::Own { Role::Lent } else { role });
         endpoint.cast()
     }
 
@@ -178,7 +208,7 @@ impl Guard<'_> {
         let status = Failure::from(error).status();
         for &endpoint in state.endpoints.open.get(&id).into_iter().flatten() {
             // SAFETY: an open endpoint is live.
-            match unsafe { ((*endpoint).handler.get(), (*endpoint).is_for_replies) } {
+            match unsafe { ((*endpoint).handler.get(), (*endpoint).role.get() == Role::ForReplies) } {
                 (Some(_), _) => state.endpoints.failed.push_back((endpoint, status)),
                 // The client may still hold the pointer, so only the engine's side is freed.
                 (None, true) => _ = state.engine.abort(id),
@@ -265,11 +295,13 @@ unsafe extern "C" fn ucp_ep_modify_nb(endpoint: &Endpoint, params: *const ucp_ep
 /// The endpoint is live, and is not used again.
 unsafe fn close(endpoint: *mut Endpoint, force: bool, options: &Options) -> Result<Opaque> {
     // SAFETY: the caller's promise.
-    let (mut worker, id) = unsafe { ((*endpoint).lock(), (*endpoint).id) };
+    let (mut worker, id, role) = unsafe { ((*endpoint).lock(), (*endpoint).id, (*endpoint).role.get()) };
+    if role == Role::Closed {
+        return Err(invalid("the endpoint has been closed already"));
+    }
     worker.reserve_request()?;
-    worker.endpoints.remove(id, endpoint);
-    // SAFETY: as above, and no list has it now.
-    drop(unsafe { from_handle(endpoint) });
+    // SAFETY: as above.
+    unsafe { worker.endpoints.remove(id, endpoint) };
     if !force {
         return worker.post(options, Kind::Flush(Some(id)), None, |engine| engine.close(id));
     }

@@ -307,9 +307,8 @@ impl Guard<'_> {
     fn conclude(&mut self, kind: Kind, cursor: Option<Box<Cursor>>, outcome: Outcome) -> Ending {
         let Outcome { result, buffer, len, tag, value, .. } = outcome;
         let mut status = status_of(result);
-        if let Some(cursor) = cursor.filter(|_| matches!(status, UCS_OK | UCS_ERR_MESSAGE_TRUNCATED)) {
-            let unpacked = cursor.unpack(buffer, len);
-            status = if status == UCS_OK { unpacked } else { status };
+        if let Some(cursor) = cursor {
+            status = self.unpack(*cursor, status, buffer, len);
         }
         match kind {
             // C has no orderly end of a stream. Empty reads do not come here.
@@ -322,6 +321,16 @@ impl Guard<'_> {
             _ => {}
         }
         Ending { status, tag, len }
+    }
+
+    /// Runs a datatype's last callbacks. They may post, so the reserved request is kept from them.
+    #[inline(never)]
+    fn unpack(&mut self, cursor: Cursor, status: Status, staged: ucp::Buffer, len: usize) -> Status {
+        let reserved = self.requests.free.pop();
+        let unpacked =
+            cursor.unpack(staged, if matches!(status, UCS_OK | UCS_ERR_MESSAGE_TRUNCATED) { len } else { 0 });
+        self.requests.free.extend(reserved);
+        if status == UCS_OK { unpacked } else { status }
     }
 
     /// Completes a request and calls back. The callback may free it, and post it again.

@@ -144,6 +144,19 @@ impl Drop for Pool {
     }
 }
 
+/// Records in an external request why its operation did not start. Open MPI ignores what a call returns.
+///
+/// # Safety
+/// The header is writable, and no operation uses it.
+#[cold]
+pub(crate) unsafe fn refuse(request: Request, worker: &Worker, failure: Failure) {
+    // SAFETY: the caller's promise, by which no other thread knows the request.
+    unsafe {
+        request.begin(worker, Owner::External);
+        request.complete(failure.status(), 0, 0);
+    }
+}
+
 /// Gives a request back. Its operation goes on. Doing so twice is harmless until it is reused.
 ///
 /// # Safety

@@ -10,8 +10,8 @@ use crate::convert::{from_handle, into_handle};
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::operation::{Callback, Kind, Options, immediately};
-use crate::request::Request;
-use crate::status::{Result, guarded, invalid, pointer_status, to_pointer};
+use crate::request::{Request, refuse};
+use crate::status::{Result, guarded, invalid, pointer_status, status_pointer, to_pointer};
 use crate::worker::Worker;
 
 /// What a probe that leaves the message returns. It is only ever compared with null.
@@ -103,6 +103,27 @@ unsafe fn receive_probed(
     }
 }
 
+/// The body of an `nbx` receive, whose external request tells of a failure too.
+///
+/// # Safety
+/// `param` is valid as the C contract says.
+#[inline(always)]
+unsafe fn receiving(
+    worker: &Worker,
+    param: *const ucp_request_param_t,
+    post: impl FnOnce(&Options) -> Result<Opaque>,
+) -> Opaque {
+    // SAFETY: the caller's promise. A call that fails has not used its request.
+    unsafe {
+        guarded(|| post(&Options::read(worker, param, Callback::TagNbx)?)).unwrap_or_else(|failure| {
+            if (*param).op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST != 0 {
+                Request::from_returned((*param).request).inspect(|&request| refuse(request, worker, failure));
+            }
+            status_pointer(failure.status())
+        })
+    }
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_tag_send_nbx(
     endpoint: &Endpoint,
@@ -182,9 +203,7 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> Opaque {
     // SAFETY: the C contract.
-    to_pointer(|| unsafe {
-        receive(worker, start, count, Selector::masked(tag, mask), &Options::read(worker, param, Callback::TagNbx)?)
-    })
+    unsafe { receiving(worker, param, |options| receive(worker, start, count, Selector::masked(tag, mask), options)) }
 }
 
 #[unsafe(no_mangle)]
@@ -213,9 +232,12 @@ unsafe extern "C" fn ucp_tag_recv_nbr(
     request: Request,
 ) -> Status {
     let options = Options::external(datatype, request).never_immediate();
-    // SAFETY: the C contract.
-    guarded(|| unsafe { receive(worker, start, count, Selector::masked(tag, mask), &options) })
-        .map_or_else(|failure| failure.status(), |_| UCS_OK)
+    // SAFETY: the C contract. A call that fails has not used its request.
+    unsafe {
+        guarded(|| receive(worker, start, count, Selector::masked(tag, mask), &options))
+            .inspect_err(|&failure| refuse(request, worker, failure))
+            .map_or_else(|failure| failure.status(), |_| UCS_OK)
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -248,9 +270,7 @@ unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> Opaque {
     // SAFETY: the C contract.
-    to_pointer(|| unsafe {
-        receive_probed(worker, start, count, message, &Options::read(worker, param, Callback::TagNbx)?)
-    })
+    unsafe { receiving(worker, param, |options| receive_probed(worker, start, count, message, options)) }
 }
 
 #[unsafe(no_mangle)]

@@ -90,12 +90,12 @@ structs! {
 
     [13] ucp_dt_iov_t { buffer: Opaque, length: usize }
     [13] ucp_generic_dt_ops_t {
-        start_pack: unsafe extern "C" fn(context: Opaque, buffer: *const c_void, count: usize) -> Opaque,
-        start_unpack: unsafe extern "C" fn(context: Opaque, buffer: Opaque, count: usize) -> Opaque,
-        packed_size: unsafe extern "C" fn(state: Opaque) -> usize,
-        pack: unsafe extern "C" fn(state: Opaque, offset: usize, to: Opaque, room: usize) -> usize,
-        unpack: unsafe extern "C" fn(state: Opaque, offset: usize, from: *const c_void, length: usize) -> Status,
-        finish: unsafe extern "C" fn(state: Opaque),
+        start_pack: Option<unsafe extern "C" fn(context: Opaque, buffer: *const c_void, count: usize) -> Opaque>,
+        start_unpack: Option<unsafe extern "C" fn(context: Opaque, buffer: Opaque, count: usize) -> Opaque>,
+        packed_size: Option<unsafe extern "C" fn(state: Opaque) -> usize>,
+        pack: Option<unsafe extern "C" fn(state: Opaque, offset: usize, to: Opaque, room: usize) -> usize>,
+        unpack: Option<unsafe extern "C" fn(state: Opaque, offset: usize, from: *const c_void, len: usize) -> Status>,
+        finish: Option<unsafe extern "C" fn(state: Opaque)>,
     }
     [22] ucp_datatype_attr_t { field_mask: u64, packed_size: usize, buffer: *const c_void, count: usize }
 

@@ -29,6 +29,7 @@ static int rank, side_channel, live_slots;
 static ucp_context_h context;
 static ucp_worker_h worker;
 static ucp_ep_h peer;
+static char address_room[4097], *const peer_address = address_room + 1; /* at an odd address on purpose */
 static int failures;
 static ucs_status_t failure;
 
@@ -36,6 +37,7 @@ static ucs_status_t failure;
 static uint64_t features = ALL_FEATURES;
 static ucs_thread_mode_t thread_mode = UCS_THREAD_MODE_SINGLE;
 static ucp_err_handling_mode_t error_mode = UCP_ERR_HANDLING_MODE_NONE;
+static unsigned remote_rights = UCP_MEM_MAP_PROT_REMOTE_READ | UCP_MEM_MAP_PROT_REMOTE_WRITE;
 
 static inline void step(void)
 {
@@ -110,7 +112,7 @@ static inline ucp_ep_h connect_to(const void *address)
     return ep;
 }
 
-static inline void start(void)
+static inline void open_worker(void)
 {
     /* Fields outside the mask hold rubbish, as they do in real clients. */
     ucp_params_t params;
@@ -128,15 +130,23 @@ static inline void start(void)
     worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
     worker_params.thread_mode = thread_mode;
     OK(ucp_worker_create(context, &worker_params, &worker));
+}
 
+static inline void swap_addresses(void)
+{
     ucp_address_t *address;
     size_t length;
-    char theirs[4097];
     OK(ucp_worker_get_address(worker, &address, &length));
     tell(address, length);
     ucp_worker_release_address(worker, address);
-    hear(theirs + 1, sizeof theirs - 1); /* at an odd address on purpose */
-    peer = connect_to(theirs + 1);
+    hear(peer_address, sizeof address_room - 1);
+    peer = connect_to(peer_address);
+}
+
+static inline void start(void)
+{
+    open_worker();
+    swap_addresses();
 }
 
 static inline void stop(void)
@@ -149,6 +159,24 @@ static inline void stop(void)
     ucp_worker_destroy(worker);
     ucp_cleanup(context);
     EQUAL(live_slots, 0);
+}
+
+static inline void force_close(ucp_ep_h ep)
+{
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    finish(ucp_ep_close_nbx(ep, &param));
+}
+
+/* Both sides send `length` bytes on `ep`, and check what the other has sent. */
+static inline void exchange(ucp_ep_h ep, size_t length)
+{
+    uint8_t *out = filled(length, length), *in = calloc(length + 1, 1);
+    void *send = ucp_tag_send_nbx(ep, out, length, 1000, &plain);
+    OK(finish(ucp_tag_recv_nbx(worker, in, length, 1000, ALL_BITS, &plain)));
+    OK(finish(send));
+    CHECK(holds(in, length, length));
+    free(out);
+    free(in);
 }
 
 /* Maps `length` bytes at `base` (or allocates them), and swaps keys with the peer. */
@@ -164,7 +192,8 @@ static inline struct window open_window(void *base, size_t length)
     struct window window;
     ucp_mem_map_params_t params = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
-                      UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+                      UCP_MEM_MAP_PARAM_FIELD_FLAGS | UCP_MEM_MAP_PARAM_FIELD_PROT,
+        .prot = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_LOCAL_WRITE | remote_rights,
         .address = base,
         .length = length,
         .flags = base ? 0 : UCP_MEM_MAP_ALLOCATE};

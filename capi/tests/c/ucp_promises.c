@@ -34,6 +34,20 @@ static void access_outside_a_key_is_refused(void)
     }
 }
 
+static void a_read_only_region_refuses_writes(void)
+{
+    static uint64_t constant;
+    uint64_t word = 1;
+    ucp_request_param_t wide = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_contig(8)};
+    remote_rights = UCP_MEM_MAP_PROT_REMOTE_READ;
+    struct window w = open_window(&constant, 8);
+    refused(ucp_put_nbx(peer, &word, 8, w.remote, w.key, &plain));
+    refused(ucp_atomic_op_nbx(peer, UCP_ATOMIC_OP_ADD, &word, 1, w.remote, w.key, &wide));
+    OK(finish(ucp_get_nbx(peer, &word, 8, w.remote, w.key, &plain)));
+    EQUAL(word, 0);
+    close_window(w);
+}
+
 static void foreign_addresses_and_keys_are_refused(void)
 {
     uint8_t *noise = filled(64, 1);
@@ -43,6 +57,9 @@ static void foreign_addresses_and_keys_are_refused(void)
     CHECK(ucp_ep_create(worker, &params, &ep) < 0);
     CHECK(ucp_ep_rkey_unpack(peer, noise, &key) < 0);
     free(noise);
+    peer_address[2]++; /* a later version */
+    params.address = (void *)peer_address;
+    EQUAL(ucp_ep_create(worker, &params, &ep), UCS_ERR_INVALID_ADDR);
 }
 
 static void what_cannot_apply_is_unsupported(void)
@@ -72,6 +89,84 @@ static void a_cancelled_generic_receive_finishes_once(void)
     ucp_request_cancel(worker, receive);
     EQUAL(finish(receive), UCS_ERR_CANCELED);
     EQUAL(finished, 1);
+}
+
+static void a_datatype_needs_only_the_callbacks_of_its_direction(void)
+{
+    char in[8] = "", out[] = "a.b.c.d.";
+    ucp_generic_dt_ops_t sending = {.start_pack = start_pack, .packed_size = packed_size, .pack = pack};
+    ucp_generic_dt_ops_t receiving = {NULL, start_unpack, packed_size, NULL, unpack, NULL};
+    ucp_request_param_t from = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE}, to = from;
+    OK(ucp_dt_create_generic(&sending, &started, &from.datatype));
+    OK(ucp_dt_create_generic(&receiving, &started, &to.datatype));
+    EQUAL(finish(ucp_tag_send_nbx(peer, out, 4, 0, &to)), UCS_ERR_INVALID_PARAM);
+    EQUAL(finish(ucp_tag_recv_nbx(worker, in, 4, 0, 0, &from)), UCS_ERR_INVALID_PARAM);
+    OK(finish(ucp_tag_send_nbx(peer, out, 4, 0, &from)));
+    OK(finish(ucp_tag_recv_nbx(worker, in, 4, 0, 0, &to)));
+    CHECK(!memcmp(in, "a\0b\0c\0d", 8));
+}
+
+/* Posts more receives than the worker has spare requests. */
+static void finish_and_post(void *state)
+{
+    static char never;
+    for (int spare = live_slots, i = 0; i < spare; i++)
+        CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(worker, &never, 1, 99, ALL_BITS, &plain)));
+    finish_spread(state);
+}
+
+static void a_datatypes_callback_can_post(void)
+{
+    char in[2];
+    ucp_tag_recv_info_t info;
+    ucp_generic_dt_ops_t ops = {start_pack, start_unpack, packed_size, pack, unpack, finish_and_post};
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+    OK(ucp_dt_create_generic(&ops, &started, &param.datatype));
+    OK(finish(ucp_tag_send_nbx(peer, "x", 1, 0, &plain)));
+    UNTIL(ucp_tag_probe_nb(worker, 0, ALL_BITS, 0, &info));
+    OK(finish(ucp_tag_recv_nbx(worker, in, 1, 0, ALL_BITS, &param)));
+    EQUAL(finished, 1);
+}
+
+static void an_external_request_tells_of_a_refusal(void)
+{
+    _Alignas(16) char storage[256], byte;
+    void *request = storage + sizeof storage;
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                 .request = request,
+                                 .memory_type = UCS_MEMORY_TYPE_CUDA};
+    memset(storage, UCS_INPROGRESS, sizeof storage);
+    ucp_tag_recv_nbx(worker, &byte, 1, 0, 0, &param);
+    EQUAL(ucp_request_check_status(request), UCS_ERR_UNSUPPORTED);
+    memset(storage, UCS_INPROGRESS, sizeof storage);
+    ucp_tag_recv_nbr(worker, &byte, 1, UCP_DATATYPE_STRIDED, 0, 0, request);
+    EQUAL(ucp_request_check_status(request), UCS_ERR_UNSUPPORTED);
+}
+
+static ucs_status_t keep_reply_ep(void *kept, void *data, size_t length, ucp_ep_h reply, unsigned flags)
+{
+    (void)data, (void)length, (void)flags;
+    *(ucp_ep_h *)kept = reply;
+    return UCS_OK;
+}
+
+static void a_kept_reply_endpoint_outlives_a_close(void)
+{
+    char byte;
+    ucp_ep_h kept = NULL, second = connect_to(peer_address);
+    OK(ucp_worker_set_am_handler(worker, 0, keep_reply_ep, &kept, 0));
+    barrier();
+    OK(finish(ucp_am_send_nb(peer, 0, "", 1, ucp_dt_make_contig(1), NULL, UCP_AM_SEND_REPLY)));
+    UNTIL(kept);
+    OK(finish(ucp_ep_close_nbx(kept, &plain)));
+    ucp_ep_h other = kept == peer ? second : peer;
+    OK(finish(ucp_tag_send_nbx(kept, "x", 1, 0, &plain)));
+    OK(finish(ucp_tag_recv_nbx(worker, &byte, 1, 0, 0, &plain)));
+    barrier();
+    OK(finish(ucp_ep_close_nbx(other, &plain)));
+    peer = connect_to(peer_address); /* it would take the freed memory */
+    CHECK(finish(ucp_tag_send_nbx(kept, "x", 1, 0, &plain)) < 0);
+    CHECK(finish(ucp_ep_close_nbx(kept, &plain)) < 0);
 }
 
 static void a_second_release_is_harmless(void)
@@ -129,9 +224,14 @@ int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
         CASE(access_outside_a_key_is_refused),
+        CASE(a_read_only_region_refuses_writes),
         CASE(foreign_addresses_and_keys_are_refused),
         CASE(what_cannot_apply_is_unsupported),
         CASE(a_cancelled_generic_receive_finishes_once),
+        CASE(a_datatype_needs_only_the_callbacks_of_its_direction),
+        CASE(a_datatypes_callback_can_post),
+        CASE(an_external_request_tells_of_a_refusal),
+        CASE(a_kept_reply_endpoint_outlives_a_close),
         CASE(a_second_release_is_harmless),
         CASE(a_killed_peer_ends_operations_without_being_asked_to),
         CASE(closing_an_idle_endpoint_needs_no_progress_by_the_peer),

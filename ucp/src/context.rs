@@ -18,7 +18,16 @@ pub struct Context {
 impl Context {
     /// Makes a context. It fails if the settings leave no transport.
     pub fn new(settings: Settings) -> Result<Self> {
-        let domain = MemoryDomain::new(settings)?;
+        Self::on(MemoryDomain::new(settings)?)
+    }
+
+    /// For the simulation, which polls `events` itself.
+    #[doc(hidden)]
+    pub fn with_async_context(settings: Settings, events: ucs::AsyncContext) -> Result<Self> {
+        Self::on(MemoryDomain::with_async_context(settings, events)?)
+    }
+
+    fn on(domain: MemoryDomain) -> Result<Self> {
         let (devices, settings) = (domain.devices(), domain.settings());
         let [transports, wanted] = ["UCX_TLS", "UCX_NET_DEVICES"].map(|name| settings.get(name).unwrap_or_default());
         if devices.is_empty() {

@@ -24,7 +24,8 @@ pub struct Outcome {
     pub tag: u64,
     /// A received message's sender.
     pub source: Option<Endpoint>,
-    /// The previous value, for a fetching atomic operation.
+    /// The previous value, for a fetching atomic operation. For a `Truncated` receive, the bytes that the buffer took:
+    /// less than its length only if a smaller receive had matched the message and was dropped.
     pub value: u64,
 }
 

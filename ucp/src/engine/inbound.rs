@@ -7,6 +7,7 @@ use zerocopy::FromBytes;
 use super::credit::cost;
 use super::slots::Op;
 use super::{Endpoint, NONE, Operations, State};
+use crate::Outcome;
 use crate::matching::{Label, Waiting};
 use crate::storage::Bytes;
 use crate::wire::{Control, Start, malformed};
@@ -81,8 +82,9 @@ pub(super) enum Owner {
 }
 
 #[cold]
-fn truncated(len: usize, kept: usize) -> Error {
-    error!(Truncated, "the message has {len} bytes, and the buffer took {kept}")
+fn truncate(outcome: &mut Outcome, kept: usize) {
+    outcome.value = kept as u64;
+    outcome.result = Err(error!(Truncated, "the message has {} bytes, and the buffer took {kept}", outcome.len));
 }
 
 impl State {
@@ -122,7 +124,7 @@ impl State {
         (outcome.len, outcome.tag, outcome.source) = (len, label.tag, Some(source));
         match outcome.buffer.fixed_mut() {
             Some(mut to) if to.len() >= len && data.len() == len => _ = to.copy_from(data.into()),
-            _ => outcome.result = store_with_care(&mut outcome.buffer, len, data),
+            _ => store_with_care(outcome, data),
         }
         std::mem::forget(std::mem::replace(&mut slot.op, Op::Received { order, source_id: label.source }));
         self.announce(id);
@@ -258,7 +260,9 @@ impl State {
                 let Inbound { label, order, len, received, .. } = self.forget(entry);
                 let slot = self.slots.at(id);
                 let kept = received.min(slot.outcome.buffer.len());
-                slot.outcome.result = if kept < len { Err(truncated(len, kept)) } else { Ok(()) };
+                if kept < len {
+                    truncate(&mut slot.outcome, kept);
+                }
                 slot.op = Op::Received { order, source_id: label.source };
                 self.leave_link(id);
                 self.announce(id);
@@ -349,9 +353,13 @@ impl State {
     /// Puts back the message of a finished receive whose outcome nobody will take.
     pub(super) fn put_back(&mut self, id: u64, order: u64, source_id: u64) {
         let outcome = &mut self.slots.at(id).outcome;
-        let arrived = outcome.result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Truncated);
-        if let Some(source) = outcome.source.filter(|_| arrived && order != 0)
-            && let Ok(bytes) = outcome.buffer.copy_out(outcome.len.min(outcome.buffer.len()))
+        let kept = match &outcome.result {
+            Ok(()) => outcome.len,
+            Err(error) if error.kind() == ErrorKind::Truncated => outcome.value as usize,
+            Err(_) => return,
+        };
+        if let Some(source) = outcome.source.filter(|_| order != 0)
+            && let Ok(bytes) = outcome.buffer.copy_out(kept)
         {
             self.budget.held += cost(bytes.len());
             let (label, len) = (Label { tag: outcome.tag, source: source_id }, outcome.len);
@@ -423,10 +431,12 @@ impl State {
 
 /// Stores a message in a buffer that is too small, not contiguous, or grows.
 #[inline(never)]
-fn store_with_care(buffer: &mut crate::Buffer, len: usize, data: &[u8]) -> Result<()> {
-    let fits = buffer.prepare(data.len())?;
-    buffer.write(0, (&data[..fits]).into())?;
-    if fits < len { Err(truncated(len, fits)) } else { Ok(()) }
+fn store_with_care(outcome: &mut Outcome, data: &[u8]) {
+    let buffer = &mut outcome.buffer;
+    match buffer.prepare(data.len()).and_then(|fits| buffer.write(0, (&data[..fits]).into()).map(|()| fits)) {
+        Ok(fits) if fits < outcome.len => truncate(outcome, fits),
+        stored => outcome.result = stored.map(drop),
+    }
 }
 
 impl Operations {

@@ -6,6 +6,7 @@
 
 #[allow(unsafe_code)]
 mod clock;
+mod findings;
 #[allow(unsafe_code)]
 mod memory;
 mod model;

@@ -267,20 +267,20 @@ impl Model {
     fn on_data(&mut self, number: usize, receive: usize, room: usize, outcome: &Outcome, bytes: &[u8]) {
         let message = &self.messages[number];
         assert_eq!(message.receive, None, "{message:?} arrived twice");
-        let clipped = || {
-            self.receives.iter().any(|other| other.gave_up && other.room < message.len && self.accepts(other, message))
-        };
         let kept = room.min(message.len);
         match &outcome.result {
             Err(error) if error.kind() != ErrorKind::Truncated => {
-                let lost = error.kind() == ErrorKind::Cancelled && (message.recalled || clipped());
+                let lost = error.kind() == ErrorKind::Cancelled && (message.recalled || self.is_clipped(message));
                 assert!(lost || self.is_excused(message.channel, error), "{message:?} failed for no reason: {error}");
                 // It took the message's place in line, but nothing was delivered.
                 self.messages[number].fate = Fate::Doubtful;
                 self.messages[number].recalled = true;
                 return;
             }
-            Err(_) if clipped() => {}
+            Err(_) if self.is_clipped(message) => {
+                let kept = outcome.value as usize;
+                assert!(bytes[..kept] == *content(number, kept), "what is left of {message:?} has wrong bytes");
+            }
             result => {
                 assert_eq!(result.is_ok(), kept == message.len, "{message:?} into {room} bytes gave {result:?}");
                 assert!(bytes[..kept] == *content(number, kept), "{message:?} has wrong bytes");
@@ -291,6 +291,11 @@ impl Model {
         }
         assert_eq!(outcome.len, message.len);
         self.messages[number].receive = Some(receive);
+    }
+
+    /// Whether a receive that was too small may have had the message, and given it up.
+    fn is_clipped(&self, message: &Message) -> bool {
+        self.receives.iter().any(|other| other.gave_up && other.room < message.len && self.accepts(other, message))
     }
 
     fn may_have_waited_again(&self, receive: &Receive) -> bool {
@@ -308,11 +313,7 @@ impl Model {
             };
             let outlasts = sealed && !self.dead.contains(&to) && !self.severed.contains(&[from, to]);
             let arrived = message.handled || message.receive.is_some();
-            let clipped = || {
-                (self.receives.iter())
-                    .any(|other| other.gave_up && other.room < message.len && self.accepts(other, message))
-            };
-            promised && !arrived && (outlasts || !self.is_broken(message.channel)) && !clipped()
+            promised && !arrived && (outlasts || !self.is_broken(message.channel)) && !self.is_clipped(message)
         })
     }
 

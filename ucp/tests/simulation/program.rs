@@ -26,6 +26,7 @@ enum Action {
     Cancel,
     Deadline,
     Forget,
+    Race,
     Stop,
     Close,
     Abort,
@@ -34,7 +35,7 @@ enum Action {
 
 /// Each action, its weight, and in how many of four seeds it occurs. Seeds that leave most of them out go
 /// deeper, and leave the model fewer excuses.
-const ACTIONS: [(Action, usize, u8); 19] = [
+const ACTIONS: [(Action, usize, u8); 20] = [
     (Action::Send, 40, 4),
     (Action::Flood, 2, 1),
     (Action::Active, 20, 3),
@@ -50,6 +51,7 @@ const ACTIONS: [(Action, usize, u8); 19] = [
     (Action::Cancel, 16, 2),
     (Action::Deadline, 10, 1),
     (Action::Forget, 10, 1),
+    (Action::Race, 10, 1),
     (Action::Stop, 2, 2),
     (Action::Close, 6, 2),
     (Action::Abort, 1, 1),
@@ -145,7 +147,12 @@ impl World {
                 let request = self.worker(worker).flush(endpoint);
                 self.follow(worker, request, kind, Loan::Nothing, format_args!("flush of channel {channel}"));
             }
-            Action::Cancel | Action::Deadline | Action::Forget => self.meddle(worker, action),
+            Action::Cancel | Action::Deadline | Action::Forget => {
+                // The newest are the likeliest to be caught half way.
+                let among = if self.random.bool() { 3 } else { usize::MAX };
+                self.meddle(worker, action, among);
+            }
+            Action::Race => self.race(worker),
             Action::Stop => self.node(worker).stopped_until = step + self.random.usize(..200),
             Action::Close => {
                 let channel = self.channel(worker);
@@ -397,10 +404,28 @@ impl World {
         self.follow(from, request, kind, loan, format_args!("{action:?} on channel {channel}, {range:?}, {batched}"));
     }
 
-    fn meddle(&mut self, worker: usize, action: Action) {
+    /// Starts a long message and its receive, and meddles with either side a few turns later.
+    fn race(&mut self, from: usize) {
+        let (channel, len) = (self.channel(from), self.random.usize(self.mix.frame..8 * self.mix.frame));
+        let sides = [from, self.model.channels[channel].to];
+        if self.nodes[sides[1]].is_some() {
+            self.send(channel, len, false);
+            self.receive(sides[1], (self.model.messages.last().unwrap().tag, u64::MAX, None), len);
+            for _ in 0..self.random.u8(..6) {
+                let side = self.random.usize(..2);
+                self.turn(sides[side]);
+            }
+            let action =
+                self.random.choice([Action::Cancel, Action::Cancel, Action::Deadline, Action::Forget]).unwrap();
+            let side = self.random.usize(..2);
+            self.meddle(sides[side], action, 1);
+        }
+    }
+
+    /// Meddles with one of a worker's `among` newest operations.
+    fn meddle(&mut self, worker: usize, action: Action, among: usize) {
         let node = self.nodes[worker].as_mut().unwrap();
-        // The newest are the likeliest to be caught half way.
-        let oldest = if self.random.bool() { node.pending.len().saturating_sub(3) } else { 0 };
+        let oldest = node.pending.len().saturating_sub(among);
         let Some(index) = self.random.choice(oldest..node.pending.len()) else { return };
         let Pending { number, request, kind, meddling, .. } = &mut node.pending[index];
         self.story.tell(format_args!("{worker}: {action:?} #{number}"));

@@ -1,0 +1,43 @@
+//! PMI-1 lines: as a launcher's answers to a rank, and as ranks' requests to `rucx-run`.
+#![no_main]
+
+#[path = "../../spmd/src/pmi/mod.rs"]
+#[allow(dead_code)]
+mod pmi;
+#[path = "../../spmd/src/bin/rucx-run/server.rs"]
+#[allow(dead_code)]
+mod server;
+#[path = "../../spmd/src/pmi/wire.rs"]
+#[allow(dead_code, clippy::duplicate_mod)]
+mod wire;
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+
+use server::{Action, Server};
+
+/// What `pmi` needs of its crate.
+#[allow(dead_code)]
+#[derive(Debug)]
+enum Error {
+    Launcher(String),
+    Misuse(&'static str),
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let (ours, mut launcher) = UnixStream::pair().unwrap();
+    launcher.write_all(bytes).unwrap();
+    launcher.shutdown(std::net::Shutdown::Write).unwrap();
+    // Nobody reads the requests, so a full socket has to be an error.
+    ours.set_nonblocking(true).unwrap();
+    _ = pmi::Client::greet(ours, 0, 2).and_then(|mut client| client.exchange(&[1; 40]).and(client.finalize()));
+
+    let mut server = Server::new(2);
+    for (number, line) in String::from_utf8_lossy(bytes).lines().enumerate() {
+        if let Ok(Action::Reply(reply)) = server.serve(number % 2, line) {
+            assert_eq!(reply.find('\n'), Some(reply.len() - 1), "a reply is one line");
+        }
+    }
+});

@@ -28,7 +28,7 @@ impl Context {
     }
 
     fn on(domain: MemoryDomain) -> Result<Self> {
-        let (devices, settings) = (domain.devices(), domain.settings());
+        let (devices, settings) = (domain.try_devices()?, domain.settings());
         let [transports, wanted] = ["UCX_TLS", "UCX_NET_DEVICES"].map(|name| settings.get(name).unwrap_or_default());
         if devices.is_empty() {
             return Err(error!(
@@ -36,9 +36,10 @@ impl Context {
                 "UCX_TLS={transports:?} and UCX_NET_DEVICES={wanted:?} leave no transport"
             ));
         }
-        let networked = ["tcp", "verbs"].iter().any(|name| settings.transports().allows(name));
         // Verbs sets up its connections over IP devices.
         let has_verbs = devices.iter().any(|device| device.transport == uct::Transport::Verbs);
+        let wants_verbs = settings.transports().named().iter().any(|name| name == "verbs");
+        let networked = has_verbs || wants_verbs || settings.transports().allows("tcp");
         let serves_verbs = |name: &str| has_verbs && std::path::Path::new("/sys/class/net").join(name).exists();
         for name in settings.net_devices().named().iter().filter(|name| networked && !serves_verbs(name)) {
             if !devices.iter().any(|device| device.name.to_lowercase().starts_with(&name.to_lowercase())) {

@@ -4,13 +4,16 @@ use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, TryLockError};
+use std::sync::{Arc, Mutex, OnceLock, TryLockError};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
 use mio::unix::SourceFd;
 use mio::{Events, Poll, Registry, Token, Waker};
+use rustix::thread::{Pid, gettid};
 
+use crate::fork::Origin;
 use crate::{Error, Result, error, lock, spawn_thread};
 
 const WAKER: Token = Token(0);
@@ -59,19 +62,25 @@ struct Shared {
     waker: Waker,
     table: Mutex<Table>,
     stopped: AtomicBool,
-    /// A forked child shares the parent's epoll instance and must not change it.
-    process: u32,
+    /// The thread that runs the handlers, if there is one.
+    server: OnceLock<Pid>,
+    /// A forked child shares the parent's epoll instance and must not change it. The id shows even a child of
+    /// `clone`, which runs no fork handlers.
+    process: (Origin, u32),
 }
 
 /// Stops the thread when the last handle goes.
-struct Owner(Arc<Shared>);
+struct Owner {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
 
 /// Calls handlers when descriptors become ready and timers expire.
 ///
 /// Handlers run one at a time, and may be added and removed from any thread and from inside a
 /// handler. Readiness is edge-triggered: a handler must read or write until it would block.
 /// A handler that panics is removed. Clones are handles to the same context; when the last is
-/// dropped, the thread stops and the handlers are dropped.
+/// dropped, it waits for the thread to drop the handlers and end.
 ///
 /// ```
 /// use std::time::Duration;
@@ -102,7 +111,8 @@ impl AsyncContext {
                 poll: Mutex::new((poll, Events::with_capacity(64))),
                 table: Mutex::default(),
                 stopped: AtomicBool::new(false),
-                process: std::process::id(),
+                server: OnceLock::new(),
+                process: (Origin::here(), std::process::id()),
             })
         };
         let shared = open().map_err(|error| Error::system("creating an async context", error))?;
@@ -113,7 +123,8 @@ impl AsyncContext {
     pub fn threaded() -> Result<Self> {
         let served = Self::polled()?;
         let shared = served.shared.clone();
-        spawn_thread("rucx-async", move || {
+        let thread = spawn_thread("rucx-async", move || {
+            served.shared.server.get_or_init(gettid);
             // Acquire: pairs with the store in `Owner::drop`.
             while !served.shared.stopped.load(Ordering::Acquire) {
                 if let Err(error) = served.poll(None) {
@@ -124,7 +135,7 @@ impl AsyncContext {
             let table = mem::take(&mut *lock(&served.shared.table));
             drop(table);
         })?;
-        Ok(Self { owner: Some(Arc::new(Owner(shared.clone()))), shared })
+        Ok(Self { owner: Some(Arc::new(Owner { shared: shared.clone(), thread: Some(thread) })), shared })
     }
 
     /// Calls `handler` whenever `descriptor` becomes ready. The context holds it open until removal.
@@ -202,7 +213,7 @@ impl AsyncContext {
     /// Whether this process is a forked child of the one that made the context. The context does
     /// nothing there, and what was built on it must be dropped without a word to its peers.
     pub fn is_inherited(&self) -> bool {
-        self.shared.process != std::process::id()
+        self.shared.is_inherited()
     }
 
     /// Waits up to `timeout` (`None`: until something happens), runs the handlers that are due, and
@@ -276,6 +287,10 @@ impl Table {
 }
 
 impl Shared {
+    fn is_inherited(&self) -> bool {
+        self.process.0.is_inherited() || self.process.1 != std::process::id()
+    }
+
     fn wake(&self) {
         if let Err(error) = self.waker.wake() {
             tracing::error!("cannot wake the async context: {error}");
@@ -291,9 +306,15 @@ impl Shared {
 
 impl Drop for Owner {
     fn drop(&mut self) {
+        if self.shared.is_inherited() {
+            return mem::forget(self.thread.take());
+        }
         // Release: pairs with the load in the thread's loop.
-        self.0.stopped.store(true, Ordering::Release);
-        self.0.wake();
+        self.shared.stopped.store(true, Ordering::Release);
+        self.shared.wake();
+        // A handler may hold the last handle.
+        let own = gettid();
+        _ = self.thread.take().filter(|_| self.shared.server.get() != Some(&own)).map(JoinHandle::join);
     }
 }
 

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
-use crate::{Error, Result};
+use crate::{Error, Result, error};
 
 /// Starts a thread with every signal blocked, so that signals go to the program's own threads.
 pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
@@ -20,7 +20,12 @@ pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
     let thread = builder.spawn(body);
     // SAFETY: the call above initialised `before`.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    thread.map_err(|error| Error::system(format_args!("starting the thread {name}"), error))
+    thread.map_err(|error| match error.raw_os_error() {
+        Some(libc::EAGAIN) => {
+            error!(Exhausted, "starting the thread {name}: {error}; raise the limit on threads (ulimit -u, pids.max)")
+        }
+        _ => Error::system(format_args!("starting the thread {name}"), error),
+    })
 }
 
 /// Locks a mutex, also after a holder panicked: a panic in a user's handler must not disable the library.

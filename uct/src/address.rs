@@ -148,8 +148,10 @@ pub(crate) fn packed_len(
         Err("rucx did not make it; do all peers use the same library?".into())
     } else if version != VERSION {
         Err(format!("it has version {version}, and this library reads version {VERSION}"))
-    } else if !lengths.contains(&len) {
-        Err(format!("it claims a length of {len} bytes"))
+    } else if len > *lengths.end() {
+        Err(format!("it claims a length of {len} bytes; the limit is {}", lengths.end()))
+    } else if len < *lengths.start() {
+        Err(format!("it claims a length of only {len} bytes"))
     } else {
         Ok(len)
     }

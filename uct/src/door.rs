@@ -4,25 +4,29 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
-use ucs::{AsyncContext, Error, HandlerId, Interest, Result, lock};
+use rustix::process::{Resource, getrlimit};
+use ucs::{AsyncContext, Error, ErrorKind, HandlerId, Interest, Result, fork, lock};
 
 use crate::{MemoryDomain, limits};
 
 /// The flags of every socket.
 pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
+/// How often a door looks at what no event announces: the age of handshakes, and descriptors that became free.
+const ROUND: Duration = Duration::from_millis(100);
+
 /// The accepting side of a handshake.
 pub(crate) trait Greeter: Send + Sync + 'static {
     /// What has been read so far from one caller.
     type State: Default + Send;
 
-    /// Reads on. `Ok` finishes the handshake, `WouldBlock` waits for more, and any other error drops the caller.
+    /// Reads on. `Ok` finishes the handshake, `WouldBlock` waits for more, a lack of descriptors or memory is tried
+    /// again later, and any other error drops the caller.
     fn advance(&self, socket: &OwnedFd, state: &mut Self::State) -> io::Result<()>;
 
     /// Takes over a socket whose handshake has finished.
@@ -35,22 +39,36 @@ pub(crate) struct Door {
     handler: HandlerId,
     socket: Arc<OwnedFd>,
     file: Option<PathBuf>,
+    /// Tells handshakes that outlast the door of its end.
+    _life: Arc<()>,
 }
 
-struct Porch<G> {
+struct Porch<G: Greeter> {
     socket: Arc<OwnedFd>,
     greeter: G,
     patience: Duration,
-    waiting: Mutex<Waiting>,
+    door: Weak<()>,
+    /// Only the async thread uses it.
+    waiting: Mutex<Waiting<G::State>>,
 }
 
 #[derive(Default)]
-struct Waiting {
+struct Waiting<S> {
     /// Ids rise, so the oldest handshake is first.
-    handshakes: BTreeMap<HandlerId, Instant>,
-    /// Connections are left in the kernel's queue for want of descriptors.
-    starved: bool,
+    handshakes: BTreeMap<HandlerId, Handshake<S>>,
+    /// Callers may be left in the kernel's queue, and no event will tell of them again.
+    is_behind: bool,
+    /// A lack of descriptors has been reported, and has not passed.
+    has_warned: bool,
     timer_runs: bool,
+}
+
+struct Handshake<S> {
+    socket: Arc<OwnedFd>,
+    state: S,
+    since: Instant,
+    /// It waits for a descriptor of ours, and not for the caller.
+    is_starved: bool,
 }
 
 impl Door {
@@ -59,25 +77,26 @@ impl Door {
         // The kernel cuts the backlog to its own limit.
         net::listen(&socket, i32::MAX).map_err(|error| Error::system("listening", error))?;
         let (socket, events) = (Arc::new(socket), domain.async_context().clone());
-        let patience = *domain.settings().tcp_timeout();
-        let porch = Arc::new(Porch { socket: socket.clone(), greeter, patience, waiting: Mutex::default() });
-        let handler =
-            events.add_descriptor(socket.clone(), Interest::Readable, move |events, _| porch.accept(events))?;
-        Ok(Self { events, handler, socket, file: None })
+        let (patience, life) = (*domain.settings().tcp_timeout(), Arc::new(()));
+        let door = Arc::downgrade(&life);
+        let porch = Arc::new(Porch { socket: socket.clone(), greeter, patience, door, waiting: Mutex::default() });
+        let handler = events.add_descriptor(socket.clone(), Interest::Readable, move |events, _| {
+            porch.accept(events, &mut lock(&porch.waiting))
+        })?;
+        Ok(Self { events, handler, socket, file: None, _life: life })
     }
 
     /// Listens on the Unix socket that [`local_address`] gives for `id`.
     pub fn open_local<G: Greeter>(domain: &MemoryDomain, id: u64, greeter: G) -> Result<Self> {
         let directory = domain.settings().shm_directory().as_deref();
-        let bind = || -> io::Result<_> {
-            let claim = directory.map(sweep_and_claim).transpose()?;
-            let socket = local_socket()?;
-            net::bind(&socket, &local_address(domain, id)?)?;
-            Ok((socket, claim))
+        let bind = || match directory {
+            Some(directory) => sweep(directory).and_then(|()| bind_in(directory, id)),
+            None => {
+                local_socket().and_then(|socket| Ok(net::bind(&socket, &local_address(domain, id)?).map(|()| socket)?))
+            }
         };
         let place = directory.map(|path| format!(" in RUCX_SHM_DIR={}", path.display())).unwrap_or_default();
-        let (socket, _claim) =
-            bind().map_err(|error| Error::system(format_args!("making a Unix socket{place}"), error))?;
+        let socket = bind().map_err(|error| Error::system(format_args!("making a Unix socket{place}"), error))?;
         let mut door = Self::open(domain, socket, greeter)?;
         door.file = directory.map(|directory| directory.join(socket_name(id)));
         Ok(door)
@@ -87,7 +106,7 @@ impl Door {
 impl Drop for Door {
     fn drop(&mut self) {
         if self.events.remove(self.handler) {
-            // Frees the port now, even if a handler or a forked child still holds the descriptor.
+            // Frees the port now, even if a handler still holds the descriptor.
             _ = net::shutdown(&self.socket, Shutdown::Both);
             _ = self.file.as_ref().map(std::fs::remove_file);
         }
@@ -95,60 +114,109 @@ impl Drop for Door {
 }
 
 impl<G: Greeter> Porch<G> {
-    fn accept(self: &Arc<Self>, events: &AsyncContext) {
-        let starved = loop {
-            match net::accept_with(&self.socket, FLAGS) {
-                Ok(socket) => self.greet(events, Arc::new(socket)),
-                Err(Errno::AGAIN | Errno::INVAL) => break None,
-                Err(Errno::CONNABORTED | Errno::INTR) => {}
-                Err(error) => break Some(error),
+    /// Takes callers from the kernel's queue while there is room for them.
+    fn accept(self: &Arc<Self>, events: &AsyncContext, waiting: &mut Waiting<G::State>) {
+        // Strangers must not use up the process's descriptors.
+        let room = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 4);
+        let room = room.clamp(1, limits::HANDSHAKES);
+        // The flag, and with it the timer, must not outlive the door.
+        waiting.is_behind = self.door.strong_count() > 0;
+        // Bounded, so that a flood leaves time for the thread's other work.
+        for _ in 0..limits::HANDSHAKES {
+            if waiting.handshakes.len() >= room {
+                break;
             }
-        };
-        let mut waiting = lock(&self.waiting);
-        if let Some(error) = starved.filter(|_| !waiting.starved) {
-            tracing::warn!("{}", Error::system("accepting a connection", error));
+            match fork::private_socket(|| net::accept_with(&self.socket, FLAGS)) {
+                Ok(socket) => self.greet(events, waiting, Arc::new(socket)),
+                Err(Errno::AGAIN | Errno::INVAL) => {
+                    waiting.is_behind = false;
+                    waiting.has_warned &= waiting.handshakes.values().any(|handshake| handshake.is_starved);
+                    break;
+                }
+                Err(
+                    error @ (Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM | Errno::PERM | Errno::ACCESS),
+                ) => {
+                    waiting.warn(&Error::system("accepting a connection", error));
+                    break;
+                }
+                // Linux reports here what has befallen the new connection.
+                Err(_) => {}
+            }
         }
-        waiting.starved = starved.is_some();
-        if !waiting.timer_runs && (waiting.starved || !waiting.handshakes.is_empty()) {
-            waiting.timer_runs = true;
+        if (waiting.is_behind || !waiting.handshakes.is_empty()) && !std::mem::replace(&mut waiting.timer_runs, true) {
             let porch = self.clone();
-            events.after(Duration::from_millis(100), move |events| {
-                porch.evict(events, limits::HANDSHAKES);
-                lock(&porch.waiting).timer_runs = false;
-                porch.accept(events);
-            });
+            events.after(ROUND, move |events| porch.make_round(events));
         }
     }
 
-    fn greet(self: &Arc<Self>, events: &AsyncContext, socket: Arc<OwnedFd>) {
-        self.evict(events, limits::HANDSHAKES - 1);
-        let (porch, mut state) = (self.clone(), G::State::default());
+    fn greet(self: &Arc<Self>, events: &AsyncContext, waiting: &mut Waiting<G::State>, socket: Arc<OwnedFd>) {
+        let porch = self.clone();
         let handler = events.add_descriptor(socket.clone(), Interest::Readable, move |events, id| {
-            let result = porch.greeter.advance(&socket, &mut state);
-            if result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-                return;
-            }
-            events.remove(id);
-            lock(&porch.waiting).handshakes.remove(&id);
-            match result {
-                Ok(()) => porch.greeter.admit(socket.clone(), std::mem::take(&mut state)),
-                Err(error) => tracing::debug!("a caller was turned away: {error}"),
+            let waiting = &mut lock(&porch.waiting);
+            porch.advance(events, waiting, id);
+            if waiting.is_behind {
+                porch.accept(events, waiting);
             }
         });
         match handler {
-            Ok(id) => _ = lock(&self.waiting).handshakes.insert(id, Instant::now()),
+            Ok(id) => {
+                let handshake =
+                    Handshake { socket, state: G::State::default(), since: Instant::now(), is_starved: false };
+                waiting.handshakes.insert(id, handshake);
+                // At once, or the next callers might take the descriptor that this one needs to finish.
+                self.advance(events, waiting, id);
+            }
             Err(error) => tracing::warn!("a caller was turned away: {error}"),
         }
     }
 
-    /// Ends handshakes that took too long, and the oldest until only `room` are left.
-    fn evict(&self, events: &AsyncContext, room: usize) {
-        let handshakes = &mut lock(&self.waiting).handshakes;
-        while let Some((&id, since)) = handshakes.first_key_value()
-            && (handshakes.len() > room || since.elapsed() > self.patience)
-        {
-            handshakes.remove(&id);
-            events.remove(id);
+    fn advance(&self, events: &AsyncContext, waiting: &mut Waiting<G::State>, id: HandlerId) {
+        let Some(mut handshake) = waiting.handshakes.remove(&id) else { return };
+        let unfinished = match self.greeter.advance(&handshake.socket, &mut handshake.state) {
+            Ok(()) => {
+                events.remove(id);
+                return self.greeter.admit(handshake.socket, handshake.state);
+            }
+            Err(error) => error,
+        };
+        handshake.is_starved = unfinished.kind() != io::ErrorKind::WouldBlock;
+        if handshake.is_starved {
+            let error = Error::system("accepting a connection", unfinished);
+            if error.kind() != ErrorKind::Exhausted {
+                events.remove(id);
+                return tracing::debug!("a caller was turned away: {}", error.cause());
+            }
+            waiting.warn(&error);
+        }
+        waiting.handshakes.insert(id, handshake);
+    }
+
+    /// Tries the handshakes that are due again, and ends those that take too long.
+    fn make_round(self: &Arc<Self>, events: &AsyncContext) {
+        let waiting = &mut *lock(&self.waiting);
+        let is_closed = self.door.strong_count() == 0;
+        let hurried = waiting.is_behind || is_closed;
+        let patience = if hurried { self.patience.min(limits::CROWDED_HANDSHAKE) } else { self.patience };
+        let is_due = |handshake: &Handshake<_>| handshake.is_starved || handshake.since.elapsed() > patience;
+        let due: Vec<_> =
+            waiting.handshakes.iter().filter(|(_, handshake)| is_due(handshake)).map(|(&id, _)| id).collect();
+        for id in due {
+            // If the delay was ours, the caller's bytes are there by now.
+            self.advance(events, waiting, id);
+            if waiting.handshakes.get(&id).is_some_and(|handshake| !handshake.is_starved || is_closed) {
+                waiting.handshakes.remove(&id);
+                events.remove(id);
+            }
+        }
+        waiting.timer_runs = false;
+        self.accept(events, waiting);
+    }
+}
+
+impl<S> Waiting<S> {
+    fn warn(&mut self, error: &Error) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!("callers have to wait: {error}");
         }
     }
 }
@@ -158,7 +226,7 @@ fn socket_name(id: u64) -> String {
 }
 
 pub(crate) fn local_socket() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
+    Ok(fork::private_socket(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))?)
 }
 
 /// Where the interface or domain `id` listens: in the configured directory, or else under an abstract name.
@@ -169,23 +237,32 @@ pub(crate) fn local_address(domain: &MemoryDomain, id: u64) -> io::Result<Socket
     })
 }
 
-/// Removes the sockets of dead processes. Returns a lock that keeps other sweepers away from a socket
-/// that is bound and not yet listening, which looks dead too.
-fn sweep_and_claim(directory: &Path) -> io::Result<std::fs::File> {
+/// Removes the sockets of dead processes.
+fn sweep(directory: &Path) -> io::Result<()> {
     use std::os::unix::fs::FileTypeExt;
 
-    let claim = std::fs::File::open(directory)?;
-    if flock(&claim, FlockOperation::NonBlockingLockExclusive).is_ok() {
-        for entry in std::fs::read_dir(directory)?.flatten() {
-            if entry.file_name().to_string_lossy().starts_with("rucx-")
-                && entry.file_type().is_ok_and(|kind| kind.is_socket())
-                && let Ok(address) = SocketAddrUnix::new(entry.path())
-                && net::connect(local_socket()?, &address) == Err(Errno::CONNREFUSED)
-            {
-                _ = std::fs::remove_file(entry.path());
-            }
+    for entry in std::fs::read_dir(directory)?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with("rucx-")
+            && entry.file_type().is_ok_and(|kind| kind.is_socket())
+            && let Ok(address) = SocketAddrUnix::new(entry.path())
+            && net::connect(local_socket()?, &address) == Err(Errno::CONNREFUSED)
+        {
+            _ = std::fs::remove_file(entry.path());
         }
     }
-    rustix::io::retry_on_intr(|| flock(&claim, FlockOperation::LockShared))?;
-    Ok(claim)
+    Ok(())
+}
+
+/// A socket that is bound and not yet listening looks dead to a sweeper, so it gets its name only afterwards.
+/// A lock would do too, but then a stopped process could keep all others from starting.
+fn bind_in(directory: &Path, id: u64) -> io::Result<OwnedFd> {
+    loop {
+        let (socket, draft) = (local_socket()?, directory.join(socket_name(ucs::random()?)));
+        net::bind(&socket, &SocketAddrUnix::new(&draft)?)?;
+        net::listen(&socket, i32::MAX)?;
+        match std::fs::rename(&draft, directory.join(socket_name(id))) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            renamed => return renamed.map(|()| socket),
+        }
+    }
 }

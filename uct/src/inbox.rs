@@ -1,11 +1,10 @@
 //! News from other threads to an interface, which costs progress one load while there is none.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use rustix::event::{EventfdFlags, eventfd};
-use ucs::{Error, Result, lock};
+use ucs::{Bell, Result, lock};
 
 /// A queue whose descriptor is readable exactly while it holds something.
 pub(crate) struct Inbox<T> {
@@ -13,14 +12,12 @@ pub(crate) struct Inbox<T> {
     filled: AtomicBool,
     /// `None` once the owner is gone.
     items: Mutex<Option<Vec<T>>>,
-    bell: OwnedFd,
+    bell: Bell,
 }
 
 impl<T> Inbox<T> {
     pub fn new() -> Result<Arc<Self>> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .map_err(|error| Error::system("creating an event descriptor", error))?;
-        Ok(Arc::new(Self { filled: AtomicBool::new(false), items: Mutex::new(Some(Vec::new())), bell }))
+        Ok(Arc::new(Self { filled: AtomicBool::new(false), items: Mutex::new(Some(Vec::new())), bell: Bell::new()? }))
     }
 
     /// Adds an item, or drops it if the owner is gone.
@@ -29,7 +26,7 @@ impl<T> Inbox<T> {
         if let Some(items) = &mut *guard {
             items.push(item);
             self.filled.store(true, Ordering::Relaxed);
-            _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            self.bell.ring();
         }
     }
 
@@ -41,7 +38,7 @@ impl<T> Inbox<T> {
     pub fn take(&self) -> Vec<T> {
         let mut items = lock(&self.items);
         self.filled.store(false, Ordering::Relaxed);
-        _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        self.bell.silence();
         items.as_mut().map(std::mem::take).unwrap_or_default()
     }
 

@@ -1,5 +1,7 @@
 //! Limits that hold on every transport. Those that differ are in [`Attributes`](crate::Attributes).
 
+use std::time::Duration;
+
 /// Active-message ids are below this.
 pub const AM_IDS: u8 = 128;
 /// The longest introduction that a connection can carry.
@@ -10,11 +12,16 @@ pub const ADDRESS: usize = 1024;
 pub const KEY: usize = 1024;
 /// Network addresses on which one TCP interface listens.
 pub const TCP_ADDRESSES: usize = 16;
-/// Unfinished handshakes at one listening socket. A further one displaces the oldest.
+/// Unfinished handshakes at one listening socket, and never more than a quarter of `ulimit -n`. Further callers
+/// wait in the kernel's queue.
 pub const HANDSHAKES: usize = 1024;
+/// How long a handshake may take while other callers wait for its place. Otherwise `RUCX_TCP_TIMEOUT` bounds it.
+pub const CROWDED_HANDSHAKE: Duration = Duration::from_secs(2);
 /// Gets, fetching atomics and flushes that one endpoint has waiting for the target's answer.
 pub const AWAITED_REPLIES: usize = 512;
 /// The bytes of those answers, past which no more are asked for.
 pub const AWAITED_BYTES: usize = 1 << 20;
+/// The bytes of events that a [served](crate::Served) interface keeps for its owner before it stops receiving.
+pub const SERVED_BACKLOG: usize = 16 << 20;
 /// Callers that wait at one listener for its owner's decision. A further one is rejected.
 pub const WAITING_CALLERS: usize = 4096;

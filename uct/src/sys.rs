@@ -7,19 +7,12 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{self, RecvAncillaryMessage, RecvFlags, SendAncillaryMessage, SendFlags};
-use ucs::{Error, Result, View, ViewMut};
+use ucs::{View, ViewMut};
+pub use ucs::{random, wait_readable};
 
-/// A random number that is not zero, which stands for "nobody".
-pub fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
-        .map_err(|error| Error::system("reading random numbers", error))?;
-    Ok(u64::from_ne_bytes(bytes).max(1))
-}
-
-/// The same for all processes under one running kernel. A mere hint: every connection is proved by its greeting.
+/// The same for all processes under one running kernel, or zero if that is hidden. A mere hint: every connection
+/// is proved by its greeting.
 pub fn host_id() -> u64 {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     u64::from_str_radix(&boot.chars().filter(char::is_ascii_hexdigit).take(16).collect::<String>(), 16).unwrap_or(0)
@@ -36,12 +29,6 @@ pub fn process_id() -> u64 {
     let mut hasher = DefaultHasher::new();
     (SALT.get_or_init(|| random().unwrap_or(0)), std::process::id()).hash(&mut hasher);
     hasher.finish()
-}
-
-/// Waits until one of `descriptors` is readable, a signal arrives or the time is up.
-pub fn wait_readable<const N: usize>(descriptors: [BorrowedFd<'_>; N], timeout: Option<Duration>) {
-    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    _ = rustix::event::poll(&mut descriptors.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN)), timeout.as_ref());
 }
 
 /// # Safety
@@ -78,6 +65,15 @@ pub fn tcp_silence(socket: BorrowedFd<'_>) -> Duration {
         }
         _ => Duration::ZERO,
     }
+}
+
+/// Caps the time between retransmissions and between probes of a closed window. Kernels before 6.15 refuse.
+pub fn tcp_limit_backoff(socket: BorrowedFd<'_>, longest: Duration) {
+    const TCP_RTO_MAX_MS: i32 = 44;
+    let millis = longest.as_millis().clamp(1000, 120_000) as libc::c_int;
+    let (value, len) = ((&raw const millis).cast(), size_of_val(&millis) as libc::socklen_t);
+    // SAFETY: the kernel reads one `int`.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, TCP_RTO_MAX_MS, value, len) };
 }
 
 /// The bytes that we wrote and the peer's host has not acknowledged.
@@ -122,19 +118,21 @@ pub fn send_descriptor(socket: BorrowedFd<'_>, bytes: &[u8], descriptor: Borrowe
     Ok(())
 }
 
-/// Receives what [`send_descriptor`] sent.
+/// Receives what [`send_descriptor`] sent. If we have no room for the descriptor, the packet stays for a later call.
 pub fn receive_descriptor(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> io::Result<(usize, OwnedFd)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = net::RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT | RecvFlags::PEEK;
     let received = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
     let descriptor = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
     match descriptor {
-        Some(descriptor) => Ok((received.bytes, descriptor)),
-        // The kernel drops a descriptor for which we have no room.
+        // This second read takes the packet, and drops its own copy of the descriptor.
+        Some(descriptor) => {
+            Ok(net::recv(socket, &mut [0; 1], RecvFlags::DONTWAIT).map(|_| (received.bytes, descriptor))?)
+        }
         None if received.flags.contains(net::ReturnFlags::CTRUNC) => Err(rustix::io::Errno::MFILE.into()),
         None => Err(io::ErrorKind::UnexpectedEof.into()),
     }

@@ -59,7 +59,11 @@ impl State {
     }
 
     pub(super) fn on_close_step(&mut self, link: u32, result: Result<()>) {
-        if let Some(closing) = &mut self.link(link).closing {
+        let link = self.link(link);
+        // The link's end follows, and only then is it known whether the peer had taken its leave.
+        let is_ending = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::PeerFailed);
+        if let Some(closing) = link.closing.as_mut().filter(|_| !is_ending) {
+            link.unflushed &= !(result.is_ok() && closing.next == Next::Drain);
             closing.waiting = false;
             if closing.result.is_ok() {
                 closing.result =

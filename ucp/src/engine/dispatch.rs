@@ -85,7 +85,9 @@ impl State {
             Event::Ended { endpoint, error } => match self.link_of(lane, endpoint) {
                 NONE => {}
                 link if self.awaits_call_back(link) => {}
-                link => self.drop_link(transport, link, error),
+                // After a violation the transport still has offers of buffers that are about to be freed.
+                link if error.kind() != ucs::ErrorKind::PeerFailed => self.drop_link(transport, link, error),
+                link => self.on_failed(link, error),
             },
             _ => {}
         }

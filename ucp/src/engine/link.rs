@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use ucs::{Error, ErrorKind, Result, error};
@@ -19,6 +20,9 @@ use super::timers::Timer;
 use super::{NONE, State, credit};
 use crate::limits;
 use crate::wire::Control;
+
+/// How long a link's failure waits for the end of its peer's other links. When a process exits they all end at once.
+const DOUBT: Duration = Duration::from_millis(500);
 
 /// A worker's handle to one peer. It is refused once closed, and by other workers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -93,6 +97,8 @@ pub(super) struct Link {
     pub released_there: bool,
     /// A listener has said that it will call back.
     pub moved: bool,
+    /// The transport has ended it with this error, which is held back until this time at most.
+    pub in_doubt: Option<(Instant, Error)>,
 }
 
 impl Peer {
@@ -203,6 +209,7 @@ impl State {
             released_here: false,
             released_there: false,
             moved: false,
+            in_doubt: None,
         });
         self.budget.open_window();
         self.route(lane, wire, index);
@@ -261,6 +268,7 @@ impl State {
         }
         self.discard_wire(index, orderly);
         let link = self.links.remove(index as usize);
+        link.in_doubt.iter().for_each(|&(until, _)| self.timers.remove(until, Timer::Doubt(index)));
         if let Some(closing) = link.closing {
             let request = closing.request;
             self.finish(request, closing.result_of_end(error, link.unflushed));
@@ -276,11 +284,38 @@ impl State {
         }
     }
 
+    /// A link has ended with `PeerFailed`. What looks like a crash may be the exit of a peer whose leave is still
+    /// unread on another link, so the verdict waits for that one.
+    #[cold]
+    pub(super) fn on_failed(&mut self, index: u32, error: Error) {
+        let peer = &self.peers[self.links[index as usize].peer as usize];
+        let others = peer.links.iter().copied().filter(|&other| other != index);
+        let (doubted, live): (Vec<_>, Vec<_>) =
+            others.partition(|&other| self.links[other as usize].in_doubt.is_some());
+        if !peer.took_leave && !live.is_empty() {
+            let until = Instant::now() + DOUBT;
+            self.link(index).in_doubt = Some((until, error));
+            return self.set_timer(until, Timer::Doubt(index));
+        }
+        doubted.into_iter().for_each(|other| self.end_doubt(other));
+        self.end_link(index, error);
+    }
+
+    pub(super) fn end_doubt(&mut self, index: u32) {
+        if let Some((until, error)) = self.link(index).in_doubt.take() {
+            self.timers.remove(until, Timer::Doubt(index));
+            self.end_link(index, error);
+        }
+    }
+
     /// The transport, or the peer's conduct, has ended a link.
     #[cold]
     pub(super) fn end_link(&mut self, index: u32, error: Error) {
         let Link { peer, released_here, unflushed, .. } = *self.link(index);
         let error = self.peers[peer as usize].explain(error);
+        if matches!(error.kind(), ErrorKind::Protocol | ErrorKind::Exhausted) {
+            tracing::warn!("a connection is given up: {error}");
+        }
         let vital = self.peers[peer as usize].tx == index && !released_here;
         self.remove_link(index, &error, error.kind() == ErrorKind::PeerClosed);
         if vital {
@@ -306,7 +341,7 @@ impl State {
         if peer.failure.is_some() && !peer.gone && peer.holds > 0 && !peer.met_at_listener {
             // It may have connected to us just before it ended, with messages that receives wait for.
             let endpoint = peer.endpoint;
-            self.set_timer(std::time::Instant::now(), Timer::Departure(endpoint));
+            self.set_timer(Instant::now(), Timer::Departure(endpoint));
         } else {
             self.see_off(index);
         }

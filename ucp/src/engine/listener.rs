@@ -11,7 +11,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use ucs::{Error, Result, error};
+use ucs::{Bell, Result, error, random};
 use uct::{Address, Capabilities, Destination, Incoming, Interface, Transport};
 
 use super::timers::Timer;
@@ -74,13 +74,6 @@ impl fmt::Debug for ConnectionRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ConnectionRequest({})", self.peer_address())
     }
-}
-
-fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .map_err(|error| Error::system("reading random numbers", error))?;
-    Ok(u64::from_ne_bytes(bytes).max(1))
 }
 
 impl State {
@@ -167,6 +160,11 @@ impl Operations {
             ));
         }
         let (lane, cookie) = (self.tcp_lane()?, random()?);
+        if self.interfaces.len() > 1 {
+            // A call back that found no descriptors could only wait, so their lack is reported now.
+            let spare = [(); 3].map(|()| Bell::new());
+            spare.into_iter().try_for_each(|bell| bell.map(drop))?;
+        }
         let address = self.address().filtered(|transport| transport != Transport::Tcp).to_bytes();
         let uses_tcp = self.state.lanes[lane].carries_data.into();
         let introduction = [&[wire::VERSION][..], &cookie.to_le_bytes(), &[uses_tcp], &address, private_data].concat();

@@ -17,6 +17,8 @@ pub(super) enum Timer {
     Departure(Endpoint),
     /// A listener that said it had called back has not.
     CallBack(Endpoint),
+    /// The other links of a failed link's peer have not ended too.
+    Doubt(u32),
 }
 
 impl Timer {
@@ -26,12 +28,14 @@ impl Timer {
             Self::Deadline(id) => (0, id),
             Self::Departure(endpoint) => (1, pack(endpoint)),
             Self::CallBack(endpoint) => (2, pack(endpoint)),
+            Self::Doubt(link) => (3, link.into()),
         }
     }
 
     fn from_key((kind, word): (u8, u64)) -> Self {
         let endpoint = Endpoint { peer: word as u32, generation: NonZeroU32::MIN | (word >> 32) as u32 };
-        [Self::Deadline(word), Self::Departure(endpoint), Self::CallBack(endpoint)][usize::from(kind)]
+        [Self::Deadline(word), Self::Departure(endpoint), Self::CallBack(endpoint), Self::Doubt(word as u32)]
+            [usize::from(kind)]
     }
 }
 
@@ -106,6 +110,7 @@ impl Operations {
                         self.state.end_link(link, error!(Unreachable, "the listener's call back did not arrive"));
                     }
                 }
+                Timer::Doubt(link) => self.state.end_doubt(link),
                 Timer::Departure(_) => {}
             }
         }

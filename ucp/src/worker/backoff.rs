@@ -1,9 +1,6 @@
 //! What a waiter does between polls that find nothing.
 
-use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
-
-use rustix::event::{PollFd, PollFlags, Timespec};
 
 /// Idle polls between looks at the clock, and between yields while the core is ours alone.
 const SPINS: u32 = 256;
@@ -75,10 +72,4 @@ impl Backoff {
         self.crowded = now.elapsed() > HANDED_OVER;
         false
     }
-}
-
-/// Waits until the descriptor is readable, a signal arrives or the time is up.
-pub(crate) fn sleep_on(descriptor: BorrowedFd<'_>, timeout: Option<Duration>) {
-    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    _ = rustix::event::poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref());
 }

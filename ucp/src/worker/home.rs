@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use rustix::event::{EventfdFlags, epoll, eventfd};
-use ucs::{Error, Result, error, lock};
+use rustix::event::epoll;
+use ucs::fork::Origin;
+use ucs::{Bell, Error, Result, error, lock};
 
 /// The flags are hints and so `Relaxed`: `mail`'s lock orders what they stand for, and a sleeper is
 /// woken by `bell`, which is rung after they are set.
@@ -15,6 +16,7 @@ pub(crate) struct Home {
     abandoned: AtomicBool,
     mail: Mutex<Mail>,
     sleep: Option<Sleep>,
+    pub origin: Origin,
 }
 
 #[derive(Default)]
@@ -28,7 +30,7 @@ struct Mail {
 struct Sleep {
     /// Holds `bell` and each transport's descriptor.
     set: OwnedFd,
-    bell: OwnedFd,
+    bell: Bell,
 }
 
 impl Sleep {
@@ -44,12 +46,18 @@ fn no_descriptor(error: rustix::io::Errno) -> Error {
 impl Home {
     pub fn new(wakeup: bool) -> Result<Arc<Self>> {
         let open = || {
-            let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            let sleep = Sleep { set, bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)? };
-            sleep.add(sleep.bell.as_fd()).map(|()| sleep)
+            let set = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(no_descriptor)?;
+            let sleep = Sleep { set, bell: Bell::new()? };
+            sleep.add(sleep.bell.as_fd()).map(|()| sleep).map_err(no_descriptor)
         };
-        let sleep = wakeup.then(open).transpose().map_err(no_descriptor)?;
-        Ok(Arc::new(Self { attention: false.into(), abandoned: false.into(), mail: Mutex::default(), sleep }))
+        let sleep = wakeup.then(open).transpose()?;
+        Ok(Arc::new(Self {
+            attention: false.into(),
+            abandoned: false.into(),
+            mail: Mutex::default(),
+            sleep,
+            origin: Origin::here(),
+        }))
     }
 
     pub fn watch(&self, interface: &uct::Interface) -> Result<()> {
@@ -71,7 +79,7 @@ impl Home {
     pub fn signal(&self) {
         let mut mail = lock(&self.mail);
         if let Some(sleep) = self.sleep.as_ref().filter(|_| !std::mem::replace(&mut mail.signalled, true)) {
-            _ = rustix::io::write(&sleep.bell, &1u64.to_ne_bytes());
+            sleep.bell.ring();
         }
     }
 
@@ -79,7 +87,7 @@ impl Home {
     pub fn take_signal(&self) -> bool {
         let mut mail = lock(&self.mail);
         let sleep = self.sleep.as_ref().filter(|_| std::mem::take(&mut mail.signalled));
-        sleep.inspect(|sleep| _ = rustix::io::read(&sleep.bell, &mut [0; 8])).is_some()
+        sleep.inspect(|sleep| sleep.bell.silence()).is_some()
     }
 
     /// Makes the next progress count as activity.
@@ -108,6 +116,10 @@ impl Home {
 
     #[cold]
     pub fn abandon(&self, id: u64, urgent: bool) {
+        // The bell is the parent's too.
+        if self.origin.is_inherited() {
+            return;
+        }
         let mut mail = lock(&self.mail);
         mail.abandoned.push(id);
         self.abandoned.store(true, Ordering::Relaxed);

@@ -8,16 +8,15 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use ucs::fork::Origin;
 use ucs::{Error, Result, lock};
 
 use super::{Endpoint, Event, Interface, Reply, Token};
 use crate::inbox::Inbox;
-use crate::sys;
+use crate::{limits, sys};
 
 /// The thread stays out of the way for this long after the owner's last call.
 const COURTESY: Duration = Duration::from_millis(1);
-/// The thread stops receiving when the events that wait for the owner take this many bytes.
-const BACKLOG_BYTES: usize = 16 << 20;
 
 /// An event that owns its bytes.
 pub(super) enum Stored {
@@ -63,11 +62,12 @@ impl Stored {
 
 /// An [`Interface`] with a thread that answers puts, gets and atomics whenever the owner is not using it.
 ///
-/// Active messages and other events wait for the owner's next call of progress. Past 16 MiB of those
-/// the thread receives nothing more until then.
+/// Active messages and other events wait for the owner's next call of progress. Past
+/// [`limits::SERVED_BACKLOG`] of those the thread receives nothing more until then.
 pub struct Served {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
+    origin: Origin,
 }
 
 struct Shared {
@@ -97,7 +97,7 @@ impl Interface {
         let shared = Arc::new(Shared { state: Mutex::new(state), stored: Condvar::new(), kick: Inbox::new()? });
         let served = shared.clone();
         let thread = ucs::spawn_thread("rucx-serve", move || served.serve(&descriptor))?;
-        Ok(Served { shared, thread: Some(thread) })
+        Ok(Served { shared, thread: Some(thread), origin: Origin::here() })
     }
 }
 
@@ -115,7 +115,7 @@ impl Shared {
             if interface.backlog.is_empty() {
                 *backlog_bytes = 0;
             }
-            let full = *backlog_bytes >= BACKLOG_BYTES;
+            let full = *backlog_bytes >= limits::SERVED_BACKLOG;
             let Interface { operations, backlog } = interface;
             let operations: &mut super::Operations = operations;
             let mut store = |_: &mut _, event: Event<'_>| {
@@ -157,6 +157,9 @@ impl Served {
 
 impl Drop for Served {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return std::mem::forget(self.thread.take());
+        }
         lock(&self.shared.state).stopped = true;
         self.shared.kick.post(());
         _ = self.thread.take().map(JoinHandle::join);

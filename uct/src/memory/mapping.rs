@@ -6,12 +6,23 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 use ucs::ViewMut;
 
 /// A file of `len` zeros that has no name and cannot shrink, so that no mapping of it can raise SIGBUS.
 pub fn create_file(label: &str, len: usize) -> io::Result<OwnedFd> {
-    let file = fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    // Growing a file past this limit raises SIGXFSZ, which ends the process.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+        return Err(Errno::FBIG.into());
+    }
+    // `vm.memfd_noexec` may demand the flag, and kernels before 6.3 do not know it.
+    let create = |more| fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | more);
+    let file = match create(MemfdFlags::NOEXEC_SEAL) {
+        Err(Errno::INVAL) => create(MemfdFlags::empty()),
+        created => created,
+    }?;
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)

@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use rustix::net;
 use ucs::{Error, Result, error};
 use zerocopy::{FromBytes, IntoBytes};
@@ -51,7 +52,7 @@ impl Greeter for Host {
     }
 }
 
-/// Makes a link to `peer`, and tells whether its socket is connected. If the peer's backlog is full,
+/// Makes a link to `peer`, and tells whether its greeting has been sent. If the kernel has no room for that,
 /// the async thread goes on trying, and reports to `caller`.
 pub(super) fn call(
     domain: &MemoryDomain,
@@ -60,7 +61,9 @@ pub(super) fn call(
     introduction: &[u8],
     (inbox, link): (Arc<Inbox<News>>, LinkName),
 ) -> Result<(End, bool)> {
-    if peer.host != domain.host() {
+    // Some containers hide the host's id, or make one up.
+    let is_known = peer.host != 0 && domain.host() != 0 && domain.settings().shm_directory().is_none();
+    if is_known && peer.host != domain.host() {
         return Err(error!(Unreachable, "the peer is on another host"));
     }
     let prepare = || -> io::Result<_> {
@@ -74,9 +77,16 @@ pub(super) fn call(
     let end = End { socket: socket.clone(), segment };
     let packet = [hello.as_bytes(), introduction].concat();
     let attempt = move || -> io::Result<()> {
-        net::connect(&socket, &address)?;
+        match net::connect(&socket, &address) {
+            Ok(()) | Err(Errno::ISCONN) => {}
+            Err(error) => return Err(error.into()),
+        }
         sys::trusted_peer(socket.as_fd())?;
-        sys::send_descriptor(socket.as_fd(), &packet, file.as_fd())
+        match sys::send_descriptor(socket.as_fd(), &packet, file.as_fd()) {
+            // A user may have only `ulimit -n` descriptors in flight, which peers that are slow to accept use up.
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::TOOMANYREFS) => Err(Errno::AGAIN.into()),
+            sent => sent,
+        }
     };
     match attempt() {
         Ok(()) => return Ok((end, true)),

@@ -124,6 +124,16 @@ impl Courier {
         if state.try_to_leave() == 0 {
             return;
         }
+        // The peer's own close brings the acknowledgement, so a quick run of connections piles up no descriptors.
+        let watcher = state.socket.clone().and_then(|socket| {
+            let courier = self.clone();
+            let on_input = move |events: &AsyncContext, id| {
+                if lock(&courier.state).try_to_leave() == 0 {
+                    events.remove(id);
+                }
+            };
+            self.events.add_descriptor(socket, Interest::Readable, on_input).ok()
+        });
         let (courier, mut least, mut since) = (self.clone(), usize::MAX, Instant::now());
         self.events.add_timer(LINGER_PERIOD, move |events, id| {
             let left = lock(&courier.state).try_to_leave();
@@ -131,7 +141,7 @@ impl Courier {
                 (least, since) = (left, Instant::now());
             }
             if left == 0 || since.elapsed() > courier.patience {
-                events.remove(id);
+                watcher.into_iter().chain([id]).for_each(|handler| _ = events.remove(handler));
             }
         });
     }

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -21,6 +21,9 @@ use crate::sys;
 const STAGGER: Duration = Duration::from_millis(100);
 /// A listener whose backlog overflows resets some callers. So many resets are taken as that.
 const RESETS: u32 = 8;
+/// An attempt that the peer's host ignores is made anew after half to all of this time, which then doubles.
+const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+const DOUBLINGS: u32 = 2;
 
 type Report = Box<dyn FnOnce(Result<Arc<OwnedFd>>) + Send>;
 
@@ -38,6 +41,7 @@ struct State {
     handlers: Vec<HandlerId>,
     attempts: usize,
     resets: u32,
+    renewals: u32,
     failures: Vec<String>,
     /// A failure that is ours and not the peer's.
     exhausted: Option<Error>,
@@ -67,8 +71,8 @@ pub(super) fn dial(
         Destination::Name(name) => {
             // Resolving blocks, so it gets a thread of its own.
             let resolved = dial.clone();
-            let resolver = ucs::spawn_thread("rucx-resolve", move || match name.to_socket_addrs() {
-                Ok(addresses) => resolved.start(addresses.collect()),
+            let resolver = ucs::spawn_thread("rucx-resolve", move || match resolve(&name) {
+                Ok(addresses) => resolved.start(addresses),
                 Err(error) => {
                     resolved.finish(&mut lock(&resolved.state), Err(error!(Unreachable, "{name:?}: {error}")))
                 }
@@ -78,6 +82,11 @@ pub(super) fn dial(
             }
         }
     }
+}
+
+/// The standard library leaves the brackets on an IPv6 address whose zone is a device's name.
+fn resolve(name: &str) -> io::Result<Vec<SocketAddr>> {
+    Ok(name.replace(['[', ']'], "").to_socket_addrs()?.collect())
 }
 
 impl Dial {
@@ -94,8 +103,13 @@ impl Dial {
     fn try_next(self: &Arc<Self>, state: &mut State) {
         while let Some(address) = state.untried.pop_front().filter(|_| state.report.is_some()) {
             match self.attempt(address) {
-                Ok(handler) => {
-                    state.handlers.push(handler);
+                Ok((handler, socket)) => {
+                    let patience = FIRST_PATIENCE * (1 << state.renewals.min(DOUBLINGS));
+                    let share = 500 + (ucs::random().unwrap_or(0) % 500) as u32;
+                    let dial = self.clone();
+                    let renewal =
+                        self.events.after(patience * share / 1000, move |_| dial.renew(address, handler, &socket));
+                    state.handlers.extend([handler, renewal]);
                     state.attempts += 1;
                     return;
                 }
@@ -109,14 +123,32 @@ impl Dial {
         }
     }
 
-    fn attempt(self: &Arc<Self>, address: SocketAddr) -> Result<HandlerId> {
+    /// A full backlog drops packets. The kernel would resend them ever more rarely, and for a whole crowd of callers
+    /// at the same moments, so that each time only a backlog's worth gets in.
+    fn renew(self: &Arc<Self>, address: SocketAddr, attempt: HandlerId, socket: &Weak<OwnedFd>) {
+        let is_ignored =
+            |socket: &Arc<OwnedFd>| net::getpeername(socket).is_err() || sys::tcp_unacknowledged(socket.as_fd()) > 0;
+        let state = &mut *lock(&self.state);
+        if let Some(socket) = socket.upgrade().filter(is_ignored)
+            && self.events.remove(attempt)
+        {
+            // Or the kernel would go on trying to deliver the greeting.
+            _ = net::sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+            (state.attempts, state.renewals) = (state.attempts - 1, state.renewals + 1);
+            state.untried.push_back(address);
+            self.try_next(state);
+        }
+    }
+
+    fn attempt(self: &Arc<Self>, address: SocketAddr) -> Result<(HandlerId, Weak<OwnedFd>)> {
         let socket = Arc::new(new_socket(&address).map_err(|error| Error::system(address, error))?);
         match net::connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS) => {}
             Err(error) => return Err(Error::system(address, error)),
         }
         let (dial, mut greeted, mut answer) = (self.clone(), false, Vec::new());
-        self.events.add_descriptor(socket.clone(), Interest::Both, move |events, id| {
+        let weak = Arc::downgrade(&socket);
+        let handler = self.events.add_descriptor(socket.clone(), Interest::Both, move |events, id| {
             let result = dial.advance(&socket, &mut greeted, &mut answer);
             let state = &mut *lock(&dial.state);
             match result {
@@ -134,7 +166,8 @@ impl Dial {
                     dial.try_next(state);
                 }
             }
-        })
+        })?;
+        Ok((handler, weak))
     }
 
     fn advance(&self, socket: &OwnedFd, greeted: &mut bool, answer: &mut Vec<u8>) -> io::Result<()> {

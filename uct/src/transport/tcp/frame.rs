@@ -21,6 +21,8 @@ pub const BUFFER: usize = WINDOW + HEADER + MAX_FRAME + HEADER;
 pub const GOODBYE: u8 = 255;
 /// The listener's owner declined the link.
 pub const REJECTED: u8 = 254;
+/// The sender waits for the acknowledgement of its bytes, which the kernel would delay by 40 ms or more.
+pub const HURRY: u8 = 253;
 
 pub fn header(id: u8, len: usize) -> [u8; HEADER] {
     ((len as u32) << 8 | u32::from(id)).to_le_bytes()

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketType, sockopt};
-use ucs::{Error, Result};
+use ucs::{Error, Result, fork};
 use zerocopy::FromBytes;
 
 use crate::address::{Hello, Identity, VERSION};
@@ -36,7 +36,7 @@ pub(super) fn welcome(id: u64) -> Welcome {
 
 pub(super) fn new_socket(address: &SocketAddr) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = net::socket_with(family, SocketType::STREAM, door::FLAGS, None)?;
+    let socket = fork::private_socket(|| net::socket_with(family, SocketType::STREAM, door::FLAGS, None))?;
     // Accepted sockets inherit it.
     sockopt::set_tcp_nodelay(&socket, true)?;
     Ok(socket)

@@ -6,14 +6,13 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use ucs::{Result, Settings, error};
+use ucs::{Error, Result, Settings, error};
 
 use crate::{limits, sys};
 
 /// Each usable device with its first address of each allowed family, the preferred family first.
-fn local_addresses(settings: &Settings) -> Vec<(String, IpAddr)> {
-    let all = if_addrs::get_if_addrs().inspect_err(|error| tracing::warn!("cannot list network devices: {error}"));
-    let all = all.unwrap_or_default();
+fn local_addresses(settings: &Settings) -> Result<Vec<(String, IpAddr)>> {
+    let all = if_addrs::get_if_addrs().map_err(|error| Error::system("listing network devices", error))?;
     let mut chosen: Vec<(String, IpAddr)> = Vec::new();
     for family in settings.tcp_families().named() {
         for device in all.iter().filter(|device| device.is_oper_up() && device.ip().is_ipv6() == (family == "inet6")) {
@@ -27,20 +26,23 @@ fn local_addresses(settings: &Settings) -> Vec<(String, IpAddr)> {
             }
         }
     }
-    chosen
+    Ok(chosen)
 }
 
-pub(crate) fn device_names(settings: &Settings) -> Vec<String> {
-    let mut names: Vec<String> = local_addresses(settings).into_iter().map(|(name, _)| name).collect();
+pub(crate) fn device_names(settings: &Settings) -> Result<Vec<String>> {
+    let mut names: Vec<String> = local_addresses(settings)?.into_iter().map(|(name, _)| name).collect();
     let mut seen = std::collections::HashSet::new();
     names.retain(|name| seen.insert(name.clone()));
-    names
+    Ok(names)
 }
 
 /// The addresses to listen on for `devices`.
-pub(super) fn addresses_of(settings: &Settings, devices: &[String]) -> Vec<IpAddr> {
+pub(super) fn addresses_of(settings: &Settings, devices: &[String]) -> Result<Vec<IpAddr>> {
+    if devices.is_empty() {
+        return Ok(Vec::new());
+    }
     let mut addresses: Vec<_> =
-        local_addresses(settings).into_iter().filter(|(name, _)| devices.contains(name)).map(|(_, ip)| ip).collect();
+        local_addresses(settings)?.into_iter().filter(|(name, _)| devices.contains(name)).map(|(_, ip)| ip).collect();
     if addresses.len() > limits::TCP_ADDRESSES {
         tracing::info!(
             "TCP uses {} of {} addresses; choose with UCX_NET_DEVICES",
@@ -49,7 +51,7 @@ pub(super) fn addresses_of(settings: &Settings, devices: &[String]) -> Vec<IpAdd
         );
         addresses.truncate(limits::TCP_ADDRESSES);
     }
-    addresses
+    Ok(addresses)
 }
 
 /// Where an interface listens.

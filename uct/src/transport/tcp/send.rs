@@ -214,6 +214,7 @@ impl Tcp {
         if delivered && !link.is_delivered() {
             link.out.draining.push(token);
             self.schedule_tick();
+            _ = self.send_frame(number, frame::HURRY, &[], Payload::Bytes(View::EMPTY), Some(Token::IGNORED));
         } else if link.out.end > 0 {
             link.out.waiting.push(token);
         } else {

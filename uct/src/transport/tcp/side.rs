@@ -29,13 +29,13 @@ impl Side {
         admit: impl Fn(Caller) + Clone + Send + Sync + 'static,
     ) -> Result<Self> {
         let settings = domain.settings();
-        let mut devices = routes::device_names(settings);
+        let mut devices = routes::device_names(settings)?;
         if devices.iter().any(|name| settings.net_devices().allows(name)) {
             devices.retain(|name| settings.net_devices().allows(name));
         }
         let (mut doors, mut addresses) = (Vec::new(), Vec::new());
         let mut failure = error!(Unsupported, "setting up connections needs a network device with an IP address");
-        for ip in routes::addresses_of(settings, &devices) {
+        for ip in routes::addresses_of(settings, &devices)? {
             let ports = settings.tcp_port_range().clone();
             match handshake::listen(domain, SocketAddr::new(ip, 0), ports, identity, admit.clone()) {
                 Ok((door, address)) => {

@@ -28,10 +28,12 @@ impl Watchdog {
     pub fn start(events: &AsyncContext, timeout: Duration, inbox: Arc<Inbox<News>>) -> Self {
         let watched = Arc::new(Mutex::new(Watched::new()));
         let sockets = watched.clone();
-        let timer = events.add_timer(timeout / 8, move |_, _| {
+        let period = timeout / 16;
+        let timer = events.add_timer(period, move |_, _| {
             lock(&sockets).retain(|(link, socket)| {
                 let Some(socket) = socket.upgrade() else { return false };
-                let silent = sys::tcp_silence(socket.as_fd()) >= timeout;
+                // The next look would be too late.
+                let silent = sys::tcp_silence(socket.as_fd()) > timeout - period;
                 if silent {
                     inbox.post(News::Silent(*link));
                 }
@@ -44,10 +46,12 @@ impl Watchdog {
     pub fn watch(&self, link: LinkName, socket: &Arc<OwnedFd>) -> rustix::io::Result<()> {
         let seconds = |part: u32| Duration::from_secs((self.timeout / part).as_secs().clamp(1, 32_767));
         sockopt::set_socket_keepalive(socket, true)?;
-        sockopt::set_tcp_keepidle(socket, seconds(3))?;
-        sockopt::set_tcp_keepintvl(socket, seconds(6))?;
+        sockopt::set_tcp_keepidle(socket, seconds(4))?;
+        sockopt::set_tcp_keepintvl(socket, seconds(8))?;
         // More than fit in the timeout, so that the timer decides.
         sockopt::set_tcp_keepcnt(socket, 16)?;
+        // Left to double, the pauses would hide a silence behind a closed window, and the end of a short outage.
+        sys::tcp_limit_backoff(socket.as_fd(), self.timeout / 8);
         lock(&self.watched).push((link, Arc::downgrade(socket)));
         Ok(())
     }

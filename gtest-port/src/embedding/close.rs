@@ -223,8 +223,7 @@ fn cycles(run: &Run, at_listener: bool) {
     let mut sides = Sides::at_listener(run);
     let listener = sides.far.listen(LOOPBACK).unwrap();
     let kept = descriptors();
-    // On TCP such a close waits for an acknowledgement, which the kernel delays.
-    for cycle in 0..run.count(if at_listener { 30 } else { 200 }) as u64 {
+    for cycle in 0..run.count(100) as u64 {
         if at_listener {
             sides.forth = sides.near.connect_to(listener.local_address(), &[]).unwrap();
             sides.back = sides.far.accept(next_request(&listener)).unwrap();

@@ -11,9 +11,7 @@ mod failure;
 mod listener;
 mod matching;
 mod scale;
-mod sides;
-#[allow(unsafe_code)]
-mod silence;
+pub mod sides;
 mod stream;
 
 pub const SUITES: &[&[crate::harness::Suite]] = &[
@@ -29,5 +27,4 @@ pub const SUITES: &[&[crate::harness::Suite]] = &[
     budget::SUITES,
     counters::SUITES,
     scale::SUITES,
-    silence::SUITES,
 ];

@@ -1,9 +1,9 @@
 //! One worker with many peers, which live in another process so that its memory can be measured.
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use ucp::{Context, Selector, Transport, Worker};
 
 use super::sides::*;
+use crate::faults::host::{allow_descriptors, resident};
 use crate::harness::{Driven, Run, assert_bytes, pattern, suites};
 
 suites! {
@@ -22,19 +22,6 @@ fn memory_per_peer(transport: Transport) -> usize {
 
 const ROUNDS: u64 = 20;
 const LEN: usize = 4000;
-
-fn resident() -> usize {
-    let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
-    pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
-}
-
-fn allow_descriptors(run: &Run, needed: usize) {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    if maximum.is_some_and(|maximum| maximum < needed as u64) {
-        run.skip(format_args!("it needs {needed} descriptors, and the hard limit (ulimit -Hn) is lower"));
-    }
-    setrlimit(Resource::Nofile, Rlimit { current: Some(needed as u64), maximum }).unwrap();
-}
 
 /// All peers connect at once. In each round each asks, under its number as the tag, and gets its own bytes back.
 fn serve(run: &Run, peers: usize, at_listener: bool) {

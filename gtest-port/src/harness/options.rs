@@ -35,6 +35,9 @@ pub struct Options {
     /// Multiplies the counts of operations: 0.05 suits an emulator, 10 a soak test
     #[arg(long, value_name = "FACTOR", env = "GTEST_SCALE", default_value_t = 1.0, value_parser = positive)]
     pub scale: f64,
+    /// Runs the fault suites at their full sizes, which takes minutes and 9 GiB of memory
+    #[arg(long)]
+    pub full: bool,
     /// Fails a case that takes longer
     #[arg(long, value_name = "SECONDS", env = "GTEST_TIMEOUT", default_value_t = 120.0, value_parser = positive)]
     pub timeout: f64,

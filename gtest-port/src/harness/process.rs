@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 use std::process::{self, Command};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, set_parent_process_death_signal, waitid};
 
 use super::options::Options;
 use super::{Driven, Run, Test, wait};
@@ -24,6 +24,7 @@ pub(super) fn command(case: &str, options: &Options) -> Command {
         format!("--scale={}", options.scale),
         format!("--timeout={}", options.timeout),
     ]);
+    command.args(options.full.then_some("--full"));
     command
 }
 
@@ -64,9 +65,15 @@ pub struct Role {
 impl Role {
     /// Starts one. It is killed when its handle is dropped, or when the calling thread ends.
     pub fn spawn(&self) -> Child {
+        self.spawn_with(|_| {})
+    }
+
+    /// [`spawn`](Self::spawn), with its environment or output changed.
+    pub fn spawn_with(&self, change: impl FnOnce(&mut Command)) -> Child {
         assert_eq!(self.options.role, None, "every role must be declared before any is started");
         let (near, far) = UnixDatagram::pair().expect("a socket pair");
         let mut command = command(self.options.inside.as_ref().expect("a case is running"), &self.options);
+        change(&mut command);
         let process = command.args(["--role", self.name]).stdin(OwnedFd::from(far)).spawn().expect("a peer starts");
         Child { process, channel: Channel(near) }
     }
@@ -111,6 +118,28 @@ pub struct Child {
 }
 
 impl Child {
+    /// Its process id.
+    pub fn id(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// Stops it, and returns once all its threads stand still.
+    pub fn stop(&self) {
+        let id = Pid::from_child(&self.process);
+        kill_process(id, Signal::STOP).unwrap();
+        waitid(WaitId::Pid(id), WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
+    }
+
+    /// Lets it go on after [`stop`](Self::stop).
+    pub fn resume(&self) {
+        kill_process(Pid::from_child(&self.process), Signal::CONT).unwrap();
+    }
+
+    /// [`Channel::try_receive`].
+    pub fn try_receive(&self) -> Option<Vec<u8>> {
+        self.channel.try_receive()
+    }
+
     /// [`Channel::send`].
     #[track_caller]
     pub fn send(&self, bytes: &[u8]) {

@@ -64,6 +64,11 @@ impl Run {
         ((full as f64 * self.options.scale) as usize).max(2)
     }
 
+    /// `full` under `--full`, and otherwise `quick`.
+    pub fn size<T>(&self, quick: T, full: T) -> T {
+        if self.options.full { full } else { quick }
+    }
+
     /// A generator that depends only on the run's seed and `stream`, and so is the same in every process of a case.
     pub fn rng(&self, stream: u64) -> Rng {
         Rng::with_seed(Rng::with_seed(self.options.seed).u64(..) ^ stream)

@@ -1,7 +1,7 @@
 //! Suites of UCP's sleeping, threads and futures. No wait here has a timer, so a lost wake-up hangs its case.
 
 mod abandon;
-mod fixture;
+pub mod fixture;
 mod futures;
 mod progress;
 mod runtime;

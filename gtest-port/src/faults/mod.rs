@@ -1,0 +1,32 @@
+//! Faults that deployments meet: containers, limits, strangers, dying peers, and a host process with its own habits.
+//!
+//! Counts and sizes are small unless `--full` is given.
+
+mod addresses;
+mod containers;
+#[allow(unsafe_code)]
+mod data;
+mod death;
+mod descriptors;
+mod fork;
+#[allow(unsafe_code)]
+mod guest;
+#[allow(unsafe_code)]
+pub mod host;
+mod limits;
+mod listeners;
+mod outage;
+mod traffic;
+
+pub const SUITES: &[&[crate::harness::Suite]] = &[
+    containers::SUITES,
+    descriptors::SUITES,
+    addresses::SUITES,
+    listeners::SUITES,
+    outage::SUITES,
+    death::SUITES,
+    data::SUITES,
+    guest::SUITES,
+    fork::SUITES,
+    limits::SUITES,
+];

@@ -204,10 +204,16 @@ impl<T: Waiting> Unexpected<T> {
         self.listed.len() + self.hashed.len()
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// Adds a message whose order number is the highest so far.
     #[inline(always)]
-    pub fn push(&mut self, message: T) {
+    pub fn push(&mut self, message: T) -> &mut T {
         self.listed.push_back(message);
+        self.listed.back_mut().expect("it was just added")
     }
 
     /// Puts a message back in its old place.

@@ -2,11 +2,10 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
 
 use ucs::{Error, Result};
 
-use crate::worker::Home;
+use crate::worker::Ticket;
 use crate::{Buffer, Endpoint};
 
 /// How an operation ended.
@@ -60,6 +59,8 @@ pub enum Cancel {
 #[must_use = "only the outcome tells whether the operation succeeded"]
 pub struct Request(pub(crate) ManuallyDrop<Stage>);
 
+const _: () = assert!(size_of::<Request>() == 24);
+
 impl Drop for Request {
     /// Most requests have been emptied by now, which takes one comparison to see.
     #[inline(always)]
@@ -73,72 +74,81 @@ impl Drop for Request {
     }
 }
 
+/// No variant has more than two words, so that a request is cheap to move.
 #[repr(u64)]
 pub(crate) enum Stage {
-    Ready(Outcome),
-    Pending(Ticket),
     Taken,
-}
-
-/// Names a slot of a worker. Dropping it tells the worker.
-pub(crate) struct Ticket {
-    pub id: u64,
-    /// The worker takes this back with the outcome and lends it to the next ticket, so the count never changes.
-    pub home: Option<Arc<Home>>,
-    /// Whether a sleeping worker should hear of the drop.
-    pub urgent: bool,
-}
-
-impl Drop for Ticket {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if let Some(home) = &self.home {
-            home.abandon(self.id, self.urgent);
-        }
-    }
+    Pending(Ticket),
+    /// All of the buffer was moved as it was posted.
+    Done(Buffer),
+    /// So was an atomic operation on `len` bytes.
+    Applied {
+        len: usize,
+        value: u64,
+    },
+    Failed(Box<(Error, Buffer)>),
 }
 
 impl Request {
     #[inline(always)]
-    pub(crate) fn done(buffer: Buffer, len: usize) -> Self {
-        Self::ready(Outcome::new(Ok(()), buffer, len))
+    fn new(stage: Stage) -> Self {
+        Self(ManuallyDrop::new(stage))
+    }
+
+    #[inline(always)]
+    pub(crate) fn done(buffer: Buffer) -> Self {
+        Self::new(Stage::Done(buffer))
+    }
+
+    #[inline(always)]
+    pub(crate) fn applied(len: usize, value: u64) -> Self {
+        Self::new(Stage::Applied { len, value })
+    }
+
+    #[inline(always)]
+    pub(crate) fn failed(error: Error, buffer: Buffer) -> Self {
+        #[cold]
+        fn boxed(error: Error, buffer: Buffer) -> Box<(Error, Buffer)> {
+            Box::new((error, buffer))
+        }
+        Self::new(Stage::Failed(boxed(error, buffer)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn pending(ticket: Ticket) -> Self {
+        Self::new(Stage::Pending(ticket))
     }
 
     /// The outcome of a request that finished as it was posted, which needs no worker.
     #[inline(always)]
     pub(crate) fn take_ready(&mut self) -> Option<Outcome> {
-        if !matches!(*self.0, Stage::Ready(_)) {
-            return None;
+        match std::mem::replace(&mut *self.0, Stage::Taken) {
+            Stage::Done(buffer) => {
+                let len = buffer.len();
+                Some(Outcome::new(Ok(()), buffer, len))
+            }
+            Stage::Applied { len, value } => Some(Outcome { value, ..Outcome::new(Ok(()), Buffer::empty(), len) }),
+            Stage::Failed(failure) => Some(Outcome::new(Err(failure.0), failure.1, 0)),
+            Stage::Pending(ticket) => {
+                self.0 = ManuallyDrop::new(Stage::Pending(ticket));
+                None
+            }
+            Stage::Taken => None,
         }
-        if let Stage::Ready(outcome) = std::mem::replace(&mut *self.0, Stage::Taken) { Some(outcome) } else { None }
-    }
-
-    #[inline(always)]
-    pub(crate) fn ready(outcome: Outcome) -> Self {
-        Self(ManuallyDrop::new(Stage::Ready(outcome)))
     }
 
     #[inline(always)]
     pub(crate) fn into_stage(mut self) -> Stage {
         std::mem::replace(&mut self.0, Stage::Taken)
     }
-
-    #[inline(always)]
-    pub(crate) fn failed(error: Error, buffer: Buffer) -> Self {
-        Self::ready(Outcome::new(Err(error), buffer, 0))
-    }
-
-    #[inline(always)]
-    pub(crate) fn pending(ticket: Ticket) -> Self {
-        Self(ManuallyDrop::new(Stage::Pending(ticket)))
-    }
 }
 
 impl fmt::Debug for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.0 {
-            Stage::Ready(outcome) => write!(f, "Request({:?})", outcome.result),
-            Stage::Pending(ticket) => write!(f, "Request({:#x})", ticket.id),
+            Stage::Done(_) | Stage::Applied { .. } => f.write_str("Request(done)"),
+            Stage::Failed(failure) => write!(f, "Request({})", failure.0),
+            Stage::Pending(ticket) => write!(f, "Request({:#x})", ticket.id()),
             Stage::Taken => f.write_str("Request(taken)"),
         }
     }

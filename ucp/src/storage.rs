@@ -16,6 +16,10 @@ pub(crate) enum Bytes {
     Heap(Vec<u8>),
 }
 
+impl Bytes {
+    pub const EMPTY: Self = Self::Inline([0; INLINE], 0);
+}
+
 impl Deref for Bytes {
     type Target = [u8];
 
@@ -44,14 +48,16 @@ impl Storage {
         self.0.iter_mut().find(|pool| len <= pool.block_size())
     }
 
+    /// Stores bytes where they will stay, in place of [`Bytes::EMPTY`]. To move them just after would stall.
     #[inline(always)]
-    pub fn store(&mut self, bytes: &[u8]) -> Bytes {
-        if bytes.len() > INLINE {
-            return self.store_long(bytes);
+    pub fn store_in(&mut self, place: &mut Bytes, bytes: &[u8]) {
+        match place {
+            Bytes::Inline(inline, len) if bytes.len() <= INLINE => {
+                ViewMut::from(inline).copy_from(bytes.into());
+                *len = bytes.len() as u8;
+            }
+            _ => *place = self.store_long(bytes),
         }
-        let mut inline = [0; INLINE];
-        ViewMut::from(&mut inline).copy_from(bytes.into());
-        Bytes::Inline(inline, bytes.len() as u8)
     }
 
     fn store_long(&mut self, bytes: &[u8]) -> Bytes {

@@ -85,20 +85,27 @@ impl State {
     pub(super) fn on_active_message(&mut self, lane: usize, link: u32, word: u64, bytes: &[u8]) -> Result<()> {
         let data_len = bytes.len().checked_sub(split_am_word(word).1).ok_or_else(malformed)?;
         self.lanes[lane].stats.received.add(data_len);
-        let (source, bytes) = (self.link(link).source, self.storage.store(bytes));
-        self.queue_message(source, word, bytes);
+        let source = self.link(link).source;
+        self.queue_copy(AmMessage { bytes: Bytes::EMPTY, word, source, announced: None }, bytes);
         Ok(())
     }
 
     #[inline(always)]
+    fn queue_copy(&mut self, message: AmMessage, bytes: &[u8]) {
+        self.active_messages.push_back(message);
+        if let Some(message) = self.active_messages.back_mut() {
+            self.storage.store_in(&mut message.bytes, bytes);
+        }
+    }
+
     pub(super) fn queue_message(&mut self, source: Endpoint, word: u64, bytes: Bytes) {
         self.active_messages.push_back(AmMessage { bytes, word, source, announced: None });
     }
 
     pub(super) fn queue_announced_message(&mut self, arrival: Arrival, header: &[u8]) {
-        let (word, source, bytes) = (arrival.label.tag, arrival.source, self.storage.store(header));
+        let (word, source) = (arrival.label.tag, arrival.source);
         let announced = Some(Box::new(self.hold(arrival)));
-        self.active_messages.push_back(AmMessage { bytes, word, source, announced });
+        self.queue_copy(AmMessage { bytes: Bytes::EMPTY, word, source, announced }, header);
     }
 }
 

@@ -122,7 +122,7 @@ impl Operations {
             (Ok(true), None) if !self.state.link(link).welcome && self.state.link(link).active == 0 => {
                 self.state.end_link(link, ErrorKind::PeerClosed.into());
                 self.close_discarded();
-                Request::done(Buffer::empty(), 0)
+                Request::done(Buffer::empty())
             }
             (Ok(true), None) if self.state.link(link).closing.is_none() => {
                 let request = self.state.slots.insert(Op::Close(link), Buffer::empty(), 0).id;
@@ -138,7 +138,7 @@ impl Operations {
                 if last == Ok(true) {
                     self.state.review_peer(endpoint.peer);
                 }
-                flushed.unwrap_or_else(|| Request::done(Buffer::empty(), 0))
+                flushed.unwrap_or_else(|| Request::done(Buffer::empty()))
             }
         }
     }

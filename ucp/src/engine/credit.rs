@@ -35,6 +35,18 @@ impl Default for Credit {
     }
 }
 
+impl Credit {
+    /// Charges an arriving message to the window, unless that would make a new one due.
+    #[inline(always)]
+    pub fn spend(&mut self, len: usize) -> bool {
+        let enough = self.left >= self.window / 2 + len + RECORD;
+        if enough {
+            self.left -= len + RECORD;
+        }
+        enough
+    }
+}
+
 pub(super) struct Budget {
     limit: usize,
     /// What unexpected messages take now.
@@ -68,7 +80,7 @@ impl Budget {
 
 impl State {
     /// Charges an arriving message to its link's window.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn charge(&mut self, link: u32, len: usize) -> Result<()> {
         let credit = &mut self.link(link).credit;
         credit.left =

@@ -97,23 +97,26 @@ impl State {
     /// A tagged message in one frame.
     #[inline(always)]
     pub(super) fn on_tagged(&mut self, index: u32, tag: u64, data: &[u8]) -> Result<()> {
-        self.charge(index, data.len())?;
-        let (order, link) = (self.tick(), self.link(index));
+        let link = &mut self.links[index as usize];
         let (label, source) = (Label { tag, source: link.source_id }, link.source);
+        if !link.credit.spend(data.len()) {
+            self.charge(index, data.len())?;
+        }
+        let order = self.tick();
         match self.posted.take_match(label) {
             Some(id) => self.deliver(id, label, order, source, data.len(), data),
-            None => {
-                self.budget.held += cost(data.len());
-                self.unexpected.push(Arrival {
-                    label,
-                    order,
-                    source,
-                    len: data.len(),
-                    body: Body::Whole(self.storage.store(data)),
-                });
-            }
+            None => self.keep_unexpected(label, order, source, data),
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn keep_unexpected(&mut self, label: Label, order: u64, source: Endpoint, data: &[u8]) {
+        self.budget.held += cost(data.len());
+        let arrival = Arrival { label, order, source, len: data.len(), body: Body::Whole(Bytes::EMPTY) };
+        if let Body::Whole(bytes) = &mut self.unexpected.push(arrival).body {
+            self.storage.store_in(bytes, data);
+        }
     }
 
     /// Finishes a receive with the bytes of a message that is `len` long.
@@ -122,12 +125,16 @@ impl State {
         let slot = self.slots.at(id);
         let outcome = &mut slot.outcome;
         (outcome.len, outcome.tag, outcome.source) = (len, label.tag, Some(source));
-        match outcome.buffer.fixed_mut() {
+        match outcome.buffer.short_mut() {
             Some(mut to) if to.len() >= len && data.len() == len => _ = to.copy_from(data.into()),
             _ => store_with_care(outcome, data),
         }
         std::mem::forget(std::mem::replace(&mut slot.op, Op::Received { order, source_id: label.source }));
-        self.announce(id);
+        let awaited = slot.is_awaited();
+        self.slots.any_finished = true;
+        if awaited {
+            self.announce(id);
+        }
     }
 
     /// Gives a message to a receive whose operation owns nothing.
@@ -199,7 +206,7 @@ impl State {
         } else if !is_am {
             match self.posted.take_match(arrival.label) {
                 Some(receive) => self.attach(receive, entry),
-                None => self.unexpected.push(arrival),
+                None => _ = self.unexpected.push(arrival),
             }
         }
         match self.link(index).inbound.get(&id) {

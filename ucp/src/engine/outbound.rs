@@ -7,8 +7,8 @@ use zerocopy::IntoBytes;
 use super::credit::cost;
 use super::slots::{Op, Slot};
 use super::{Delivery, Endpoint, NONE, Operations, State};
-use crate::request::Ticket;
 use crate::wire::{self, Control, Start, malformed};
+use crate::worker::Ticket;
 use crate::{Buffer, Protocol, Request};
 
 /// The frames that one link sends in one round.
@@ -263,10 +263,10 @@ impl Operations {
         buffer: Buffer,
     ) -> Request {
         let (link, token) = (self.state.tx(endpoint), Token(self.state.slots.next_id()));
-        if let Some(data) = buffer.view() {
+        if let Some(data) = buffer.short() {
             let len = data.len();
             match self.state.send_frame(&mut self.interfaces, link, is_am, key, header, data, Some(token)) {
-                Some(Status::Done(())) => return Request::done(buffer, len),
+                Some(Status::Done(())) => return Request::done(buffer),
                 Some(Status::InProgress) => return Request::pending(self.awaiting(link, buffer, len)),
                 None => {}
             }
@@ -440,8 +440,10 @@ impl Operations {
             let protocol = lane.table.select_rendezvous(memory, len);
             let reachable = protocol != Protocol::Pipeline;
             start.flags |= if protocol == Protocol::Read { Start::READABLE } else { 0 };
-            let offer =
-                buffer.view().filter(|_| reachable).and_then(|bytes| interface.offer(link.wire, bytes, buffer.span()));
+            let offer = buffer
+                .view()
+                .filter(|_| reachable)
+                .and_then(|bytes| buffer.with_span(|span| interface.offer(link.wire, bytes, span)));
             start.flags |= Start::ANNOUNCED | if offer.is_some() { Start::HAS_OFFER } else { 0 };
             let packed = offer.map(Offer::to_bytes);
             let prefix = [start.as_bytes(), packed.as_ref().map_or(&[], |bytes| bytes), &send.header];

@@ -1,6 +1,5 @@
 //! Outcomes, cancelling, deadlines, and requests that were dropped.
 
-use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
@@ -10,30 +9,17 @@ use super::outbound::Phase;
 use super::slots::{Notify, Op};
 use super::timers::Timer;
 use super::{Operations, State};
-use crate::request::{Stage, Ticket};
+use crate::request::Stage;
 use crate::wire::Control;
+use crate::worker::Ticket;
 use crate::{Buffer, Cancel, Outcome, Request};
 
 impl State {
-    #[inline(always)]
-    pub(super) fn owns(&self, ticket: &Ticket) -> bool {
-        ticket.home.as_ref().is_some_and(|home| Arc::ptr_eq(home, &self.home))
-    }
-
     /// The id of a request of ours that has not finished.
     #[inline(always)]
     fn unfinished(&mut self, request: &Request) -> Option<u64> {
         let Stage::Pending(ticket) = &*request.0 else { return None };
-        (self.owns(ticket) && !self.slots.at(ticket.id).is_finished()).then_some(ticket.id)
-    }
-
-    /// Takes back a ticket of ours, so that its drop says nothing.
-    #[inline(always)]
-    pub(super) fn redeem(&mut self, mut ticket: Ticket) -> u64 {
-        if let Some(home) = ticket.home.take() {
-            self.slots.homes.push(home);
-        }
-        ticket.id
+        (self.office.issued(ticket) && !self.slots.at(ticket.id()).is_finished()).then_some(ticket.id())
     }
 
     /// Ends a receive or a read that holds no message.
@@ -71,8 +57,13 @@ impl State {
     #[inline(always)]
     pub(super) fn reap(&mut self) {
         if self.home.has_abandoned() {
-            self.home.take_abandoned().into_iter().for_each(|id| self.abandon(id));
+            self.abandon_all();
         }
+    }
+
+    #[cold]
+    fn abandon_all(&mut self) {
+        self.home.take_abandoned().into_iter().for_each(|id| self.abandon(id));
     }
 }
 
@@ -82,20 +73,15 @@ impl Operations {
     /// Asking again, or asking another worker, gives an outcome with the error `InvalidArgument`.
     #[inline(always)]
     pub fn test(&mut self, request: &mut Request) -> Option<Outcome> {
-        let Stage::Pending(ticket) = &mut *request.0 else { return Some(request.take_ready().unwrap_or_else(misused)) };
-        if !self.state.owns(ticket) {
+        let Stage::Pending(ticket) = &*request.0 else { return Some(request.take_ready().unwrap_or_else(misused)) };
+        if !self.state.office.issued(ticket) {
             return Some(misused());
         }
-        let id = ticket.id;
-        if !self.state.slots.at(id).is_finished() {
+        if !self.state.slots.at(ticket.id()).is_finished() {
             return None;
         }
-        if let Some(home) = ticket.home.take() {
-            self.state.slots.homes.push(home);
-        }
-        // The ticket owns nothing now.
-        request.0 = std::mem::ManuallyDrop::new(Stage::Taken);
-        Some(self.state.slots.remove(id))
+        let Stage::Pending(ticket) = std::mem::replace(&mut *request.0, Stage::Taken) else { unreachable!() };
+        self.state.office.redeem(ticket).map(|id| self.state.slots.remove(id))
     }
 
     /// Whether [`test`](Self::test) would give an outcome.
@@ -124,9 +110,8 @@ impl Operations {
     #[inline]
     pub fn release(&mut self, request: Request) {
         if let Stage::Pending(ticket) = request.into_stage()
-            && self.state.owns(&ticket)
+            && let Some(id) = self.state.office.redeem(ticket)
         {
-            let id = self.state.redeem(ticket);
             self.state.abandon(id);
         }
     }
@@ -238,15 +223,15 @@ impl Operations {
     /// Runs a slow path. It gives a small value, so that a fast path beside it can keep its request in registers.
     #[inline(never)]
     pub(super) fn out_of_line(&mut self, post: impl FnOnce(&mut Self) -> Request) -> Ticket {
-        match post(self).into_stage() {
-            Stage::Pending(ticket) => ticket,
-            stage => {
-                let slot = self.state.slots.insert(Op::Finished, Buffer::empty(), 0);
-                slot.outcome = if let Stage::Ready(outcome) = stage { outcome } else { misused() };
-                let id = slot.id;
-                self.state.ticket(id, false)
-            }
+        let mut request = post(self);
+        let outcome = request.take_ready();
+        if let Stage::Pending(ticket) = request.into_stage() {
+            return ticket;
         }
+        let slot = self.state.slots.insert(Op::Finished, Buffer::empty(), 0);
+        slot.outcome = outcome.unwrap_or_else(misused);
+        let id = slot.id;
+        self.state.ticket(id, false)
     }
 
     pub(crate) fn set_waker(&mut self, request: &Request, waker: &Waker) {

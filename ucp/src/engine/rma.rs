@@ -170,7 +170,7 @@ impl Operations {
         let (buffer, token) = (buffer.into(), Token(self.state.slots.next_id()));
         let len = buffer.len();
         match or_queue(buffer.view().and_then(|data| self.put_now(endpoint, data, key, offset, Some(token)))) {
-            Some(Ok((_, Status::Done(())))) => Request::done(buffer, len),
+            Some(Ok((_, Status::Done(())))) => Request::done(buffer),
             Some(Ok((link, Status::InProgress))) => Request::pending(self.awaiting(link, buffer, len)),
             Some(Err(error)) => Request::failed(error, buffer),
             None => {
@@ -228,7 +228,7 @@ impl Operations {
         let (mut buffer, token) = (buffer.into(), Token(self.state.slots.next_id()));
         let len = buffer.len();
         match or_queue(buffer.view_mut().and_then(|to| self.get_now(endpoint, to, key, offset, token))) {
-            Some(Ok((_, Status::Done(())))) => Request::done(buffer, len),
+            Some(Ok((_, Status::Done(())))) => Request::done(buffer),
             Some(Ok((link, Status::InProgress))) => Request::pending(self.awaiting(link, buffer, len)),
             Some(Err(error)) => Request::failed(error, buffer),
             None => {
@@ -373,7 +373,7 @@ impl Operations {
     pub fn atomic_post(&mut self, endpoint: Endpoint, atomic: Atomic, key: &RemoteKey, offset: u64) -> Request {
         let token = Token(self.state.slots.next_id());
         match or_queue(self.post_now(endpoint, atomic, key, offset, Some(token))) {
-            Some(Ok((_, Status::Done(())))) => Request::done(Buffer::empty(), atomic.size()),
+            Some(Ok((_, Status::Done(())))) => Request::applied(atomic.size(), 0),
             Some(Ok((link, Status::InProgress))) => {
                 Request::pending(self.awaiting(link, Buffer::empty(), atomic.size()))
             }
@@ -408,9 +408,7 @@ impl Operations {
             },
         );
         match or_queue(fetched) {
-            Some(Ok((_, Status::Done(value)))) => {
-                Request::ready(Outcome { value, ..Outcome::new(Ok(()), Buffer::empty(), atomic.size()) })
-            }
+            Some(Ok((_, Status::Done(value)))) => Request::applied(atomic.size(), value),
             Some(Ok((link, Status::InProgress))) => {
                 Request::pending(self.awaiting(link, Buffer::empty(), atomic.size()))
             }
@@ -461,7 +459,7 @@ impl Operations {
                 .map_or(Ok(()), Err),
             (None, Err(error)) => Err(error),
         };
-        Request::ready(Outcome::new(result, Buffer::empty(), 0))
+        result.map_or_else(|error| Request::failed(error, Buffer::empty()), |()| Request::done(Buffer::empty()))
     }
 
     /// The endpoints that have a connection to send on.
@@ -479,9 +477,9 @@ impl Operations {
                 first_error = first_error.and(outcome.result);
             } else if let (Stage::Pending(ticket), Op::Parent(parts)) =
                 (request.into_stage(), &mut self.state.slots.at(parent).op)
+                && let Some(id) = self.state.office.redeem(ticket)
             {
                 parts.add(1);
-                let id = self.state.redeem(ticket);
                 self.state.set_notify(id, Notify::Parent(parent));
             }
         }

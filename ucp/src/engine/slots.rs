@@ -1,6 +1,6 @@
 //! Where unfinished requests live.
 
-use std::sync::Arc;
+use std::mem::ManuallyDrop;
 use std::task::Waker;
 use std::time::Instant;
 
@@ -12,8 +12,7 @@ use super::rma::Transfer;
 use super::timers::Timer;
 use super::{Endpoint, NONE, State};
 use crate::matching::Pattern;
-use crate::request::Ticket;
-use crate::worker::Home;
+use crate::worker::Ticket;
 use crate::{Buffer, Outcome};
 
 /// What a request is doing.
@@ -74,6 +73,8 @@ pub(super) struct Slot {
     /// A receive's pattern and place in line. The place is zero if it was given its message.
     pub pattern: Pattern,
     pub order: u64,
+    /// While it is free, the id to use after its own.
+    next_id: u64,
     /// Holds the buffer meanwhile.
     pub outcome: Outcome,
 }
@@ -83,14 +84,19 @@ impl Slot {
     pub fn is_finished(&self) -> bool {
         matches!(self.op, Op::Finished | Op::Received { .. } | Op::Read(_))
     }
+
+    /// Whether its end needs more than a change of state.
+    #[inline(always)]
+    pub fn is_awaited(&self) -> bool {
+        self.deadline.is_some() || !matches!(self.notify, Notify::Nobody)
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Slots {
     slots: Vec<Slot>,
-    free: Vec<u32>,
-    /// Handles that tickets have given back.
-    pub homes: Vec<Arc<Home>>,
+    /// Heads the list of free slots, which ends with the one to be added.
+    next_id: u64,
     /// Slots that hold a waker.
     pub wakers: usize,
     /// A request has finished since a shared worker last asked.
@@ -99,17 +105,17 @@ pub(super) struct Slots {
 
 impl Slots {
     pub fn in_use(&self) -> usize {
-        self.slots.len() - self.free.len()
+        self.slots.iter().filter(|slot| !matches!(slot.op, Op::Free)).count()
     }
 
     /// The id that the next `insert` gives, to be a transport's token before it is known to be needed.
     #[inline(always)]
     pub fn next_id(&self) -> u64 {
-        self.free.last().map_or(self.slots.len() as u64, |&index| self.slots[index as usize].id)
+        self.next_id
     }
 
     #[cold]
-    fn grow(&mut self) -> u32 {
+    fn grow(&mut self) {
         let (id, outcome) = (self.slots.len() as u64, Outcome::new(Ok(()), Buffer::empty(), 0));
         self.slots.push(Slot {
             id,
@@ -119,15 +125,22 @@ impl Slots {
             deadline: None,
             pattern: Pattern::default(),
             order: 0,
+            next_id: id + 1,
             outcome,
         });
-        id as u32
     }
 
     #[inline(always)]
     pub fn insert(&mut self, op: Op, buffer: Buffer, len: usize) -> &mut Slot {
-        let index = self.free.pop().unwrap_or_else(|| self.grow());
-        let slot = &mut self.slots[index as usize];
+        // Nothing that owns memory is live across a call, which would put it on the stack for the unwinder.
+        let (op, buffer) = (ManuallyDrop::new(op), ManuallyDrop::new(buffer));
+        let index = self.next_id as u32 as usize;
+        if index >= self.slots.len() {
+            self.grow();
+        }
+        let slot = &mut self.slots[index];
+        self.next_id = slot.next_id;
+        let (op, buffer) = (ManuallyDrop::into_inner(op), ManuallyDrop::into_inner(buffer));
         // A free slot owns nothing, so there is nothing to drop.
         std::mem::forget(std::mem::replace(&mut slot.op, op));
         std::mem::forget(std::mem::replace(&mut slot.outcome, Outcome::new(Ok(()), buffer, len)));
@@ -152,11 +165,12 @@ impl Slots {
     /// Frees a slot that is finished, or whose operation has been taken out.
     #[inline(always)]
     pub fn remove(&mut self, id: u64) -> Outcome {
-        self.free.push(id as u32);
-        let slot = self.at(id);
+        let slot = &mut self.slots[id as u32 as usize];
         slot.id = id.wrapping_add(1 << 32);
+        slot.next_id = std::mem::replace(&mut self.next_id, slot.id);
         std::mem::forget(std::mem::replace(&mut slot.op, Op::Free));
-        std::mem::replace(&mut slot.outcome, Outcome::new(Ok(()), Buffer::empty(), 0))
+        let Outcome { ref mut result, ref mut buffer, len, tag, source, value } = slot.outcome;
+        Outcome { result: std::mem::replace(result, Ok(())), buffer: std::mem::take(buffer), len, tag, source, value }
     }
 
     pub fn find(&self, wanted: impl Fn(&Slot) -> bool) -> Vec<u64> {
@@ -167,7 +181,7 @@ impl Slots {
 impl State {
     #[inline(always)]
     pub(super) fn ticket(&mut self, id: u64, urgent: bool) -> Ticket {
-        Ticket { id, home: Some(self.slots.homes.pop().unwrap_or_else(|| self.home.clone())), urgent }
+        self.office.issue(id, urgent)
     }
 
     /// Makes a request that uses a link.
@@ -198,16 +212,8 @@ impl State {
     }
 
     /// Tells whoever waits that a request has finished.
-    #[inline(always)]
     pub(super) fn announce(&mut self, id: u64) {
         self.slots.any_finished = true;
-        let slot = self.slots.at(id);
-        if slot.deadline.is_some() || !matches!(slot.notify, Notify::Nobody) {
-            self.announce_to_someone(id);
-        }
-    }
-
-    fn announce_to_someone(&mut self, id: u64) {
         if let Some(deadline) = self.slots.at(id).deadline.take() {
             self.timers.remove(deadline, Timer::Deadline(id));
         }

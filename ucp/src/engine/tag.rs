@@ -6,7 +6,7 @@ use super::inbound::{Arrival, Body};
 use super::slots::Op;
 use super::{Delivery, Endpoint, NONE, Operations, State};
 use crate::matching::Pattern;
-use crate::request::Ticket;
+use crate::worker::Ticket;
 use crate::{Buffer, Request};
 
 /// Which messages a receive or a probe accepts. A `u64` converts into the selector of exactly that tag.
@@ -154,19 +154,22 @@ impl Operations {
         let slot = self.state.slots.insert(Op::Posted, buffer, 0);
         (slot.pattern, slot.order) = (pattern, order);
         let id = slot.id;
-        match self.state.unexpected.take_match(&pattern) {
-            Some(arrival) => {
-                self.state.assign(id, arrival);
-                self.fetch_now();
-            }
-            None => {
-                self.state.posted.push(order, pattern, id);
-                if let Some(source) = selector.source {
-                    self.await_peer(source, id);
-                }
+        if self.state.unexpected.is_empty() || !self.take_unexpected(id) {
+            self.state.posted.push(order, pattern, id);
+            if let Some(source) = selector.source {
+                self.await_peer(source, id);
             }
         }
         Request::pending(self.state.ticket(id, true))
+    }
+
+    /// Gives a new receive the oldest waiting message that it accepts, if there is one.
+    #[inline(never)]
+    fn take_unexpected(&mut self, id: u64) -> bool {
+        let Some(arrival) = self.state.unexpected.take_match(&self.state.slots.at(id).pattern) else { return false };
+        self.state.assign(id, arrival);
+        self.fetch_now();
+        true
     }
 
     #[inline(always)]
@@ -208,10 +211,10 @@ impl Operations {
         if let Err(error) = buffer.check_writable() {
             return Request::failed(error, buffer);
         }
-        if !self.state.owns(&message.ticket) {
+        if !self.state.office.issued(&message.ticket) {
             return Request::failed(error!(InvalidArgument, "the message is another worker's"), buffer);
         }
-        let id = message.ticket.id;
+        let id = message.ticket.id();
         let slot = self.state.slots.at(id);
         (slot.outcome.buffer, slot.order) = (buffer, 0);
         if let Op::Held(arrival) = std::mem::replace(&mut slot.op, Op::Receiving(usize::MAX)) {

@@ -29,13 +29,15 @@ pub(crate) struct Backoff {
     pub spin_time: Duration,
     /// The last yield let another thread run.
     pub crowded: bool,
+    /// The last sleep was shorter than `spin_time`.
+    pub brisk: bool,
 }
 
 /// One spell of idleness.
 #[derive(Default)]
 pub(crate) struct Idle {
     polls: u32,
-    since: Option<Instant>,
+    pub since: Option<Instant>,
 }
 
 impl Idle {
@@ -47,7 +49,7 @@ impl Idle {
 
 impl Backoff {
     pub fn new(spin_time: Duration) -> Self {
-        Self { mode: WaitMode::default(), spin_time, crowded: false }
+        Self { mode: WaitMode::default(), spin_time, crowded: false, brisk: false }
     }
 
     /// Pauses after an idle poll. Returns true, without pausing, if the waiter should sleep instead.

@@ -42,6 +42,8 @@ impl Worker {
                 return Some(value);
             }
             if !busy && self.backoff.pause(&mut idle, self.home.can_sleep()) {
+                // It has polled for long enough.
+                self.backoff.brisk = false;
                 _ = self.sleep(deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())));
             }
             busy = self.progress() > 0;

@@ -83,6 +83,10 @@ impl Home {
         }
     }
 
+    pub fn is_signalled(&self) -> bool {
+        lock(&self.mail).signalled
+    }
+
     /// Whether there has been a signal since the last call.
     pub fn take_signal(&self) -> bool {
         let mut mail = lock(&self.mail);

@@ -36,6 +36,13 @@ impl Interface {
         Ok(self.backlog.is_empty() && core.arm())
     }
 
+    /// A quick guess that it is time to call [`arm`](Self::arm), for a sleeper that polls a little first.
+    #[doc(hidden)]
+    pub fn is_ready(&mut self) -> bool {
+        let core = &mut self.operations.core;
+        !core.notices.is_empty() || core.untried || dispatch!(&mut core.driver, driver => driver.is_ready())
+    }
+
     /// The descriptor to poll for reading after [`arm`](Self::arm). Never read it. It may be readable for no reason.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         dispatch!(&self.core.driver, driver => driver.descriptor())

@@ -380,4 +380,22 @@ impl Span {
         // SAFETY: `Region::span` checked the range, and `self` keeps the region.
         unsafe { ViewMut::from_raw(self.region.0.backing.start.as_ptr().add(self.offset), self.len) }
     }
+
+    /// Takes it apart, for UCP's compact buffers: its region, offset and length.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn into_raw(self) -> (*const (), usize, usize) {
+        (Arc::into_raw(self.region.0).cast(), self.offset, self.len)
+    }
+
+    /// Puts it together again.
+    ///
+    /// # Safety
+    /// The parts must be those that `into_raw` gave, and only one span that is made of them may be dropped.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn from_raw(region: *const (), offset: usize, len: usize) -> Self {
+        // SAFETY: the caller's promise.
+        Self { region: Region(unsafe { Arc::from_raw(region.cast()) }), offset, len }
+    }
 }

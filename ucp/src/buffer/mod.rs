@@ -1,5 +1,7 @@
 //! Memory that an operation owns while it is in flight.
 
+mod handle;
+
 use std::any::Any;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -8,6 +10,7 @@ use std::sync::Arc;
 use ucs::{Result, View, ViewMut, error};
 use uct::Span;
 
+use self::handle::Handle;
 use crate::Memory;
 
 /// Data that is not contiguous, as a sequence of packed bytes. The other side may use any kind of buffer.
@@ -40,19 +43,15 @@ pub trait Datatype: Any + Send {
 ///     std::mem::forget(worker.tag_recv(1, &mut bytes[..]));
 /// }
 /// ```
-pub struct Buffer(Kind);
+pub struct Buffer(Handle);
 
-// A plain tag is quicker to read than one hidden in a vector's capacity.
-#[repr(u64)]
+const _: () = assert!(size_of::<Option<Buffer>>() == 16);
+
 enum Kind {
     Raw(Raw),
     Vec(Vec<u8>),
     Span(Span),
     Shared(Arc<[u8]>),
-    Other(Box<Other>),
-}
-
-enum Other {
     Growing {
         bytes: Vec<u8>,
         limit: usize,
@@ -76,10 +75,58 @@ unsafe impl Send for Raw {}
 /// The bytes that pass through the stack at a time, between a datatype and memory that a peer may write.
 const CHUNK: usize = 4096;
 
+impl Kind {
+    #[inline(never)]
+    fn len(&self) -> usize {
+        match self {
+            Self::Parts { ends, .. } => ends.last().copied().unwrap_or(0),
+            Self::Packed { len, .. } => *len,
+            _ => self.view().map_or(0, View::len),
+        }
+    }
+
+    #[inline]
+    fn view(&self) -> Option<View<'_>> {
+        Some(match self {
+            // SAFETY: the caller of `from_raw` promised it.
+            Self::Raw(Raw(start, len)) => unsafe { View::from_raw(*start, *len) },
+            Self::Vec(bytes) | Self::Growing { bytes, .. } => bytes.into(),
+            Self::Span(span) => span.view().into_view(),
+            Self::Shared(bytes) => bytes.into(),
+            Self::Parts { .. } | Self::Packed { .. } => return None,
+        })
+    }
+
+    #[inline]
+    fn view_mut(&mut self) -> Option<ViewMut<'_>> {
+        match self {
+            // SAFETY: the caller of `from_raw` promised it for a destination.
+            Self::Raw(Raw(start, len)) => Some(unsafe { ViewMut::from_raw(*start, *len) }),
+            Self::Vec(bytes) | Self::Growing { bytes, .. } => Some(bytes.into()),
+            Self::Span(span) => Some(span.view()),
+            Self::Shared(_) | Self::Parts { .. } | Self::Packed { .. } => None,
+        }
+    }
+
+    #[inline(never)]
+    fn check_writable(&self) -> Result<()> {
+        match self {
+            Self::Shared(_) => Err(read_only()),
+            Self::Parts { parts, .. } => parts.iter().try_for_each(Buffer::check_writable),
+            _ => Ok(()),
+        }
+    }
+}
+
 impl Buffer {
+    #[inline(always)]
+    fn new(kind: Kind) -> Self {
+        Self(Handle::new(kind))
+    }
+
     /// No bytes.
     pub const fn empty() -> Self {
-        Self(Kind::Raw(Raw(std::ptr::dangling_mut(), 0)))
+        Self(Handle::EMPTY)
     }
 
     /// Wraps memory whose lifetime the caller manages.
@@ -90,12 +137,12 @@ impl Buffer {
     /// no Rust reference may cover a destination, and no `&mut` a source.
     #[inline]
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
-        Self(Kind::Raw(Raw(start, len)))
+        Self::new(Kind::Raw(Raw(start, len)))
     }
 
     /// Receives a message of unknown size: `bytes` is resized to fit it, up to `limit` bytes.
     pub fn growing(bytes: Vec<u8>, limit: usize) -> Self {
-        Self(Kind::Other(Box::new(Other::Growing { bytes, limit })))
+        Self::new(Kind::Growing { bytes, limit })
     }
 
     /// Scatter or gather: the parts, one after the other.
@@ -105,25 +152,18 @@ impl Buffer {
             end = end.saturating_add(part.len());
             end
         });
-        Self(Kind::Other(Box::new(Other::Parts { ends: ends.collect(), parts })))
+        Self::new(Kind::Parts { ends: ends.collect(), parts })
     }
 
     /// Data that the user packs and unpacks.
     pub fn packed(datatype: impl Datatype) -> Self {
-        Self(Kind::Other(Box::new(Other::Packed { len: datatype.packed_len(), datatype: Box::new(datatype) })))
+        Self::new(Kind::Packed { len: datatype.packed_len(), datatype: Box::new(datatype) })
     }
 
     /// The number of bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
-        match &self.0 {
-            Kind::Other(other) => match &**other {
-                Other::Growing { bytes, .. } => bytes.len(),
-                Other::Parts { ends, .. } => ends.last().copied().unwrap_or(0),
-                Other::Packed { len, .. } => *len,
-            },
-            _ => self.view().map_or(0, View::len),
-        }
+        self.0.boxed().map_or(self.0.short_len(), Kind::len)
     }
 
     /// Whether there are no bytes.
@@ -132,123 +172,105 @@ impl Buffer {
     }
 
     /// The vector, if it was made from one or by [`growing`](Self::growing).
+    #[inline]
     pub fn into_vec(self) -> Result<Vec<u8>, Self> {
-        match self.0 {
-            Kind::Vec(bytes) => Ok(bytes),
-            kind => {
-                Self(kind).unbox(|other| if let Other::Growing { bytes, .. } = other { Ok(bytes) } else { Err(other) })
-            }
+        match self.0.into_kind() {
+            Kind::Vec(bytes) | Kind::Growing { bytes, .. } => Ok(bytes),
+            kind => Err(Self::new(kind)),
         }
     }
 
     /// The span, if it was made from one.
     #[inline]
     pub fn into_span(self) -> Result<Span, Self> {
-        if let Kind::Span(span) = self.0 { Ok(span) } else { Err(self) }
+        match self.0.into_kind() {
+            Kind::Span(span) => Ok(span),
+            kind => Err(Self::new(kind)),
+        }
     }
 
     /// What was given to [`parts`](Self::parts).
     pub fn into_parts(self) -> Result<Vec<Buffer>, Self> {
-        self.unbox(|other| if let Other::Parts { parts, .. } = other { Ok(parts) } else { Err(other) })
+        match self.0.into_kind() {
+            Kind::Parts { parts, .. } => Ok(parts),
+            kind => Err(Self::new(kind)),
+        }
     }
 
     /// What was given to [`packed`](Self::packed).
     pub fn into_datatype<T: Datatype>(self) -> Result<T, Self> {
-        self.unbox(|other| match other {
-            Other::Packed { datatype, .. } if (&*datatype as &dyn Any).is::<T>() => {
+        match self.0.into_kind() {
+            Kind::Packed { datatype, .. } if (&*datatype as &dyn Any).is::<T>() => {
                 Ok(*(datatype as Box<dyn Any>).downcast().expect("the type was checked"))
             }
-            other => Err(other),
-        })
-    }
-
-    fn unbox<T>(self, pick: impl FnOnce(Other) -> Result<T, Other>) -> Result<T, Self> {
-        let Kind::Other(other) = self.0 else { return Err(self) };
-        pick(*other).map_err(|other| Self(Kind::Other(Box::new(other))))
+            kind => Err(Self::new(kind)),
+        }
     }
 
     /// The bytes, if they are contiguous.
     #[inline(always)]
     pub fn view(&self) -> Option<View<'_>> {
-        Some(match &self.0 {
-            // SAFETY: the caller of `from_raw` promised it.
-            Kind::Raw(Raw(start, len)) => unsafe { View::from_raw(*start, *len) },
-            Kind::Vec(bytes) => bytes.into(),
-            Kind::Span(span) => span.view().into_view(),
-            Kind::Shared(bytes) => bytes.into(),
-            Kind::Other(other) => match &**other {
-                Other::Growing { bytes, .. } => bytes.into(),
-                _ => return None,
-            },
-        })
+        match self.0.boxed() {
+            Some(kind) => kind.view(),
+            None => self.short(),
+        }
+    }
+
+    /// The bytes of a plain source that is not very long.
+    #[inline(always)]
+    pub(crate) fn short(&self) -> Option<View<'_>> {
+        // SAFETY: the handle owns the bytes, or the caller of `from_raw` promised them.
+        self.0.boxed().is_none().then(|| unsafe { View::from_raw(self.0.short_start(), self.0.short_len()) })
     }
 
     /// The bytes, if they are contiguous and may be written.
     #[inline(always)]
     pub(crate) fn view_mut(&mut self) -> Option<ViewMut<'_>> {
-        match self.0 {
-            Kind::Other(ref mut other) => match &mut **other {
-                Other::Growing { bytes, .. } => Some(bytes.into()),
-                _ => None,
-            },
-            _ => self.fixed_mut(),
-        }
+        if self.0.is_short_destination() { self.short_mut() } else { self.0.boxed_mut()?.view_mut() }
     }
 
-    /// The bytes of a plain destination, whose length a message does not change.
+    /// The bytes of a plain destination that is not very long. A message does not change its length.
     #[inline(always)]
-    pub(crate) fn fixed_mut(&mut self) -> Option<ViewMut<'_>> {
-        match &mut self.0 {
-            // SAFETY: the caller of `from_raw` promised it for a destination.
-            Kind::Raw(Raw(start, len)) => Some(unsafe { ViewMut::from_raw(*start, *len) }),
-            Kind::Vec(bytes) => Some(bytes.into()),
-            Kind::Span(span) => Some(span.view()),
-            Kind::Shared(_) | Kind::Other(_) => None,
-        }
+    pub(crate) fn short_mut(&mut self) -> Option<ViewMut<'_>> {
+        // SAFETY: the handle owns a vector or a span, or the caller of `from_raw` promised it for a destination.
+        self.0.is_short_destination().then(|| unsafe { ViewMut::from_raw(self.0.short_start(), self.0.short_len()) })
     }
 
     /// Refuses a buffer that cannot be a destination, before it takes a message that would then be lost.
     #[inline(always)]
     pub(crate) fn check_writable(&self) -> Result<()> {
-        if matches!(self.0, Kind::Shared(_)) { Err(read_only()) } else { Ok(()) }
+        if self.0.is_short_destination() {
+            return Ok(());
+        }
+        self.0.boxed().map_or_else(|| Err(read_only()), Kind::check_writable)
     }
 
     pub(crate) fn is_raw(&self) -> bool {
-        matches!(self.0, Kind::Raw(_))
+        self.0.with(|kind| matches!(kind, Kind::Raw(_)))
     }
 
-    pub(crate) fn span(&self) -> Option<&Span> {
-        if let Kind::Span(span) = &self.0 { Some(span) } else { None }
+    /// Shows the span, if it was made from one.
+    pub(crate) fn with_span<T>(&self, look: impl FnOnce(Option<&Span>) -> T) -> T {
+        self.0.with(|kind| look(if let Kind::Span(span) = kind { Some(span) } else { None }))
     }
 
     pub(crate) fn memory(&self) -> Memory {
-        match (self.span(), self.view()) {
-            (Some(span), _) if span.region().is_allocated() => Memory::Allocated,
-            (_, Some(_)) => Memory::Ordinary,
-            (_, None) => Memory::Scattered,
-        }
+        self.0.with(|kind| match kind {
+            Kind::Span(span) if span.region().is_allocated() => Memory::Allocated,
+            Kind::Parts { .. } | Kind::Packed { .. } => Memory::Scattered,
+            _ => Memory::Ordinary,
+        })
     }
 
     /// The most bytes that it can receive.
     pub(crate) fn capacity(&self) -> usize {
-        match &self.0 {
-            Kind::Other(other) => {
-                if let Other::Growing { limit, .. } = **other {
-                    limit
-                } else {
-                    self.len()
-                }
-            }
-            _ => self.len(),
-        }
+        if let Some(Kind::Growing { limit, .. }) = self.0.boxed() { *limit } else { self.len() }
     }
 
     /// Gets ready to receive `len` bytes, and gives how many of them fit.
     pub(crate) fn prepare(&mut self, len: usize) -> Result<usize> {
         let len = len.min(self.capacity());
-        if let Kind::Other(other) = &mut self.0
-            && let Other::Growing { bytes, .. } = &mut **other
-        {
+        if let Some(Kind::Growing { bytes, .. }) = self.0.boxed_mut() {
             let more = len.saturating_sub(bytes.len());
             bytes.try_reserve_exact(more).map_err(|_| error!(Exhausted, "no memory for a message of {len} bytes"))?;
             bytes.resize(len, 0);
@@ -292,12 +314,9 @@ impl Buffer {
         len: usize,
         mut visit: impl FnMut(Piece<'_>, usize, usize, usize) -> Result<()>,
     ) -> Result<()> {
-        let Kind::Other(other) = &mut self.0 else {
-            return Err(read_only());
-        };
         let mut done = 0;
-        match &mut **other {
-            Other::Parts { parts, ends } => {
+        match self.0.boxed_mut() {
+            Some(Kind::Parts { parts, ends }) => {
                 let first = ends.partition_point(|&end| end <= offset);
                 for (part, &end) in parts.iter_mut().zip(&*ends).skip(first) {
                     let (left, part_len) = (end - (offset + done), part.len());
@@ -309,7 +328,7 @@ impl Buffer {
                     }
                 }
             }
-            Other::Packed { datatype, .. } => {
+            Some(Kind::Packed { datatype, .. }) => {
                 let mut chunk = [0; CHUNK];
                 while done < len {
                     let count = CHUNK.min(len - done);
@@ -325,7 +344,7 @@ impl Buffer {
                     done += count;
                 }
             }
-            Other::Growing { .. } => {}
+            _ => return Err(read_only()),
         }
         Ok(())
     }
@@ -357,20 +376,20 @@ impl Default for Buffer {
 impl From<Vec<u8>> for Buffer {
     #[inline]
     fn from(bytes: Vec<u8>) -> Self {
-        Self(Kind::Vec(bytes))
+        Self::new(Kind::Vec(bytes))
     }
 }
 
 impl From<Span> for Buffer {
     #[inline]
     fn from(span: Span) -> Self {
-        Self(Kind::Span(span))
+        Self::new(Kind::Span(span))
     }
 }
 
 impl From<Arc<[u8]>> for Buffer {
     fn from(bytes: Arc<[u8]>) -> Self {
-        Self(Kind::Shared(bytes))
+        Self::new(Kind::Shared(bytes))
     }
 }
 

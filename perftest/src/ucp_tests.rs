@@ -137,7 +137,7 @@ impl<W: Handle> Driver<'_, W> {
 
     #[inline(always)]
     fn wait(&mut self, mut request: Request) -> Result<Outcome> {
-        self.wait_until(|worker| worker.test(&mut request))
+        self.wait_until(#[inline(always)] |worker| worker.test(&mut request))
     }
 
     /// Posts an operation that is not measured by itself, and waits for it.

@@ -17,6 +17,8 @@ impl State {
     #[inline(always)]
     pub(super) fn on_event(&mut self, lane: usize, transport: &mut uct::Operations, event: Event<'_>) {
         let Event::Message { endpoint, id, bytes } = event else { return self.on_other_event(lane, transport, event) };
+        // It owns nothing, and left to the unwinder it would be built on the stack.
+        std::mem::forget(event);
         let link = self.link_of(lane, endpoint);
         if link == NONE {
             return;

@@ -72,9 +72,12 @@ impl Operations {
         if !self.core.notices.is_empty() {
             count += self.deliver_notices(handler);
         }
-        while let Some(Frame { link, id, bytes }) =
-            dispatch!(&mut self.core.driver, driver => driver.next_frame(&mut self.core.notices))
-        {
+        loop {
+            // Each driver's frame is taken apart by itself, so that the ring's stays in registers.
+            let (link, id, bytes) = dispatch!(&mut self.core.driver, driver => {
+                let Some(Frame { link, id, bytes }) = driver.next_frame(&mut self.core.notices) else { break };
+                (link, id, bytes)
+            });
             // SAFETY: the driver keeps the bytes until its next `poll` or `next_frame`. Only this function
             // makes those calls, and the handler can neither reach it nor replace the driver.
             let bytes = unsafe { bytes.as_ref() };

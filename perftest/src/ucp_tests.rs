@@ -74,7 +74,8 @@ pub fn lend<const V: bool>(buffer: &Buffer, layout: Layout, n: u64) -> ucp::Resu
 struct Window<'a> {
     /// The unfinished ones, oldest first.
     requests: VecDeque<Request>,
-    /// Buffers that have come back. Without `-V` they all name the same bytes.
+    /// Buffers that have come back, the last by itself. Without `-V` they all name the same bytes.
+    last: Option<ucp::Buffer>,
     idle: Vec<ucp::Buffer>,
     memory: &'a Buffer,
     layout: Layout,
@@ -82,12 +83,12 @@ struct Window<'a> {
 
 impl<'a> Window<'a> {
     fn new(memory: &'a Buffer, layout: Layout) -> Self {
-        Self { requests: VecDeque::new(), idle: Vec::new(), memory, layout }
+        Self { requests: VecDeque::new(), last: None, idle: Vec::new(), memory, layout }
     }
 
     #[inline(always)]
     fn buffer<const V: bool>(&mut self, n: u64) -> ucp::Result<ucp::Buffer> {
-        match self.idle.pop() {
+        match self.last.take().or_else(|| self.idle.pop()) {
             Some(buffer) => Ok(buffer),
             None => lend::<V>(self.memory, self.layout, n),
         }
@@ -98,8 +99,8 @@ impl<'a> Window<'a> {
         outcome.result?;
         if V {
             ensure!(outcome.len == size, "validation failed: an operation moved {} bytes, not {size}", outcome.len);
-        } else {
-            self.idle.push(outcome.buffer);
+        } else if let Some(earlier) = self.last.replace(outcome.buffer) {
+            self.idle.push(earlier);
         }
         Ok(())
     }
@@ -137,7 +138,10 @@ impl<W: Handle> Driver<'_, W> {
 
     #[inline(always)]
     fn wait(&mut self, mut request: Request) -> Result<Outcome> {
-        self.wait_until(#[inline(always)] |worker| worker.test(&mut request))
+        self.wait_until(
+            #[inline(always)]
+            |worker| worker.test(&mut request),
+        )
     }
 
     /// Posts an operation that is not measured by itself, and waits for it.
@@ -223,6 +227,26 @@ impl<'a, W: Handle, const V: bool> Link<'a, W, V> {
             let outcome = self.driver.wait(request)?;
             self.receives.finish::<V>(outcome, self.size)?;
         }
+        Ok(())
+    }
+
+    /// Posts the receive of iteration `n`, once the window has room.
+    #[inline(always)]
+    fn post_receive(&mut self, n: u64) -> Result<()> {
+        let (selector, full) = (self.selector, self.receives.requests.len() == self.window);
+        let buffer = match if full { self.receives.requests.pop_front() } else { None } {
+            Some(oldest) if !V => self.driver.wait(oldest)?.into_result()?.buffer,
+            Some(oldest) => {
+                self.receives.finish::<V>(self.driver.wait(oldest)?, self.size)?;
+                self.receives.buffer::<V>(n)?
+            }
+            None => self.receives.buffer::<V>(n)?,
+        };
+        if self.job.unexpected {
+            self.driver.wait_until(|worker| worker.tag_probe(selector))?;
+        }
+        let request = self.driver.worker.enter().tag_recv(selector, buffer);
+        self.receives.requests.push_back(request);
         Ok(())
     }
 
@@ -352,16 +376,7 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, 
         let operation = self.operation();
         let link = &mut self.0;
         match operation {
-            Operation::Tag | Operation::TagSync => {
-                link.limit_receives(link.window - 1)?;
-                let selector = link.selector;
-                if link.job.unexpected {
-                    link.driver.wait_until(|worker| worker.tag_probe(selector))?;
-                }
-                let request = link.driver.worker.enter().tag_recv(selector, link.receives.buffer::<V>(n)?);
-                link.receives.requests.push_back(request);
-                Ok(())
-            }
+            Operation::Tag | Operation::TagSync => link.post_receive(n),
             Operation::Stream if link.job.stream_mode == StreamMode::RecvData => link.take_stream(n),
             Operation::Stream => {
                 let request =

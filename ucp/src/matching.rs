@@ -36,7 +36,7 @@ type Class = (u64, bool);
 
 impl Pattern {
     #[inline(always)]
-    fn accepts(&self, label: Label) -> bool {
+    pub fn accepts(&self, label: Label) -> bool {
         (self.tag ^ label.tag) & self.mask == 0 && (self.source == 0 || self.source == label.source)
     }
 
@@ -100,8 +100,9 @@ impl<T> Default for Posted<T> {
 }
 
 impl<T> Posted<T> {
-    pub fn len(&self) -> usize {
-        self.listed.len() + self.hashed.len()
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.listed.len() + self.hashed.len() == 0
     }
 
     /// Adds a receive whose order number is the highest so far.
@@ -351,7 +352,7 @@ mod tests {
                         naive.insert(naive.partition_point(|entry| entry.0 < order), (order, pattern));
                     },
                 }
-                prop_assert_eq!(posted.len(), naive.len());
+                prop_assert_eq!(posted.listed.len() + posted.hashed.len(), naive.len());
             }
         }
 

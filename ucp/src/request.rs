@@ -35,9 +35,12 @@ impl Outcome {
     }
 
     /// The outcome itself on success. On failure the buffer is dropped.
-    #[inline]
+    #[inline(always)]
     pub fn into_result(self) -> Result<Self> {
-        self.result.clone().map(|()| self)
+        match self.result {
+            Ok(()) => Ok(self),
+            Err(error) => Err(error),
+        }
     }
 }
 

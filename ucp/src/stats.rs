@@ -22,6 +22,12 @@ impl Traffic {
         self.count += 1;
         self.bytes = self.bytes.wrapping_add(bytes as u64);
     }
+
+    #[inline(always)]
+    pub(crate) fn merge(&mut self, more: Self) {
+        self.count += more.count;
+        self.bytes = self.bytes.wrapping_add(more.bytes);
+    }
 }
 
 /// What went over one transport.

@@ -217,9 +217,29 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             0 => {}
             9..=16 => ends::<u64>(from, to, len),
             17..=32 => ends::<[u64; 2]>(from, to, len),
-            _ => ptr::copy(from, to, len),
+            1..8 | 33..=STRIDE => ptr::copy(from, to, len),
+            _ => copy_long(from, to, len),
         }
         asm!("", options(nostack, preserves_flags));
+    }
+}
+
+/// The C library copies this much without `rep movsb`.
+const STRIDE: usize = 2048;
+
+/// On AMD processors `rep movsb` is 20 times slower when the destination lies 1 to 31 bytes past the source,
+/// modulo the page size. Such a copy is made in strides.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(never)]
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    let ahead = to.addr().wrapping_sub(from.addr());
+    let slow = (1..32).contains(&(ahead % 4096)) && ahead >= len;
+    let step = if slow { STRIDE } else { len };
+    for at in (0..len).step_by(step) {
+        // SAFETY: the piece lies within both ranges. Pieces go forward only where that spoils no source byte.
+        unsafe { ptr::copy(from.add(at), to.add(at), step.min(len - at)) };
     }
 }
 
@@ -235,6 +255,19 @@ mod tests {
             assert_eq!(ViewMut::from(&mut target).part(3, 77).copy_from(View::from(&source).part(1, len)), len);
             assert_eq!(target[3..3 + len], source[1..1 + len]);
             assert!(target[..3].iter().chain(&target[3 + len..]).all(|&byte| byte == 0));
+        }
+    }
+
+    #[test]
+    fn long_copies_are_exact_at_any_distance_and_may_overlap() {
+        let before: Vec<u8> = (0..32 * 1024).map(|at| (at % 251) as u8).collect();
+        for (from, to) in [(0, 8), (0, 4104), (0, 12296), (0, 12320), (4088, 0), (16376, 0)] {
+            let (mut bytes, mut expected) = (before.clone(), before.clone());
+            expected.copy_within(from..from + 9001, to);
+            let all = ViewMut::from(&mut bytes);
+            // SAFETY: both ranges lie in `bytes`.
+            unsafe { copy(all.as_ptr().add(from), all.as_ptr().add(to), 9001) };
+            assert!(bytes == expected, "from {from} to {to}");
         }
     }
 

@@ -40,5 +40,7 @@ pub use interface::{
     Builder, Endpoint, Event, Interface, Offer, Operations, Reading, Reply, Served, ServedGuard, Status, Taken, Token,
 };
 pub use memory::{Access, Atomic, AtomicOp, MemoryDomain, Region, RemoteKey, Span, Word};
+#[doc(hidden)]
+pub use transport::Run;
 pub use transport::tcp::{Destination, Incoming, Listener};
 pub use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut};

@@ -7,7 +7,7 @@ use ucs::{Error, Result, View, error};
 use super::inbound::Arrival;
 use super::{Endpoint, Message, Operations, State};
 use crate::storage::Bytes;
-use crate::wire::{am_word, malformed, split_am_word};
+use crate::wire::{am_word, split_am_word};
 use crate::{Buffer, Request};
 
 /// Headers up to this long fit every transport, so they need no check.
@@ -81,13 +81,12 @@ impl fmt::Debug for AmMessage {
 }
 
 impl State {
+    /// An active message in one frame. Gives the length of its data, or `None` if it is malformed.
     #[inline(always)]
-    pub(super) fn on_active_message(&mut self, lane: usize, link: u32, word: u64, bytes: &[u8]) -> Result<()> {
-        let data_len = bytes.len().checked_sub(split_am_word(word).1).ok_or_else(malformed)?;
-        self.lanes[lane].stats.received.add(data_len);
-        let source = self.link(link).source;
+    pub(super) fn on_active_message(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
+        let data_len = bytes.len().checked_sub(split_am_word(word).1)?;
         self.queue_copy(AmMessage { bytes: Bytes::EMPTY, word, source, announced: None }, bytes);
-        Ok(())
+        Some(data_len)
     }
 
     #[inline(always)]

@@ -36,14 +36,16 @@ impl Default for Credit {
 }
 
 impl Credit {
-    /// Charges an arriving message to the window, unless that would make a new one due.
+    /// What may arrive before a new window is due.
     #[inline(always)]
-    pub fn spend(&mut self, len: usize) -> bool {
-        let enough = self.left >= self.window / 2 + len + RECORD;
-        if enough {
-            self.left -= len + RECORD;
-        }
-        enough
+    pub fn allowance(&self) -> usize {
+        self.left.saturating_sub(self.window / 2)
+    }
+
+    /// Charges arrivals that stayed within the allowance.
+    #[inline(always)]
+    pub fn spend(&mut self, cost: usize) {
+        self.left -= cost;
     }
 }
 
@@ -80,7 +82,7 @@ impl Budget {
 
 impl State {
     /// Charges an arriving message to its link's window.
-    #[inline(never)]
+    #[inline]
     pub(super) fn charge(&mut self, link: u32, len: usize) -> Result<()> {
         let credit = &mut self.link(link).credit;
         credit.left =

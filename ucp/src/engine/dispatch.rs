@@ -3,15 +3,57 @@
 use ucs::Result;
 use uct::{Event, Reply};
 
+use super::credit::cost;
+use super::link::Link;
 use super::slots::Op;
 use super::{NONE, State};
-use crate::Protocol;
+use crate::matching::Label;
 use crate::wire::{self, Control, malformed};
+use crate::{Protocol, Traffic};
 
 impl State {
     #[inline(always)]
     fn link_of(&self, lane: usize, wire: uct::Endpoint) -> u32 {
         self.lanes[lane].links.get(wire.index()).copied().unwrap_or(NONE)
+    }
+
+    /// Takes the whole messages at the head of a ring. Any that needs more care is left for `on_event`.
+    #[inline(always)]
+    pub(super) fn on_run(&mut self, lane: usize, wire: uct::Endpoint, run: uct::Run<'_>) {
+        let index = self.link_of(lane, wire);
+        let Some(&Link { source, source_id, ref credit, .. }) = self.links.get(index as usize) else { return };
+        let (allowance, mut spent, mut received) = (credit.allowance(), 0, Traffic::default());
+        run.take_while(
+            #[inline(always)]
+            |id, bytes| {
+                let Some((&key, rest)) = bytes.split_first_chunk() else { return false };
+                let (key, due) = (u64::from_le_bytes(key), spent + cost(rest.len()));
+                if id == wire::TAG && due <= allowance {
+                    spent = due;
+                    received.add(rest.len());
+                    self.on_tagged(source, Label { tag: key, source: source_id }, rest);
+                    return true;
+                }
+                id == wire::AM && self.on_active_message(source, key, rest).map(|len| received.add(len)).is_some()
+            },
+        );
+        self.link(index).credit.spend(spent);
+        self.lanes[lane].stats.received.merge(received);
+    }
+
+    /// A tagged or active message in one frame.
+    #[inline(always)]
+    fn on_whole(&mut self, lane: usize, link: u32, id: u8, key: u64, rest: &[u8]) -> Result<()> {
+        let Link { source, source_id, .. } = *self.link(link);
+        let len = if id == wire::TAG {
+            self.charge(link, rest.len())?;
+            self.on_tagged(source, Label { tag: key, source: source_id }, rest);
+            rest.len()
+        } else {
+            self.on_active_message(source, key, rest).ok_or_else(malformed)?
+        };
+        self.lanes[lane].stats.received.add(len);
+        Ok(())
     }
 
     #[inline(always)]
@@ -24,11 +66,7 @@ impl State {
             return;
         }
         let result = match (id, bytes.split_first_chunk()) {
-            (wire::TAG, Some((tag, data))) => {
-                self.lanes[lane].stats.received.add(data.len());
-                self.on_tagged(link, u64::from_le_bytes(*tag), data)
-            }
-            (wire::AM, Some((word, rest))) => self.on_active_message(lane, link, u64::from_le_bytes(*word), rest),
+            (wire::TAG | wire::AM, Some((key, rest))) => self.on_whole(lane, link, id, u64::from_le_bytes(*key), rest),
             _ => self.on_other_message(transport, link, id, bytes),
         };
         if let Err(violation) = result {

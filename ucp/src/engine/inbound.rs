@@ -94,20 +94,14 @@ impl State {
         self.clock
     }
 
-    /// A tagged message in one frame.
+    /// A tagged message in one frame, which has been paid for.
     #[inline(always)]
-    pub(super) fn on_tagged(&mut self, index: u32, tag: u64, data: &[u8]) -> Result<()> {
-        let link = &mut self.links[index as usize];
-        let (label, source) = (Label { tag, source: link.source_id }, link.source);
-        if !link.credit.spend(data.len()) {
-            self.charge(index, data.len())?;
-        }
+    pub(super) fn on_tagged(&mut self, source: Endpoint, label: Label, data: &[u8]) {
         let order = self.tick();
-        match self.posted.take_match(label) {
+        match self.take_posted(label) {
             Some(id) => self.deliver(id, label, order, source, data.len(), data),
             None => self.keep_unexpected(label, order, source, data),
         }
-        Ok(())
     }
 
     #[inline(never)]
@@ -152,7 +146,7 @@ impl State {
 
     /// Offers a message to the posted receives again, and else queues it in its old place.
     pub(super) fn rematch(&mut self, arrival: Arrival) {
-        match self.posted.take_match(arrival.label) {
+        match self.take_posted(arrival.label) {
             Some(id) => self.assign(id, arrival),
             None => self.unexpected.restore(arrival),
         }
@@ -204,7 +198,7 @@ impl State {
         if is_am && announced {
             self.queue_announced_message(arrival, header);
         } else if !is_am {
-            match self.posted.take_match(arrival.label) {
+            match self.take_posted(arrival.label) {
                 Some(receive) => self.attach(receive, entry),
                 None => _ = self.unexpected.push(arrival),
             }
@@ -410,7 +404,7 @@ impl State {
         let (order, pattern) = (slot.order, slot.pattern);
         match self.unexpected.take_match(&pattern) {
             Some(arrival) => self.assign(id, arrival),
-            None => self.posted.restore(order, pattern, id),
+            None => self.matcher().restore(order, pattern, id),
         }
         if let Some(&peer) = self.peers_by_id.get(&pattern.source) {
             self.peers[peer as usize].awaited = true;

@@ -27,7 +27,10 @@ impl State {
         let slot = self.slots.at(id);
         match slot.op {
             Op::Reading { from, .. } => self.unread(id, from),
-            _ => _ = self.posted.remove(slot.order),
+            _ => {
+                let order = slot.order;
+                self.matcher().remove(order);
+            }
         }
         self.finish(id, Err(error));
     }

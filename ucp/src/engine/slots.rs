@@ -73,8 +73,8 @@ pub(super) struct Slot {
     /// A receive's pattern and place in line. The place is zero if it was given its message.
     pub pattern: Pattern,
     pub order: u64,
-    /// While it is free, the id to use after its own.
-    next_id: u64,
+    /// The id that follows it in the list of free slots, or in the line of posted receives.
+    pub next: u64,
     /// Holds the buffer meanwhile.
     pub outcome: Outcome,
 }
@@ -125,7 +125,7 @@ impl Slots {
             deadline: None,
             pattern: Pattern::default(),
             order: 0,
-            next_id: id + 1,
+            next: id + 1,
             outcome,
         });
     }
@@ -139,7 +139,7 @@ impl Slots {
             self.grow();
         }
         let slot = &mut self.slots[index];
-        self.next_id = slot.next_id;
+        self.next_id = slot.next;
         let (op, buffer) = (ManuallyDrop::into_inner(op), ManuallyDrop::into_inner(buffer));
         // A free slot owns nothing, so there is nothing to drop.
         std::mem::forget(std::mem::replace(&mut slot.op, op));
@@ -156,6 +156,12 @@ impl Slots {
         self.slots.get(id as u32 as usize).is_some_and(|slot| slot.id == id && !slot.is_finished())
     }
 
+    /// The slot that an id has or had, if there is one.
+    #[inline(always)]
+    pub fn by_index(&mut self, id: u64) -> Option<&mut Slot> {
+        self.slots.get_mut(id as u32 as usize)
+    }
+
     /// The slot of a request that is known to exist.
     #[inline(always)]
     pub fn at(&mut self, id: u64) -> &mut Slot {
@@ -167,7 +173,7 @@ impl Slots {
     pub fn remove(&mut self, id: u64) -> Outcome {
         let slot = &mut self.slots[id as u32 as usize];
         slot.id = id.wrapping_add(1 << 32);
-        slot.next_id = std::mem::replace(&mut self.next_id, slot.id);
+        slot.next = std::mem::replace(&mut self.next_id, slot.id);
         std::mem::forget(std::mem::replace(&mut slot.op, Op::Free));
         let Outcome { ref mut result, ref mut buffer, len, tag, source, value } = slot.outcome;
         Outcome { result: std::mem::replace(result, Ok(())), buffer: std::mem::take(buffer), len, tag, source, value }

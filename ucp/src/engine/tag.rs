@@ -155,7 +155,7 @@ impl Operations {
         (slot.pattern, slot.order) = (pattern, order);
         let id = slot.id;
         if self.state.unexpected.is_empty() || !self.take_unexpected(id) {
-            self.state.posted.push(order, pattern, id);
+            self.state.post(id);
             if let Some(source) = selector.source {
                 self.await_peer(source, id);
             }

@@ -7,7 +7,7 @@ use ucs::{Error, Result, error};
 
 use super::rma::FLUSH_ALL;
 use super::{Endpoint, Event, Interface, Operations, Reply, Token};
-use crate::transport::{Driver, Frame, Notice, dispatch};
+use crate::transport::{AnyDriver, Driver, Frame, Notice, Run, dispatch};
 use crate::{limits, sys};
 
 impl Interface {
@@ -17,6 +17,57 @@ impl Interface {
     pub fn progress(&mut self, mut handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
         let stored = if self.backlog.is_empty() { 0 } else { self.deliver_backlog(&mut handler) };
         stored + self.run(&mut handler)
+    }
+
+    /// [`progress`](Self::progress) for a reader that deals with messages without the interface, and so can
+    /// look up their endpoint once for many. Both callbacks get `state`.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn progress_in_runs<S>(
+        &mut self,
+        state: &mut S,
+        mut reader: impl FnMut(&mut S, Endpoint, Run<'_>),
+        handler: impl FnMut(&mut S, &mut Operations, Event<'_>),
+    ) -> usize {
+        let core = &mut self.operations.core;
+        let mut count = 0;
+        let quiet = match &mut core.driver {
+            AnyDriver::Rings(rings) if self.backlog.is_empty() => {
+                rings.poll(&mut core.notices);
+                // A link's notice must come before its frames.
+                core.notices.is_empty() && {
+                    let more;
+                    (count, more) = rings.skim(
+                        #[inline(always)]
+                        |link, run| {
+                            let connection = &core.connections[link as usize];
+                            if connection.failure.is_none() {
+                                reader(state, Endpoint { link, generation: connection.generation }, run);
+                            }
+                        },
+                    );
+                    !more
+                }
+            }
+            AnyDriver::Tcp(tcp) => tcp.is_at_rest() && core.notices.is_empty() && self.backlog.is_empty(),
+            _ => false,
+        };
+        if quiet && !core.untried && core.stalled.is_empty() {
+            return count;
+        }
+        count + self.progress_by_events(state, handler)
+    }
+
+    #[inline(never)]
+    fn progress_by_events<S>(
+        &mut self,
+        state: &mut S,
+        mut handler: impl FnMut(&mut S, &mut Operations, Event<'_>),
+    ) -> usize {
+        self.progress(
+            #[inline(always)]
+            |operations, event| handler(state, operations, event),
+        )
     }
 
     #[inline(never)]

@@ -217,6 +217,31 @@ impl<M: Memory> Consumer<M> {
         Ok(Some((header as u8, NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len))))
     }
 
+    /// Takes frames for as long as `take` accepts them, and counts them. It stops at `most`, which is not zero,
+    /// and at a long frame while room is owed.
+    #[inline(always)]
+    pub fn skim(&mut self, most: u32, mut take: impl FnMut(u8, &[u8]) -> bool) -> u32 {
+        let (first, last) = (self.taken.slots, self.taken.slots.wrapping_add(most));
+        while let Some(header) = self.next_header() {
+            let len = (header as u32 >> 8) as usize;
+            if len > INLINE && (len > MAX_FRAME || self.owes_room()) {
+                break;
+            }
+            let (place, end) = self.taken.advance(&self.memory, len);
+            // SAFETY: `advance` keeps the frame in its slot or in the data ring, and it is ours until `return_room`.
+            let bytes =
+                unsafe { NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len).as_ref() };
+            if !take(header as u8, bytes) {
+                break;
+            }
+            self.taken = end;
+            if end.slots == last {
+                break;
+            }
+        }
+        self.taken.slots.wrapping_sub(first)
+    }
+
     /// Whether a quarter of the queue has been taken and not given back.
     #[inline(always)]
     pub fn owes_room(&self) -> bool {

@@ -15,7 +15,7 @@ pub const MAX_FRAME: usize = 256 * 1024 + 64;
 /// A read, or a batch of held-back frames, takes this much, apart from the frame that crosses its end.
 pub const WINDOW: usize = 64 * 1024;
 /// The size of a buffer.
-pub const BUFFER: usize = WINDOW + HEADER + MAX_FRAME + HEADER;
+pub const BUFFER: usize = WINDOW + MAX_FRAME + 4 * LINE;
 
 /// The sender ends the link in good order.
 pub const GOODBYE: u8 = 255;
@@ -23,6 +23,21 @@ pub const GOODBYE: u8 = 255;
 pub const REJECTED: u8 = 254;
 /// The sender waits for the acknowledgement of its bytes, which the kernel would delay by 40 ms or more.
 pub const HURRY: u8 = 253;
+
+/// Bytes that mean nothing.
+pub const PADDING: u8 = 252;
+/// What a long frame's payload is aligned to.
+pub const LINE: usize = 64;
+
+/// A frame that brings `len` bytes after it to a multiple of [`LINE`], and its length.
+///
+/// The kernel copies with `rep movsb`, which on AMD processors is 20 times slower when the destination lies
+/// 1 to 31 bytes past the source, modulo the page size. A header before an aligned payload makes just that.
+pub fn padding(len: usize) -> ([u8; HEADER + LINE], usize) {
+    let (mut frame, fill) = ([0; HEADER + LINE], (HEADER + len).wrapping_neg() % LINE);
+    frame[..HEADER].copy_from_slice(&header(PADDING, fill));
+    (frame, HEADER + fill)
+}
 
 pub fn header(id: u8, len: usize) -> [u8; HEADER] {
     ((len as u32) << 8 | u32::from(id)).to_le_bytes()
@@ -68,8 +83,8 @@ impl Deframer {
             buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
-        // With the next header in hand, the read after this one can take a whole long frame.
-        &mut buffer[self.end..WINDOW.max(self.start + HEADER + frame_len + HEADER)]
+        // With the next padding and header in hand, the read after this one can take a whole long frame.
+        &mut buffer[self.end..(WINDOW + 2 * LINE).max(self.start + HEADER + frame_len + 2 * LINE)]
     }
 
     pub fn filled(&mut self, count: usize) {

@@ -73,11 +73,11 @@ impl Outbound {
     }
 
     /// Writes what is held back and then `parts`, and keeps what the socket does not take.
-    fn write_through(&mut self, socket: &OwnedFd, pool: &mut Pool, parts: [View<'_>; 3]) -> Result<()> {
+    fn write_through(&mut self, socket: &OwnedFd, pool: &mut Pool, parts: [View<'_>; 4]) -> Result<()> {
         // The block is taken first: half a frame cannot be unsent.
         self.space(pool, 0)?;
         let (held, len) = (self.end - self.start, parts.iter().map(|part| part.len()).sum::<usize>());
-        let result = sys::send_views(socket.as_fd(), [self.unwritten().into(), parts[0], parts[1], parts[2]]);
+        let result = sys::send_views(socket.as_fd(), [self.unwritten().into(), parts[0], parts[1], parts[2], parts[3]]);
         let count = self.wrote(result, held + len);
         self.start += count.min(held);
         if self.start == self.end {
@@ -158,7 +158,9 @@ impl Tcp {
         }
         out.batch = out.batch.saturating_add(1);
         if let (false, Payload::Bytes(bytes)) = (small, &payload) {
-            out.write_through(socket, &mut self.pool, [(&head).into(), header.into(), *bytes])?;
+            let (padding, padded) = frame::padding(HEADER + header.len());
+            let parts = [(&padding[..padded]).into(), (&head).into(), header.into(), *bytes];
+            out.write_through(socket, &mut self.pool, parts)?;
         } else {
             let frame = out.space(&mut self.pool, HEADER + len)?;
             frame[..HEADER].copy_from_slice(&head);

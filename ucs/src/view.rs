@@ -136,7 +136,7 @@ impl<'a> ViewMut<'a> {
     }
 
     /// Copies as much of `source` as fits to the start of this view, and returns the count.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(&mut self, source: View<'_>) -> usize {
         let len = self.len.min(source.len);
         // SAFETY: both views are valid for `len` bytes.
@@ -211,14 +211,25 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the barriers are empty; each arm stays within the caller's `len` bytes.
     unsafe {
         asm!("", options(nostack, preserves_flags));
-        match len {
-            // One store: a peer that polls this word sees it once, and may then reuse it.
-            8 => to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned()),
-            0 => {}
-            9..=16 => ends::<u64>(from, to, len),
-            17..=32 => ends::<[u64; 2]>(from, to, len),
-            1..8 | 33..=STRIDE => ptr::copy(from, to, len),
-            _ => copy_long(from, to, len),
+        // A word is one store: a peer that polls it sees it once, and may then reuse it.
+        if len == 8 {
+            to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned());
+        } else if len > 64 {
+            copy_long(from, to, len);
+        } else if len > 32 {
+            ends::<[u64; 4]>(from, to, len);
+        } else if len > 16 {
+            ends::<[u64; 2]>(from, to, len);
+        } else if len > 8 {
+            ends::<u64>(from, to, len);
+        } else if len > 4 {
+            ends::<u32>(from, to, len);
+        } else if len & 4 != 0 {
+            to.cast::<u32>().write_unaligned(from.cast::<u32>().read_unaligned());
+        } else if len > 1 {
+            ends::<u16>(from, to, len);
+        } else if len > 0 {
+            to.write(from.read());
         }
         asm!("", options(nostack, preserves_flags));
     }
@@ -235,11 +246,13 @@ const STRIDE: usize = 2048;
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     let ahead = to.addr().wrapping_sub(from.addr());
-    let slow = (1..32).contains(&(ahead % 4096)) && ahead >= len;
-    let step = if slow { STRIDE } else { len };
-    for at in (0..len).step_by(step) {
-        // SAFETY: the piece lies within both ranges. Pieces go forward only where that spoils no source byte.
-        unsafe { ptr::copy(from.add(at), to.add(at), step.min(len - at)) };
+    if len <= STRIDE || !(1..32).contains(&(ahead % 4096)) || ahead < len {
+        // SAFETY: the caller's promise.
+        return unsafe { ptr::copy(from, to, len) };
+    }
+    for at in (0..len).step_by(STRIDE) {
+        // SAFETY: the piece lies within both ranges, and the destination does not begin inside the source.
+        unsafe { ptr::copy(from.add(at), to.add(at), STRIDE.min(len - at)) };
     }
 }
 

@@ -14,13 +14,20 @@ use crate::{Protocol, Traffic};
 impl State {
     #[inline(always)]
     fn link_of(&self, lane: usize, wire: uct::Endpoint) -> u32 {
-        self.lanes[lane].links.get(wire.index()).copied().unwrap_or(NONE)
+        self.lanes.get(lane).and_then(|lane| lane.links.get(wire.index())).copied().unwrap_or(NONE)
     }
 
     /// Takes the whole messages at the head of a ring. Any that needs more care is left for `on_event`.
     #[inline(always)]
-    pub(super) fn on_run(&mut self, lane: usize, wire: uct::Endpoint, run: uct::Run<'_>) {
+    pub(super) fn on_run(&mut self, lane: usize, wire: uct::Endpoint, mut run: uct::Run<'_>) {
         let index = self.link_of(lane, wire);
+        if self.deliver_expected(index, &mut run) {
+            self.on_mixed_run(lane, index, &mut run);
+        }
+    }
+
+    #[inline(never)]
+    fn on_mixed_run(&mut self, lane: usize, index: u32, run: &mut uct::Run<'_>) {
         let Some(&Link { source, source_id, ref credit, .. }) = self.links.get(index as usize) else { return };
         let (allowance, mut spent, mut received) = (credit.allowance(), 0, Traffic::default());
         run.take_while(

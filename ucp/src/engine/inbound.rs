@@ -118,12 +118,11 @@ impl State {
     fn deliver(&mut self, id: u64, label: Label, order: u64, source: Endpoint, len: usize, data: &[u8]) {
         let slot = self.slots.at(id);
         let outcome = &mut slot.outcome;
-        (outcome.len, outcome.tag, outcome.source) = (len, label.tag, Some(source));
         match outcome.buffer.short_mut() {
             Some(mut to) if to.len() >= len && data.len() == len => _ = to.copy_from(data.into()),
             _ => store_with_care(outcome, data),
         }
-        std::mem::forget(std::mem::replace(&mut slot.op, Op::Received { order, source_id: label.source }));
+        slot.set_received(source, label, order, len);
         let awaited = slot.is_awaited();
         self.slots.any_finished = true;
         if awaited {

@@ -7,6 +7,7 @@ use zerocopy::IntoBytes;
 use super::credit::cost;
 use super::slots::{Op, Slot};
 use super::{Delivery, Endpoint, NONE, Operations, State};
+use crate::limits::RECORD;
 use crate::wire::{self, Control, Start, malformed};
 use crate::worker::Ticket;
 use crate::{Buffer, Protocol, Request};
@@ -77,6 +78,35 @@ pub(super) enum Step {
 }
 
 impl State {
+    /// Sends a message in one slot of a ring, if it is that short and nothing is in the way.
+    #[inline(always)]
+    fn send_in_slot(
+        &mut self,
+        interfaces: &mut [uct::Interface],
+        endpoint: Endpoint,
+        is_am: bool,
+        key: u64,
+        data: View<'_>,
+    ) -> bool {
+        let index = self.tx(endpoint);
+        let Some(link) = self.links.get_mut(index as usize) else { return false };
+        let (id, due) = if is_am { (wire::AM, 0) } else { (wire::TAG, data.len() + RECORD) };
+        let lane = link.lane;
+        let sent = data.len() < link.fast_below
+            && link.credit.available >= due
+            && interfaces.get_mut(lane).is_some_and(
+                #[inline(always)]
+                |interface| interface.am_in_slot(link.wire, id, key, data),
+            );
+        if sent {
+            link.credit.available -= due;
+            if let Some(lane) = self.lanes.get_mut(lane) {
+                lane.stats.sent[Protocol::Short as usize].add(data.len());
+            }
+        }
+        sent
+    }
+
     /// Sends a message in one frame if nothing is in the way.
     #[inline(always)]
     #[expect(clippy::too_many_arguments, reason = "it inlines, and a struct would only hide them")]
@@ -217,15 +247,14 @@ impl Operations {
         header: &[u8],
         data: View<'_>,
     ) -> Result<()> {
-        let link = self.state.tx(endpoint);
-        match self.state.send_frame(&mut self.interfaces, link, is_am, key, header, data, None) {
-            Some(_) => Ok(()),
-            None => self.try_send_again(endpoint, is_am, key, header, data),
+        if header.is_empty() && self.state.send_in_slot(&mut self.interfaces, endpoint, is_am, key, data) {
+            return Ok(());
         }
+        self.try_send_frame(endpoint, is_am, key, header, data)
     }
 
     #[inline(never)]
-    fn try_send_again(
+    fn try_send_frame(
         &mut self,
         endpoint: Endpoint,
         is_am: bool,
@@ -233,7 +262,10 @@ impl Operations {
         header: &[u8],
         data: View<'_>,
     ) -> Result<()> {
-        let index = self.open_link(endpoint)?;
+        let index = match self.state.tx(endpoint) {
+            index if self.state.links.get(index as usize).is_some_and(|link| link.fast_below > 0) => index,
+            _ => self.open_link(endpoint)?,
+        };
         if self.state.send_frame(&mut self.interfaces, index, is_am, key, header, data, None).is_some() {
             return Ok(());
         }
@@ -262,18 +294,39 @@ impl Operations {
         header: &[u8],
         buffer: Buffer,
     ) -> Request {
+        if let Some(data) = buffer.short()
+            && header.is_empty()
+            && self.state.send_in_slot(&mut self.interfaces, endpoint, is_am, key, data)
+        {
+            return Request::done(buffer);
+        }
+        // Taken apart, it leaves the request above in registers.
+        match self.post_frame(endpoint, is_am, key, header, buffer) {
+            Ok(buffer) => Request::done(buffer),
+            Err(ticket) => Request::pending(ticket),
+        }
+    }
+
+    /// Gives the buffer back if the message is done, and else a ticket.
+    #[inline(never)]
+    fn post_frame(
+        &mut self,
+        endpoint: Endpoint,
+        is_am: bool,
+        key: u64,
+        header: &[u8],
+        buffer: Buffer,
+    ) -> Result<Buffer, Ticket> {
         let (link, token) = (self.state.tx(endpoint), Token(self.state.slots.next_id()));
         if let Some(data) = buffer.short() {
             let len = data.len();
             match self.state.send_frame(&mut self.interfaces, link, is_am, key, header, data, Some(token)) {
-                Some(Status::Done(())) => return Request::done(buffer),
-                Some(Status::InProgress) => return Request::pending(self.awaiting(link, buffer, len)),
+                Some(Status::Done(())) => return Ok(buffer),
+                Some(Status::InProgress) => return Err(self.awaiting(link, buffer, len)),
                 None => {}
             }
         }
-        Request::pending(
-            self.out_of_line(move |this| this.queue_send(endpoint, is_am, key, header, buffer, Delivery::Auto, false)),
-        )
+        Err(self.out_of_line(move |this| this.queue_send(endpoint, is_am, key, header, buffer, Delivery::Auto, false)))
     }
 
     #[inline(never)]

@@ -11,7 +11,7 @@ use super::outbound::Send;
 use super::rma::Transfer;
 use super::timers::Timer;
 use super::{Endpoint, NONE, State};
-use crate::matching::Pattern;
+use crate::matching::{Label, Pattern};
 use crate::worker::Ticket;
 use crate::{Buffer, Outcome};
 
@@ -83,6 +83,13 @@ impl Slot {
     #[inline(always)]
     pub fn is_finished(&self) -> bool {
         matches!(self.op, Op::Finished | Op::Received { .. } | Op::Read(_))
+    }
+
+    /// Marks a receive, whose operation owns nothing, as finished with a message.
+    #[inline(always)]
+    pub fn set_received(&mut self, source: Endpoint, label: Label, order: u64, len: usize) {
+        (self.outcome.len, self.outcome.tag, self.outcome.source) = (len, label.tag, Some(source));
+        std::mem::forget(std::mem::replace(&mut self.op, Op::Received { order, source_id: label.source }));
     }
 
     /// Whether its end needs more than a change of state.

@@ -19,6 +19,18 @@ impl Core {
         dispatch!(&mut self.driver, driver => driver.send(link, id, header, payload, token))
     }
 
+    #[inline(never)]
+    fn send_short(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        header: u64,
+        payload: View<'_>,
+        token: Option<Token>,
+    ) -> Result<Status> {
+        self.send_am(endpoint, id, &header.to_le_bytes(), Payload::Bytes(payload), self.attributes.am.short, token)
+    }
+
     #[inline(always)]
     fn send_am(
         &mut self,
@@ -57,8 +69,21 @@ impl Operations {
         payload: impl Into<View<'a>>,
         token: Option<Token>,
     ) -> Result<Status> {
-        let limit = self.core.attributes.am.short;
-        self.core.send_am(endpoint, id, &header.to_le_bytes(), Payload::Bytes(payload.into()), limit, token)
+        let payload = payload.into();
+        if self.am_in_slot(endpoint, id, header, payload) {
+            return Ok(Status::Done(()));
+        }
+        self.core.send_short(endpoint, id, header, payload, token)
+    }
+
+    /// The quickest case of [`am_short`](Self::am_short): a free slot of a ring. If it says false, it has done nothing.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn am_in_slot(&mut self, endpoint: Endpoint, id: u8, header: u64, payload: View<'_>) -> bool {
+        let Core { driver: AnyDriver::Rings(rings), connections, .. } = &mut self.core else { return false };
+        id < limits::AM_IDS
+            && connections.get(endpoint.index()).is_some_and(|connection| connection.gate == endpoint.generation)
+            && rings.send_short(endpoint.link, id, header, payload)
     }
 
     /// Sends `len` bytes that `pack` writes straight into the transport's buffer. It is called at most

@@ -12,7 +12,7 @@
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
-use ucs::{ErrorKind, Result, error};
+use ucs::{ErrorKind, Result, View, ViewMut, error};
 
 /// The bytes that fit in a slot beside its header.
 pub const INLINE: usize = 56;
@@ -100,6 +100,11 @@ impl Position {
     }
 }
 
+#[inline(always)]
+fn pack_header(count: u32, len: usize, id: u8) -> u64 {
+    u64::from(count) << 32 | (len as u64) << 8 | u64::from(id)
+}
+
 /// Tells whether `side` sleeps and must be woken, after we stored what it waits for.
 #[inline]
 fn claim_sleeper<M: Memory>(memory: &M, side: Side) -> bool {
@@ -155,11 +160,29 @@ impl<M: Memory> Producer<M> {
         // SAFETY: `advance` keeps the frame in its slot or in the data ring, and the credit says that the
         // consumer is done with that place.
         fill(unsafe { NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Producer), len).as_mut() })?;
-        let header = u64::from(end.slots) << 32 | (len as u64) << 8 | u64::from(id);
-        // Release: pairs with the load in `pop`.
-        self.memory.header(self.sent.slot::<M>()).store(header, Release);
+        // Release: pairs with the load in `next_header`.
+        self.memory.header(self.sent.slot::<M>()).store(pack_header(end.slots, len, id), Release);
         self.sent = end;
         Ok(())
+    }
+
+    /// [`push`](Self::push) for a word and a payload that lie in the slot. Tells whether it was added.
+    #[inline(always)]
+    pub fn push_short(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
+        let (slot, count) = (self.sent.slot::<M>(), self.sent.slots.wrapping_add(1));
+        // The credit is read again by `push`, once in a lap.
+        if payload.len() > INLINE - 8 || count.wrapping_sub(self.freed.slots) > M::SLOTS {
+            return false;
+        }
+        let (start, header) = (self.memory.bytes(Place::Slot(slot), Side::Producer), self.memory.header(slot));
+        // SAFETY: a slot has that many bytes, and the credit says that the consumer is done with this one.
+        let (head, rest) = unsafe { start.cast::<[u8; INLINE]>().as_mut() }.split_at_mut(8);
+        head.copy_from_slice(&word.to_le_bytes());
+        ViewMut::from(rest).copy_from(payload);
+        // Release: pairs with the load in `next_header`.
+        header.store(pack_header(count, 8 + payload.len(), id), Release);
+        self.sent.slots = count;
+        true
     }
 
     /// Fetches the cache line of the slot that is `distance` frames off.
@@ -217,29 +240,39 @@ impl<M: Memory> Consumer<M> {
         Ok(Some((header as u8, NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len))))
     }
 
-    /// Takes frames for as long as `take` accepts them, and counts them. It stops at `most`, which is not zero,
-    /// and at a long frame while room is owed.
+    /// How many frames have been taken. It wraps.
     #[inline(always)]
-    pub fn skim(&mut self, most: u32, mut take: impl FnMut(u8, &[u8]) -> bool) -> u32 {
-        let (first, last) = (self.taken.slots, self.taken.slots.wrapping_add(most));
-        while let Some(header) = self.next_header() {
+    pub fn count(&self) -> u32 {
+        self.taken.slots
+    }
+
+    /// Takes frames until the count is `last`, or a long one finds room owed. It gives true if it stopped
+    /// earlier, at a frame that is longer than `LONGEST` or that `take` declined.
+    #[inline(always)]
+    pub fn skim<const LONGEST: usize>(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) -> bool {
+        const { assert!(LONGEST <= MAX_FRAME) };
+        while self.taken.slots != last {
+            let taken = self.taken;
+            let Some(header) = self.next_header() else { break };
             let len = (header as u32 >> 8) as usize;
-            if len > INLINE && (len > MAX_FRAME || self.owes_room()) {
+            if len > LONGEST {
+                return true;
+            }
+            if len > INLINE && self.owes_room() {
                 break;
             }
-            let (place, end) = self.taken.advance(&self.memory, len);
+            let (place, end) = taken.advance(&self.memory, len);
+            let start = self.memory.bytes(place, Side::Consumer);
             // SAFETY: `advance` keeps the frame in its slot or in the data ring, and it is ours until `return_room`.
-            let bytes =
-                unsafe { NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len).as_ref() };
-            if !take(header as u8, bytes) {
-                break;
+            if !take(header as u8, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
+                return true;
             }
-            self.taken = end;
-            if end.slots == last {
-                break;
+            self.taken.slots = end.slots;
+            if len > INLINE {
+                self.taken.data = end.data;
             }
         }
-        self.taken.slots.wrapping_sub(first)
+        false
     }
 
     /// Whether a quarter of the queue has been taken and not given back.

@@ -1,23 +1,40 @@
 //! The frames that wait in one ring, for a reader that takes many in a tight loop.
 
-use super::queue::Consumer;
+use super::queue::{Consumer, INLINE, MAX_FRAME};
 use super::segment::Half;
+use crate::limits::AM_IDS;
 
-/// Active messages of one endpoint, oldest first. See [`Interface::progress_in_runs`](crate::Interface).
+/// Active messages of one endpoint, oldest first. What a reader leaves becomes events.
 pub struct Run<'a> {
-    pub(super) consumer: &'a mut Consumer<Half>,
-    pub(super) budget: &'a mut u32,
+    consumer: &'a mut Consumer<Half>,
+    /// The count of frames at which it ends.
+    last: u32,
 }
 
-impl Run<'_> {
-    /// Shows each message's id and bytes to `take`, until that declines one. What is left becomes events.
+impl<'a> Run<'a> {
     #[inline(always)]
-    pub fn take_while(self, mut take: impl FnMut(u8, &[u8]) -> bool) {
-        *self.budget -= self.consumer.skim(
-            *self.budget,
+    pub(super) fn new(consumer: &'a mut Consumer<Half>, most: u32) -> Self {
+        Self { last: consumer.count().wrapping_add(most), consumer }
+    }
+
+    /// Shows each message's id and bytes to `take`, until that declines one. Tells whether it did.
+    #[inline(always)]
+    pub fn take_while(&mut self, mut take: impl FnMut(u8, &[u8]) -> bool) -> bool {
+        self.consumer.skim::<MAX_FRAME>(
+            self.last,
             #[inline(always)]
-            |id, bytes| id < crate::limits::AM_IDS && take(id, bytes),
-        );
+            |id, bytes| id < AM_IDS && take(id, bytes),
+        )
+    }
+
+    /// The same for messages of one id that lie in their slots. Any other counts as declined.
+    #[inline(always)]
+    pub fn take_short_while(&mut self, wanted: u8, mut take: impl FnMut(&[u8]) -> bool) -> bool {
+        self.consumer.skim::<INLINE>(
+            self.last,
+            #[inline(always)]
+            |id, bytes| id == wanted && id < AM_IDS && take(bytes),
+        )
     }
 }
 

@@ -19,6 +19,7 @@ pub const INLINE: usize = 56;
 /// The longest frame. Two of them and a batch of unreturned room fit in the smallest data ring.
 pub const MAX_FRAME: usize = 16 * 1024 + 64;
 pub const MIN_DATA: usize = 64 * 1024;
+const FETCHED: usize = 4096 + 64;
 
 const _: () = assert!(2 * MAX_FRAME + MIN_DATA / 4 <= MIN_DATA);
 
@@ -60,8 +61,8 @@ pub unsafe trait Memory {
     fn bell(&self, side: Side) -> &Self::Word;
     /// The bytes that `side` is about to use.
     fn bytes(&self, place: Place, side: Side) -> NonNull<u8>;
-    /// A hint that a slot will be written soon.
-    fn claim(&self, _slot: usize) {}
+    /// A hint that `side` will soon use the cache line at `place`.
+    fn fetch(&self, _place: Place, _side: Side) {}
 }
 
 /// How far one side has come.
@@ -103,6 +104,14 @@ impl Position {
 #[inline(always)]
 fn pack_header(count: u32, len: usize, id: u8) -> u64 {
     u64::from(count) << 32 | (len as u64) << 8 | u64::from(id)
+}
+
+/// Fetches the start of a frame in the data ring. The processor sees the rest coming by itself.
+#[inline(never)]
+fn fetch_frame<M: Memory>(memory: &M, place: Place, len: usize, side: Side) {
+    if let Place::Data(start) = place {
+        (start..start + len.min(FETCHED)).step_by(64).for_each(|at| memory.fetch(Place::Data(at), side));
+    }
 }
 
 /// Tells whether `side` sleeps and must be woken, after we stored what it waits for.
@@ -189,7 +198,16 @@ impl<M: Memory> Producer<M> {
     /// A store that has to wait for its line holds up all later ones.
     #[inline(always)]
     pub fn look_ahead(&self, distance: u32) {
-        self.memory.claim((self.sent.slots.wrapping_add(distance) % M::SLOTS) as usize);
+        let slot = (self.sent.slots.wrapping_add(distance) % M::SLOTS) as usize;
+        self.memory.fetch(Place::Slot(slot), Side::Producer);
+    }
+
+    /// Fetches the part of the data ring that another frame of `len` bytes would take, if it is free.
+    pub fn claim_data(&mut self, len: usize) {
+        let (place, end) = self.sent.advance(&self.memory, len);
+        if self.has_room(end) {
+            fetch_frame(&self.memory, place, len, Side::Producer);
+        }
     }
 
     /// After a push: whether the consumer must be woken.
@@ -238,6 +256,23 @@ impl<M: Memory> Consumer<M> {
         let (place, end) = self.taken.advance(&self.memory, len);
         self.taken = end;
         Ok(Some((header as u8, NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len))))
+    }
+
+    /// Fetches the next slots, in which frames are likely to wait.
+    pub fn look_ahead(&self, count: u32) {
+        let slots = (0..count).map(|ahead| (self.taken.slots.wrapping_add(ahead) % M::SLOTS) as usize);
+        slots.for_each(|slot| self.memory.fetch(Place::Slot(slot), Side::Consumer));
+    }
+
+    /// Whether a frame waits. A long one's first bytes are fetched, so that they travel while it is matched.
+    #[inline(always)]
+    pub fn fetch_next(&self) -> bool {
+        let Some(header) = self.next_header() else { return false };
+        let len = (header as u32 >> 8) as usize;
+        if len > INLINE {
+            fetch_frame(&self.memory, self.taken.advance(&self.memory, len).0, len, Side::Consumer);
+        }
+        true
     }
 
     /// How many frames have been taken. It wraps.

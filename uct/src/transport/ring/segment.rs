@@ -140,11 +140,19 @@ unsafe impl Memory for Half {
 
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    fn claim(&self, slot: usize) {
-        // SAFETY: a prefetch changes nothing, and processors that lack this one ignore it.
+    fn fetch(&self, place: Place, side: Side) {
+        let line = self.bytes(place, side).as_ptr();
+        // SAFETY: a prefetch changes nothing, and processors that lack one ignore it.
         unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) self.header(slot), options(nostack, preserves_flags, readonly))
-        };
+            match side {
+                Side::Producer => {
+                    std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+                }
+                Side::Consumer => {
+                    std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+                }
+            }
+        }
     }
 
     #[inline(always)]

@@ -140,14 +140,17 @@ impl Pool {
         }
         let stride = self.layout.pad_to_align().size();
         let no_memory = || error!(Exhausted, "no memory for {count} blocks of {stride} bytes");
+        // Aligned by hand: the allocator would write the zeros of an aligned chunk, and so touch all its pages.
+        let align = self.layout.align();
         let layout =
-            Layout::from_size_align(stride.saturating_mul(count), self.layout.align()).map_err(|_| no_memory())?;
+            Layout::array::<u8>(stride.saturating_mul(count).saturating_add(align)).map_err(|_| no_memory())?;
         // SAFETY: the size is not zero.
         let chunk = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(no_memory)?;
         lock(&self.store.chunks).push((Address(chunk), layout));
         self.capacity += count;
-        // SAFETY: each offset lies inside the chunk.
-        Ok((0..count).map(|index| Address(unsafe { chunk.add(index * stride) })).collect())
+        let first = chunk.addr().get().wrapping_neg() % align;
+        // SAFETY: each offset lies inside the chunk, since `first` is below `align`.
+        Ok((0..count).map(|index| Address(unsafe { chunk.add(first + index * stride) })).collect())
     }
 }
 

@@ -117,12 +117,12 @@ impl State {
     #[inline(always)]
     fn deliver(&mut self, id: u64, label: Label, order: u64, source: Endpoint, len: usize, data: &[u8]) {
         let slot = self.slots.at(id);
+        slot.set_received(source, label, order, len);
         let outcome = &mut slot.outcome;
         match outcome.buffer.short_mut() {
             Some(mut to) if to.len() >= len && data.len() == len => _ = to.copy_from(data.into()),
             _ => store_with_care(outcome, data),
         }
-        slot.set_received(source, label, order, len);
         let awaited = slot.is_awaited();
         self.slots.any_finished = true;
         if awaited {

@@ -46,8 +46,9 @@ fn impostor(listener: TcpListener, version: u8) -> std::thread::JoinHandle<()> {
     std::thread::spawn(move || {
         let mut caller = listener.accept().unwrap().0;
         caller.read_exact(&mut [0; 44]).unwrap();
-        caller.write_all(&[&b"rucx"[..], &[version], &[7; 8]].concat()).unwrap();
-        assert_eq!(caller.read(&mut [0; 1]).unwrap(), 0, "data went to the wrong peer");
+        // Another address may have won already.
+        _ = caller.write_all(&[&b"rucx"[..], &[version], &[7; 8]].concat());
+        assert_eq!(caller.read(&mut [0; 1]).unwrap_or(0), 0, "data went to the wrong peer");
     })
 }
 

@@ -70,8 +70,8 @@ fn namespaces(run: &Run, shares_directory: bool) {
         await_carrier("eth0");
         let mut worker = worker(run);
         let peer = meet(&mut worker, &channel);
-        exercise(&mut worker, peer);
         let used = worker.endpoint_info(peer).unwrap().transport;
+        exercise(&mut worker, peer);
         assert_eq!(used, if shares_directory { Transport::Shm } else { Transport::Tcp });
         assert_eq!(sent_by(&worker, |protocol| protocol == Protocol::Pull), 0);
         close(&mut worker, peer);
@@ -125,8 +125,8 @@ fn peer(run: &Run, name: &'static str, prepare: impl FnOnce(), transport: Transp
         prepare();
         let mut worker = worker(run);
         let peer = meet(&mut worker, &channel);
-        exercise(&mut worker, peer);
         assert_eq!(worker.endpoint_info(peer).unwrap().transport, transport);
+        exercise(&mut worker, peer);
         close(&mut worker, peer);
     })
 }

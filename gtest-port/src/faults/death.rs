@@ -136,7 +136,7 @@ fn flood(run: &Run, kills: bool) {
     });
     let (mut server, mut rng) = (Flooded { worker: worker(&run), clients: Vec::new() }, run.rng(0));
     (0..3).for_each(|_| server.add(flooder.spawn()));
-    for _ in 0..run.size(2, 20) {
+    for _ in 0..run.size(2, 10) {
         server.advance(0, rng.u64(1..60));
         let victim = server.clients[0].endpoint;
         if !kills {

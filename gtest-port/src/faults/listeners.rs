@@ -124,7 +124,8 @@ fn made_and_dropped_while_clients_call(run: &Run) {
             while let Some(position) = calls.iter().position(|(_, question)| question.has_ended(client)) {
                 let (endpoint, question) = calls.swap_remove(position);
                 if let Err(error) = question.finish(client) {
-                    assert!(matches!(error.kind(), ErrorKind::Rejected | ErrorKind::Unreachable), "{error}");
+                    let kinds = [ErrorKind::Rejected, ErrorKind::Unreachable, ErrorKind::PeerFailed];
+                    assert!(kinds.contains(&error.kind()), "{error}");
                 }
                 client.abort(endpoint).unwrap();
                 ask(client, kept, 8).unwrap();

@@ -69,6 +69,8 @@ pub struct Mix {
     pub diligence: u8,
     pub sleeps: bool,
     pub maps: bool,
+    /// Every request is watched, with its number as the token.
+    pub watches: bool,
     /// The transport's longest frame, about.
     frame: usize,
     actions: Vec<(Action, usize)>,
@@ -87,6 +89,7 @@ impl Mix {
             steps: random.usize(50..if real { 200 } else { 500 }),
             diligence: random.u8(10..70),
             sleeps: random.bool(),
+            watches: random.bool(),
             maps: real && random.bool(),
             frame: if real { 16 << 10 } else { 512 },
             actions: (ACTIONS.iter().filter(|(.., seeds)| random.u8(..4) < *seeds))
@@ -178,6 +181,9 @@ impl World {
         self.operations += 1;
         let number = self.operations;
         self.story.tell(format_args!("{worker}: #{number} is a {what}"));
+        if self.mix.watches {
+            self.worker(worker).watch(&request, number as u64);
+        }
         self.node(worker).pending.push(Pending { number, request, kind, loan, meddling: Meddling::default() });
     }
 

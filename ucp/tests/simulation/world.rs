@@ -198,9 +198,12 @@ impl World {
     /// Takes the outcomes that are ready.
     pub fn harvest(&mut self, worker: usize) -> usize {
         let Node { worker: operations, pending, .. } = self.nodes[worker].as_mut().unwrap();
-        let before = pending.len();
+        let (before, tokens) = (pending.len(), Vec::from_iter(std::iter::from_fn(|| operations.next_finished())));
         pending.retain_mut(|Pending { number, request, kind, loan, meddling }| {
-            let Some(mut outcome) = operations.test(request) else { return true };
+            let (outcome, told) =
+                (operations.test(request), tokens.iter().filter(|&&token| token == *number as u64).count());
+            assert_eq!(told, usize::from(self.mix.watches && outcome.is_some()), "the tokens given for #{number}");
+            let Some(mut outcome) = outcome else { return true };
             let (result, tag) = (outcome.result.as_ref().map_err(ucp::Error::kind), outcome.tag);
             self.story.tell(format_args!("{worker}: #{number} gives {result:?}, tag {tag}, {} bytes", outcome.len));
             let bytes = self.memory.take_back(loan, std::mem::take(&mut outcome.buffer));
@@ -239,7 +242,7 @@ impl World {
     fn settle(&mut self, idle: Option<usize>, unmet: impl Fn(&Self) -> Option<String>) {
         let mut quiet = 0;
         for _ in 0..100_000 {
-            let mut count = self.pass_time(Duration::from_millis(1));
+            let mut count = self.pass_time(Duration::from_millis(if quiet > 4 { 20 } else { 1 }));
             for worker in self.living().into_iter().filter(|&worker| Some(worker) != idle) {
                 count += self.turn(worker);
                 while !self.node(worker).held.is_empty() {

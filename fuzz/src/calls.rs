@@ -28,6 +28,9 @@ pub enum Call {
     Cancel(u8),
     Forget(u8),
     Close,
+    Watch(u8),
+    /// So many short messages, which a receiver takes in runs.
+    Burst(u8, u8),
 }
 
 pub struct User {
@@ -101,6 +104,12 @@ impl User {
                 return;
             }
             Call::Forget(index) => return drop(chosen(index).map(|index| self.requests.swap_remove(index))),
+            Call::Watch(index) => {
+                return chosen(index).into_iter().for_each(|index| worker.watch(&self.requests[index], 0));
+            }
+            Call::Burst(tag, count) => {
+                return (0..count).for_each(|_| _ = worker.try_tag_send(peer, tag.into(), &[7; 8]));
+            }
             Call::Close => worker.close(peer),
         };
         self.requests.push(request);

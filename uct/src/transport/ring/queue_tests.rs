@@ -78,13 +78,35 @@ fn pop<M: Memory>(consumer: &mut Consumer<M>) -> Option<(u8, Vec<u8>)> {
     consumer.pop().unwrap().map(|(id, bytes)| (id, unsafe { bytes.as_ref() }.to_vec()))
 }
 
-/// Three frames through two slots, with both sides sleeping. A lost wake-up shows as a deadlock, and a
-/// slot that is reused or read too early as a race on its guard.
 #[test]
 fn frames_arrive_in_order_and_no_wake_up_is_lost() {
+    pass_frames(|producer, value| push(producer, value, 8), pop);
+}
+
+#[test]
+fn the_same_holds_for_short_pushes_and_skimming() {
+    pass_frames(
+        |producer, value| {
+            producer.push_short(value, u64::from_le_bytes([value; 8]), View::EMPTY) || push(producer, value, 8)
+        },
+        |consumer| {
+            let mut frame = None;
+            // It declines the second, which it has looked at all the same.
+            let last = consumer.count().wrapping_add(2);
+            consumer.skim::<INLINE>(last, |id, bytes| frame.is_none() && frame.replace((id, bytes.to_vec())).is_none());
+            frame
+        },
+    );
+}
+
+type Frame = (u8, Vec<u8>);
+
+/// Three frames through two slots, with both sides sleeping. A lost wake-up shows as a deadlock, and a
+/// slot that is reused or read too early as a race on its guard.
+fn pass_frames(push: fn(&mut Producer<Arc<Model>>, u8) -> bool, pop: fn(&mut Consumer<Arc<Model>>) -> Option<Frame>) {
     let mut checker = loom::model::Builder::new();
     checker.preemption_bound = Some(3);
-    checker.check(|| {
+    checker.check(move || {
         let slots = [const { UnsafeCell::new([0; INLINE]) }; 2];
         let model = Arc::new(Model { words: Default::default(), guards: Default::default(), slots });
         let (mut producer, mut consumer) = (Producer::new(model.clone()), Consumer::new(model));
@@ -92,10 +114,10 @@ fn frames_arrive_in_order_and_no_wake_up_is_lost() {
         let producer_bells = bells.clone();
         let sender = loom::thread::spawn(move || {
             for value in 1..=3 {
-                while !push(&mut producer, value, 1) {
+                while !push(&mut producer, value) {
                     producer.announce_sleep();
                     AtomicU64::full_fence();
-                    if !producer.fits(1) {
+                    if !producer.fits(8) {
                         producer_bells[Side::Producer as usize].wait();
                     }
                 }
@@ -112,7 +134,7 @@ fn frames_arrive_in_order_and_no_wake_up_is_lost() {
                     bells[Side::Consumer as usize].wait();
                 }
             }
-            assert_eq!(pop(&mut consumer), Some((value, vec![value])));
+            assert_eq!(pop(&mut consumer), Some((value, vec![value; 8])));
             if consumer.return_room() && consumer.claim_sleeper() {
                 bells[Side::Producer as usize].notify();
             }

@@ -57,10 +57,8 @@ static void descriptors_are_given_back_and_running_out_is_an_error(void)
         exchange(ep, 8);
         barrier();
         finish(ucp_ep_close_nbx(ep, &plain));
-        /* A closed socket stays until its last bytes are acknowledged. */
-        if (cycle % 10 == 9)
-            UNTIL(entries("/proc/self/fd") <= before);
     }
+    UNTIL(entries("/proc/self/fd") <= before);
 
     while ((held[count] = open("/dev/null", O_RDONLY)) >= 0)
         count++;

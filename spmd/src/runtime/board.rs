@@ -1,18 +1,21 @@
 //! Barriers and tiny allreduces in one step, when a few ranks share a host.
 //!
 //! Each rank posts its contribution in a cache line of its own, which all the others map and read.
-//! A rank posts turn t + 1 only when it has read all of turn t, so two lines are enough.
+//! A rank posts turn t + 1 only when it has read all of turn t, so two lines would be enough. With
+//! four, it can take the line of turn t + 2 back from its readers' caches while it waits for turn t.
+//! A turn then costs one transfer between cores, not two.
 //!
 //! ```text
 //! per rank and board, 128 bytes apart:
-//! even turns | turn | sequence and signature | 48 bytes of data |
-//! odd turns  | the same                                         |
-//! bell       | the turn for which this rank wants to be woken   |
+//! four slots, by turn | turn | sequence and signature | 48 bytes of data |
+//! bell                | the turn for which this rank wants to be woken   |
 //! ```
 //!
 //! A store wakes nobody. So a rank that has to wait sets its bell, and the last one to post sends
 //! it a notice.
+#![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -21,6 +24,7 @@ use zerocopy::IntoBytes;
 
 use super::context;
 use super::control::Label;
+use crate::op::Kernel;
 use crate::schedule::{Kind, Shape};
 use crate::segment::Directory;
 use crate::team::roster::{Lane, Roster};
@@ -29,16 +33,14 @@ use crate::{Error, Result, Team, op, page_size};
 /// Past this, everybody reading everybody costs more than rounds of messages.
 const MAX_RANKS: usize = 16;
 const WORDS: usize = 6;
-const LINE: usize = 128;
-const BELL: usize = 2 * LINE;
-const BOARD: usize = 3 * LINE;
+const SLOTS: usize = 4;
 /// The teams that have a board.
 const CONTEXTS: [u32; 2] = [context::WORLD, context::NAMED_BARRIER];
 
 pub(crate) struct Boards {
     /// Keeps this rank's page.
     _directory: Directory,
-    pages: Vec<RemoteKey>,
+    pages: Vec<Page>,
     /// Per board, the turns that this rank has begun and ended. The worker's lock orders the accesses.
     begun: [AtomicU64; 2],
     ended: [AtomicU64; 2],
@@ -55,6 +57,41 @@ pub(super) struct Turn {
     pub rang: bool,
 }
 
+#[repr(C, align(128))]
+struct Line {
+    turn: AtomicU64,
+    label: AtomicU64,
+    words: [AtomicU64; WORDS],
+}
+
+#[repr(C)]
+struct Board {
+    slots: [Line; SLOTS],
+    bell: Line,
+}
+
+const _: () = assert!(size_of::<[Board; CONTEXTS.len()]>() == 1280);
+
+/// A rank's boards, where its key has mapped them.
+struct Page {
+    key: RemoteKey,
+    address: usize,
+}
+
+impl Page {
+    fn new(key: RemoteKey) -> Option<Page> {
+        let view = key.view().ok().filter(|view| view.len() >= size_of::<[Board; CONTEXTS.len()]>())?;
+        let address = view.as_ptr().expose_provenance();
+        address.is_multiple_of(align_of::<Board>()).then_some(Page { key, address })
+    }
+
+    #[inline(always)]
+    fn boards(&self) -> &[Board; CONTEXTS.len()] {
+        // SAFETY: `new` checked the size and alignment of a mapping that the key keeps. It is all atomics.
+        unsafe { &*std::ptr::with_exposed_provenance(self.address) }
+    }
+}
+
 impl Boards {
     /// Collective over all ranks. All get boards, or none does.
     pub fn open(team: &Team) -> Result<Option<Boards>> {
@@ -64,8 +101,9 @@ impl Boards {
         }
         let directory = Directory::gather(team, page_size())?;
         let page = |rank| runtime.enter(|worker, _| directory.key(worker, &runtime.peers, rank).cloned());
-        let pages = (0..size).map(page).collect::<Result<Vec<_>>>()?;
-        let mut mapped = [u8::from(pages.iter().all(RemoteKey::is_mapped))];
+        let keys = (0..size).map(page).collect::<Result<Vec<_>>>()?;
+        let pages: Vec<_> = keys.into_iter().filter_map(Page::new).collect();
+        let mut mapped = [u8::from(pages.len() == size)];
         team.allreduce(&mut mapped, op::all)?;
         let roomy = size == 2 || std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= size);
         let (begun, ended) = Default::default();
@@ -82,92 +120,127 @@ impl Boards {
         Some(Turn { board, number, posted: false, rang: false })
     }
 
-    /// It fails once the rank has dropped its job.
-    fn word(&self, rank: usize, turn: Turn, offset: usize) -> Result<&AtomicU64> {
-        let word = self.pages[rank].view().and_then(|page| page.word64(turn.board * BOARD + offset));
-        word.map_err(|_| Error::RankFailed(rank))
+    #[inline(always)]
+    fn board(&self, rank: usize, turn: Turn) -> &Board {
+        &self.pages[rank].boards()[turn.board]
     }
 
-    fn slot(&self, rank: usize, turn: Turn, word: usize) -> Result<&AtomicU64> {
-        self.word(rank, turn, turn.number as usize % 2 * LINE + 8 * word)
+    #[inline(always)]
+    fn slot(&self, rank: usize, turn: Turn) -> &Line {
+        &self.board(rank, turn).slots[turn.number as usize % SLOTS]
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.pages.len()
     }
 
     pub(super) fn is_due(&self, turn: Turn) -> bool {
         self.ended[turn.board].load(Relaxed) + 1 == turn.number
     }
 
-    pub(super) fn post(&self, me: usize, turn: Turn, label: Label, data: &[u8]) -> Result<()> {
-        let mut words = [0u64; WORDS];
-        words.as_mut_bytes()[..data.len()].copy_from_slice(data);
-        let line = [self.slot(me, turn, 0)?, self.slot(me, turn, 1)?];
-        for (index, &word) in words[..data.len().div_ceil(8)].iter().enumerate() {
-            self.slot(me, turn, 2 + index)?.store(word, Relaxed);
+    #[inline(always)]
+    pub(super) fn post(&self, me: usize, turn: Turn, label: Label, data: &[u8]) {
+        let slot = self.slot(me, turn);
+        for (to, &word) in slot.words.iter().zip(&words_of(data)).take(data.len().div_ceil(8)) {
+            to.store(word, Relaxed);
         }
-        line[1].store(label.digest(), Relaxed);
-        // SeqCst: pairs with `has_posted`, and makes the last to post see all posts and all earlier bells.
-        line[0].store(turn.number, SeqCst);
-        Ok(())
+        slot.label.store(label.digest(), Relaxed);
+        // SeqCst: pairs with `is_full`, and makes the last to post see all posts and all earlier bells.
+        slot.turn.store(turn.number, SeqCst);
+        // Nobody reads this value: all had read turn t - 2 when they posted t - 1.
+        self.slot(me, Turn { number: turn.number + 2, ..turn }).label.store(0, Relaxed);
     }
 
+    /// It fails if the rank has dropped its job without posting.
     pub(super) fn has_posted(&self, rank: usize, turn: Turn) -> Result<bool> {
-        Ok(self.slot(rank, turn, 0)?.load(SeqCst) == turn.number)
+        let has_job = self.pages[rank].key.view().is_ok();
+        let posted = self.slot(rank, turn).turn.load(SeqCst) == turn.number;
+        if posted || has_job { Ok(posted) } else { Err(Error::RankFailed(rank)) }
+    }
+
+    /// Whether all the others have posted, within that many further looks.
+    #[inline(always)]
+    pub(super) fn is_full(&self, me: usize, turn: Turn, mut glances: usize) -> bool {
+        for rank in (0..self.size()).filter(|&rank| rank != me) {
+            while self.slot(rank, turn).turn.load(SeqCst) != turn.number {
+                let Some(left) = glances.checked_sub(1) else { return false };
+                glances = left;
+                std::hint::spin_loop();
+            }
+        }
+        true
     }
 
     /// Asks to be woken. The caller must then look at the posts again.
-    pub(super) fn ring(&self, me: usize, turn: Turn) -> Result<()> {
+    pub(super) fn ring(&self, me: usize, turn: Turn) {
         // SeqCst: pairs with `has_rung`. Either the last to post sees it, or we see that post.
-        self.word(me, turn, BELL).map(|bell| bell.store(turn.number, SeqCst))
+        self.board(me, turn).bell.turn.store(turn.number, SeqCst);
     }
 
+    #[inline(always)]
     pub(super) fn has_rung(&self, rank: usize, turn: Turn) -> bool {
-        self.word(rank, turn, BELL).is_ok_and(|bell| bell.load(SeqCst) == turn.number)
+        self.board(rank, turn).bell.turn.load(SeqCst) == turn.number
     }
 
-    /// Ends a turn that all have posted. It combines in the order of the schedules: neighbours
-    /// until a power of two is left, and then by doubling.
+    /// Ends a turn that all have posted. `total` holds what this rank did, whose line may have left its cache.
+    #[inline(always)]
     pub(super) fn read(
         &self,
+        me: usize,
         turn: Turn,
         label: Label,
         total: &mut [u8],
-        combine: impl Fn(&mut [u8], &[u8]),
+        kernel: Option<&Kernel>,
     ) -> Result<()> {
-        let (size, len) = (self.pages.len(), total.len());
-        for rank in 0..size {
-            if self.slot(rank, turn, 1)?.load(Relaxed) != label.digest() {
-                return Err(Error::CollectiveMismatch);
-            }
+        if (0..self.size()).any(|rank| rank != me && self.slot(rank, turn).label.load(Relaxed) != label.digest()) {
+            return Err(Error::CollectiveMismatch);
         }
-        if len != 0 {
-            let fetch = |rank| {
-                let mut words = [0u64; WORDS];
-                for (index, word) in words[..len.div_ceil(8)].iter_mut().enumerate() {
-                    *word = self.slot(rank, turn, 2 + index)?.load(Relaxed);
-                }
-                Ok::<_, Error>(words)
-            };
-            let merge = |low: &mut [u64; WORDS], high: [u64; WORDS]| {
-                combine(&mut low.as_mut_bytes()[..len], &high.as_bytes()[..len])
-            };
-            let mut count = 1 << size.ilog2();
-            let (pairs, mut corners) = (size - count, [[0u64; WORDS]; MAX_RANKS]);
-            for (corner, value) in corners[..count].iter_mut().enumerate() {
-                *value = fetch(corner + corner.min(pairs))?;
-                if corner < pairs {
-                    merge(value, fetch(2 * corner + 1)?);
-                }
+        let (len, theirs) = (total.len(), |rank| self.slot(rank, turn).words.each_ref().map(|word| word.load(Relaxed)));
+        match kernel {
+            None => {}
+            Some(kernel) if self.size() == 2 => kernel(total, &theirs(1 - me).as_bytes()[..len], me == 1),
+            Some(kernel) => {
+                let fetch = |rank| if rank == me { words_of(total) } else { theirs(rank) };
+                let merge = |mut low: Words, high: Words| {
+                    kernel(&mut low.as_mut_bytes()[..len], &high.as_bytes()[..len], false);
+                    low
+                };
+                let corners = 1 << self.size().ilog2();
+                let words = combine(0..corners, self.size() - corners, &fetch, &merge);
+                total.copy_from_slice(&words.as_bytes()[..len]);
             }
-            while count > 1 {
-                count /= 2;
-                for corner in 0..count {
-                    let high = corners[2 * corner + 1];
-                    corners[corner] = corners[2 * corner];
-                    merge(&mut corners[corner], high);
-                }
-            }
-            total.copy_from_slice(&corners[0].as_bytes()[..len]);
         }
         self.ended[turn.board].store(turn.number, Relaxed);
         Ok(())
+    }
+}
+
+type Words = [u64; WORDS];
+
+#[inline(always)]
+fn words_of(data: &[u8]) -> Words {
+    let mut words = [0; WORDS];
+    match data.try_into() {
+        // The usual length, without a call of `memcpy`.
+        Ok(word) => words[0] = u64::from_ne_bytes(word),
+        Err(_) if data.is_empty() => {}
+        Err(_) => words.as_mut_bytes()[..data.len()].copy_from_slice(data),
+    }
+    words
+}
+
+/// Combines in the order of the schedules: the first `pairs` corners are two neighbours each, which
+/// leaves a power of two, and those are combined by doubling.
+fn combine(
+    Range { start, end }: Range<usize>,
+    pairs: usize,
+    fetch: &impl Fn(usize) -> Words,
+    merge: &impl Fn(Words, Words) -> Words,
+) -> Words {
+    let half = |corners| combine(corners, pairs, fetch, merge);
+    match end - start {
+        1 if start < pairs => merge(fetch(2 * start), fetch(2 * start + 1)),
+        1 => fetch(start + pairs),
+        _ => merge(half(start..start.midpoint(end)), half(start.midpoint(end)..end)),
     }
 }

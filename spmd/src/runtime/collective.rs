@@ -21,7 +21,7 @@ use crate::{Error, Event, Result};
 /// The longest message that is first offered to the worker without a request.
 const SHORT: usize = 1024;
 /// How often a blocking call looks at a board before it goes to serve the network.
-const GLANCES: usize = 100;
+const GLANCES: usize = 200;
 /// How many finished runs are kept for their allocations, and how much scratch memory in each.
 const SPARE_RUNS: usize = 8;
 const SPARE_SCRATCH: usize = 8 << 20;
@@ -97,6 +97,63 @@ fn signature(shape: Shape, is_inter: bool) -> u32 {
     (sizes.into_iter().fold(0, |hash, size| mix(hash, size as u64)) as u32) << 4 | code
 }
 
+/// Posts on the board when the turn is due, and reads it when all have. Tells whether it has.
+///
+/// # Safety
+/// Nothing else uses `output` meanwhile.
+#[inline(always)]
+unsafe fn take_turn(
+    turn: &mut Turn,
+    worker: &mut Operations,
+    (peers, boards): (&Peers, &Boards),
+    (label, output, kernel): (Label, Lent, Option<&Kernel>),
+    glances: usize,
+) -> Result<bool> {
+    if !boards.is_due(*turn) {
+        return Ok(false);
+    }
+    // SAFETY: the caller's promise.
+    let (data, me) = (unsafe { slice::from_raw_parts_mut(output.0, output.1) }, peers.rank);
+    let others = || (0..boards.size()).filter(|&rank| rank != me);
+    let just_posted = !mem::replace(&mut turn.posted, true);
+    if just_posted {
+        boards.post(me, *turn, label, data);
+    }
+    let full = boards.is_full(me, *turn, 0);
+    if full && just_posted {
+        for rank in others().filter(|&rank| boards.has_rung(rank, *turn)) {
+            wake(worker, peers, rank);
+        }
+    }
+    if !full && (glances == 0 || !boards.is_full(me, *turn, glances)) {
+        let rings = !mem::replace(&mut turn.rang, true);
+        if rings {
+            boards.ring(me, *turn);
+        }
+        if !rings || !boards.is_full(me, *turn, 0) {
+            // Nothing else would tell us of a death.
+            for rank in others() {
+                if !boards.has_posted(rank, *turn)? {
+                    peers.endpoint(rank)?;
+                }
+            }
+            return Ok(false);
+        }
+    }
+    let _inside = Callback::enter();
+    let read = catch_unwind(AssertUnwindSafe(|| boards.read(me, *turn, label, data, kernel)));
+    read.unwrap_or(Err(Error::OperationPanicked(me))).map(|()| true)
+}
+
+/// What the operation captured is the user's, and so is its destructor.
+#[inline]
+fn discard(kernel: Option<Kernel>) {
+    if kernel.is_some() {
+        let _inside = Callback::enter();
+        drop(catch_unwind(AssertUnwindSafe(|| drop(kernel))));
+    }
+}
+
 impl Run {
     /// The address of a span, which lies within its area.
     fn locate(&self, span: Span) -> *mut u8 {
@@ -116,41 +173,6 @@ impl Run {
         turn.into_iter().flat_map(|(turn, boards)| {
             (0..self.roster.members.len()).filter(move |&rank| !boards.has_posted(rank, turn).unwrap_or(false))
         })
-    }
-
-    /// Posts on the board when the turn is due, and reads it when all have. Tells whether it has.
-    fn take_turn(&mut self, worker: &mut Operations, peers: &Peers, boards: &Boards, glances: usize) -> Result<bool> {
-        let Some(turn) = self.turn.as_mut().filter(|turn| boards.is_due(**turn)) else { return Ok(false) };
-        let (Lent(start, len), me) = (self.areas[Area::Output as usize], peers.rank);
-        // SAFETY: the output is lent to this run, which has no request that uses it.
-        let data = unsafe { slice::from_raw_parts_mut(start, len) };
-        let others = || (0..self.roster.members.len()).filter(|&rank| rank != me);
-        let absent = |turn| others().find(|&rank| !boards.has_posted(rank, turn).unwrap_or(false));
-        if !mem::replace(&mut turn.posted, true) {
-            boards.post(me, *turn, self.label, data)?;
-            if absent(*turn).is_none() {
-                others().filter(|&rank| boards.has_rung(rank, *turn)).for_each(|rank| wake(worker, peers, rank));
-            }
-        }
-        for _ in (0..glances).take_while(|_| absent(*turn).is_some()) {
-            std::hint::spin_loop();
-        }
-        if absent(*turn).is_some() && !mem::replace(&mut turn.rang, true) {
-            boards.ring(me, *turn)?;
-        }
-        if absent(*turn).is_some() {
-            // Nothing else would tell us of a death.
-            for rank in others() {
-                if !boards.has_posted(rank, *turn)? {
-                    peers.endpoint(rank)?;
-                }
-            }
-            return Ok(false);
-        }
-        let combine = |low: &mut [u8], high: &[u8]| self.kernel.iter().for_each(|kernel| kernel(low, high, false));
-        let _inside = Callback::enter();
-        let read = catch_unwind(AssertUnwindSafe(|| boards.read(*turn, self.label, data, combine)));
-        read.unwrap_or(Err(Error::OperationPanicked(me))).map(|()| true)
     }
 
     /// Gives up, because some member has said so.
@@ -204,9 +226,11 @@ impl Run {
     }
 
     /// Takes all the steps that it can, and tells whether the run has ended.
-    fn advance(&mut self, worker: &mut Operations, peers: &Peers, blocking: bool) -> bool {
-        if let (Some(_), None, Some(boards)) = (self.turn, &self.failure, peers.boards.get()) {
-            match self.take_turn(worker, peers, boards, if blocking && boards.roomy { GLANCES } else { 0 }) {
+    fn advance(&mut self, worker: &mut Operations, peers: &Peers) -> bool {
+        if let (Some(turn), None, Some(boards)) = (&mut self.turn, &self.failure, peers.boards.get()) {
+            let work = (self.label, self.areas[Area::Output as usize], self.kernel.as_ref());
+            // SAFETY: the output is lent to this run, which has no request that uses it.
+            match unsafe { take_turn(turn, worker, (peers, boards), work, 0) } {
                 Ok(false) => return false,
                 Ok(true) => self.turn = None,
                 Err(reason) => self.fail(worker, reason),
@@ -281,8 +305,23 @@ impl State {
             sequence: roster.next_sequence(),
             signature: signature(shape, roster.place.remote.is_some()),
         };
+        let mut failure = self.control.note_start(label);
+        let (announced, boards) = (failure.is_some(), self.peers.boards.get());
+        let mut turn = boards.and_then(|boards| boards.admit(roster, shape));
+        // A turn that ends within the call needs no run.
+        if let (Some(turn), None, Some(boards)) = (&mut turn, &failure, boards) {
+            let glances = if blocking && boards.roomy { GLANCES } else { 0 };
+            // SAFETY: the caller's promise.
+            match unsafe { take_turn(turn, worker, (&self.peers, boards), (label, output, kernel.as_ref()), glances) } {
+                Ok(true) => {
+                    discard(kernel);
+                    return None;
+                }
+                Ok(false) => {}
+                Err(reason) => failure = Some(reason),
+            }
+        }
         let (mut schedule, mut scratch, posted) = self.collectives.spare.pop().unwrap_or_default();
-        let turn = self.peers.boards.get().and_then(|boards| boards.admit(roster, shape));
         match turn {
             Some(_) => schedule.clear(),
             None => schedule.plan(roster.place, shape, shape.is_large(roster.place.local.size)),
@@ -291,11 +330,10 @@ impl State {
             scratch = vec![0; schedule.scratch];
         }
         let areas = [input, output, Lent(scratch.as_mut_ptr(), scratch.len())];
-        let failure = self.control.note_start(label);
-        let (roster, announced) = (roster.clone(), failure.is_some());
+        let roster = roster.clone();
         let mut run =
             Run { roster, label, schedule, next: 0, turn, areas, scratch, kernel, posted, failure, announced, age: 0 };
-        if run.advance(worker, &self.peers, blocking) && run.failure.is_none() {
+        if run.advance(worker, &self.peers) && run.failure.is_none() {
             drop(self.retire(run));
             return None;
         }
@@ -312,11 +350,7 @@ impl State {
         if self.collectives.spare.len() < SPARE_RUNS && scratch.len() <= SPARE_SCRATCH {
             self.collectives.spare.push((schedule, scratch, posted));
         }
-        if kernel.is_some() {
-            // What the operation captured is the user's, and so is its destructor.
-            let _inside = Callback::enter();
-            drop(catch_unwind(AssertUnwindSafe(|| drop(kernel))));
-        }
+        discard(kernel);
         failure.map_or(Ok(Outcome::default()), Err)
     }
 
@@ -325,7 +359,7 @@ impl State {
         let (mut index, mut worked) = (0, false);
         while let Some((_, run)) = self.collectives.active.get_mut(index) {
             let before = run.next;
-            let ended = run.advance(worker, &self.peers, false);
+            let ended = run.advance(worker, &self.peers);
             worked |= run.next != before;
             if let Some(reason) = &run.failure
                 && !mem::replace(&mut run.announced, true)

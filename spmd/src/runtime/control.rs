@@ -101,6 +101,7 @@ fn is_time_to_ask(age: &mut u32) -> bool {
 
 impl Control {
     /// Remembers a collective, and says why it must fail if it is revoked already.
+    #[inline]
     pub fn note_start(&mut self, label: Label) -> Option<Error> {
         match self.history.get_mut(self.started % HISTORY) {
             Some(oldest) => *oldest = label,

@@ -126,6 +126,7 @@ impl Team {
 
     /// Checks a collective's arguments, given the lengths of its buffers in elements. With no
     /// output yet, it also says how long one must be.
+    #[inline(always)]
     fn shape<T>(&self, kind: Kind, input: usize, output: Option<usize>) -> Result<(Shape, usize)> {
         let peers = self.peers().len();
         let is_root = match kind {
@@ -155,6 +156,7 @@ impl Team {
         Ok((Shape { kind, block: block * size_of::<T>(), unit: size_of::<T>().max(1) }, needed))
     }
 
+    #[inline(always)]
     fn run<T: Plain>(&self, kind: Kind, input: &[T], output: &mut [T], kernel: Option<Kernel>) -> Result<()> {
         let shape = self.shape::<T>(kind, input.len(), Some(output.len()))?.0;
         self.runtime.run_collective(&self.roster, shape, input.as_bytes(), output.as_mut_bytes(), kernel)

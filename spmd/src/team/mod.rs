@@ -91,6 +91,7 @@ impl Team {
     }
 
     /// Those whom roots, sources and destinations name.
+    #[inline]
     fn peers(&self) -> &[Member] {
         self.roster.side(self.roster.place.peers())
     }

@@ -17,7 +17,8 @@ pub enum Protocol {
     Copied,
     /// At once, in several frames.
     Fragmented,
-    /// Rendezvous: announced, then sent in frames when a receive has matched.
+    /// Rendezvous: announced, then sent in frames when a receive has matched. While none come, the receiver
+    /// copies by cross-memory attach where it can; a message that it finishes so is counted as [`Pull`](Self::Pull).
     Pipeline,
     /// Rendezvous: the receiver copies by cross-memory attach. Falls back to the pipeline.
     Pull,
@@ -95,14 +96,16 @@ fn candidates(link: &Attributes, memory: Memory, threshold: Option<usize>) -> Ve
     let in_frames = per_byte + fixed / link.am.bcopy as f64;
     let handshake = 2.0 * (link.latency + fixed);
     let after_handshake = |cost: Cost| Cost::new(handshake + cost.fixed, cost.per_byte);
+    // The announcement takes the place of the data's frame, and only the acknowledgement is extra.
+    let after_offer = |cost: Cost| Cost::new(2.0 * fixed + cost.fixed, cost.per_byte);
     let longest_eager = threshold.map_or(limits::EAGER, |_| usize::MAX);
     let all = [
         (Protocol::Short, link.am.short.saturating_sub(KEY), Some(Cost::new(0.75 * fixed, per_byte + UNEXPECTED_COPY))),
         (Protocol::Copied, link.am.bcopy - KEY, Some(Cost::new(fixed, per_byte + UNEXPECTED_COPY))),
         (Protocol::Fragmented, longest_eager, Some(Cost::new(2.0 * fixed, in_frames + UNEXPECTED_COPY))),
         (Protocol::Pipeline, usize::MAX, Some(after_handshake(Cost::new(fixed, in_frames)))),
-        (Protocol::Pull, usize::MAX, link.pull.filter(|_| memory != Memory::Scattered).map(after_handshake)),
-        (Protocol::Mapped, usize::MAX, link.mapped.filter(|_| memory == Memory::Allocated).map(after_handshake)),
+        (Protocol::Pull, usize::MAX, link.pull.filter(|_| memory != Memory::Scattered).map(after_offer)),
+        (Protocol::Mapped, usize::MAX, link.mapped.filter(|_| memory == Memory::Allocated).map(after_offer)),
         (Protocol::Read, usize::MAX, link.read.filter(|_| memory != Memory::Scattered).map(after_handshake)),
     ];
     let limited = all.into_iter().filter_map(|(protocol, longest, cost)| {

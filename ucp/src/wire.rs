@@ -48,6 +48,8 @@ impl Start {
     pub const SYNCHRONOUS: u8 = 8;
     /// The sender would lend the data for an RDMA read.
     pub const READABLE: u8 = 16;
+    /// The sender would rather send frames, and its offer is for when it is busy.
+    pub const PIPED: u8 = 32;
     /// The most that comes before an active message's header.
     pub const LONGEST: usize = size_of::<Self>() + uct::Offer::LEN;
 }

@@ -246,6 +246,11 @@ const STRIDE: usize = 2048;
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     let ahead = to.addr().wrapping_sub(from.addr());
+    #[cfg(target_arch = "x86_64")]
+    if len >= UNCACHED && to.addr().abs_diff(from.addr()) >= len {
+        // SAFETY: the caller's promise, and the ranges are apart.
+        return unsafe { copy_uncached(from, to, len) };
+    }
     if len <= STRIDE || !(1..32).contains(&(ahead % 4096)) || ahead < len {
         // SAFETY: the caller's promise.
         return unsafe { ptr::copy(from, to, len) };
@@ -253,6 +258,34 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     for at in (0..len).step_by(STRIDE) {
         // SAFETY: the piece lies within both ranges, and the destination does not begin inside the source.
         unsafe { ptr::copy(from.add(at), to.add(at), STRIDE.min(len - at)) };
+    }
+}
+
+/// A copy this long would only push itself out of the cache.
+#[cfg(target_arch = "x86_64")]
+const UNCACHED: usize = 8 << 20;
+
+/// Copies with stores that do not first read the destination.
+///
+/// # Safety
+/// As for [`copy`]. The ranges must not overlap, and `len` must be 64 or more.
+#[cfg(target_arch = "x86_64")]
+unsafe fn copy_uncached(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+
+    let head = to.addr().wrapping_neg() % 64;
+    let end = head + (len - head) / 64 * 64;
+    // SAFETY: all three parts lie within the ranges, and the streaming stores are aligned. The fence orders
+    // them before whatever follows, as ordinary stores are.
+    unsafe {
+        ptr::copy(from, to, head);
+        for line in (head..end).step_by(64) {
+            for at in [line, line + 16, line + 32, line + 48] {
+                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+            }
+        }
+        _mm_sfence();
+        ptr::copy(from.add(end), to.add(end), len - end);
     }
 }
 
@@ -282,6 +315,14 @@ mod tests {
             unsafe { copy(all.as_ptr().add(from), all.as_ptr().add(to), 9001) };
             assert!(bytes == expected, "from {from} to {to}");
         }
+    }
+
+    #[test]
+    fn a_copy_longer_than_the_cache_is_exact_at_its_ends() {
+        let source: Vec<u8> = (0..(8 << 20) + 77).map(|at| (at % 251) as u8).collect();
+        let mut target = vec![0; source.len() + 8];
+        ViewMut::from(&mut target).part(3, usize::MAX).copy_from((&source).into());
+        assert!(target == [&[0; 3], &source[..], &[0; 5]].concat());
     }
 
     #[test]

@@ -4,6 +4,7 @@ use ucs::{Error, ErrorKind, Result, ViewMut, error};
 use uct::{Offer, Taken};
 use zerocopy::FromBytes;
 
+use super::assist::Assist;
 use super::credit::cost;
 use super::slots::Op;
 use super::{Endpoint, NONE, Operations, State};
@@ -55,6 +56,9 @@ pub(super) struct Inbound {
     pub received: usize,
     pub flow: Flow,
     readable: bool,
+    piped: bool,
+    /// Present while its receive may pull from its end.
+    pub assist: Option<Assist>,
     /// The sender waits to hear of the match.
     owes_done: bool,
     /// The bytes so far, unless a receive has them. An active message's begin with its header.
@@ -185,6 +189,8 @@ impl State {
             received: 0,
             flow: if announced { Flow::Announced(offer) } else { Flow::Flowing },
             readable: announced && start.flags & Start::READABLE != 0,
+            piped: start.flags & Start::PIPED != 0,
+            assist: None,
             owes_done: synchronous && !announced,
             staged: if announced { Vec::new() } else { header.to_vec() },
             charged,
@@ -210,6 +216,7 @@ impl State {
 
     pub(super) fn on_data(&mut self, link: u32, bytes: &[u8]) -> Result<()> {
         let (id, data) = bytes.split_first_chunk().ok_or_else(malformed)?;
+        self.link(link).data_frames += 1;
         // The data of a message that was given up is dropped.
         self.link(link).inbound.get(&u64::from_le_bytes(*id)).copied().map_or(Ok(()), |entry| self.feed(entry, data))
     }
@@ -240,8 +247,13 @@ impl State {
             room.map_err(|_| error!(Exhausted, "no memory for a message of {} bytes", inbound.len))?;
             inbound.staged.extend_from_slice(data);
         }
-        if inbound.received == inbound.expected {
-            inbound.flow = Flow::Complete;
+        let pulled = inbound.assist.as_ref().map_or(0, |assist| assist.pulled);
+        if inbound.received + pulled >= inbound.expected {
+            let (link, id, early) = (inbound.link, inbound.id, inbound.received < inbound.expected);
+            (inbound.flow, inbound.received) = (Flow::Complete, inbound.expected);
+            if early {
+                self.notify(link, Control::Taken { id, mapped: false });
+            }
             self.complete(entry);
         }
         Ok(())
@@ -345,7 +357,7 @@ impl State {
     /// Lets a message that has lost its receive wait for another.
     pub(super) fn wait_again(&mut self, entry: usize) {
         let inbound = &mut self.inbound[entry];
-        inbound.owner = Owner::Waiting;
+        (inbound.owner, inbound.assist) = (Owner::Waiting, None);
         let tagged = inbound.order != 0;
         if tagged { self.rematch(self.arrival_of(entry)) } else { self.discard(entry) }
     }
@@ -457,7 +469,13 @@ impl Operations {
         let state = &mut self.state;
         // It may have been withdrawn, or have lost its receive, since it was listed.
         let Some(&mut Inbound {
-            flow: Flow::Announced(offer), owner: Owner::Request(id), link, id: message, len, ..
+            flow: Flow::Announced(offer),
+            owner: Owner::Request(id),
+            link,
+            id: message,
+            len,
+            piped,
+            ..
         }) = state.inbound.get_mut(entry)
         else {
             return;
@@ -465,6 +483,11 @@ impl Operations {
         let (wire, buffer) = (&state.links[link as usize], &mut state.slots.at(id).outcome.buffer);
         let wanted = len.min(buffer.len());
         let taken = match (offer, buffer.view_mut().map(|to: ViewMut<'_>| to.part(0, wanted))) {
+            (Some(offer), Some(_)) if piped => {
+                state.inbound[entry].assist = Some(Assist::new(offer));
+                state.assisted.push_back(entry);
+                Ok(Taken::Unavailable)
+            }
             (Some(offer), Some(to)) => self.interfaces[wire.lane].take(wire.wire, &offer, to),
             _ => Ok(Taken::Unavailable),
         };

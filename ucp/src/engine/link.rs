@@ -80,6 +80,8 @@ pub(super) struct Link {
     pub spent_offers: Vec<uct::Offer>,
     /// Messages that have begun to arrive, by the sender's id.
     pub inbound: HashMap<u64, usize>,
+    /// The data frames that have come.
+    pub data_frames: u64,
     /// Unfinished requests that use it.
     pub active: usize,
     /// In the `sending` list.
@@ -198,6 +200,7 @@ impl State {
             stream_sends: VecDeque::new(),
             spent_offers: Vec::new(),
             inbound: HashMap::default(),
+            data_frames: 0,
             active: 0,
             listed: false,
             welcome,

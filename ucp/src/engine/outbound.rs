@@ -164,8 +164,10 @@ impl State {
             return Err(malformed());
         }
         (send.phase, send.end, send.unmatched, send.loan) = (Phase::Sending, len, false, None);
-        self.retire_offer(link, id);
-        self.count_sent(link, Protocol::Pipeline, len);
+        // An offer stays open until the last frame, and until then either side may finish the copying.
+        if send.offer.is_none() {
+            self.count_sent(link, Protocol::Pipeline, len);
+        }
         self.link(link).bulk.push_back(id);
         self.stir(link);
         Ok(())
@@ -174,7 +176,7 @@ impl State {
     pub(super) fn on_done(&mut self, link: u32, id: u64, protocol: Protocol) {
         let Some(send) = self.send_on(link, id) else { return };
         send.unmatched = false;
-        if matches!(send.phase, Phase::Announced) {
+        if matches!(send.phase, Phase::Announced) || (send.offer.is_some() && protocol != Protocol::Pipeline) {
             self.finish_taken(id, protocol);
         } else if matches!(send.phase, Phase::Lending | Phase::Lent) {
             self.finish_taken(id, Protocol::Read);
@@ -457,6 +459,7 @@ impl Operations {
                 return Err(error);
             }
             if let Some(Send { phase: Phase::Sending | Phase::Lending, .. }) = self.state.send_on(link, id) {
+                self.withdraw_offer(id);
                 self.state.link(link).control.push_back(Control::Cancel { id });
             }
             self.state.finish(id, Err(error));
@@ -491,8 +494,12 @@ impl Operations {
         };
         if announce {
             let protocol = lane.table.select_rendezvous(memory, len);
-            let reachable = protocol != Protocol::Pipeline;
-            start.flags |= if protocol == Protocol::Read { Start::READABLE } else { 0 };
+            let reachable = protocol != Protocol::Pipeline || interface.attributes().pull.is_some();
+            start.flags |= match protocol {
+                Protocol::Read => Start::READABLE,
+                Protocol::Pipeline => Start::PIPED,
+                _ => 0,
+            };
             let offer = buffer
                 .view()
                 .filter(|_| reachable)
@@ -544,6 +551,10 @@ impl Operations {
             send.sent..end,
             token,
         )?;
+        if let Some(offer) = send.offer.take_if(|_| token != Token::IGNORED) {
+            interface.withdraw(link.wire, *offer);
+            self.state.count_sent(index, Protocol::Pipeline, end);
+        }
         Ok(self.state.note_sent(id, end, status))
     }
 

@@ -187,6 +187,9 @@ impl Operations {
                 self.state.detach_receive(id, inbound, error.clone())
             }
             Op::Send(send) if matches!(send.phase, Phase::Sending | Phase::Lending | Phase::Lent) => {
+                if !self.withdraw_offer(id) {
+                    return self.state.finish_taken(id, crate::Protocol::Pull);
+                }
                 self.state.notify(link, Control::Cancel { id })
             }
             &Op::Close(link) => {

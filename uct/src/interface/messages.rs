@@ -159,9 +159,18 @@ impl Operations {
 
     /// Fills `to` with the first bytes of what the peer offered.
     pub fn take(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>) -> Result<Taken> {
+        self.copy_offer(endpoint, offer, to, true)
+    }
+
+    /// [`take`](Self::take), but the offer stays open, so the peer can still withdraw it.
+    pub fn sample(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>) -> Result<Taken> {
+        self.copy_offer(endpoint, offer, to, false)
+    }
+
+    fn copy_offer(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>, closes: bool) -> Result<Taken> {
         self.status(endpoint)?;
         match &mut self.core.driver {
-            AnyDriver::Rings(rings) => rings.take(endpoint.link, offer, to),
+            AnyDriver::Rings(rings) => rings.take(endpoint.link, offer, to, closes),
             _ => Ok(Taken::Unavailable),
         }
     }

@@ -116,6 +116,12 @@ impl Offer {
     pub fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
         zerocopy::transmute!(bytes)
     }
+
+    /// The same offer, for a taker that does not want the first `count` bytes.
+    pub fn skip(self, count: usize) -> Self {
+        let [address, offset] = [self.address, self.offset].map(|at| at.get().saturating_add(count as u64).into());
+        Self { address, offset, ..self }
+    }
 }
 
 /// What came of taking an [`Offer`].

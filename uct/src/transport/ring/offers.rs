@@ -92,7 +92,7 @@ impl Rings {
         link.producer.memory.ticket(ticket).swap(0, Ordering::AcqRel) == ticket
     }
 
-    pub fn take(&mut self, link: u32, offer: &Offer, mut to: ViewMut<'_>) -> Result<Taken> {
+    pub fn take(&mut self, link: u32, offer: &Offer, mut to: ViewMut<'_>, closes: bool) -> Result<Taken> {
         let Some(link) = self.links.get(link) else { return Ok(Taken::Unavailable) };
         let ticket = offer.ticket.get();
         let word = link.consumer.memory.ticket(ticket);
@@ -114,6 +114,7 @@ impl Rings {
             None => return Ok(Taken::Unavailable),
         };
         // AcqRel: pairs with the swap in `withdraw`.
-        Ok(word.compare_exchange(ticket, 0, Ordering::AcqRel, Ordering::Acquire).map_or(Taken::Withdrawn, |_| taken))
+        let left = if closes { 0 } else { ticket };
+        Ok(word.compare_exchange(ticket, left, Ordering::AcqRel, Ordering::Acquire).map_or(Taken::Withdrawn, |_| taken))
     }
 }

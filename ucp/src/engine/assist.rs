@@ -1,0 +1,83 @@
+//! Copying from both ends: the sender pipes a long message from its start, and whenever nothing comes, the
+//! receiver pulls from its end by cross-memory attach.
+//!
+//! Two cores and the ring are half as fast again as one core and the kernel, and this way a busy sender still holds
+//! nobody up. Only the receiver writes the destination, so it can be given back at any moment.
+
+use uct::{Offer, Taken};
+
+use super::Operations;
+use super::inbound::{Flow, Owner};
+use crate::wire::Control;
+
+/// Rounds without data before the receiver begins to pull: a few microseconds.
+const PATIENCE: u32 = 64;
+/// The pieces double while the sender stays away.
+const FIRST_PIECE: usize = 64 * 1024;
+const LARGEST_PIECE: usize = 4 << 20;
+
+pub(super) struct Assist {
+    offer: Offer,
+    /// The bytes at the end of the message that have been pulled.
+    pub pulled: usize,
+    /// The data frames that the link had brought at the last look, and the looks since the last of them.
+    frames: u64,
+    idle: u32,
+    piece: usize,
+}
+
+impl Assist {
+    pub fn new(offer: Offer) -> Self {
+        Self { offer, pulled: 0, frames: 0, idle: 0, piece: FIRST_PIECE }
+    }
+}
+
+impl Operations {
+    /// Pulls a piece of the oldest such message, if its sender has been silent. Counts the pieces.
+    pub(super) fn assist(&mut self) -> usize {
+        let state = &mut self.state;
+        while let Some(&entry) = state.assisted.front() {
+            // It may have ended, or have lost its receive.
+            let found = state.inbound.get_mut(entry).filter(|inbound| matches!(inbound.flow, Flow::Flowing));
+            let Some((Owner::Request(id), inbound)) = found.map(|inbound| (inbound.owner, inbound)) else {
+                state.assisted.pop_front();
+                continue;
+            };
+            let (Some(assist), Some(mut to)) = (&mut inbound.assist, state.slots.at(id).outcome.buffer.view_mut())
+            else {
+                state.assisted.pop_front();
+                continue;
+            };
+            let link = &state.links[inbound.link as usize];
+            if std::mem::replace(&mut assist.frames, link.data_frames) != link.data_frames {
+                (assist.idle, assist.piece) = (0, FIRST_PIECE);
+            }
+            if assist.idle < PATIENCE {
+                assist.idle += 1;
+                return 0;
+            }
+            let end = inbound.expected - assist.pulled;
+            let start = end.saturating_sub(assist.piece).max(inbound.received);
+            let (offer, last) = (assist.offer.skip(start), start == inbound.received);
+            to = to.part(start, end - start);
+            // Until a frame has come the sender may still cancel, so the last piece must win the offer.
+            let interface = &mut self.interfaces[link.lane];
+            let taken =
+                if last { interface.take(link.wire, &offer, to) } else { interface.sample(link.wire, &offer, to) };
+            if !matches!(taken, Ok(Taken::Pulled | Taken::Mapped)) {
+                // The frames will bring the rest, or word of why not.
+                state.assisted.pop_front();
+                continue;
+            }
+            (assist.pulled, assist.piece) = (inbound.expected - start, LARGEST_PIECE.min(2 * assist.piece));
+            if last {
+                let (link, message) = (inbound.link, inbound.id);
+                inbound.received = inbound.expected;
+                state.notify(link, Control::Taken { id: message, mapped: false });
+                state.complete(entry);
+            }
+            return 1;
+        }
+        0
+    }
+}

@@ -70,10 +70,8 @@ pub fn lend<const V: bool>(buffer: &Buffer, layout: Layout, n: u64) -> ucp::Resu
     spans.next().map_or(Ok(ucp::Buffer::empty()), |span| span.map(Span::into))
 }
 
-/// The operations of one direction.
+/// The buffers of one direction.
 struct Window<'a> {
-    /// The unfinished ones, oldest first.
-    requests: VecDeque<Request>,
     /// Buffers that have come back, the last by itself. Without `-V` they all name the same bytes.
     last: Option<ucp::Buffer>,
     idle: Vec<ucp::Buffer>,
@@ -83,7 +81,7 @@ struct Window<'a> {
 
 impl<'a> Window<'a> {
     fn new(memory: &'a Buffer, layout: Layout) -> Self {
-        Self { requests: VecDeque::new(), last: None, idle: Vec::new(), memory, layout }
+        Self { last: None, idle: Vec::new(), memory, layout }
     }
 
     #[inline(always)]
@@ -138,10 +136,24 @@ impl<W: Handle> Driver<'_, W> {
 
     #[inline(always)]
     fn wait(&mut self, mut request: Request) -> Result<Outcome> {
+        self.wait_for(&mut request)
+    }
+
+    #[inline(always)]
+    fn wait_for(&mut self, request: &mut Request) -> Result<Outcome> {
         self.wait_until(
             #[inline(always)]
-            |worker| worker.test(&mut request),
+            |worker| worker.test(request),
         )
+    }
+
+    /// Posts a tagged receive; with `unexpected`, only once its message is there.
+    #[inline(always)]
+    fn receive(&mut self, selector: Selector, buffer: ucp::Buffer, unexpected: bool) -> Result<Request> {
+        if unexpected {
+            self.wait_until(|worker| worker.tag_probe(selector))?;
+        }
+        Ok(self.worker.enter().tag_recv(selector, buffer))
     }
 
     /// Posts an operation that is not measured by itself, and waits for it.
@@ -160,6 +172,12 @@ struct Link<'a, W, const V: bool> {
     buffers: &'a Buffers<'a>,
     sends: Window<'a>,
     receives: Window<'a>,
+    /// Unfinished sends, oldest first.
+    sending: VecDeque<Request>,
+    /// Unfinished receives. Once the window is full, each new one takes the place of the one at `oldest`.
+    posted: Vec<Request>,
+    oldest: usize,
+    unexpected: bool,
     inbox: Arc<Inbox>,
     header: Vec<u8>,
     selector: Selector,
@@ -204,6 +222,10 @@ impl<'a, W: Handle, const V: bool> Link<'a, W, V> {
             buffers,
             sends: if operation == Operation::Get { receives() } else { Window::new(&buffers.source, job.send_layout) },
             receives: receives(),
+            sending: VecDeque::new(),
+            posted: Vec::new(),
+            oldest: 0,
+            unexpected: job.unexpected,
             inbox,
             header: ucp_inbox::header(job),
             selector: if job.wildcard { Selector::masked(TAG, 0) } else { TAG.into() },
@@ -218,35 +240,37 @@ impl<'a, W: Handle, const V: bool> Link<'a, W, V> {
         lane.run(self.buffers, Calls::<_, ANY, V>(self))
     }
 
-    /// Waits until at most `room` receives are outstanding.
+    /// Waits until no receive is outstanding.
     #[inline(always)]
-    fn limit_receives(&mut self, room: usize) -> Result<()> {
-        while self.receives.requests.len() > room
-            && let Some(request) = self.receives.requests.pop_front()
-        {
+    fn finish_receives(&mut self) -> Result<()> {
+        while let Some(request) = self.posted.pop() {
             let outcome = self.driver.wait(request)?;
             self.receives.finish::<V>(outcome, self.size)?;
         }
+        self.oldest = 0;
         Ok(())
     }
 
     /// Posts the receive of iteration `n`, once the window has room.
     #[inline(always)]
     fn post_receive(&mut self, n: u64) -> Result<()> {
-        let (selector, full) = (self.selector, self.receives.requests.len() == self.window);
-        let buffer = match if full { self.receives.requests.pop_front() } else { None } {
-            Some(oldest) if !V => self.driver.wait(oldest)?.into_result()?.buffer,
-            Some(oldest) => {
-                self.receives.finish::<V>(self.driver.wait(oldest)?, self.size)?;
-                self.receives.buffer::<V>(n)?
-            }
-            None => self.receives.buffer::<V>(n)?,
+        let Self { driver, receives, posted, oldest, selector, .. } = self;
+        let full = posted.len() == self.window;
+        let Some(place) = posted.get_mut(*oldest).filter(|_| full) else {
+            let request = driver.receive(*selector, receives.buffer::<V>(n)?, self.unexpected)?;
+            posted.push(request);
+            return Ok(());
         };
-        if self.job.unexpected {
-            self.driver.wait_until(|worker| worker.tag_probe(selector))?;
-        }
-        let request = self.driver.worker.enter().tag_recv(selector, buffer);
-        self.receives.requests.push_back(request);
+        let outcome = driver.wait_for(place)?;
+        let buffer = if V {
+            receives.finish::<V>(outcome, self.size)?;
+            receives.buffer::<V>(n)?
+        } else {
+            outcome.into_result()?.buffer
+        };
+        // It is spent, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(place, driver.receive(*selector, buffer, self.unexpected)?));
+        *oldest = if *oldest + 1 < self.window { *oldest + 1 } else { 0 };
         Ok(())
     }
 
@@ -315,11 +339,11 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Calls<'_, W, OPERATION, V
     /// Waits until at most `room` sends are outstanding.
     #[inline(always)]
     fn limit_sends(&mut self, room: usize) -> Result<()> {
-        while self.0.sends.requests.len() > room
-            && let Some(request) = self.0.sends.requests.pop_front()
+        while self.0.sending.len() > room
+            && let Some(request) = self.0.sending.pop_front()
         {
             let outcome = self.0.driver.wait(request)?;
-            self.finish_send(outcome, self.0.sent - self.0.sends.requests.len() as u64)?;
+            self.finish_send(outcome, self.0.sent - self.0.sending.len() as u64)?;
         }
         Ok(())
     }
@@ -334,7 +358,7 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, 
     fn send(&mut self, n: u64) -> Result<()> {
         let operation = self.operation();
         self.limit_sends(self.0.window - 1)?;
-        let Link { driver, endpoint, key, buffers, sends, header, size, mark, sent, .. } = &mut self.0;
+        let Link { driver, endpoint, key, buffers, sends, sending, header, size, mark, sent, .. } = &mut self.0;
         let (endpoint, at) = (*endpoint, buffers.source.offset::<V>(n) as u64);
         if let (Operation::Put, Some(mark)) = (operation, *mark) {
             buffers.source.byte::<V>(n, mark)?.set(n as u8);
@@ -365,7 +389,7 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, 
                 self.finish_send(outcome, n)
             }
             None => {
-                sends.requests.push_back(request);
+                sending.push_back(request);
                 Ok(())
             }
         }
@@ -396,7 +420,7 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, 
         let operation = self.operation();
         let link = &mut self.0;
         match operation {
-            Operation::Tag | Operation::TagSync => link.limit_receives(0),
+            Operation::Tag | Operation::TagSync => link.finish_receives(),
             Operation::Am => link.await_messages(n),
             Operation::Put => {
                 let (byte, mut wait) = (link.buffers.sink.byte::<V>(n, link.size - 1)?, Wait::new(link.driver.control));

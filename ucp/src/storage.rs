@@ -4,14 +4,15 @@ use std::ops::Deref;
 
 use ucs::{Block, Pool, Result, ViewMut};
 
-const INLINE: usize = 46;
+const INLINE: usize = 48;
 /// The block sizes. What a pool wastes on rounding is bounded by its cap, so the budget can ignore it.
 const CLASSES: [usize; 5] = [128, 512, 2048, 8192, 16 * 1024 + 64];
 const BYTES_PER_POOL: usize = 1 << 20;
 
-#[repr(u8)]
+// Whole words, which move without stalls.
+#[repr(u64)]
 pub(crate) enum Bytes {
-    Inline([u8; INLINE], u8),
+    Inline([u8; INLINE], usize),
     Pooled(Block, usize),
     Heap(Vec<u8>),
 }
@@ -26,7 +27,7 @@ impl Deref for Bytes {
     #[inline]
     fn deref(&self) -> &[u8] {
         match self {
-            Self::Inline(bytes, len) => &bytes[..usize::from(*len)],
+            Self::Inline(bytes, len) => &bytes[..*len],
             Self::Pooled(block, len) => &block[..*len],
             Self::Heap(bytes) => bytes,
         }
@@ -54,7 +55,7 @@ impl Storage {
         match place {
             Bytes::Inline(inline, len) if bytes.len() <= INLINE => {
                 ViewMut::from(inline).copy_from(bytes.into());
-                *len = bytes.len() as u8;
+                *len = bytes.len();
             }
             _ => *place = self.store_long(bytes),
         }

@@ -23,6 +23,7 @@ suites! {
         rndv_thresh_1k = |run| with_threshold(run, "1k", 1024),
         rndv_thresh_inf = |run| with_threshold(run, "inf", usize::MAX),
         #[on(MAPPING)] allocated_buffer_is_mapped,
+        #[on(MAPPING)] busy_sender_holds_nobody_up,
         immediate_sends,
         blocking_calls_between_threads,
         to_the_same_worker,
@@ -139,6 +140,26 @@ fn allocated_buffer_is_mapped(run: &Run) {
         assert_bytes(&bytes_of(pair.received(receive).buffer), &pattern(seed, len), seed);
         sent_by(&pair.sender, |protocol| protocol == Protocol::Mapped) >= 3
     });
+}
+
+/// The sender makes some rounds of progress, or none, and stays away. The first receive is dropped on the way.
+fn busy_sender_holds_nobody_up(run: &Run) {
+    let mut pair = Pair::new(run);
+    pair.assert_works();
+    for (seed, (rounds, patience)) in (0..).zip([(0, 0), (0, 1), (0, 66), (1, 0), (3, 70), (9, 200)]) {
+        let bytes = pattern(seed, (8 << 20) + 5);
+        let send = pair.sender.tag_send(pair.endpoint, 1, bytes.clone());
+        pair.await_unexpected(1);
+        let dropped = pair.receiver.tag_recv(1, vec![0; bytes.len()]);
+        (0..rounds).for_each(|_| _ = pair.sender.progress() + pair.receiver.progress());
+        (0..patience).for_each(|_| _ = pair.receiver.progress());
+        drop(dropped);
+        let receive = pair.receiver.tag_recv(1, vec![0; bytes.len()]);
+        assert_bytes(&bytes_of(finish(&mut pair.receiver, receive).into_result().unwrap().buffer), &bytes, seed);
+        pair.sent(send).result.unwrap();
+    }
+    assert_eq!(sent_by(&pair.sender, |protocol| protocol == Protocol::Pull), 6);
+    pair.assert_clean();
 }
 
 fn immediate_sends(run: &Run) {

@@ -12,6 +12,7 @@ use crate::{Buffer, Request};
 
 /// Headers up to this long fit every transport, so they need no check.
 const SHORT_HEADER: usize = 256;
+const NOBODY: Endpoint = Endpoint { peer: u32::MAX, generation: std::num::NonZeroU32::MAX };
 
 /// Whether an active message brings its data along.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,16 +86,19 @@ impl State {
     #[inline(always)]
     pub(super) fn on_active_message(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
         let data_len = bytes.len().checked_sub(split_am_word(word).1)?;
-        self.queue_copy(AmMessage { bytes: Bytes::EMPTY, word, source, announced: None }, bytes);
+        self.queue_copy(source, word, bytes);
         Some(data_len)
     }
 
+    /// The message is filled in where it will stay. To move it just after would stall.
     #[inline(always)]
-    fn queue_copy(&mut self, message: AmMessage, bytes: &[u8]) {
-        self.active_messages.push_back(message);
-        if let Some(message) = self.active_messages.back_mut() {
-            self.storage.store_in(&mut message.bytes, bytes);
-        }
+    fn queue_copy(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> &mut AmMessage {
+        self.active_messages
+            .push_back(const { AmMessage { bytes: Bytes::EMPTY, word: 0, source: NOBODY, announced: None } });
+        let message = self.active_messages.back_mut().expect("it was just added");
+        (message.source, message.word) = (source, word);
+        self.storage.store_in(&mut message.bytes, bytes);
+        message
     }
 
     pub(super) fn queue_message(&mut self, source: Endpoint, word: u64, bytes: Bytes) {
@@ -104,7 +108,7 @@ impl State {
     pub(super) fn queue_announced_message(&mut self, arrival: Arrival, header: &[u8]) {
         let (word, source) = (arrival.label.tag, arrival.source);
         let announced = Some(Box::new(self.hold(arrival)));
-        self.queue_copy(AmMessage { bytes: Bytes::EMPTY, word, source, announced }, header);
+        self.queue_copy(source, word, header).announced = announced;
     }
 }
 

@@ -30,10 +30,15 @@ impl Assist {
     pub fn new(offer: Offer) -> Self {
         Self { offer, pulled: 0, frames: 0, idle: 0, piece: FIRST_PIECE }
     }
+
+    /// Forgets what was pulled into a buffer that has gone.
+    pub fn restart(&mut self) {
+        *self = Self::new(self.offer);
+    }
 }
 
 impl Operations {
-    /// Pulls a piece of the oldest such message, if its sender has been silent. Counts the pieces.
+    /// Pulls a piece of the oldest such message, if its sender has been silent. The short wait for that counts as work.
     pub(super) fn assist(&mut self) -> usize {
         let state = &mut self.state;
         while let Some(&entry) = state.assisted.front() {
@@ -54,7 +59,7 @@ impl Operations {
             }
             if assist.idle < PATIENCE {
                 assist.idle += 1;
-                return 0;
+                return 1;
             }
             let end = inbound.expected - assist.pulled;
             let start = end.saturating_sub(assist.piece).max(inbound.received);

@@ -57,7 +57,7 @@ pub(super) struct Inbound {
     pub flow: Flow,
     readable: bool,
     piped: bool,
-    /// Present while its receive may pull from its end.
+    /// Present if a receive may pull from its end.
     pub assist: Option<Assist>,
     /// The sender waits to hear of the match.
     owes_done: bool,
@@ -334,6 +334,7 @@ impl State {
         }
         match self.inbound[entry].flow {
             Flow::Announced(_) | Flow::Lent(_) => self.fetches.push_back(entry),
+            Flow::Flowing if self.inbound[entry].assist.is_some() => self.assisted.push_back(entry),
             Flow::Complete => self.complete(entry),
             _ => {}
         }
@@ -357,7 +358,8 @@ impl State {
     /// Lets a message that has lost its receive wait for another.
     pub(super) fn wait_again(&mut self, entry: usize) {
         let inbound = &mut self.inbound[entry];
-        (inbound.owner, inbound.assist) = (Owner::Waiting, None);
+        inbound.owner = Owner::Waiting;
+        inbound.assist.iter_mut().for_each(Assist::restart);
         let tagged = inbound.order != 0;
         if tagged { self.rematch(self.arrival_of(entry)) } else { self.discard(entry) }
     }

@@ -133,8 +133,9 @@ impl Operations {
 
     /// Ends the request with `TimedOut` at `deadline`, whatever the peer is doing, and frees its buffer.
     ///
-    /// What can be cancelled is. Beyond that, a message that was partly sent is withdrawn, and one that was
-    /// partly received waits for another receive. A put, an atomic or a message that had left may still take effect.
+    /// What can be cancelled is. Beyond that, a message that was partly sent is withdrawn unless the receiver has
+    /// copied the rest, and one that was partly received waits for another receive. A put, an atomic or a message
+    /// that had left may still take effect.
     /// On verbs, ending a send that the receiver's device is reading fails the endpoint.
     pub fn set_deadline(&mut self, request: &Request, deadline: Instant) {
         if let Some(id) = self.state.unfinished(request) {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
-use ucp::{Access, Buffer, Protocol, Region, Request, Selector, Worker, limits};
+use ucp::{Access, Buffer, Region, Request, Selector, Worker, limits};
 
 use super::host::*;
 use super::traffic::*;
@@ -76,16 +76,14 @@ fn cross_memory_copy_stops_short(run: &Run) {
             obstacle.into_iter().for_each(|at| mprotect(start.add(at), page, MprotectFlags::WRITE).unwrap());
             Buffer::from_raw(start.cast(), LEN)
         };
-        let piped = sent_by(&sides.near, |protocol| protocol == Protocol::Pipeline);
         let send = sides.near.tag_send(sides.forth, 1, source);
         sides.await_arrival(1);
         let receive = sides.far.tag_recv(1, vec![0; LEN]);
         // Alone at first, so that the copy is all the receiver's.
         sides.far.settle();
+        assert_eq!(sides.far.is_finished(&receive), obstacle.is_none(), "stopped at {obstacle:?}");
         assert_bytes(&bytes(sides.far_outcome(receive)), &expected, format_args!("stopped at {obstacle:?}"));
         sides.finish([send]);
-        let piped = sent_by(&sides.near, |protocol| protocol == Protocol::Pipeline) - piped;
-        assert_eq!(piped, u64::from(obstacle.is_some()), "stopped at {obstacle:?}");
     }
 }
 

@@ -36,7 +36,7 @@ fn an_offer_is_either_taken_whole_or_withdrawn() {
         OFFERED.guard.with_mut(|_| ());
         let taker = loom::thread::spawn(move || {
             let mut byte = [0];
-            (taker.take(0, &first, (&mut byte).into()).unwrap(), byte)
+            (taker.take(0, &first, (&mut byte).into(), true).unwrap(), byte)
         });
         let withdrawn = owner.withdraw(0, &first);
         if !withdrawn {
@@ -171,4 +171,20 @@ pub mod crate_root {
             Ok(nonce.copy_from((&super::NONCE.to_ne_bytes()).into()) + to.copy_from((&[byte]).into()))
         }
     }
+}
+
+#[test]
+fn a_sample_that_counts_was_made_before_the_offer_ended() {
+    check(|| {
+        let half = Half::default();
+        let (mut owner, mut taker) = (Rings::on(&half), Rings::on(&half));
+        let open = offer(&mut owner);
+        let taker = loom::thread::spawn(move || {
+            let mut byte = [0];
+            (taker.take(0, &open, (&mut byte).into(), false).unwrap(), byte)
+        });
+        assert!(owner.withdraw(0, &open), "a sample has closed the offer");
+        OFFERED.byte.store(2, Ordering::Relaxed);
+        assert!(matches!(taker.join().unwrap(), (Taken::Withdrawn, _) | (Taken::Pulled, [1])));
+    });
 }

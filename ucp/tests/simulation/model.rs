@@ -298,8 +298,10 @@ impl Model {
         self.receives.iter().any(|other| other.gave_up && other.room < message.len && self.accepts(other, message))
     }
 
+    /// Whether a receive may have matched a message that was withdrawn. A sender that ends withdraws its offers too.
     fn may_have_waited_again(&self, receive: &Receive) -> bool {
-        self.messages.iter().any(|message| message.recalled && self.accepts(receive, message))
+        let withdrawn = |message: &Message| message.recalled || self.is_broken(message.channel);
+        self.messages.iter().any(|message| withdrawn(message) && self.accepts(receive, message))
     }
 
     /// The first message that has to arrive and has not. With `sender`, only that worker's finished sends count.

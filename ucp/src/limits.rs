@@ -8,7 +8,8 @@ pub const PRIVATE_DATA: usize = 4096;
 pub const EAGER: usize = 256 * 1024;
 /// What a new connection may send as tagged messages before the receiver has granted it anything.
 pub const FIRST_CREDIT: usize = 64 * 1024;
-/// What each unexpected message counts against the budget, besides its bytes.
-pub const RECORD: usize = 256;
+/// What each unexpected message counts against the budget, besides its bytes: its place in the queue and
+/// in an index, when both have just doubled.
+pub const RECORD: usize = 640;
 /// Stream bytes that may be under way on one connection. Half as many again may wait unread.
 pub const STREAM_WINDOW: usize = 1 << 20;

@@ -149,16 +149,16 @@ fn late_receiver_stays_within_its_budget(run: &Run) {
     });
     let (mut sides, mut sender) = (Sides::new(&run), sender.spawn());
     let at_start = private_resident();
-    let assert_within = |budgets: usize, announced: usize| {
+    let assert_within = |announced: usize| {
         let grown = private_resident().saturating_sub(at_start);
-        assert!(grown <= budgets * BUDGET + announced * 4 * limits::RECORD + (3 << 20), "memory grew by {grown} bytes");
+        assert!(grown <= BUDGET + announced * 2 * limits::RECORD + (3 << 20), "memory grew by {grown} bytes");
     };
     greet(&mut sides.far, &mut sender);
     sides.until("the sender to stall", |sides| {
         let stats = sides.far.stats();
         stats.unexpected_messages - stats.unexpected_bytes / (8 + limits::RECORD) == 64
     });
-    assert_within(1, 64);
+    assert_within(64);
     // A search that passes over the messages indexes them, and the index keeps its size afterwards.
     sides.assert_works();
     let mut buffer = vec![0; 8];
@@ -167,11 +167,11 @@ fn late_receiver_stays_within_its_budget(run: &Run) {
         buffer = bytes(alone(&mut sides.far, receive));
         assert_eq!(buffer, u64::to_le_bytes(nth));
     }
-    assert_within(2, 64);
+    assert_within(64);
     sender.send(b"more");
     let last = BUDGET as u64 / 1000 + more;
     assert_eq!(receive_alone(&mut sides.far, last), pattern(last, 1000));
-    assert_within(2, sides.far.stats().unexpected_messages - sides.far.stats().unexpected_bytes / 1256);
+    assert_within(sides.far.stats().unexpected_messages - sides.far.stats().unexpected_bytes / (1000 + limits::RECORD));
     sides.assert_works();
     (1..last).for_each(|tag| assert_eq!(receive_alone(&mut sides.far, Selector::ANY), pattern(tag, 1000)));
     sender.finish(&mut sides);

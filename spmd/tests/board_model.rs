@@ -61,7 +61,7 @@ fn every_turn_sums_its_own_posts_and_no_wake_up_is_lost() {
 
 mod sync {
     pub mod atomic {
-        pub use loom::sync::atomic::Ordering;
+        pub use loom::sync::atomic::{Ordering, fence};
 
         pub use crate::words::AtomicU64;
     }

@@ -16,8 +16,8 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 
 use ucp::RemoteKey;
 use zerocopy::IntoBytes;
@@ -154,6 +154,8 @@ impl Boards {
     /// It fails if the rank has dropped its job without posting.
     pub(super) fn has_posted(&self, rank: usize, turn: Turn) -> Result<bool> {
         let has_job = self.pages[rank].key.view().is_ok();
+        // Pairs with the store that revokes the region, so that a post before it is seen.
+        fence(Acquire);
         let posted = self.slot(rank, turn).turn.load(SeqCst) == turn.number;
         if posted || has_job { Ok(posted) } else { Err(Error::RankFailed(rank)) }
     }

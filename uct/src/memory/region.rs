@@ -318,8 +318,8 @@ impl Registration {
         #[cfg(feature = "verbs")]
         self.backing.pins.revoke();
         if let Owner::File { trailer, .. } = &self.backing.owner {
-            // Relaxed: it guards no data. Whatever tells a peer of the revocation also orders this store.
-            trailer.word(trailer::TOKEN).store(0, Ordering::Relaxed);
+            // Release: a peer that finds the region revoked can, after a fence, read what was last written there.
+            trailer.word(trailer::TOKEN).store(0, Ordering::Release);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Rendezvous by RDMA read. These tests need a device: `scripts/test-verbs` runs them on Soft-RoCE.
+//! Rendezvous by RDMA read. These tests need a device: `scripts/ci/verbs` runs them on Soft-RoCE.
 #![cfg(feature = "verbs")]
 
 use std::time::{Duration, Instant};

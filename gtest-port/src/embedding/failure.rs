@@ -11,9 +11,10 @@ suites! {
         #[on(PROCESSES)] close_and_exit_at_a_listener = |run| close_and_exit(run, true),
         #[on(PROCESSES)] death_ends_only_that_peers_operations,
         #[on(PROCESSES)] sender_dies_after_announcing = |run| sender_dies(run, "auto", false),
-        #[on(PROCESSES)] sender_dies_mid_rendezvous = |run| sender_dies(&run.with("RUCX_SHM_CMA", "n"), "auto", true),
+        // These two stop a rendezvous halfway, and an RDMA device would finish it alone.
+        #[on(SOCKETS)] sender_dies_mid_rendezvous = |run| sender_dies(&run.with("RUCX_SHM_CMA", "n"), "auto", true),
         #[on(PROCESSES)] sender_dies_after_its_first_fragments = |run| sender_dies(run, "inf", true),
-        #[on(PROCESSES)] receiver_dies_mid_rendezvous,
+        #[on(SOCKETS)] receiver_dies_mid_rendezvous,
         #[on(PROCESSES)] finished_sends_outlive_their_sender,
         #[on(PROCESSES)] dead_peers_address_is_unreachable,
         #[on(PROCESSES)] kills_at_random_moments,

@@ -7,7 +7,7 @@ use crate::harness::{Driven, Run, assert_bytes, pattern, suites};
 use crate::protocol::fixture::contents;
 
 suites! {
-    #[on(SOFTWARE)] ucp_abandon_test {
+    ucp_abandon_test {
         a_dropped_receive_loses_no_message = |run| receive(run, Fate::Dropped),
         a_forgotten_receive_takes_one_message = |run| receive(run, Fate::Forgotten),
         a_dropped_send_arrives = |run| send(run, Fate::Dropped),

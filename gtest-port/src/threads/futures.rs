@@ -12,7 +12,7 @@ use super::fixture::{Side, any_length, await_sleep, block_on, bytes, long, poll_
 use crate::harness::{Driven, Run, assert_bytes, assert_error, pattern, suites};
 
 suites! {
-    #[on(SOFTWARE)] ucp_future_test {
+    ucp_future_test {
         ping_pong_spinning_first = ping_pong,
         ping_pong_sleeping_at_once = |run| ping_pong(&sleepy(run)),
         a_sleeping_future_starts_one_thread,

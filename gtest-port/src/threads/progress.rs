@@ -12,7 +12,7 @@ use crate::harness::{Driven, Run, assert_bytes, pattern, suites};
 use crate::protocol::fixture::{contents, inbox};
 
 suites! {
-    #[on(SOFTWARE)] ucp_progress_thread_test {
+    ucp_progress_thread_test {
         a_computing_target_answers_on_the_librarys_thread = |run| computing_target(run, Starter::Library),
         a_computing_target_answers_on_the_users_thread = |run| computing_target(run, Starter::User),
         a_computing_sender_finishes_on_the_librarys_thread = |run| computing_sender(run, Starter::Library),

@@ -13,7 +13,7 @@ use crate::harness::{Run, assert_bytes, pattern, suites};
 use crate::protocol::fixture::inbox;
 
 suites! {
-    #[on(SOFTWARE)] ucp_tokio_test {
+    ucp_tokio_test {
         tasks_exchange_with_the_driver = |run| exchange(run, true),
         tasks_exchange_without_the_driver = |run| exchange(run, false),
         select_loses_nothing_with_the_driver = |run| select(run, true),

@@ -12,7 +12,7 @@ use super::fixture::{Side, any_length, await_sleep, long, sleepy};
 use crate::harness::{Run, assert_bytes, assert_error, pattern, suites};
 
 suites! {
-    #[on(SOFTWARE)] ucp_shared_test {
+    ucp_shared_test {
         threads_exchange_spinning_first = |run| exchange(run, WaitMode::Adaptive),
         threads_exchange_sleeping_at_once = |run| exchange(run, WaitMode::Sleep),
         sleepers_are_woken_in_any_order,

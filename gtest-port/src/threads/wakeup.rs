@@ -12,7 +12,7 @@ use crate::harness::{Driven, Run, assert_bytes, assert_error, pattern, suites};
 use crate::protocol::fixture::{Pair, connect, inbox, worker};
 
 suites! {
-    #[on(SOFTWARE)] ucp_wakeup_test {
+    ucp_wakeup_test {
         sleeping_needs_the_builders_leave,
         an_arrival_before_arming_is_not_slept_through,
         an_arrival_after_arming_makes_the_descriptor_readable,

@@ -1,4 +1,4 @@
-//! What only the verbs transport does. The ignored tests need a device: `scripts/test-verbs` runs them on Soft-RoCE.
+//! What only the verbs transport does. The ignored tests need a device: `scripts/ci/verbs` runs them on Soft-RoCE.
 #![cfg(feature = "verbs")]
 
 mod failures;

@@ -57,8 +57,8 @@ static void descriptors_are_given_back_and_running_out_is_an_error(void)
         exchange(ep, 8);
         barrier();
         finish(ucp_ep_close_nbx(ep, &plain));
+        UNTIL(entries("/proc/self/fd") <= before);
     }
-    UNTIL(entries("/proc/self/fd") <= before);
 
     while ((held[count] = open("/dev/null", O_RDONLY)) >= 0)
         count++;

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, Once};
+use std::sync::{Mutex, MutexGuard};
 
 use crate::lock;
 
@@ -67,9 +67,17 @@ fn identity(number: RawFd) -> Option<(libc::dev_t, libc::ino_t)> {
 }
 
 fn watch_forks() {
-    static REGISTERED: Once = Once::new();
-    // SAFETY: the handlers do not unwind, and the child's makes only calls that are safe after a fork.
-    REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+    // Unlike `Once`, it does not leave a child waiting for a thread that the fork left behind.
+    static mut REGISTERED: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
+    extern "C" fn register() {
+        // A child that was forked just after this call has the handlers, and has counted itself.
+        if FORKS.load(Ordering::Relaxed) == 0 {
+            // SAFETY: the handlers do not unwind, and the child's makes only calls that are safe after a fork.
+            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        }
+    }
+    // SAFETY: only this call touches the word.
+    unsafe { libc::pthread_once(&raw mut REGISTERED, register) };
 }
 
 extern "C" fn before() {

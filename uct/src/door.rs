@@ -39,15 +39,13 @@ pub(crate) struct Door {
     handler: HandlerId,
     socket: Arc<OwnedFd>,
     file: Option<PathBuf>,
-    /// Tells handshakes that outlast the door of its end.
-    _life: Arc<()>,
 }
 
 struct Porch<G: Greeter> {
-    socket: Arc<OwnedFd>,
+    /// Handshakes and the timer outlast the door, and must not keep its descriptor.
+    socket: Weak<OwnedFd>,
     greeter: G,
     patience: Duration,
-    door: Weak<()>,
     /// Only the async thread uses it.
     waiting: Mutex<Waiting<G::State>>,
 }
@@ -77,13 +75,12 @@ impl Door {
         // The kernel cuts the backlog to its own limit.
         net::listen(&socket, i32::MAX).map_err(|error| Error::system("listening", error))?;
         let (socket, events) = (Arc::new(socket), domain.async_context().clone());
-        let (patience, life) = (*domain.settings().tcp_timeout(), Arc::new(()));
-        let door = Arc::downgrade(&life);
-        let porch = Arc::new(Porch { socket: socket.clone(), greeter, patience, door, waiting: Mutex::default() });
+        let patience = *domain.settings().tcp_timeout();
+        let porch = Arc::new(Porch { socket: Arc::downgrade(&socket), greeter, patience, waiting: Mutex::default() });
         let handler = events.add_descriptor(socket.clone(), Interest::Readable, move |events, _| {
             porch.accept(events, &mut lock(&porch.waiting))
         })?;
-        Ok(Self { events, handler, socket, file: None, _life: life })
+        Ok(Self { events, handler, socket, file: None })
     }
 
     /// Listens on the Unix socket that [`local_address`] gives for `id`.
@@ -120,13 +117,12 @@ impl<G: Greeter> Porch<G> {
         let room = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 4);
         let room = room.clamp(1, limits::HANDSHAKES);
         // The flag, and with it the timer, must not outlive the door.
-        waiting.is_behind = self.door.strong_count() > 0;
+        let door = self.socket.upgrade();
+        waiting.is_behind = door.is_some();
         // Bounded, so that a flood leaves time for the thread's other work.
         for _ in 0..limits::HANDSHAKES {
-            if waiting.handshakes.len() >= room {
-                break;
-            }
-            match fork::private_socket(|| net::accept_with(&self.socket, FLAGS)) {
+            let Some(door) = door.as_ref().filter(|_| waiting.handshakes.len() < room) else { break };
+            match fork::private_socket(|| net::accept_with(door, FLAGS)) {
                 Ok(socket) => self.greet(events, waiting, Arc::new(socket)),
                 Err(Errno::AGAIN | Errno::INVAL) => {
                     waiting.is_behind = false;
@@ -194,7 +190,7 @@ impl<G: Greeter> Porch<G> {
     /// Tries the handshakes that are due again, and ends those that take too long.
     fn make_round(self: &Arc<Self>, events: &AsyncContext) {
         let waiting = &mut *lock(&self.waiting);
-        let is_closed = self.door.strong_count() == 0;
+        let is_closed = self.socket.strong_count() == 0;
         let hurried = waiting.is_behind || is_closed;
         let patience = if hurried { self.patience.min(limits::CROWDED_HANDSHAKE) } else { self.patience };
         let is_due = |handshake: &Handshake<_>| handshake.is_starved || handshake.since.elapsed() > patience;

@@ -27,7 +27,7 @@ pub fn network_id() -> u64 {
 pub fn process_id() -> u64 {
     static SALT: std::sync::OnceLock<u64> = std::sync::OnceLock::new();
     let mut hasher = DefaultHasher::new();
-    (SALT.get_or_init(|| random().unwrap_or(0)), std::process::id()).hash(&mut hasher);
+    (ucs::fork::excluded(|| *SALT.get_or_init(|| random().unwrap_or(0))), std::process::id()).hash(&mut hasher);
     hasher.finish()
 }
 

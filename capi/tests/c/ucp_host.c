@@ -51,14 +51,14 @@ static void descriptors_are_given_back_and_running_out_is_an_error(void)
     exchange(establish(), 8); /* the first listener opens the TCP interface */
     int before = entries("/proc/self/fd"), held[64], count = 0;
     OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, 64}));
-    for (int cycle = 0; cycle < 100; cycle++) {
+    for (int cycle = 0; cycle < 3000; cycle++) {
         incoming = NULL;
         ucp_ep_h ep = establish();
         exchange(ep, 8);
         barrier();
         finish(ucp_ep_close_nbx(ep, &plain));
-        UNTIL(entries("/proc/self/fd") <= before);
     }
+    UNTIL(entries("/proc/self/fd") <= before);
 
     while ((held[count] = open("/dev/null", O_RDONLY)) >= 0)
         count++;

@@ -10,7 +10,8 @@ use ucp::{AmMessage, Delivery, Message};
 use crate::abi::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::operation::{Callback, Ending, Kind, Options, immediately};
+use crate::operation::{Ending, Kind};
+use crate::options::{Callback, Options, immediately};
 use crate::status::{Result, invalid, or_default, to_pointer, to_status};
 use crate::worker::{Guard, Worker};
 
@@ -205,11 +206,16 @@ fn send(endpoint: &Endpoint, id: u16, header: &[u8], data: Data, options: &Optio
         let bytes = data.view().filter(|_| delivery != Delivery::Rendezvous);
         return immediately(bytes.map(|bytes| endpoint.lock().engine.try_am_send(endpoint.id, id, header, bytes)));
     }
+    if let Some(bytes) = data.view().filter(|bytes| header.len() + bytes.len() < endpoint.direct_below())
+        && delivery != Delivery::Rendezvous
+        && options.may_skip_request()
+        && endpoint.lock().engine.try_am_send(endpoint.id, id, header, bytes).is_ok()
+    {
+        return Ok(ptr::null_mut());
+    }
+    endpoint.learn_direct_limit();
     let buffer = data.source()?;
-    endpoint.lock().post(options, Kind::Send, None, |engine| match delivery {
-        Delivery::Auto => engine.am_send(endpoint.id, id, header, buffer),
-        _ => engine.am_send_with(endpoint.id, id, header, buffer, delivery),
-    })
+    endpoint.lock().post(options, Kind::Send, None, |engine| engine.am_send_with(endpoint.id, id, header, buffer, delivery))
 }
 
 #[unsafe(no_mangle)]

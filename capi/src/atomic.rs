@@ -9,7 +9,8 @@ use crate::abi::*;
 use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
 use crate::memory::Key;
-use crate::operation::{Callback, Kind, Options, immediately};
+use crate::operation::{Kind};
+use crate::options::{Callback, Options, immediately};
 use crate::rma::blocking;
 use crate::status::{Failure, Result, invalid, to_pointer};
 

@@ -99,7 +99,10 @@ impl Data {
     /// The bytes, if they are contiguous and their length is sane.
     #[inline(always)]
     pub(crate) fn view<'a>(self) -> Option<ucp::View<'a>> {
-        let len = self.element()?.checked_mul(self.count).filter(|&len| len <= isize::MAX as usize)?;
+        let len = if self.datatype == BYTES { self.count } else { self.element()?.checked_mul(self.count)? };
+        if len > isize::MAX as usize {
+            return None;
+        }
         // SAFETY: the promise of `new`.
         Some(unsafe { ucp::View::from_raw(non_null(self.start, len), len) })
     }

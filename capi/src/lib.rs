@@ -30,6 +30,8 @@ mod listener;
 mod memory;
 #[allow(unsafe_code)]
 mod operation;
+#[allow(unsafe_code)]
+mod options;
 mod polling;
 #[allow(unsafe_code)]
 mod request;

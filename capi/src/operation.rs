@@ -1,27 +1,15 @@
 //! From a posting call to its callback.
 
-use std::mem::transmute;
 use std::ptr;
 
 use ucp::{Cancel, Outcome};
 
 use crate::abi::*;
-use crate::convert::host_memory;
-use crate::datatype::{BYTES, Cursor};
+use crate::datatype::Cursor;
+use crate::options::{Callback, Options, immediately};
 use crate::request::{Owner, Request};
-use crate::status::{Failure, Result, invalid, status_of, status_pointer, unsupported};
-use crate::worker::{Guard, Worker};
-
-#[derive(Clone, Copy)]
-pub(crate) enum Callback {
-    None,
-    Send(SendCallback),
-    SendNbx(SendNbxCallback),
-    Tag(TagCallback),
-    TagNbx(TagNbxCallback),
-    Length(LengthCallback),
-    LengthNbx(LengthNbxCallback),
-}
+use crate::status::{Result, status_of, status_pointer};
+use crate::worker::Guard;
 
 /// What an operation is, as far as its completion cares.
 #[derive(Clone, Copy)]
@@ -43,129 +31,6 @@ pub(crate) enum Kind {
     Flush(Option<ucp::Endpoint>),
 }
 
-/// A `ucp_request_param_t`, or what a legacy call implies.
-#[derive(Clone, Copy)]
-pub(crate) struct Options {
-    /// The `UCP_OP_ATTR_FLAG_` bits matter; each field below has its default.
-    mask: u32,
-    pub flags: u32,
-    pub datatype: u64,
-    external: Option<Request>,
-    callback: Callback,
-    user_data: Opaque,
-    /// Where a receive that finishes at once reports its tag and length, or its length alone.
-    pub recv_info: Opaque,
-}
-
-/// Set by no caller: the operation gets no request, and is left to a flush.
-const IMPLICIT: u32 = 1 << 31;
-
-impl Options {
-    pub(crate) const PLAIN: Self = Self {
-        mask: 0,
-        flags: 0,
-        datatype: BYTES,
-        external: None,
-        callback: Callback::None,
-        user_data: ptr::null_mut(),
-        recv_info: ptr::null_mut(),
-    };
-    pub(crate) const IMPLICIT: Self = Self { mask: IMPLICIT, ..Self::PLAIN };
-
-    /// `wrap` is the [`Callback`] variant for the member of the union that this call uses.
-    ///
-    /// # Safety
-    /// `param` is valid as the C contract says, and `F` is that member's function pointer type.
-    #[inline(always)]
-    pub(crate) unsafe fn read<F>(
-        worker: &Worker,
-        param: *const ucp_request_param_t,
-        wrap: fn(F) -> Callback,
-    ) -> Result<Self> {
-        // SAFETY: the caller's promise; each field is read only if its bit is set.
-        unsafe {
-            let mask = (*param).op_attr_mask & !IMPLICIT;
-            macro_rules! field {
-                ($name:ident if $bit:ident else $default:expr) => {
-                    if mask & $bit != 0 { (*param).$name } else { $default }
-                };
-            }
-            if mask
-                & (UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-                != 0
-            {
-                check_rare_fields(
-                    worker,
-                    mask,
-                    field!(memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE else UCS_MEMORY_TYPE_HOST),
-                )?;
-            }
-            let callback = field!(cb if UCP_OP_ATTR_FIELD_CALLBACK else ptr::null_mut());
-            Ok(Self {
-                mask,
-                flags: field!(flags if UCP_OP_ATTR_FIELD_FLAGS else 0),
-                datatype: field!(datatype if UCP_OP_ATTR_FIELD_DATATYPE else BYTES),
-                external: transmute::<Opaque, Option<Request>>(
-                    field!(request if UCP_OP_ATTR_FIELD_REQUEST else ptr::null_mut()),
-                ),
-                callback: if callback.is_null() { Callback::None } else { wrap(std::mem::transmute_copy(&callback)) },
-                user_data: field!(user_data if UCP_OP_ATTR_FIELD_USER_DATA else ptr::null_mut()),
-                recv_info: field!(recv_info if UCP_OP_ATTR_FIELD_RECV_INFO else ptr::null_mut()),
-            })
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn legacy<F>(datatype: u64, flags: u32, callback: Option<F>, wrap: fn(F) -> Callback) -> Self {
-        Self { datatype, flags, callback: callback.map_or(Callback::None, wrap), ..Self::PLAIN }
-    }
-
-    #[inline(always)]
-    pub(crate) fn external(datatype: u64, request: Request) -> Self {
-        Self { datatype, external: Some(request), ..Self::PLAIN }
-    }
-
-    /// The same, but with a request and a callback even if it finishes at once.
-    #[inline(always)]
-    pub(crate) fn never_immediate(self) -> Self {
-        Self { mask: self.mask | UCP_OP_ATTR_FLAG_NO_IMM_CMPL, ..self }
-    }
-
-    /// Whether a send that finishes at once has only to return null.
-    #[inline(always)]
-    pub(crate) fn may_skip_request(&self) -> bool {
-        self.mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL == 0
-    }
-
-    /// Whether the call must finish at once or do nothing.
-    #[inline(always)]
-    pub(crate) fn only_immediate(&self) -> bool {
-        self.mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL != 0
-    }
-}
-
-#[cold]
-fn check_rare_fields(worker: &Worker, mask: u32, memory_type: std::ffi::c_int) -> Result<()> {
-    const BOTH: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
-    if mask & UCP_OP_ATTR_FIELD_REMOTE_DATATYPE != 0 {
-        return Err(unsupported("remote datatypes"));
-    }
-    if mask & BOTH == BOTH {
-        return Err(invalid("immediate completion is both forced and forbidden"));
-    }
-    host_memory(memory_type, worker.api_minor)
-}
-
-/// The result of a call under `UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL`. `None` is one that was not tried.
-#[inline]
-pub(crate) fn immediately(tried: Option<ucp::Result<()>>) -> Result<Opaque> {
-    match tried {
-        Some(Ok(())) => Ok(ptr::null_mut()),
-        Some(Err(error)) if error.kind() != ucp::ErrorKind::TooLarge => Err(error.into()),
-        _ => Err(Failure::new(UCS_ERR_NO_RESOURCE)),
-    }
-}
-
 /// An operation in progress. Its key in the [`Table`] is its token in the engine.
 struct Operation {
     /// `None` while the entry is free.
@@ -175,29 +40,32 @@ struct Operation {
     cursor: Option<Box<Cursor>>,
     callback: Callback,
     user_data: Opaque,
+    /// While it is free: the next entry that is.
+    next: usize,
+}
+
+impl Operation {
+    /// Frees an entry whose outcome has been taken, which leaves the engine's request nothing to drop.
+    #[inline(always)]
+    fn vacate(&mut self, key: usize, free: &mut usize) {
+        std::mem::forget(self.engine.take());
+        self.next = std::mem::replace(free, key);
+    }
 }
 
 /// Entries are filled and emptied in place: moving one whole costs as much as a short message.
 #[derive(Default)]
 pub(crate) struct Table {
     entries: Vec<Operation>,
-    free: Vec<usize>,
+    /// Heads the list of free entries, which ends with the one to be added.
+    free: usize,
 }
 
 impl Table {
     #[cold]
-    fn grow(&mut self) -> usize {
-        let (kind, callback, user_data) = (Kind::Send, Callback::None, ptr::null_mut());
-        self.entries.push(Operation { engine: None, request: None, kind, cursor: None, callback, user_data });
-        self.entries.len() - 1
-    }
-
-    /// Frees an entry whose outcome has been taken, which leaves the engine's request nothing to drop.
-    #[inline(always)]
-    fn vacate(&mut self, key: usize) {
-        // SAFETY: a plain store through a reference, without the drop.
-        unsafe { ptr::write(&mut self.entries[key].engine, None) };
-        self.free.push(key);
+    fn grow(&mut self) {
+        let (kind, callback, user_data, next) = (Kind::Send, Callback::None, ptr::null_mut(), self.entries.len() + 1);
+        self.entries.push(Operation { engine: None, request: None, kind, cursor: None, callback, user_data, next });
     }
 }
 
@@ -226,32 +94,36 @@ impl Guard<'_> {
         // A flush covers the results that delivery writes, so it must not overtake undelivered completions.
         let deferred = matches!(kind, Kind::DataReceive) || (matches!(kind, Kind::Flush(_)) && self.has_completions());
         let state = &mut **self;
-        let key = state.operations.free.pop().unwrap_or_else(|| state.operations.grow());
-        let place = &mut state.operations.entries[key].engine;
-        // SAFETY: a plain store through a reference; a free entry has nothing to drop.
-        unsafe { ptr::write(place, Some(start(&mut state.engine))) };
-        let engine = place.as_mut().expect("it was just stored");
+        let key = state.operations.free;
+        if key >= state.operations.entries.len() {
+            state.operations.grow();
+        }
+        let entry = &mut state.operations.entries[key];
+        // A free entry has nothing to drop.
+        std::mem::forget(entry.engine.replace(start(&mut state.engine)));
+        let engine = entry.engine.as_mut().expect("it was just stored");
         if !deferred && let Some(outcome) = state.engine.test(engine) {
-            state.operations.vacate(key);
+            std::mem::forget(entry.engine.take());
             let ending = self.conclude(kind, cursor, outcome);
             return Ok(self.finish_now(options, kind, ending));
         }
         state.engine.watch(engine, key as u64);
-        let request = (options.mask & IMPLICIT == 0).then(|| self.begin_request(options));
+        state.operations.free = entry.next;
+        (entry.kind, entry.callback, entry.user_data) = (kind, options.callback, options.user_data);
+        std::mem::forget(std::mem::replace(&mut entry.cursor, cursor));
+        let request = (!options.is_implicit()).then(|| self.begin_request(options));
         if let Some(request) = request {
             // SAFETY: it has just begun.
             unsafe { (*request.header()).operation = key };
         }
-        let entry = &mut self.operations.entries[key];
-        (entry.request, entry.kind, entry.cursor) = (request, kind, cursor);
-        (entry.callback, entry.user_data) = (options.callback, options.user_data);
+        self.operations.entries[key].request = request;
         Ok(request.map_or(status_pointer(UCS_INPROGRESS), Request::pointer))
     }
 
     /// Once an operation has started it is too late to run out of memory.
     #[inline(always)]
     pub(crate) fn reserve_request(&mut self) -> Result<()> {
-        if self.requests.free.is_empty() { self.add_request() } else { Ok(()) }
+        if self.requests.is_empty() { self.add_request() } else { Ok(()) }
     }
 
     #[cold]
@@ -259,7 +131,8 @@ impl Guard<'_> {
         let area = self.requests.area;
         let request = area.allocate()?;
         self.requests.all.push(request);
-        self.requests.free.push(request);
+        // SAFETY: it is new.
+        unsafe { self.requests.put(request) };
         Ok(())
     }
 
@@ -267,7 +140,7 @@ impl Guard<'_> {
     fn begin_request(&mut self, options: &Options) -> Request {
         let (request, owner) = match options.external {
             Some(request) => (request, Owner::External),
-            None => (self.requests.free.pop().expect("a request was reserved"), Owner::Client),
+            None => (self.requests.take().expect("a request was reserved"), Owner::Client),
         };
         // SAFETY: it is free, or the client has lent it for this operation.
         unsafe { request.begin(self.0, owner) };
@@ -279,7 +152,7 @@ impl Guard<'_> {
     pub(crate) fn finish_now(&mut self, options: &Options, kind: Kind, ending: Ending) -> Opaque {
         let is_receive =
             matches!(kind, Kind::TagReceive | Kind::MessageReceive | Kind::DataReceive | Kind::StreamReceive);
-        if options.mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL != 0 && (is_receive || ending.status == UCS_OK) {
+        if !options.may_skip_request() && (is_receive || ending.status == UCS_OK) {
             let request = self.begin_request(options);
             self.complete(request, options.callback, options.user_data, ending);
             return request.pointer();
@@ -326,34 +199,28 @@ impl Guard<'_> {
     /// Runs a datatype's last callbacks. They may post, so the reserved request is kept from them.
     #[inline(never)]
     fn unpack(&mut self, cursor: Cursor, status: Status, staged: ucp::Buffer, len: usize) -> Status {
-        let reserved = self.requests.free.pop();
+        let reserved = self.requests.take();
         let unpacked =
             cursor.unpack(staged, if matches!(status, UCS_OK | UCS_ERR_MESSAGE_TRUNCATED) { len } else { 0 });
-        self.requests.free.extend(reserved);
+        // SAFETY: it came from the pool, and has not been used.
+        reserved.inspect(|&request| unsafe { self.requests.put(request) });
         if status == UCS_OK { unpacked } else { status }
     }
 
     /// Completes a request and calls back. The callback may free it, and post it again.
     #[inline(always)]
     fn complete(&mut self, request: Request, callback: Callback, user_data: Opaque, ending: Ending) {
-        let (Ending { status, len, .. }, pointer) = (ending, request.pointer());
-        let mut info = ucp_tag_recv_info_t { sender_tag: ending.tag, length: len };
+        let Ending { status, tag, len } = ending;
         // SAFETY: the request is in progress, and the header is not touched once it is complete.
         // The callback is the client's, of the type that its posting call takes.
         unsafe {
             let released = (*request.header()).owner == Owner::Pool;
-            request.complete(status, ending.tag, len);
-            match callback {
-                Callback::None => {}
-                Callback::Send(call) => call(pointer, status),
-                Callback::SendNbx(call) => call(pointer, status, user_data),
-                Callback::Tag(call) => call(pointer, status, &raw mut info),
-                Callback::TagNbx(call) => call(pointer, status, &raw const info, user_data),
-                Callback::Length(call) => call(pointer, status, len),
-                Callback::LengthNbx(call) => call(pointer, status, len, user_data),
+            request.complete(status, tag, len);
+            if !matches!(callback, Callback::None) {
+                callback.call(request.pointer(), status, tag, len, user_data);
             }
             if released {
-                self.requests.free.push(request);
+                self.requests.put(request);
             }
         }
     }
@@ -362,12 +229,26 @@ impl Guard<'_> {
     #[inline(always)]
     fn deliver(&mut self, key: usize) {
         let state = &mut **self;
+        let Table { entries, free } = &mut state.operations;
+        let operation = &mut entries[key];
+        let Operation { engine: Some(engine), request: Some(request), cursor: None, kind: Kind::Send | Kind::TagReceive, .. } = operation else {
+            return self.deliver_with_care(key);
+        };
+        let Some(Outcome { result, len, tag, .. }) = state.engine.test(engine) else { return };
+        let (request, callback, user_data) = (*request, operation.callback, operation.user_data);
+        operation.vacate(key, free);
+        self.complete(request, callback, user_data, Ending { status: status_of(result), tag, len });
+    }
+
+    #[inline(never)]
+    fn deliver_with_care(&mut self, key: usize) {
+        let state = &mut **self;
         let operation = &mut state.operations.entries[key];
         let Some(engine) = &mut operation.engine else { return };
         let Some(outcome) = state.engine.test(engine) else { return };
         let Operation { request, kind, callback, user_data, .. } = *operation;
         let cursor = operation.cursor.take();
-        state.operations.vacate(key);
+        operation.vacate(key, &mut state.operations.free);
         let ending = self.conclude(kind, cursor, outcome);
         if ending.status != UCS_OK
             && let Kind::Transfer(endpoint) | Kind::Atomic(endpoint, ..) = kind

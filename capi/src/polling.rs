@@ -7,16 +7,21 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// Polls of one worker between looks at the thread's state.
-const ROUND: usize = 16;
-/// Idle rounds before a yield, while the core is ours alone.
-const PATIENCE: u32 = 128;
+const ROUND: usize = 32;
+/// Idle time before a yield, while the core is ours alone. It is a time, since a poll of TCP costs thirty of shm.
+const PATIENCE: Duration = Duration::from_micros(32);
+const LEAST_PATIENCE: Duration = Duration::from_nanos(250);
+/// A round counts for this much at most. The rest was the caller's own work.
+const LONGEST_ROUND: Duration = Duration::from_micros(8);
 /// Work puts off a yield by this factor at most: a rank that retries a lock's atomic operation always has some.
 const BUSY_FACTOR: u32 = 8;
 /// A yield that takes longer than this has let another thread run.
 const HANDED_OVER: Duration = Duration::from_micros(3);
-
 /// One that takes longer than this has gone to a thread that computes, and does not give the core back.
 const TIME_SLICE: Duration = Duration::from_micros(500);
+
+// Or two pollers would take each other for such threads.
+const _: () = assert!(PATIENCE.as_nanos() * (BUSY_FACTOR as u128) < TIME_SLICE.as_nanos());
 
 /// A worker's round of polls.
 #[derive(Default)]
@@ -38,30 +43,30 @@ impl Polls {
 /// When a thread yields.
 #[derive(Clone, Copy)]
 struct Pace {
-    /// Idle rounds in a row.
-    idle: u32,
-    /// All rounds since the last yield.
-    rounds: u32,
-    /// How many idle ones lead to a yield.
-    patience: u32,
+    /// The time of the idle rounds in a row, and of all rounds since the last yield.
+    idle: Duration,
+    polled: Duration,
+    /// The idle time that leads to a yield.
+    patience: Duration,
 }
 
 impl Pace {
-    const ALONE: Self = Self { idle: 0, rounds: 0, patience: PATIENCE };
+    const ALONE: Self = Self { idle: Duration::ZERO, polled: Duration::ZERO, patience: PATIENCE };
 
-    fn after_round(self, was_busy: bool) -> Self {
-        Self { idle: if was_busy { 0 } else { self.idle + 1 }, rounds: self.rounds + 1, ..self }
+    fn after_round(self, spent: Duration, was_busy: bool) -> Self {
+        let spent = spent.min(LONGEST_ROUND);
+        Self { idle: if was_busy { Duration::ZERO } else { self.idle + spent }, polled: self.polled + spent, ..self }
     }
 
     fn is_due(self) -> bool {
-        self.idle >= self.patience || self.rounds >= BUSY_FACTOR * self.patience
+        self.idle >= self.patience || self.polled >= BUSY_FACTOR * self.patience
     }
 
     fn after_yield(self, away: Duration) -> Self {
         let patience = match away {
             // Waiting for a peer on another core costs far less than losing a second slice.
             _ if away > TIME_SLICE => PATIENCE,
-            _ if away > HANDED_OVER => (self.patience / 4).max(1),
+            _ if away > HANDED_OVER => LEAST_PATIENCE.max(self.patience / 4),
             // The scheduler may decline one yield on a crowded core, so trust returns gradually.
             _ => PATIENCE.min(2 * self.patience),
         };
@@ -73,44 +78,48 @@ impl Pace {
 #[inline(never)]
 pub(crate) fn share_the_core(was_busy: bool) {
     thread_local! {
-        static PACE: Cell<Pace> = const { Cell::new(Pace::ALONE) };
+        /// With the end of the last round.
+        static PACE: Cell<(Pace, Option<Instant>)> = const { Cell::new((Pace::ALONE, None)) };
     }
-    let mut pace = PACE.get().after_round(was_busy);
+    let ((pace, last), mut now) = (PACE.get(), Instant::now());
+    let mut pace = pace.after_round(now - last.unwrap_or(now), was_busy);
     if pace.is_due() {
-        let began = Instant::now();
         std::thread::yield_now();
-        pace = pace.after_yield(began.elapsed());
+        let began = std::mem::replace(&mut now, Instant::now());
+        pace = pace.after_yield(now - began);
     }
-    PACE.set(pace);
+    PACE.set((pace, Some(now)));
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// The rounds until the next yield, after yields that took these microseconds.
-    fn rounds_after(yields: &[u64], busy: bool) -> u32 {
+    /// The time of polling until the next yield, after yields that took these microseconds.
+    fn polled_after(yields: &[u64], round: Duration, busy: bool) -> Duration {
         let pace = yields.iter().fold(Pace::ALONE, |pace, &away| pace.after_yield(Duration::from_micros(away)));
-        std::iter::successors(Some(pace), |pace| Some(pace.after_round(busy)))
+        std::iter::successors(Some(pace), |pace| Some(pace.after_round(round, busy)))
             .find(|pace| pace.is_due())
             .unwrap()
-            .rounds
+            .polled
     }
 
     #[test]
     fn pollers_that_share_a_core_take_short_turns() {
-        assert_eq!(rounds_after(&[20; 4], false), 1);
-        assert_eq!(rounds_after(&[20, 20, 20, 20, 1], false), 2);
+        assert_eq!(polled_after(&[20; 4], LEAST_PATIENCE, false), LEAST_PATIENCE);
+        assert_eq!(polled_after(&[20, 20, 20, 20, 1], LEAST_PATIENCE, false), 2 * LEAST_PATIENCE);
     }
 
     #[test]
     fn a_neighbour_that_computes_is_not_handed_the_core_sooner() {
-        assert_eq!(rounds_after(&[20, 20, 20, 20, 3000], false), PATIENCE);
+        assert_eq!(polled_after(&[20, 20, 20, 20, 3000], LEAST_PATIENCE, false), PATIENCE);
     }
 
     #[test]
-    fn a_thread_that_spins_on_a_lock_yields_too() {
-        assert_eq!(rounds_after(&[20; 4], true), BUSY_FACTOR);
-        assert_eq!(rounds_after(&[], true), BUSY_FACTOR * PATIENCE);
+    fn a_thread_that_spins_on_a_lock_yields_too_however_slow_its_polls() {
+        assert_eq!(polled_after(&[20; 4], LEAST_PATIENCE, true), BUSY_FACTOR * LEAST_PATIENCE);
+        for round in [LEAST_PATIENCE, LONGEST_ROUND] {
+            assert_eq!(polled_after(&[], round, true), BUSY_FACTOR * PATIENCE);
+        }
     }
 }

@@ -34,10 +34,11 @@ pub(crate) struct Header {
     pub operation: usize,
     worker: *const Worker,
     info: ucp_tag_recv_info_t,
-    /// Clients add the size to aligned addresses, so it is a multiple of 16.
-    _padding: u64,
+    /// While it is in the pool: the next request that is.
+    next: Option<Request>,
 }
 
+/// Clients add the size to aligned addresses, so it is a multiple of 16.
 pub(crate) const HEADER_SIZE: usize = size_of::<Header>();
 const _: () = assert!(HEADER_SIZE == 48);
 
@@ -70,7 +71,7 @@ impl Request {
     #[inline(always)]
     pub(crate) unsafe fn begin(self, worker: &Worker, owner: Owner) {
         let info = ucp_tag_recv_info_t { sender_tag: 0, length: 0 };
-        let header = Header { status: UCS_INPROGRESS.into(), owner, operation: usize::MAX, worker, info, _padding: 0 };
+        let header = Header { status: UCS_INPROGRESS.into(), owner, operation: usize::MAX, worker, info, next: None };
         // SAFETY: the caller's promise.
         unsafe { self.header().write(header) }
     }
@@ -129,7 +130,32 @@ impl ClientArea {
 pub(crate) struct Pool {
     pub area: ClientArea,
     pub all: Vec<Request>,
-    pub free: Vec<Request>,
+    free: Option<Request>,
+}
+
+impl Pool {
+    pub(crate) fn new(area: ClientArea) -> Self {
+        Self { area, all: Vec::new(), free: None }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.free.is_none()
+    }
+
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Option<Request> {
+        // SAFETY: the promise of `put`.
+        self.free.inspect(|request| self.free = unsafe { (*request.header()).next })
+    }
+
+    /// # Safety
+    /// The request is one of `all`, is not in the pool, and no operation uses it.
+    #[inline(always)]
+    pub(crate) unsafe fn put(&mut self, request: Request) {
+        // SAFETY: the caller's promise.
+        unsafe { (*request.header()).next = self.free.replace(request) };
+    }
 }
 
 impl Drop for Pool {
@@ -172,9 +198,33 @@ pub(crate) unsafe fn release(request: Request, keep_callback: bool) {
         }
         (*header).owner = Owner::Pool;
         if request.status() != UCS_INPROGRESS {
-            worker.requests.free.push(request);
+            worker.requests.put(request);
         } else {
             worker.detach((*header).operation, keep_callback);
+        }
+    }
+}
+
+/// [`release`], with its commonest case in a function that needs no stack.
+///
+/// # Safety
+/// As for `release`.
+#[inline(always)]
+unsafe fn free(request: Request, keep_callback: bool) {
+    #[inline(never)]
+    unsafe extern "C" fn in_full(request: Request, keep_callback: bool) {
+        // SAFETY: the caller's promise.
+        or_default(|| unsafe { release(request, keep_callback) });
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let header = request.header();
+        match (*(*header).worker).unlocked() {
+            Some(mut worker) if (*header).owner == Owner::Client && request.status() != UCS_INPROGRESS => {
+                (*header).owner = Owner::Pool;
+                worker.requests.put(request);
+            }
+            _ => in_full(request, keep_callback),
         }
     }
 }
@@ -182,13 +232,13 @@ pub(crate) unsafe fn release(request: Request, keep_callback: bool) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_request_free(request: Request) {
     // SAFETY: the C contract.
-    or_default(|| unsafe { release(request, false) });
+    unsafe { free(request, false) }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_request_release(request: Request) {
     // SAFETY: the C contract.
-    or_default(|| unsafe { release(request, true) });
+    unsafe { free(request, true) }
 }
 
 /// C UCX has never implemented this one either; null is its way to say so.

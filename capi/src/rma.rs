@@ -6,7 +6,8 @@ use crate::abi::*;
 use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
 use crate::memory::Key;
-use crate::operation::{Callback, Ending, Kind, Options, immediately};
+use crate::operation::{Ending, Kind};
+use crate::options::{Callback, Options, immediately};
 use crate::status::{Result, guarded, invalid, pointer_status, to_pointer, to_status};
 use crate::worker::Worker;
 

@@ -7,7 +7,8 @@ use crate::abi::*;
 use crate::convert::into_block;
 use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
-use crate::operation::{Callback, Ending, Kind, Options};
+use crate::operation::{Ending, Kind};
+use crate::options::{Callback, Options};
 use crate::status::{Result, guarded, to_pointer};
 use crate::worker::{Guard, Worker};
 

@@ -5,6 +5,7 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_uint};
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
 use libc::FILE;
@@ -64,6 +65,12 @@ impl Worker {
             }
         }
         guard
+    }
+
+    /// The guard of a worker that has no mutex, which therefore need not be dropped.
+    #[inline(always)]
+    pub(crate) fn unlocked(&self) -> Option<ManuallyDrop<Guard<'_>>> {
+        self.mutex.is_none().then(|| ManuallyDrop::new(Guard(self)))
     }
 
     /// Makes progress for a caller that polls.
@@ -175,7 +182,7 @@ unsafe extern "C" fn ucp_worker_create(
                 engine,
                 operations: Table::default(),
                 polls: Polls::default(),
-                requests: Pool { area: context.client_area, all: Vec::new(), free: Vec::new() },
+                requests: Pool::new(context.client_area),
                 endpoints: Endpoints::default(),
                 listeners: Vec::new(),
                 active_messages: ActiveMessages::new(alignment),

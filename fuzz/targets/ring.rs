@@ -63,7 +63,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
             Place::Anywhere(index) => index.into(),
             Place::NearUsed(second, nth, after) => {
                 let start = usize::from(second) * words.len() / 2;
-                let mut used = (start..start + 4096).filter(|&index| words[index].load(Ordering::Relaxed) != 0);
+                let mut used = (start..start + 8192).filter(|&index| words[index].load(Ordering::Relaxed) != 0);
                 used.nth(usize::from(nth % 32)).unwrap_or(start) + usize::from(after % 16)
             }
         } % words.len();

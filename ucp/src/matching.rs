@@ -105,6 +105,12 @@ impl<T> Posted<T> {
         self.listed.len() + self.hashed.len() == 0
     }
 
+    /// False if no receive accepts the message, and that is quick to see.
+    #[inline(never)]
+    pub fn may_accept(&self, label: Label) -> bool {
+        !self.listed.is_empty() || self.indexes.iter().any(|index| index.first(label).is_some())
+    }
+
     /// Adds a receive whose order number is the highest so far.
     #[inline(always)]
     pub fn push(&mut self, order: u64, pattern: Pattern, item: T) {

@@ -144,6 +144,24 @@ impl<'a> ViewMut<'a> {
         len
     }
 
+    /// [`copy_from`](Self::copy_from), with stores that go past the cache where the processor has them.
+    pub fn copy_uncached_from(&mut self, source: View<'_>) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        if let len @ 64.. = self.len.min(source.len)
+            && self.start.addr().abs_diff(source.start.addr()) >= len
+            && is_x86_feature_detected!("avx")
+        {
+            // SAFETY: both views are valid for `len` bytes, and they are apart. The barriers are those of `copy`.
+            unsafe {
+                asm!("", options(nostack, preserves_flags));
+                copy_uncached(source.start, self.start, len);
+                asm!("", options(nostack, preserves_flags));
+            }
+            return len;
+        }
+        self.copy_from(source)
+    }
+
     /// The 32-bit word at `offset`, which must be naturally aligned.
     #[inline]
     pub fn word32(self, offset: usize) -> Result<&'a AtomicU32> {
@@ -247,7 +265,7 @@ const STRIDE: usize = 2048;
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     let ahead = to.addr().wrapping_sub(from.addr());
     #[cfg(target_arch = "x86_64")]
-    if len >= UNCACHED && to.addr().abs_diff(from.addr()) >= len {
+    if len >= UNCACHED && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") {
         // SAFETY: the caller's promise, and the ranges are apart.
         return unsafe { copy_uncached(from, to, len) };
     }
@@ -268,10 +286,11 @@ const UNCACHED: usize = 8 << 20;
 /// Copies with stores that do not first read the destination.
 ///
 /// # Safety
-/// As for [`copy`]. The ranges must not overlap, and `len` must be 64 or more.
+/// As for [`copy`]. The processor must have AVX, the ranges must not overlap, and `len` must be 64 or more.
 #[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
 unsafe fn copy_uncached(from: *const u8, to: *mut u8, len: usize) {
-    use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
 
     let head = to.addr().wrapping_neg() % 64;
     let end = head + (len - head) / 64 * 64;
@@ -280,9 +299,9 @@ unsafe fn copy_uncached(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         ptr::copy(from, to, head);
         for line in (head..end).step_by(64) {
-            for at in [line, line + 16, line + 32, line + 48] {
-                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
-            }
+            let (low, high) = (_mm256_loadu_si256(from.add(line).cast()), _mm256_loadu_si256(from.add(line + 32).cast()));
+            _mm256_stream_si256(to.add(line).cast(), low);
+            _mm256_stream_si256(to.add(line + 32).cast(), high);
         }
         _mm_sfence();
         ptr::copy(from.add(end), to.add(end), len - end);
@@ -323,6 +342,16 @@ mod tests {
         let mut target = vec![0; source.len() + 8];
         ViewMut::from(&mut target).part(3, usize::MAX).copy_from((&source).into());
         assert!(target == [&[0; 3], &source[..], &[0; 5]].concat());
+    }
+
+    #[test]
+    fn an_uncached_copy_is_exact_at_any_alignment() {
+        let source: Vec<u8> = (1..=255).collect();
+        for (at, len) in (0..64).flat_map(|at| [0, 63, 64, 65, 191, 255].map(|len| (at, len))) {
+            let mut target = [0; 320];
+            assert_eq!(ViewMut::from(&mut target).part(at, len).copy_uncached_from((&source).into()), len);
+            assert_eq!(target[..], [&vec![0; at], &source[..len], &vec![0; 320 - at - len]].concat());
+        }
     }
 
     #[test]

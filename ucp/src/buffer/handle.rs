@@ -66,6 +66,16 @@ impl Handle {
         }
     }
 
+    /// The same as `new`, which for this kind would be left with a call to drop it.
+    #[inline(always)]
+    pub fn raw(start: *mut u8, len: usize) -> Self {
+        #[cold]
+        fn boxed(start: *mut u8, len: usize) -> Handle {
+            Handle::new(Kind::Raw(Raw(start, len)))
+        }
+        if fits(len, 0) { Self::join(start, RAW, len, 0) } else { boxed(start, len) }
+    }
+
     #[inline(always)]
     fn form(&self) -> u64 {
         self.1.get() % (1 << FORM_BITS)

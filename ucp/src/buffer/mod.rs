@@ -137,7 +137,7 @@ impl Buffer {
     /// no Rust reference may cover a destination, and no `&mut` a source.
     #[inline]
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
-        Self::new(Kind::Raw(Raw(start, len)))
+        Self(Handle::raw(start, len))
     }
 
     /// Receives a message of unknown size: `bytes` is resized to fit it, up to `limit` bytes.

@@ -127,7 +127,7 @@ impl Operations {
     #[inline(always)]
     pub fn am_send(&mut self, endpoint: Endpoint, id: u32, header: &[u8], data: impl Into<Buffer>) -> Request {
         match self.check_header(header) {
-            Ok(()) => self.post_send(endpoint, true, am_word(id, header.len()), header, data.into()),
+            Ok(()) => self.post_send(endpoint, true, am_word(id, header.len()), header, data.into(), Delivery::Auto),
             Err(error) => Request::failed(error, data.into()),
         }
     }
@@ -141,9 +141,11 @@ impl Operations {
         data: impl Into<Buffer>,
         delivery: Delivery,
     ) -> Request {
+        let (word, data) = (am_word(id, header.len()), data.into());
         match self.check_header(header) {
-            Ok(()) => self.queue_send(endpoint, true, am_word(id, header.len()), header, data.into(), delivery, false),
-            Err(error) => Request::failed(error, data.into()),
+            Ok(()) if delivery == Delivery::Rendezvous => self.queue_send(endpoint, true, word, header, data, delivery, false),
+            Ok(()) => self.post_send(endpoint, true, word, header, data, delivery),
+            Err(error) => Request::failed(error, data),
         }
     }
 

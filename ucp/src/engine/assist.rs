@@ -1,7 +1,7 @@
 //! Copying from both ends: the sender pipes a long message from its start, and whenever nothing comes, the
 //! receiver pulls from its end by cross-memory attach.
 //!
-//! Two cores and the ring are half as fast again as one core and the kernel, and this way a busy sender still holds
+//! Two cores and the ring are faster than one core and the kernel, and this way a busy sender still holds
 //! nobody up. Only the receiver writes the destination, so it can be given back at any moment.
 
 use uct::{Offer, Taken};

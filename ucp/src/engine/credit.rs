@@ -42,6 +42,11 @@ impl Credit {
         self.left.saturating_sub(self.window / 2)
     }
 
+    #[inline(always)]
+    pub fn allows(&self, cost: usize) -> bool {
+        self.left >= cost + self.window / 2
+    }
+
     /// Charges arrivals that stayed within the allowance.
     #[inline(always)]
     pub fn spend(&mut self, cost: usize) {
@@ -99,8 +104,9 @@ impl State {
         // Windows share half the budget. Past that each gets the least, so that idle peers starve nobody.
         let others = (budget.granted - credit.window).min(budget.limit / 2);
         let share = ((budget.limit / 2 - others) / 8).min(credit.window.saturating_mul(4)).min(4 << 20);
-        let wanted = share.max(FIRST_CREDIT).max(needed).max(credit.left);
-        let granted = wanted <= budget.limit.saturating_sub(budget.held + others + arriving);
+        let room = budget.limit.saturating_sub(budget.held + others + arriving);
+        let wanted = share.min(room / 2).max(FIRST_CREDIT).max(needed).max(credit.left);
+        let granted = wanted <= room;
         let window = if granted { wanted } else { credit.left };
         let bytes = (window - credit.left) as u64;
         budget.granted = budget.granted - credit.window + window;

@@ -1,19 +1,15 @@
-//! Sending messages: the one-frame fast path, and the queues behind it.
+//! Messages that have a request, from their first frame to their end.
 
-use ucs::{Result, View, ViewMut};
+use ucs::{Result, ViewMut};
 use uct::{Offer, Status, Token};
 use zerocopy::IntoBytes;
 
 use super::credit::cost;
+use super::pump::Step;
 use super::slots::{Op, Slot};
 use super::{Delivery, Endpoint, NONE, Operations, State};
-use crate::limits::RECORD;
 use crate::wire::{self, Control, Start, malformed};
-use crate::worker::Ticket;
 use crate::{Buffer, Protocol, Request};
-
-/// The frames that one link sends in one round.
-const FRAMES_PER_ROUND: usize = 64;
 
 pub(super) enum Phase {
     Queued,
@@ -67,84 +63,7 @@ impl Send {
     }
 }
 
-/// What came of trying to move the request at the head of a queue.
-pub(super) enum Step {
-    /// A frame went, and more are to come.
-    Again,
-    /// It has left the queue.
-    Next,
-    /// It waits for credit.
-    Wait,
-}
-
 impl State {
-    /// Sends a message in one slot of a ring, if it is that short and nothing is in the way.
-    #[inline(always)]
-    fn send_in_slot(
-        &mut self,
-        interfaces: &mut [uct::Interface],
-        endpoint: Endpoint,
-        is_am: bool,
-        key: u64,
-        data: View<'_>,
-    ) -> bool {
-        let index = self.tx(endpoint);
-        let Some(link) = self.links.get_mut(index as usize) else { return false };
-        let (id, due) = if is_am { (wire::AM, 0) } else { (wire::TAG, data.len() + RECORD) };
-        let lane = link.lane;
-        let sent = data.len() < link.fast_below
-            && link.credit.available >= due
-            && interfaces.get_mut(lane).is_some_and(
-                #[inline(always)]
-                |interface| interface.am_in_slot(link.wire, id, key, data),
-            );
-        if sent {
-            link.credit.available -= due;
-            if let Some(lane) = self.lanes.get_mut(lane) {
-                lane.stats.sent[Protocol::Short as usize].add(data.len());
-            }
-        }
-        sent
-    }
-
-    /// Sends a message in one frame if nothing is in the way.
-    #[inline(always)]
-    #[expect(clippy::too_many_arguments, reason = "it inlines, and a struct would only hide them")]
-    fn send_frame(
-        &mut self,
-        interfaces: &mut [uct::Interface],
-        index: u32,
-        is_am: bool,
-        key: u64,
-        header: &[u8],
-        data: View<'_>,
-        token: Option<Token>,
-    ) -> Option<Status> {
-        let link = self.links.get_mut(index as usize)?;
-        let len = header.len() + data.len();
-        if len >= link.fast_below || (!is_am && link.credit.available < cost(len)) {
-            return None;
-        }
-        let (interface, id) = (&mut interfaces[link.lane], if is_am { wire::AM } else { wire::TAG });
-        let sent = if header.is_empty() {
-            interface.am_zcopy(link.wire, id, &key.to_le_bytes(), data, token)
-        } else {
-            let pack = |out: &mut [u8]| {
-                let rest = fill(fill(out, &key.to_le_bytes()), header);
-                ViewMut::from(rest).copy_from(data);
-                Ok(())
-            };
-            interface.am_bcopy(link.wire, id, 8 + len, pack, token)
-        };
-        let status = sent.ok()?;
-        if !is_am {
-            link.credit.available -= cost(len);
-        }
-        let lane = &mut self.lanes[link.lane];
-        lane.stats.sent[if len <= lane.short { Protocol::Short } else { Protocol::Copied } as usize].add(data.len());
-        Some(status)
-    }
-
     pub(super) fn send_on(&mut self, link: u32, id: u64) -> Option<&mut Send> {
         match self.slots.get(id) {
             Some(Slot { op: Op::Send(send), link: own, .. }) if *own == link => Some(send),
@@ -214,7 +133,7 @@ impl State {
 
 /// Copies `bytes` to the start of `out`, and gives the rest.
 #[inline(always)]
-fn fill<'a>(out: &'a mut [u8], bytes: &[u8]) -> &'a mut [u8] {
+pub(super) fn fill<'a>(out: &'a mut [u8], bytes: &[u8]) -> &'a mut [u8] {
     let (head, rest) = out.split_at_mut(bytes.len());
     ViewMut::from(head).copy_from(bytes.into());
     rest
@@ -239,98 +158,6 @@ pub(super) fn send_range(
 }
 
 impl Operations {
-    /// Sends a message that is finished on return.
-    #[inline(always)]
-    pub(super) fn try_send(
-        &mut self,
-        endpoint: Endpoint,
-        is_am: bool,
-        key: u64,
-        header: &[u8],
-        data: View<'_>,
-    ) -> Result<()> {
-        if header.is_empty() && self.state.send_in_slot(&mut self.interfaces, endpoint, is_am, key, data) {
-            return Ok(());
-        }
-        self.try_send_frame(endpoint, is_am, key, header, data)
-    }
-
-    #[inline(never)]
-    fn try_send_frame(
-        &mut self,
-        endpoint: Endpoint,
-        is_am: bool,
-        key: u64,
-        header: &[u8],
-        data: View<'_>,
-    ) -> Result<()> {
-        let index = match self.state.tx(endpoint) {
-            index if self.state.links.get(index as usize).is_some_and(|link| link.fast_below > 0) => index,
-            _ => self.open_link(endpoint)?,
-        };
-        if self.state.send_frame(&mut self.interfaces, index, is_am, key, header, data, None).is_some() {
-            return Ok(());
-        }
-        let (link, len) = (self.state.link(index), header.len() + data.len());
-        let (lane, short_of_credit) = (link.lane, !is_am && link.credit.available < cost(len));
-        let limit = self.state.lanes[lane].table.single_frame_below();
-        if len >= limit {
-            return Err(ucs::error!(
-                TooLarge,
-                "{len} bytes cannot finish on return; on this endpoint, messages below {limit} can"
-            ));
-        }
-        if short_of_credit {
-            self.state.ask_for_credit(index, len);
-        }
-        Err(ucs::ErrorKind::WouldBlock.into())
-    }
-
-    /// Sends a message of any size.
-    #[inline(always)]
-    pub(super) fn post_send(
-        &mut self,
-        endpoint: Endpoint,
-        is_am: bool,
-        key: u64,
-        header: &[u8],
-        buffer: Buffer,
-    ) -> Request {
-        if let Some(data) = buffer.short()
-            && header.is_empty()
-            && self.state.send_in_slot(&mut self.interfaces, endpoint, is_am, key, data)
-        {
-            return Request::done(buffer);
-        }
-        // Taken apart, it leaves the request above in registers.
-        match self.post_frame(endpoint, is_am, key, header, buffer) {
-            Ok(buffer) => Request::done(buffer),
-            Err(ticket) => Request::pending(ticket),
-        }
-    }
-
-    /// Gives the buffer back if the message is done, and else a ticket.
-    #[inline(never)]
-    fn post_frame(
-        &mut self,
-        endpoint: Endpoint,
-        is_am: bool,
-        key: u64,
-        header: &[u8],
-        buffer: Buffer,
-    ) -> Result<Buffer, Ticket> {
-        let (link, token) = (self.state.tx(endpoint), Token(self.state.slots.next_id()));
-        if let Some(data) = buffer.short() {
-            let len = data.len();
-            match self.state.send_frame(&mut self.interfaces, link, is_am, key, header, data, Some(token)) {
-                Some(Status::Done(())) => return Ok(buffer),
-                Some(Status::InProgress) => return Err(self.awaiting(link, buffer, len)),
-                None => {}
-            }
-        }
-        Err(self.out_of_line(move |this| this.queue_send(endpoint, is_am, key, header, buffer, Delivery::Auto, false)))
-    }
-
     #[inline(never)]
     #[expect(clippy::too_many_arguments, reason = "keeps building a `Send` off the fast path")]
     pub(super) fn queue_send(
@@ -347,128 +174,8 @@ impl Operations {
         self.enqueue(endpoint, Op::Send(Send::new(is_am, key, header, len, delivery, synchronous)), buffer, len)
     }
 
-    /// A request for what the transport has taken, with the next id as its token.
-    #[inline(never)]
-    pub(super) fn awaiting(&mut self, link: u32, buffer: Buffer, len: usize) -> Ticket {
-        let id = self.state.begin(link, Op::Awaiting, buffer, len);
-        self.state.ticket(id, false)
-    }
-
-    /// Adds an operation to an endpoint's queue, and starts it if it is the first.
-    pub(super) fn enqueue(&mut self, endpoint: Endpoint, op: Op, buffer: Buffer, len: usize) -> Request {
-        let index = match self.open_link(endpoint) {
-            Ok(link) => link,
-            Err(error) => return Request::failed(error, buffer),
-        };
-        let is_stream = matches!(op, Op::Writing(_));
-        let id = self.state.begin(index, op, buffer, len);
-        let link = self.state.link(index);
-        let queue = if is_stream { &mut link.stream_sends } else { &mut link.queue };
-        queue.push_back(id);
-        if queue.len() == 1 && self.pump(index).1 {
-            self.state.stir(index);
-        }
-        Request::pending(self.state.ticket(id, false))
-    }
-
-    /// Gives every listed link its turn, and counts the frames.
-    pub(super) fn pump_all(&mut self) -> usize {
-        self.state.untried = false;
-        let (mut count, mut position) = (0, 0);
-        while let Some(&link) = self.state.sending.get(position) {
-            let (frames, more) = self.pump(link);
-            count += frames;
-            if more {
-                position += 1;
-            } else {
-                self.state.link(link).listed = false;
-                self.state.sending.swap_remove(position);
-            }
-        }
-        count
-    }
-
-    /// Sends what a link has queued. Gives the count, and whether to try again without further news.
-    fn pump(&mut self, index: u32) -> (usize, bool) {
-        let mut frames = 0;
-        let result = self.pump_queues(index, &mut frames);
-        self.state.set_gate(index);
-        self.state.untried |= frames >= FRAMES_PER_ROUND;
-        // Any other error has ended the connection, and that news is on its way.
-        (frames, frames >= FRAMES_PER_ROUND || result.is_err_and(|error| error.would_block()))
-    }
-
-    fn pump_queues(&mut self, index: u32, frames: &mut usize) -> Result<()> {
-        let link = &mut self.state.links[index as usize];
-        if !link.welcome {
-            return Ok(());
-        }
-        let interface = &mut self.interfaces[link.lane];
-        link.spent_offers.drain(..).for_each(|offer| _ = interface.withdraw(link.wire, offer));
-        self.send_notes(index, frames)?;
-        let mut blocked = Ok(());
-        for which in 0..3 {
-            let allowed = *frames + FRAMES_PER_ROUND;
-            while let Some(&id) = self.state.link(index).queue_number(which).front().filter(|_| *frames < allowed) {
-                match self.step(index, id) {
-                    Ok(Step::Again) => {}
-                    Ok(Step::Next) => _ = self.state.link(index).queue_number(which).pop_front(),
-                    Ok(Step::Wait) => break,
-                    Err(error) => {
-                        blocked = Err(error);
-                        break;
-                    }
-                }
-                *frames += 1;
-            }
-        }
-        self.send_notes(index, frames).and(blocked)
-    }
-
-    /// Sends a link's notes now, if there is room. It stays listed either way.
-    pub(super) fn pump_notes(&mut self, link: u32) {
-        _ = self.send_notes(link, &mut 0);
-    }
-
-    fn send_notes(&mut self, index: u32, frames: &mut usize) -> Result<()> {
-        let link = &mut self.state.links[index as usize];
-        while let Some((id, bytes)) = link.control.front().map(|note| note.pack()) {
-            // With no token the note is sure to leave, though the call that made it may be the last for long.
-            let token = (link.control.len() > 1).then_some(Token::IGNORED);
-            self.interfaces[link.lane].am_zcopy(link.wire, id, &bytes, View::EMPTY, token)?;
-            link.control.pop_front();
-            *frames += 1;
-        }
-        Ok(())
-    }
-
-    /// Moves a queued request on by one frame. It fails only if it would block.
-    fn step(&mut self, link: u32, id: u64) -> Result<Step> {
-        let result = match self.state.slots.get(id).map(|slot| &slot.op) {
-            Some(Op::Send(Send { phase: Phase::Queued, .. })) => self.start_send(link, id),
-            Some(Op::Send(Send { phase: Phase::Sending, .. })) => self.send_data(link, id),
-            Some(Op::Send(Send { phase: Phase::Lending, .. })) => self.lend(link, id),
-            Some(Op::Transfer(_)) => self.step_transfer(link, id),
-            Some(Op::Atomic(..) | Op::Flush | Op::Fence) => self.step_one_sided(link, id),
-            Some(Op::Writing(_)) => self.step_stream(link, id),
-            // It was cancelled, or timed out.
-            _ => Ok(Step::Next),
-        };
-        result.or_else(|error| {
-            if error.would_block() {
-                return Err(error);
-            }
-            if let Some(Send { phase: Phase::Sending | Phase::Lending, .. }) = self.state.send_on(link, id) {
-                self.withdraw_offer(id);
-                self.state.link(link).control.push_back(Control::Cancel { id });
-            }
-            self.state.finish(id, Err(error));
-            Ok(Step::Next)
-        })
-    }
-
     /// Sends a message's first frame.
-    fn start_send(&mut self, index: u32, id: u64) -> Result<Step> {
+    pub(super) fn start_send(&mut self, index: u32, id: u64) -> Result<Step> {
         let State { links, lanes, slots, .. } = &mut self.state;
         let link = &mut links[index as usize];
         let (lane, interface) = (&mut lanes[link.lane], &mut self.interfaces[link.lane]);
@@ -535,7 +242,7 @@ impl Operations {
         Ok(self.state.note_sent(id, count, status))
     }
 
-    fn send_data(&mut self, index: u32, id: u64) -> Result<Step> {
+    pub(super) fn send_data(&mut self, index: u32, id: u64) -> Result<Step> {
         let link = &self.state.links[index as usize];
         let Slot { op: Op::Send(send), outcome, .. } = self.state.slots.at(id) else { return Ok(Step::Next) };
         // Whole cache lines, so that each frame's copy is aligned like the first.
@@ -582,7 +289,7 @@ impl State {
         Step::Next
     }
 
-    fn ask_for_credit(&mut self, index: u32, len: usize) {
+    pub(super) fn ask_for_credit(&mut self, index: u32, len: usize) {
         let credit = &mut self.link(index).credit;
         if !credit.denied && !std::mem::replace(&mut credit.asked, true) {
             self.notify(index, Control::Want { bytes: cost(len) as u64 });

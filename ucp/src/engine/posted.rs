@@ -4,10 +4,10 @@
 //! them at the head. Anything else first moves the line into the matcher, whose entries are therefore older.
 
 use super::State;
+use super::credit::cost;
 use super::slots::Notify;
-use crate::limits::RECORD;
 use crate::matching::{self, Label};
-use crate::{Traffic, wire};
+use crate::wire;
 
 /// Ends the line. It is no slot's id.
 const END: u64 = u64::MAX;
@@ -36,7 +36,7 @@ impl State {
     /// Takes the oldest receive that accepts a message.
     #[inline(always)]
     pub(super) fn take_posted(&mut self, label: Label) -> Option<u64> {
-        if self.posted.matcher.is_empty() {
+        if self.posted.matcher.is_empty() || !self.posted.matcher.may_accept(label) {
             let id = self.posted.head;
             let slot = self.slots.by_index(id)?;
             if slot.pattern.accepts(label) {
@@ -48,23 +48,21 @@ impl State {
     }
 
     /// Gives short messages to the receives at the head of the line, for as long as that needs no call.
-    /// Tells whether it has left one.
+    /// Tells whether it has given any.
     #[inline(never)]
     pub(super) fn deliver_expected(&mut self, link: u32, run: &mut uct::Run<'_>) -> bool {
-        let Some(link) = self.links.get_mut(link as usize).filter(|_| self.posted.matcher.is_empty()) else {
-            return true;
-        };
-        let (start, allowance) = (self.clock, link.credit.allowance());
-        let (mut order, mut head, mut left) = (start, self.posted.head, allowance);
-        let stopped = run.take_short_while(
+        let Some(link) = self.links.get_mut(link as usize) else { return false };
+        let (Some(lane), true) = (self.lanes.get_mut(link.lane), self.posted.matcher.is_empty()) else { return false };
+        let start = self.clock;
+        run.take_short_while(
             wire::TAG,
             #[inline(always)]
             |bytes| {
-                let (Some((&tag, data)), Some(slot)) = (bytes.split_first_chunk(), self.slots.by_index(head)) else {
+                let (Some((&tag, data)), Some(slot)) = (bytes.split_first_chunk(), self.slots.by_index(self.posted.head)) else {
                     return false;
                 };
                 let label = Label { tag: u64::from_le_bytes(tag), source: link.source_id };
-                if !slot.pattern.accepts(label) || left < RECORD + data.len() || slot.deadline.is_some() {
+                if !slot.pattern.accepts(label) || !link.credit.allows(cost(data.len())) || slot.deadline.is_some() {
                     return false;
                 }
                 let Some(mut to) = slot.outcome.buffer.short_mut().filter(|to| to.len() >= data.len()) else {
@@ -72,26 +70,21 @@ impl State {
                 };
                 match slot.notify {
                     Notify::Nobody => {}
-                    Notify::Token(token) if self.finished.len() < self.finished.capacity() => {
-                        self.finished.push_back(token);
+                    Notify::Token(token) if self.finished.try_push(token) => {
                         std::mem::forget(std::mem::replace(&mut slot.notify, Notify::Nobody));
                     }
                     _ => return false,
                 }
-                (order, head, left) = (order + 1, slot.next, left - RECORD - data.len());
+                (self.clock, self.posted.head) = (self.clock + 1, slot.next);
+                link.credit.spend(cost(data.len()));
+                lane.stats.received.add(data.len());
                 to.copy_from(data.into());
-                slot.set_received(link.source, label, order, data.len());
+                slot.set_received(link.source, label, self.clock, data.len());
+                self.slots.any_finished = true;
                 true
             },
         );
-        let (count, spent) = (order - start, allowance - left);
-        (self.clock, self.posted.head) = (order, head);
-        self.slots.any_finished |= count > 0;
-        link.credit.spend(spent);
-        if let Some(lane) = self.lanes.get_mut(link.lane) {
-            lane.stats.received.merge(Traffic { count, bytes: spent as u64 - count * RECORD as u64 });
-        }
-        stopped
+        self.clock != start
     }
 
     #[inline(never)]

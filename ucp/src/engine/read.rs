@@ -12,7 +12,8 @@ use ucs::{Result, error};
 use uct::{Access, Reading, RemoteKey, Token};
 
 use super::inbound::{Flow, Inbound, Owner};
-use super::outbound::{Phase, Step};
+use super::outbound::{Phase};
+use super::pump::Step;
 use super::slots::{Notify, Op, Slot};
 use super::timers::Timer;
 use super::{Operations, State};

@@ -83,8 +83,7 @@ impl Operations {
         if !self.state.slots.at(ticket.id()).is_finished() {
             return None;
         }
-        let Stage::Pending(ticket) = std::mem::replace(&mut *request.0, Stage::Taken) else { unreachable!() };
-        self.state.office.redeem(ticket).map(|id| self.state.slots.remove(id))
+        self.state.office.redeem_in(&mut request.0).map(|id| self.state.slots.remove(id))
     }
 
     /// Whether [`test`](Self::test) would give an outcome.
@@ -99,14 +98,14 @@ impl Operations {
     pub fn watch(&mut self, request: &Request, token: u64) {
         match self.state.unfinished(request) {
             Some(id) => drop(self.state.set_notify(id, Notify::Token(token))),
-            None => self.state.finished.push_back(token),
+            None => self.state.finished.push(token),
         }
     }
 
     /// The token of a watched request that has finished, in the order that they did.
-    #[inline]
+    #[inline(always)]
     pub fn next_finished(&mut self) -> Option<u64> {
-        self.state.finished.pop_front()
+        self.state.finished.pop()
     }
 
     /// Does what dropping the request does, at once and without a lock.

@@ -8,7 +8,7 @@ use ucs::{Completion, Result};
 
 use super::inbound::Arrival;
 use super::outbound::Send;
-use super::rma::Transfer;
+use super::transfer::Transfer;
 use super::timers::Timer;
 use super::{Endpoint, NONE, State};
 use crate::matching::{Label, Pattern};
@@ -111,8 +111,8 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub fn in_use(&self) -> usize {
-        self.slots.iter().filter(|slot| !matches!(slot.op, Op::Free)).count()
+    pub fn count(&self, wanted: impl Fn(&Op) -> bool) -> usize {
+        self.slots.iter().filter(|slot| wanted(&slot.op)).count()
     }
 
     /// The id that the next `insert` gives, to be a transport's token before it is known to be needed.
@@ -232,7 +232,7 @@ impl State {
         }
         match self.set_notify(id, Notify::Nobody) {
             Notify::Nobody => {}
-            Notify::Token(token) => self.finished.push_back(token),
+            Notify::Token(token) => self.finished.push(token),
             Notify::Waker(waker) => self.woken.push(waker),
             Notify::Detached => drop(self.slots.remove(id)),
             Notify::Parent(parent) => {

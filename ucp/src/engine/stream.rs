@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use ucs::{ErrorKind, Result, View, ViewMut, error};
 use uct::{Status, Token};
 
-use super::outbound::{Step, send_range};
+use super::outbound::{send_range};
+use super::pump::Step;
 use super::slots::{Op, Slot};
 use super::{Endpoint, NONE, Operations, State};
 use crate::limits::STREAM_WINDOW;

@@ -121,7 +121,7 @@ impl Operations {
     /// the receiver's budget, finishes only after a receive has matched it.
     #[inline(always)]
     pub fn tag_send(&mut self, endpoint: Endpoint, tag: u64, buffer: impl Into<Buffer>) -> Request {
-        self.post_send(endpoint, false, tag, &[], buffer.into())
+        self.post_send(endpoint, false, tag, &[], buffer.into(), Delivery::Auto)
     }
 
     /// [`tag_send`](Self::tag_send), which finishes only after a receive has matched.

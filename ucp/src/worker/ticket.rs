@@ -7,6 +7,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::Home;
+use crate::request::Stage;
 
 /// Set in a ticket's pointer if a sleeping worker should hear of its drop.
 const URGENT: usize = 1;
@@ -81,6 +82,16 @@ impl Office {
             self.spare += 1;
             ManuallyDrop::new(ticket).id
         })
+    }
+
+    /// Takes back a request's ticket, if it has one of ours. Moving the ticket out first would go through the stack.
+    #[inline(always)]
+    pub fn redeem_in(&mut self, stage: &mut Stage) -> Option<u64> {
+        let Stage::Pending(ticket) = stage else { return None };
+        let id = self.issued(ticket).then_some(ticket.id)?;
+        std::mem::forget(std::mem::replace(stage, Stage::Taken));
+        self.spare += 1;
+        Some(id)
     }
 }
 

@@ -33,7 +33,7 @@ impl Interface {
         let mut count = 0;
         let quiet = match &mut core.driver {
             AnyDriver::Rings(rings) if self.backlog.is_empty() => {
-                rings.poll(&mut core.notices);
+                rings.begin_round(&mut core.notices);
                 // A link's notice must come before its frames.
                 core.notices.is_empty() && {
                     let more;

@@ -3,9 +3,13 @@
 //! Each frame takes one slot. A short frame lies in the slot itself, and a longer one in the data
 //! ring, at a place that both sides work out alike. The slot's header is stored last:
 //! ```text
-//! 63            32 31        8 7   0
-//! | frame's count |   length   | id |
+//! 63            32   31   30      8 7   0
+//! | frame's count | mark |  length  | id |
 //! ```
+//! A link's two queues also share a *baton*: room for one header and frame, which the side that last read it may
+//! write in place of a slot and the data ring. A dialogue of long frames so stays on the same cache lines, which move
+//! once for each message where the ring's move twice. The mark tells whose header lies there.
+//!
 //! The consumer returns room in batches, as one word: the data bytes and the slots that it has used.
 //! All counters wrap. Nothing that the other side writes is trusted to be in range.
 
@@ -19,9 +23,15 @@ pub const INLINE: usize = 56;
 /// The longest frame. Two of them and a batch of unreturned room fit in the smallest data ring.
 pub const MAX_FRAME: usize = 16 * 1024 + 64;
 pub const MIN_DATA: usize = 64 * 1024;
+/// The bytes of the baton.
+pub const BATON: usize = LEAD + MAX_FRAME;
 const FETCHED: usize = 4096 + 64;
+/// A frame of this length or more begins [`LEAD`] bytes into a cache line, so that the data after its first word is aligned.
+const ALIGNED_FROM: usize = 1024;
+const LEAD: usize = 56;
+const MARK: u32 = 31;
 
-const _: () = assert!(2 * MAX_FRAME + MIN_DATA / 4 <= MIN_DATA);
+const _: () = assert!(2 * BATON.next_multiple_of(64) + MIN_DATA / 4 <= MIN_DATA);
 
 /// A shared 64-bit word. The model checker supplies its own.
 pub trait Word {
@@ -36,6 +46,16 @@ pub trait Word {
 pub enum Place {
     Slot(usize),
     Data(usize),
+    Baton(usize),
+}
+
+/// Where the baton is, as one side sees it. Exactly one side begins with it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Baton {
+    Away,
+    /// It has brought a frame that is still being read.
+    InUse,
+    Held,
 }
 
 #[derive(Clone, Copy)]
@@ -47,8 +67,8 @@ pub enum Side {
 /// The memory of one queue, all zeros at first.
 ///
 /// # Safety
-/// `bytes` must be valid while `self` lives: for [`INLINE`] bytes in a slot, and to the end of the
-/// `data_size` bytes in the data ring. That size must be a power of two, at least [`MIN_DATA`].
+/// `bytes` must be valid while `self` lives: for [`INLINE`] bytes in a slot, and to the end of the baton's
+/// [`BATON`] bytes and of the data ring's `data_size`. That size must be a power of two, at least [`MIN_DATA`].
 pub unsafe trait Memory {
     type Word: Word;
     /// A power of two.
@@ -56,6 +76,10 @@ pub unsafe trait Memory {
 
     fn data_size(&self) -> u32;
     fn header(&self, slot: usize) -> &Self::Word;
+    /// The baton's header, which is its first word.
+    fn baton(&self) -> &Self::Word;
+    /// Zero for one of a link's queues, and one for the other.
+    fn mark(&self) -> u64;
     fn credit(&self) -> &Self::Word;
     /// Not zero while that side sleeps.
     fn bell(&self, side: Side) -> &Self::Word;
@@ -63,10 +87,14 @@ pub unsafe trait Memory {
     fn bytes(&self, place: Place, side: Side) -> NonNull<u8>;
     /// A hint that `side` will soon use the cache line at `place`.
     fn fetch(&self, _place: Place, _side: Side) {}
+    /// A guess at whether the credit, if it has just changed, was written on a distant core.
+    fn is_credit_far(&self) -> bool {
+        false
+    }
 }
 
 /// How far one side has come.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 struct Position {
     slots: u32,
     data: u32,
@@ -75,20 +103,31 @@ struct Position {
 impl Position {
     /// Where a frame of `len` bytes goes, and the position after it. A frame never wraps around.
     #[inline(always)]
-    fn advance<M: Memory>(self, memory: &M, len: usize) -> (Place, Self) {
-        let slots = self.slots.wrapping_add(1);
+    fn advance<M: Memory>(self, memory: &M, len: usize, by_baton: bool) -> (Place, Self) {
+        let (slots, aligned) = (self.slots.wrapping_add(1), len >= ALIGNED_FROM);
+        if by_baton {
+            return (Place::Baton(if aligned { LEAD } else { 8 }), Self { slots, ..self });
+        }
         if len <= INLINE {
             return (Place::Slot(self.slot::<M>()), Self { slots, ..self });
         }
-        let (size, padded) = (memory.data_size(), len.next_multiple_of(64) as u32);
+        let lead = if aligned { LEAD } else { 0 };
+        let (size, padded) = (memory.data_size(), (lead + len).next_multiple_of(64) as u32);
         let offset = self.data & (size - 1);
         let (offset, skipped) = if padded > size - offset { (0, size - offset) } else { (offset, 0) };
-        (Place::Data(offset as usize), Self { slots, data: self.data.wrapping_add(skipped + padded) })
+        (Place::Data(offset as usize + lead), Self { slots, data: self.data.wrapping_add(skipped + padded) })
     }
 
     #[inline(always)]
     fn slot<M: Memory>(self) -> usize {
         (self.slots % M::SLOTS) as usize
+    }
+
+    /// Whether a long frame takes the baton. One lap in 65,536 does not, or a slot's old header could outlive
+    /// the wrap of the count and pass for a new one.
+    #[inline(always)]
+    fn takes<M: Memory>(self, baton: Baton) -> bool {
+        baton == Baton::Held && !self.slots & (0xFFFF * M::SLOTS) != 0
     }
 
     fn pack(self) -> u64 {
@@ -106,11 +145,14 @@ fn pack_header(count: u32, len: usize, id: u8) -> u64 {
     u64::from(count) << 32 | (len as u64) << 8 | u64::from(id)
 }
 
-/// Fetches the start of a frame in the data ring. The processor sees the rest coming by itself.
+/// Fetches the start of a frame that lies in no slot. The processor sees the rest coming by itself.
 #[inline(never)]
 fn fetch_frame<M: Memory>(memory: &M, place: Place, len: usize, side: Side) {
-    if let Place::Data(start) = place {
-        (start..start + len.min(FETCHED)).step_by(64).for_each(|at| memory.fetch(Place::Data(at), side));
+    let lines = |start: usize| (start / 64 * 64..start + len.min(FETCHED)).step_by(64);
+    match place {
+        Place::Slot(_) => {}
+        Place::Data(start) => lines(start).for_each(|at| memory.fetch(Place::Data(at), side)),
+        Place::Baton(start) => lines(start).skip(1).for_each(|at| memory.fetch(Place::Baton(at), side)),
     }
 }
 
@@ -133,11 +175,13 @@ pub struct Producer<M> {
     sent: Position,
     /// The credit as last read.
     freed: Position,
+    /// Above zero while the consumer seems to run on a distant core. Each guess moves it by one.
+    distance: i8,
 }
 
 impl<M: Memory> Producer<M> {
     pub fn new(memory: M) -> Self {
-        Self { memory, sent: Position::default(), freed: Position::default() }
+        Self { memory, sent: Position::default(), freed: Position::default(), distance: 0 }
     }
 
     #[inline(always)]
@@ -147,30 +191,51 @@ impl<M: Memory> Producer<M> {
             end.slots.wrapping_sub(freed.slots) <= M::SLOTS && end.data.wrapping_sub(freed.data) <= size
         };
         fits(self.freed) || {
-            // Acquire: pairs with the store in `return_room`, so the consumer has finished reading.
-            self.freed = Position::unpack(self.memory.credit().load(Acquire));
+            self.read_credit();
             fits(self.freed)
         }
     }
 
+    #[inline(never)]
+    fn read_credit(&mut self) {
+        let is_far = self.memory.is_credit_far();
+        // Acquire: pairs with the store in `return_room`, so the consumer has finished reading.
+        let freed = Position::unpack(self.memory.credit().load(Acquire));
+        if std::mem::replace(&mut self.freed, freed) != freed {
+            self.distance = (self.distance + if is_far { 1 } else { -1 }).clamp(-2, 3);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_far(&self) -> bool {
+        self.distance > 0
+    }
+
     /// Whether a frame of `len` bytes would be taken.
     pub fn fits(&mut self, len: usize) -> bool {
-        self.has_room(self.sent.advance(&self.memory, len).1)
+        self.has_room(self.sent.advance(&self.memory, len, false).1)
     }
 
     /// Adds a frame of `len` bytes, which `fill` writes. If that fails, nothing is added.
     #[inline(always)]
-    pub fn push(&mut self, id: u8, len: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+    pub fn push(&mut self, baton: &mut Baton, id: u8, len: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
         assert!(len <= MAX_FRAME);
-        let (place, end) = self.sent.advance(&self.memory, len);
+        let by_baton = len > INLINE && self.sent.takes::<M>(*baton);
+        let (place, end) = self.sent.advance(&self.memory, len, by_baton);
         if !self.has_room(end) {
             return Err(ErrorKind::WouldBlock.into());
         }
-        // SAFETY: `advance` keeps the frame in its slot or in the data ring, and the credit says that the
-        // consumer is done with that place.
+        // SAFETY: `advance` keeps the frame in its place. The credit says that the consumer is done with a slot
+        // or the data ring, and a baton that we hold is ours alone.
         fill(unsafe { NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Producer), len).as_mut() })?;
-        // Release: pairs with the load in `next_header`.
-        self.memory.header(self.sent.slot::<M>()).store(pack_header(end.slots, len, id), Release);
+        // Release, both: pair with the loads in `next_header`. The baton's also covers our reading of its last frame.
+        let header = pack_header(end.slots, len, id);
+        if by_baton {
+            self.memory.baton().store(header | self.memory.mark() << MARK, Release);
+            *baton = Baton::Away;
+        } else {
+            self.memory.header(self.sent.slot::<M>()).store(header, Release);
+        }
         self.sent = end;
         Ok(())
     }
@@ -194,6 +259,12 @@ impl<M: Memory> Producer<M> {
         true
     }
 
+    /// Fetches the first cache line of a baton that has just come.
+    #[inline(always)]
+    pub fn claim_baton(&self) {
+        self.memory.fetch(Place::Baton(0), Side::Producer);
+    }
+
     /// Fetches the cache line of the slot that is `distance` frames off.
     /// A store that has to wait for its line holds up all later ones.
     #[inline(always)]
@@ -204,7 +275,7 @@ impl<M: Memory> Producer<M> {
 
     /// Fetches the part of the data ring that another frame of `len` bytes would take, if it is free.
     pub fn claim_data(&mut self, len: usize) {
-        let (place, end) = self.sent.advance(&self.memory, len);
+        let (place, end) = self.sent.advance(&self.memory, len, false);
         if self.has_room(end) {
             fetch_frame(&self.memory, place, len, Side::Producer);
         }
@@ -224,20 +295,39 @@ impl<M: Memory> Producer<M> {
 
 pub struct Consumer<M> {
     pub memory: M,
+    /// The producer of the link's other queue sends it back.
+    pub baton: Baton,
     taken: Position,
     returned: Position,
 }
 
 impl<M: Memory> Consumer<M> {
-    pub fn new(memory: M) -> Self {
-        Self { memory, taken: Position::default(), returned: Position::default() }
+    pub fn new(memory: M, baton: Baton) -> Self {
+        Self { memory, baton, taken: Position::default(), returned: Position::default() }
+    }
+
+    /// The next frame's id and length, and whether it lies in the baton.
+    #[inline(always)]
+    fn next_header(&self) -> Option<(u8, usize, bool)> {
+        self.next_in_slot().map(|(id, len)| (id, len, false)).or_else(|| self.next_in_baton().map(|(id, len)| (id, len, true)))
     }
 
     #[inline(always)]
-    fn next_header(&self) -> Option<u64> {
+    fn next_in_slot(&self) -> Option<(u8, usize)> {
         // Acquire: pairs with the store in `push`.
         let header = self.memory.header(self.taken.slot::<M>()).load(Acquire);
-        ((header >> 32) as u32 == self.taken.slots.wrapping_add(1)).then_some(header)
+        ((header >> 32) as u32 == self.taken.slots.wrapping_add(1)).then_some((header as u8, (header as u32 >> 8) as usize))
+    }
+
+    #[inline(always)]
+    fn next_in_baton(&self) -> Option<(u8, usize)> {
+        if self.baton != Baton::Away {
+            return None;
+        }
+        // Acquire: as above.
+        let header = self.memory.baton().load(Acquire);
+        let (wanted, len) = (u64::from(self.taken.slots.wrapping_add(1)) << 1 | self.memory.mark(), header as u32 & !(1 << MARK));
+        (header >> MARK == wanted).then_some((header as u8, (len >> 8) as usize))
     }
 
     #[inline(always)]
@@ -248,14 +338,16 @@ impl<M: Memory> Consumer<M> {
     /// Takes the next frame's id and bytes, which stay ours until `return_room`.
     #[inline(always)]
     pub fn pop(&mut self) -> Result<Option<(u8, NonNull<[u8]>)>> {
-        let Some(header) = self.next_header() else { return Ok(None) };
-        let len = (header as u32 >> 8) as usize;
+        let Some((id, len, by_baton)) = self.next_header() else { return Ok(None) };
         if len > MAX_FRAME {
             return Err(error!(Protocol, "the peer's ring holds a frame longer than {MAX_FRAME} bytes"));
         }
-        let (place, end) = self.taken.advance(&self.memory, len);
+        let (place, end) = self.taken.advance(&self.memory, len, by_baton);
         self.taken = end;
-        Ok(Some((header as u8, NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len))))
+        if by_baton {
+            self.baton = Baton::InUse;
+        }
+        Ok(Some((id, NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len))))
     }
 
     /// Fetches the next slots, in which frames are likely to wait.
@@ -267,10 +359,9 @@ impl<M: Memory> Consumer<M> {
     /// Whether a frame waits. A long one's first bytes are fetched, so that they travel while it is matched.
     #[inline(always)]
     pub fn fetch_next(&self) -> bool {
-        let Some(header) = self.next_header() else { return false };
-        let len = (header as u32 >> 8) as usize;
+        let Some((_, len, by_baton)) = self.next_header() else { return false };
         if len > INLINE {
-            fetch_frame(&self.memory, self.taken.advance(&self.memory, len).0, len, Side::Consumer);
+            fetch_frame(&self.memory, self.taken.advance(&self.memory, len, by_baton).0, len, Side::Consumer);
         }
         true
     }
@@ -281,33 +372,39 @@ impl<M: Memory> Consumer<M> {
         self.taken.slots
     }
 
-    /// Takes frames until the count is `last`, or a long one finds room owed. It gives true if it stopped
-    /// earlier, at a frame that is longer than `LONGEST` or that `take` declined.
+    /// Takes frames that lie in their slots, until the count is `last` or `take` declines one.
     #[inline(always)]
-    pub fn skim<const LONGEST: usize>(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) -> bool {
-        const { assert!(LONGEST <= MAX_FRAME) };
-        while self.taken.slots != last {
-            let taken = self.taken;
-            let Some(header) = self.next_header() else { break };
-            let len = (header as u32 >> 8) as usize;
-            if len > LONGEST {
-                return true;
-            }
-            if len > INLINE && self.owes_room() {
+    pub fn skim_short(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
+        while self.taken.slots != last
+            && let Some((id, len @ ..=INLINE)) = self.next_in_slot()
+        {
+            let start = self.memory.bytes(Place::Slot(self.taken.slot::<M>()), Side::Consumer);
+            // SAFETY: the frame lies within its slot, which is ours until `return_room`.
+            if !take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
                 break;
             }
-            let (place, end) = taken.advance(&self.memory, len);
+            self.taken.slots = self.taken.slots.wrapping_add(1);
+        }
+    }
+
+    /// Takes frames until the count is `last`, a long one finds room owed, or `take` declines one.
+    #[inline(always)]
+    pub fn skim(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
+        while self.taken.slots != last
+            && let Some((id, len @ ..=MAX_FRAME, by_baton)) = self.next_header()
+            && (len <= INLINE || !self.owes_room())
+        {
+            let (place, end) = self.taken.advance(&self.memory, len, by_baton);
             let start = self.memory.bytes(place, Side::Consumer);
-            // SAFETY: `advance` keeps the frame in its slot or in the data ring, and it is ours until `return_room`.
-            if !take(header as u8, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
-                return true;
+            // SAFETY: `advance` keeps the frame in its place, and it is ours until `return_room`.
+            if !take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
+                break;
             }
-            self.taken.slots = end.slots;
-            if len > INLINE {
-                self.taken.data = end.data;
+            self.taken = end;
+            if by_baton {
+                self.baton = Baton::InUse;
             }
         }
-        false
     }
 
     /// Whether a quarter of the queue has been taken and not given back.
@@ -317,12 +414,15 @@ impl<M: Memory> Consumer<M> {
             || self.taken.data.wrapping_sub(self.returned.data) >= self.memory.data_size() / 4
     }
 
-    /// Gives back the room of the frames taken so far, if it is owed. Tells whether it did.
+    /// Ends the use of the frames taken so far, and gives back their room if it is owed. Tells whether it did.
     #[inline(always)]
     pub fn return_room(&mut self) -> bool {
+        if self.baton == Baton::InUse {
+            self.baton = Baton::Held;
+        }
         let due = self.owes_room();
         if due {
-            // Release: pairs with the load in `has_room`.
+            // Release: pairs with the load in `read_credit`.
             self.memory.credit().store(self.taken.pack(), Release);
             self.returned = self.taken;
         }

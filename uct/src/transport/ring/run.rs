@@ -1,6 +1,6 @@
 //! The frames that wait in one ring, for a reader that takes many in a tight loop.
 
-use super::queue::{Consumer, INLINE, MAX_FRAME};
+use super::queue::Consumer;
 use super::segment::Half;
 use crate::limits::AM_IDS;
 
@@ -17,24 +17,24 @@ impl<'a> Run<'a> {
         Self { last: consumer.count().wrapping_add(most), consumer }
     }
 
-    /// Shows each message's id and bytes to `take`, until that declines one. Tells whether it did.
+    /// Shows each message's id and bytes to `take`, until that declines one.
     #[inline(always)]
-    pub fn take_while(&mut self, mut take: impl FnMut(u8, &[u8]) -> bool) -> bool {
-        self.consumer.skim::<MAX_FRAME>(
+    pub fn take_while(&mut self, mut take: impl FnMut(u8, &[u8]) -> bool) {
+        self.consumer.skim(
             self.last,
             #[inline(always)]
             |id, bytes| id < AM_IDS && take(id, bytes),
-        )
+        );
     }
 
     /// The same for messages of one id that lie in their slots. Any other counts as declined.
     #[inline(always)]
-    pub fn take_short_while(&mut self, wanted: u8, mut take: impl FnMut(&[u8]) -> bool) -> bool {
-        self.consumer.skim::<INLINE>(
+    pub fn take_short_while(&mut self, wanted: u8, mut take: impl FnMut(&[u8]) -> bool) {
+        self.consumer.skim_short(
             self.last,
             #[inline(always)]
             |id, bytes| id == wanted && id < AM_IDS && take(bytes),
-        )
+        );
     }
 }
 

@@ -1,12 +1,12 @@
 //! The shared memory of one link: two halves, each with one direction's queue.
 //!
 //! ```text
-//! 0        128        256        384                512       4096          20480
-//! | credit | consumer | producer | closed, address, | tickets | 256 slots   | data ring |
-//! |        | bell     | bell     | nonce            |         | of 64 bytes |           |
+//! 0        128        256        384                512       3072      20480         36864
+//! | credit | consumer | producer | closed, address, | tickets | baton   | 256 slots   | data ring |
+//! |        | bell     | bell     | nonce            |         |         | of 64 bytes |           |
 //! ```
-//! The connecting side produces into the first half. Words that different sides write lie 128 bytes
-//! apart, since processors fetch cache lines in pairs.
+//! The connecting side produces into the first half, whose baton both directions use. Words that different sides
+//! write lie 128 bytes apart, since processors fetch cache lines in pairs.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -14,7 +14,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use super::queue::{INLINE, MIN_DATA, Memory, Place, Side, Word};
+use super::cache;
+use super::queue::{BATON, INLINE, MIN_DATA, Memory, Place, Side, Word};
 use crate::memory::{Mapping, create_file};
 
 const CREDIT: usize = 0;
@@ -23,7 +24,8 @@ const CLOSED: usize = 384;
 const ADDRESS: usize = 392;
 const NONCE: usize = 400;
 const TICKETS_AT: usize = 512;
-const SLOTS_AT: usize = 4096;
+const BATON_AT: usize = 3072;
+const SLOTS_AT: usize = 20480;
 const SLOT: usize = 64;
 const SLOTS: usize = 256;
 const DATA_AT: usize = SLOTS_AT + SLOTS * SLOT;
@@ -31,7 +33,8 @@ const DATA_AT: usize = SLOTS_AT + SLOTS * SLOT;
 /// How many offers one side can have open.
 pub const TICKETS: usize = 256;
 
-const _: () = assert!(SLOT == 8 + INLINE && TICKETS_AT + 8 * TICKETS <= SLOTS_AT && DATA_AT == 20480);
+const _: () = assert!(SLOT == 8 + INLINE && TICKETS_AT + 8 * TICKETS <= BATON_AT);
+const _: () = assert!(BATON_AT + BATON <= SLOTS_AT && DATA_AT == 36864);
 
 impl Word for AtomicU64 {
     #[inline(always)]
@@ -80,18 +83,20 @@ impl Segment {
     /// Half 0 or half 1.
     pub fn half(&self, which: usize) -> Half {
         // SAFETY: `open` checked that the mapping holds two halves.
-        let start = unsafe { self.mapping.start().add(which % 2 * (DATA_AT + self.data_size)) };
-        Half { start, data_size: self.data_size as u32, _mapping: self.mapping.clone() }
+        let [start, baton] = [which % 2 * (DATA_AT + self.data_size), BATON_AT].map(|at| unsafe { self.mapping.start().add(at) });
+        Half { start, baton, mark: which as u64 % 2, data_size: self.data_size as u32, _mapping: self.mapping.clone() }
     }
 }
 
 pub struct Half {
     start: NonNull<u8>,
+    baton: NonNull<u8>,
+    mark: u64,
     data_size: u32,
     _mapping: Arc<Mapping>,
 }
 
-// SAFETY: the pointer leads into a mapping that is `Send`, and that the half keeps.
+// SAFETY: the pointers lead into a mapping that is `Send`, and that the half keeps.
 unsafe impl Send for Half {}
 
 impl Half {
@@ -123,7 +128,7 @@ impl Half {
     }
 }
 
-// SAFETY: `Segment::open` checked the data size, and the slots and the data ring lie inside the half.
+// SAFETY: `Segment::open` checked the data size, and the slots, the baton and the data ring lie inside the mapping.
 unsafe impl Memory for Half {
     type Word = AtomicU64;
     const SLOTS: u32 = SLOTS as u32;
@@ -138,21 +143,24 @@ unsafe impl Memory for Half {
         self.word(SLOTS_AT + slot % SLOTS * SLOT)
     }
 
-    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn baton(&self) -> &AtomicU64 {
+        // SAFETY: `Segment::half` took it from the first half's aligned offset.
+        unsafe { self.baton.cast().as_ref() }
+    }
+
+    #[inline(always)]
+    fn mark(&self) -> u64 {
+        self.mark
+    }
+
     #[inline(always)]
     fn fetch(&self, place: Place, side: Side) {
-        let line = self.bytes(place, side).as_ptr();
-        // SAFETY: a prefetch changes nothing, and processors that lack one ignore it.
-        unsafe {
-            match side {
-                Side::Producer => {
-                    std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-                }
-                Side::Consumer => {
-                    std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-                }
-            }
-        }
+        cache::fetch(self.bytes(place, side).as_ptr(), side);
+    }
+
+    fn is_credit_far(&self) -> bool {
+        cache::is_slow_to_read(self.credit())
     }
 
     #[inline(always)]
@@ -167,11 +175,12 @@ unsafe impl Memory for Half {
 
     #[inline(always)]
     fn bytes(&self, place: Place, _: Side) -> NonNull<u8> {
-        let offset = match place {
-            Place::Slot(slot) => SLOTS_AT + slot % SLOTS * SLOT + 8,
-            Place::Data(offset) => DATA_AT + (offset & (self.data_size as usize - 1)),
+        let (start, offset) = match place {
+            Place::Slot(slot) => (self.start, SLOTS_AT + slot % SLOTS * SLOT + 8),
+            Place::Data(offset) => (self.start, DATA_AT + (offset & (self.data_size as usize - 1))),
+            Place::Baton(offset) => (self.baton, offset % BATON),
         };
-        // SAFETY: both offsets are reduced to lie inside the half.
-        unsafe { self.start.add(offset) }
+        // SAFETY: each offset is reduced to lie inside its part.
+        unsafe { start.add(offset) }
     }
 }

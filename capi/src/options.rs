@@ -1,0 +1,185 @@
+//! What a posting call was asked for, beyond its arguments.
+
+use std::mem::transmute;
+use std::ptr;
+
+use crate::abi::*;
+use crate::convert::host_memory;
+use crate::datatype::BYTES;
+use crate::request::Request;
+use crate::status::{Failure, Result, invalid, unsupported};
+use crate::worker::Worker;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Callback {
+    None,
+    Send(SendCallback),
+    SendNbx(SendNbxCallback),
+    Tag(TagCallback),
+    TagNbx(TagNbxCallback),
+    Length(LengthCallback),
+    LengthNbx(LengthNbxCallback),
+}
+
+impl Callback {
+    /// # Safety
+    /// The callback is the client's, of the type that the request's posting call takes.
+    #[inline(never)]
+    pub(crate) unsafe fn call(self, request: Opaque, status: Status, sender_tag: u64, length: usize, user_data: Opaque) {
+        let mut info = ucp_tag_recv_info_t { sender_tag, length };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::None => {}
+                Self::Send(call) => call(request, status),
+                Self::SendNbx(call) => call(request, status, user_data),
+                Self::Tag(call) => call(request, status, &raw mut info),
+                Self::TagNbx(call) => call(request, status, &raw const info, user_data),
+                Self::Length(call) => call(request, status, length),
+                Self::LengthNbx(call) => call(request, status, length, user_data),
+            }
+        }
+    }
+}
+
+/// A `ucp_request_param_t`, or what a legacy call implies.
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    /// The `UCP_OP_ATTR_FLAG_` bits matter; each field below has its default.
+    mask: u32,
+    pub flags: u32,
+    pub datatype: u64,
+    pub external: Option<Request>,
+    pub callback: Callback,
+    pub user_data: Opaque,
+    /// Where a receive that finishes at once reports its tag and length, or its length alone.
+    pub recv_info: Opaque,
+}
+
+/// What few calls ask for. It needs checking, and keeps them off the fast paths.
+const RARE: u32 = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+/// Set by no caller: the operation gets no request, and is left to a flush.
+const IMPLICIT: u32 = 1 << 31;
+
+impl Options {
+    pub(crate) const PLAIN: Self = Self {
+        mask: 0,
+        flags: 0,
+        datatype: BYTES,
+        external: None,
+        callback: Callback::None,
+        user_data: ptr::null_mut(),
+        recv_info: ptr::null_mut(),
+    };
+    pub(crate) const IMPLICIT: Self = Self { mask: IMPLICIT, ..Self::PLAIN };
+
+    /// `wrap` is the [`Callback`] variant for the member of the union that this call uses.
+    ///
+    /// # Safety
+    /// `param` is valid as the C contract says, and `F` is that member's function pointer type.
+    #[inline(always)]
+    pub(crate) unsafe fn read<F>(
+        worker: &Worker,
+        param: *const ucp_request_param_t,
+        wrap: fn(F) -> Callback,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise; each field is read only if its bit is set.
+        unsafe {
+            let mask = (*param).op_attr_mask & !IMPLICIT;
+            macro_rules! field {
+                ($name:ident if $bit:ident else $default:expr) => {
+                    if mask & $bit != 0 { (*param).$name } else { $default }
+                };
+            }
+            if mask & RARE != 0 {
+                check_rare_fields(
+                    worker,
+                    mask,
+                    field!(memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE else UCS_MEMORY_TYPE_HOST),
+                )?;
+            }
+            let callback = field!(cb if UCP_OP_ATTR_FIELD_CALLBACK else ptr::null_mut());
+            Ok(Self {
+                mask,
+                flags: field!(flags if UCP_OP_ATTR_FIELD_FLAGS else 0),
+                datatype: field!(datatype if UCP_OP_ATTR_FIELD_DATATYPE else BYTES),
+                external: transmute::<Opaque, Option<Request>>(
+                    field!(request if UCP_OP_ATTR_FIELD_REQUEST else ptr::null_mut()),
+                ),
+                callback: if callback.is_null() { Callback::None } else { wrap(std::mem::transmute_copy(&callback)) },
+                user_data: field!(user_data if UCP_OP_ATTR_FIELD_USER_DATA else ptr::null_mut()),
+                recv_info: field!(recv_info if UCP_OP_ATTR_FIELD_RECV_INFO else ptr::null_mut()),
+            })
+        }
+    }
+
+    /// The datatype of a send that, if it finishes at once, needs nothing else of `param`.
+    ///
+    /// # Safety
+    /// `param` is valid as the C contract says.
+    #[inline(always)]
+    pub(crate) unsafe fn plain_datatype(param: *const ucp_request_param_t) -> Option<u64> {
+        // SAFETY: the caller's promise; the field is read only if its bit is set.
+        unsafe {
+            let mask = (*param).op_attr_mask;
+            (mask & (RARE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL) == 0)
+                .then(|| if mask & UCP_OP_ATTR_FIELD_DATATYPE != 0 { (*param).datatype } else { BYTES })
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn legacy<F>(datatype: u64, flags: u32, callback: Option<F>, wrap: fn(F) -> Callback) -> Self {
+        Self { datatype, flags, callback: callback.map_or(Callback::None, wrap), ..Self::PLAIN }
+    }
+
+    #[inline(always)]
+    pub(crate) fn external(datatype: u64, request: Request) -> Self {
+        Self { datatype, external: Some(request), ..Self::PLAIN }
+    }
+
+    /// The same, but with a request and a callback even if it finishes at once.
+    #[inline(always)]
+    pub(crate) fn never_immediate(self) -> Self {
+        Self { mask: self.mask | UCP_OP_ATTR_FLAG_NO_IMM_CMPL, ..self }
+    }
+
+    /// Whether a send that finishes at once has only to return null.
+    #[inline(always)]
+    pub(crate) fn may_skip_request(&self) -> bool {
+        self.mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL == 0
+    }
+
+    /// Whether the operation gets no request.
+    #[inline(always)]
+    pub(crate) fn is_implicit(&self) -> bool {
+        self.mask & IMPLICIT != 0
+    }
+
+    /// Whether the call must finish at once or do nothing.
+    #[inline(always)]
+    pub(crate) fn only_immediate(&self) -> bool {
+        self.mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL != 0
+    }
+}
+
+#[cold]
+fn check_rare_fields(worker: &Worker, mask: u32, memory_type: std::ffi::c_int) -> Result<()> {
+    const BOTH: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+    if mask & UCP_OP_ATTR_FIELD_REMOTE_DATATYPE != 0 {
+        return Err(unsupported("remote datatypes"));
+    }
+    if mask & BOTH == BOTH {
+        return Err(invalid("immediate completion is both forced and forbidden"));
+    }
+    host_memory(memory_type, worker.api_minor)
+}
+
+/// The result of a call under `UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL`. `None` is one that was not tried.
+#[inline]
+pub(crate) fn immediately(tried: Option<ucp::Result<()>>) -> Result<Opaque> {
+    match tried {
+        Some(Ok(())) => Ok(ptr::null_mut()),
+        Some(Err(error)) if error.kind() != ucp::ErrorKind::TooLarge => Err(error.into()),
+        _ => Err(Failure::new(UCS_ERR_NO_RESOURCE)),
+    }
+}

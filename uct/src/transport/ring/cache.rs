@@ -1,0 +1,64 @@
+//! Hints to the processor's caches, and a guess at how far off the peer's core is. None changes a result.
+
+use std::sync::atomic::AtomicU64;
+
+use super::queue::Side;
+
+/// Starts to bring a cache line here: a producer wants to write it, and a consumer to read it.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn fetch(line: *const u8, side: Side) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing, and processors that lack one ignore it.
+    unsafe {
+        use std::arch::asm;
+        match side {
+            Side::Producer => asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly)),
+            Side::Consumer => asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly)),
+        }
+    }
+}
+
+/// Whether reading `word` takes as long as a trip to another core complex. It is asked only on AMD processors,
+/// where data crosses that gap faster through memory than from cache to cache.
+#[cfg(target_arch = "x86_64")]
+pub fn is_slow_to_read(word: &AtomicU64) -> bool {
+    use std::arch::x86_64::{__cpuid, _mm_lfence, _mm_mfence};
+    use std::sync::atomic::AtomicU8;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use ucs::Ticks;
+
+    /// A line comes from a core of the same complex in about 60 ticks, and from another in about 280.
+    const FAR: u64 = 170;
+    /// The vendor's initial, or zero until it has been read. Relaxed: every writer stores the same.
+    static VENDOR: AtomicU8 = AtomicU8::new(0);
+
+    if VENDOR.load(Relaxed) == 0 {
+        #[allow(unused_unsafe, reason = "the call is safe from Rust 1.94")]
+        // SAFETY: every x86-64 processor has the instruction.
+        VENDOR.store(unsafe { __cpuid(0) }.ebx as u8, Relaxed);
+    }
+    if VENDOR.load(Relaxed) != b'A' {
+        return false;
+    }
+    let fenced_now = || {
+        // SAFETY: every x86-64 processor has the fences.
+        unsafe {
+            _mm_lfence();
+            let now = Ticks::now();
+            _mm_lfence();
+            now
+        }
+    };
+    // SAFETY: as above. Our own stores must not be in the way.
+    unsafe { _mm_mfence() };
+    let (idle, before) = (fenced_now(), fenced_now());
+    std::hint::black_box(word.load(Relaxed));
+    fenced_now().since(before) > before.since(idle) + FAR
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn is_slow_to_read(_: &AtomicU64) -> bool {
+    false
+}

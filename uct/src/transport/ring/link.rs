@@ -1,0 +1,123 @@
+//! One connection: a queue each way, and the socket that wakes a sleeper.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use ucs::{HandlerId, Result, View};
+
+use super::offers::Offers;
+use super::queue::{Baton, Consumer, INLINE, Producer};
+use super::segment::Half;
+use crate::transport::{Notice, Notices, Payload};
+use crate::{Token, sys};
+
+/// A stream of sends fetches its slots this far ahead, which hides the transfer between distant cores.
+const LOOK_AHEAD: u32 = 8;
+/// From this length on, a frame for a distant core is written past the cache.
+const UNCACHED_FROM: usize = 2048;
+
+pub(super) struct Link {
+    pub producer: Producer<Half>,
+    pub consumer: Consumer<Half>,
+    pub peer_sleeps: bool,
+    /// Whether the last frame was one that we sent.
+    pub sent_last: bool,
+    /// The peer's end is closed, so the link ends once its queue is empty.
+    pub gone: bool,
+    pub hot: bool,
+    pub last_active: u32,
+    /// The length of a frame that was refused, until a sleeper has been told of room for it.
+    pub refused: Option<usize>,
+    pub socket: Arc<OwnedFd>,
+    pub watcher: Option<HandlerId>,
+    pub peer_domain: u64,
+    pub offers: Offers,
+    /// Waiting for the socket to connect.
+    pub draining: Vec<Token>,
+}
+
+impl Link {
+    pub fn finish_draining(&mut self, result: Result<()>, notices: &mut Notices) {
+        notices.extend(self.draining.drain(..).map(|token| Notice::Completed(token, result.clone())));
+    }
+
+    /// Sends a word and a payload in one slot, if they fit and there is known to be room.
+    #[inline(always)]
+    pub fn send_short(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
+        let sent = self.producer.push_short(id, word, payload);
+        if sent {
+            self.follow_send();
+        }
+        sent
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, id: u8, header: &[u8], payload: Payload<'_>) -> Result<()> {
+        let len = header.len() + payload.len();
+        let in_data_ring = len > INLINE && self.consumer.baton != Baton::Held;
+        let uncached = in_data_ring && len >= UNCACHED_FROM && self.producer.is_far();
+        if let Err(error) = self.producer.push(
+            &mut self.consumer.baton,
+            id,
+            len,
+            #[inline(always)]
+            |out| if uncached { payload.write_uncached(header, out) } else { payload.write(header, out) },
+        ) {
+            self.refused = Some(self.refused.map_or(len, |earlier| earlier.min(len)));
+            return Err(error);
+        }
+        self.follow_send();
+        if in_data_ring && !uncached {
+            self.producer.claim_data(len);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn follow_send(&mut self) {
+        if std::mem::replace(&mut self.sent_last, true) {
+            self.producer.look_ahead(LOOK_AHEAD);
+        }
+        if self.peer_sleeps && self.producer.claim_sleeper() {
+            self.ring_bell();
+        }
+    }
+
+    /// Gives back the room of the frames taken, if it is owed.
+    #[inline(always)]
+    pub fn return_room(&mut self) {
+        if self.consumer.return_room() && self.peer_sleeps && self.consumer.claim_sleeper() {
+            self.ring_bell();
+        }
+    }
+
+    /// A frame has come. In a dialogue a reply is likely, and its slot can travel meanwhile.
+    #[inline(always)]
+    pub fn begin_turn(&mut self) {
+        if self.sent_last && self.producer.is_far() {
+            self.producer.look_ahead(0);
+        }
+    }
+
+    /// The frames of this round have been dealt with.
+    #[inline(always)]
+    pub fn end_turn(&mut self, round: u32) {
+        // Any earlier, and a near peer's polling would take the line back before the reply is written.
+        if std::mem::take(&mut self.sent_last) {
+            if self.consumer.baton == Baton::InUse { self.producer.claim_baton() } else { self.producer.look_ahead(0) }
+        }
+        self.last_active = round;
+        self.return_room();
+    }
+
+    /// Whether a frame has come, or room for one that was refused.
+    pub fn is_ready(&mut self) -> bool {
+        !self.consumer.is_empty() || self.refused.is_some_and(|len| self.producer.fits(len))
+    }
+
+    #[cold]
+    fn ring_bell(&self) {
+        // A full socket has rung enough, and a closed one is noticed elsewhere.
+        _ = sys::send(&self.socket, &[0]);
+    }
+}

@@ -3,6 +3,7 @@
 use std::cell::UnsafeCell;
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{c_uint, c_void};
+use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use ucp::{AmMessage, Delivery, Message};
@@ -19,6 +20,8 @@ use crate::worker::{Guard, Worker};
 const WANTS_REPLY: u32 = 1 << 16;
 /// Descriptors that lead to no bytes are numbers from here up, where no memory is.
 const FIRST_NUMBER: usize = 1 << (usize::BITS - 2);
+/// An iov of up to this many bytes is cheaper to copy than to describe. MPICH sends its one-sided operations so.
+const JOINED: usize = 1024;
 
 #[derive(Clone, Copy)]
 enum Handler {
@@ -206,9 +209,10 @@ fn send(endpoint: &Endpoint, id: u16, header: &[u8], data: Data, options: &Optio
         let bytes = data.view().filter(|_| delivery != Delivery::Rendezvous);
         return immediately(bytes.map(|bytes| endpoint.lock().engine.try_am_send(endpoint.id, id, header, bytes)));
     }
-    if let Some(bytes) = data.view().filter(|bytes| header.len() + bytes.len() < endpoint.direct_below())
-        && delivery != Delivery::Rendezvous
+    let mut scratch = [MaybeUninit::uninit(); JOINED];
+    if delivery != Delivery::Rendezvous
         && options.may_skip_request()
+        && let Some(bytes) = data.joined(&mut scratch).filter(|bytes| header.len() + bytes.len() < endpoint.direct_below())
         && endpoint.lock().engine.try_am_send(endpoint.id, id, header, bytes).is_ok()
     {
         return Ok(ptr::null_mut());

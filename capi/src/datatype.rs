@@ -3,6 +3,7 @@
 //! A generic datatype is staged: packed whole when it is posted, and unpacked whole at completion.
 //! So its callbacks never run inside the engine, and no fragment ends inside an element.
 
+use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use ucp::Buffer;
@@ -111,6 +112,24 @@ impl Data {
     fn contiguous(self) -> Option<Buffer> {
         // SAFETY: the promise of `new`.
         self.view().map(|view| unsafe { Buffer::from_raw(view.as_ptr().cast_mut(), view.len()) })
+    }
+
+    /// The bytes, if they are contiguous, or an iov that fits `scratch`.
+    #[inline(always)]
+    pub(crate) fn joined<'a>(self, scratch: &'a mut [MaybeUninit<u8>]) -> Option<ucp::View<'a>> {
+        if self.datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_IOV || self.count == 0 {
+            return self.view();
+        }
+        let mut len = 0;
+        // SAFETY: the promise of `new` covers the entries and what they point to. The copies fill `len` bytes.
+        unsafe {
+            for entry in slice::from_raw_parts(self.start.cast::<ucp_dt_iov_t>(), self.count) {
+                let place = scratch.get_mut(len..)?.get_mut(..entry.length)?;
+                place.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(non_null(entry.buffer, entry.length), entry.length);
+                len += entry.length;
+            }
+            Some(ucp::View::from_raw(scratch.as_ptr().cast(), len))
+        }
     }
 
     /// What to send.

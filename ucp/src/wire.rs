@@ -11,7 +11,7 @@
 //! | the rest | two words (16), of which [`Control`] gives the meaning |
 //!
 //! An active message's word has its id in the low half and its header's length in the high half.
-//! A connection's introduction begins with [`VERSION`].
+//! A connection's introduction is [`VERSION`] and the dialler's number for the link (4), unless it comes of a listener.
 
 use ucs::{Error, error};
 use zerocopy::little_endian::U64;
@@ -95,6 +95,15 @@ pub(crate) enum Control {
     StreamEnd,
     /// The sender has no more use for this connection. The side that hears it and has none either closes it.
     Release,
+    /// So many messages have come on the link that the receiver dialled under this number.
+    Heard {
+        serial: u64,
+        messages: u64,
+    },
+    /// The sender has given up that link for this one.
+    Joined {
+        serial: u64,
+    },
     /// A listener's owner accepted, and traffic stays on this connection.
     Welcome,
     /// A listener's owner accepted, and has called back on another transport.
@@ -117,6 +126,8 @@ impl Control {
             Self::Welcome => (25, [0; 2]),
             Self::Moved => (26, [0; 2]),
             Self::Taken { id, mapped } => (27, [id, mapped.into()]),
+            Self::Heard { serial, messages } => (28, [serial, messages]),
+            Self::Joined { serial } => (29, [serial, 0]),
         };
         (id, zerocopy::transmute!(words.map(U64::new)))
     }
@@ -136,6 +147,8 @@ impl Control {
             25 => Self::Welcome,
             26 => Self::Moved,
             27 => Self::Taken { id: first, mapped: second != 0 },
+            28 => Self::Heard { serial: first, messages: second },
+            29 => Self::Joined { serial: first },
             32 => Self::Lend { id: first },
             _ => return None,
         })

@@ -35,13 +35,13 @@ impl Closing {
 }
 
 impl Link {
-    fn is_quiet(&self) -> bool {
+    pub(super) fn is_quiet(&self) -> bool {
         self.active == 0 && self.control.is_empty()
     }
 }
 
 impl State {
-    fn list_closing(&mut self, link: u32) {
+    pub(super) fn list_closing(&mut self, link: u32) {
         if !self.closing.contains(&link) {
             self.closing.push(link);
         }
@@ -101,6 +101,12 @@ impl State {
         self.end_receives(endpoint.peer, &ErrorKind::Cancelled.into());
         self.peers[endpoint.peer as usize].stream = Default::default();
         self.renew_endpoint(endpoint.peer);
+        // Unread stream bytes may have kept a link that the peer has released.
+        for link in self.peers[endpoint.peer as usize].links.clone() {
+            if self.link(link).released_there {
+                self.list_closing(link);
+            }
+        }
         Ok(true)
     }
 }

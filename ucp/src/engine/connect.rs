@@ -91,12 +91,19 @@ impl Operations {
             peer.tx = link;
             return Ok(link);
         }
+        self.state.dials = self.state.dials.wrapping_add(1);
+        let serial = self.state.dials;
         let dialled = match &address {
-            Some(address) => self.dial(endpoint.peer, address, &[wire::VERSION], |_| true),
+            Some(address) => self.dial(endpoint.peer, address, &[&[wire::VERSION][..], &serial.to_le_bytes()].concat(), |_| true),
             None => Err(ErrorKind::PeerClosed.into()),
         };
         match dialled {
-            Ok((lane, wire)) => Ok(self.state.add_link(endpoint.peer, lane, wire, true)),
+            Ok((lane, wire)) => {
+                let link = self.state.add_link(endpoint.peer, lane, wire, true);
+                let twin = &mut self.state.link(link).twin;
+                (twin.serial, twin.dialled_here) = (serial, true);
+                Ok(link)
+            }
             // More descriptors or memory may be free next time.
             Err(error) if error.kind() == ErrorKind::Exhausted => Err(error),
             Err(error) => {

@@ -28,7 +28,8 @@ impl State {
 
     #[inline(never)]
     fn on_mixed_run(&mut self, lane: usize, index: u32, run: &mut uct::Run<'_>) {
-        let Some(&Link { source, source_id, ref credit, .. }) = self.links.get(index as usize) else { return };
+        let link = self.links.get(index as usize).filter(|link| !link.twin.reports);
+        let Some(&Link { source, source_id, ref credit, .. }) = link else { return };
         let (allowance, mut spent, mut received) = (credit.allowance(), 0, Traffic::default());
         run.take_while(
             #[inline(always)]
@@ -72,6 +73,9 @@ impl State {
         if link == NONE {
             return;
         }
+        if self.link(link).twin.reports && matches!(id, wire::TAG | wire::AM | wire::START) {
+            self.report_arrival(link);
+        }
         let result = match (id, bytes.split_first_chunk()) {
             (wire::TAG | wire::AM, Some((key, rest))) => self.on_whole(lane, link, id, u64::from_le_bytes(*key), rest),
             _ => self.on_other_message(transport, link, id, bytes),
@@ -109,6 +113,8 @@ impl State {
             Control::StreamGrant { bytes } => self.on_stream_grant(link, bytes as usize),
             Control::StreamEnd => self.on_stream_end(link),
             Control::Release => self.on_release(link),
+            Control::Heard { serial, messages } => self.on_heard(link, serial, messages),
+            Control::Joined { serial } => self.on_joined(link, serial),
             Control::Welcome => self.on_welcome(link),
             Control::Moved => self.on_moved(link),
         }
@@ -120,10 +126,11 @@ impl State {
         match event {
             Event::Completed { token, result } => self.on_completed(token.0, result),
             Event::Accepted { endpoint, peer, introduction } => match *introduction {
-                [wire::VERSION] if peer != 0 => {
+                [wire::VERSION, a, b, c, d] if peer != 0 => {
                     let peer = self.peer_with_id(peer);
                     let link = self.add_link(peer, lane, endpoint, true);
                     self.peers[peer as usize].stream.reopen(link);
+                    self.on_accepted(link, u32::from_le_bytes([a, b, c, d]));
                 }
                 [wire::VERSION, ref cookie @ ..] if self.on_call_back(lane, endpoint, cookie) => {}
                 // A client may have closed before its server called back.

@@ -32,6 +32,7 @@ impl State {
             );
         if sent {
             link.credit.available -= due;
+            link.twin.sent += 1;
             if let Some(lane) = self.lanes.get_mut(lane) {
                 lane.stats.sent[Protocol::Short as usize].add(data.len());
             }
@@ -69,6 +70,7 @@ impl State {
             interface.am_bcopy(link.wire, id, 8 + len, pack, token)
         };
         let status = sent.ok()?;
+        link.twin.sent += 1;
         if !is_am {
             link.credit.available -= cost(len);
         }

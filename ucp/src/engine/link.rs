@@ -17,6 +17,7 @@ use super::close::Closing;
 use super::slots::Op;
 use super::stream::Received;
 use super::timers::Timer;
+use super::twins::Twin;
 use super::{NONE, State, credit};
 use crate::limits;
 use crate::wire::Control;
@@ -67,6 +68,7 @@ pub(super) struct Link {
     /// Sizes below this go at once in one frame. Zero while anything waits in `queue`, or for a welcome.
     pub fast_below: usize,
     pub credit: credit::Credit,
+    pub twin: Twin,
     pub peer: u32,
     /// The peer's handle and id, kept here for arrivals.
     pub source: Endpoint,
@@ -191,6 +193,7 @@ impl State {
             wire,
             fast_below: 0,
             credit: credit::Credit::default(),
+            twin: Twin::default(),
             peer,
             source: owner.endpoint,
             source_id: owner.id,

@@ -218,6 +218,7 @@ impl Operations {
                 offer.into_iter().for_each(|offer| _ = interface.withdraw(link.wire, offer));
                 return Err(error);
             }
+            link.twin.sent += 1;
             (send.phase, send.offer) = (Phase::Announced, offer.map(Box::new));
             return Ok(Step::Next);
         }
@@ -234,6 +235,7 @@ impl Operations {
         let count = len.min(lane.frame - first.len() - send.header.len());
         let token = if count == len { Token(id) } else { Token::IGNORED };
         let status = send_range(interface, link.wire, frame, &[first, &send.header], buffer, 0..count, token)?;
+        link.twin.sent += 1;
         if !send.is_am {
             link.credit.available -= cost(len);
         }

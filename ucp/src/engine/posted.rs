@@ -51,7 +51,7 @@ impl State {
     /// Tells whether it has given any.
     #[inline(never)]
     pub(super) fn deliver_expected(&mut self, link: u32, run: &mut uct::Run<'_>) -> bool {
-        let Some(link) = self.links.get_mut(link as usize) else { return false };
+        let Some(link) = self.links.get_mut(link as usize).filter(|link| !link.twin.reports) else { return false };
         let (Some(lane), true) = (self.lanes.get_mut(link.lane), self.posted.matcher.is_empty()) else { return false };
         let start = self.clock;
         run.take_short_while(

@@ -40,6 +40,7 @@ impl Operations {
         let is_stream = matches!(op, Op::Writing(_));
         let id = self.state.begin(index, op, buffer, len);
         let link = self.state.link(index);
+        link.twin.has_streamed |= is_stream;
         let queue = if is_stream { &mut link.stream_sends } else { &mut link.queue };
         queue.push_back(id);
         if queue.len() == 1 && self.pump(index).1 {

@@ -94,7 +94,7 @@ impl Operations {
 
     /// Has [`next_finished`](Self::next_finished) give `token` once the request has finished, which may be now.
     /// This replaces an earlier token.
-    #[inline]
+    #[inline(always)]
     pub fn watch(&mut self, request: &Request, token: u64) {
         match self.state.unfinished(request) {
             Some(id) => drop(self.state.set_notify(id, Notify::Token(token))),

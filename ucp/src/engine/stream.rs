@@ -155,6 +155,7 @@ impl Operations {
             return Err(ErrorKind::WouldBlock.into());
         }
         let data = data.part(0, link.stream_credit.min(lane.frame));
+        link.twin.has_streamed = true;
         self.interfaces[link.lane].am_zcopy(link.wire, wire::STREAM, &[], data, None)?;
         link.stream_credit -= data.len();
         lane.stats.streamed.add(data.len());

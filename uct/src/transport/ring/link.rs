@@ -3,11 +3,12 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use ucs::{HandlerId, Result, View};
+use ucs::{HandlerId, Result, Ticks, View};
 
 use super::offers::Offers;
 use super::queue::{Baton, Consumer, INLINE, Producer};
 use super::segment::Half;
+use super::trial::Trial;
 use crate::transport::{Notice, Notices, Payload};
 use crate::{Token, sys};
 
@@ -15,10 +16,17 @@ use crate::{Token, sys};
 const LOOK_AHEAD: u32 = 8;
 /// From this length on, a frame for a distant core is written past the cache.
 const UNCACHED_FROM: usize = 2048;
+/// Frames between two looks at the clock, at least. A lap is longer.
+const TIMED_FRAMES: u32 = 128;
+/// Once this much of a data ring has been used, the rest is mapped in one call. Faults would cost many times as much.
+const POPULATED_AFTER: u32 = 16 * 1024;
 
 pub(super) struct Link {
     pub producer: Producer<Half>,
     pub consumer: Consumer<Half>,
+    /// On the connecting side: with the time and the count of frames at which the lap began.
+    pub trial: Option<(Trial, Ticks, u32)>,
+    pub is_populated: bool,
     pub peer_sleeps: bool,
     /// Whether the last frame was one that we sent.
     pub sent_last: bool,
@@ -44,7 +52,7 @@ impl Link {
     /// Sends a word and a payload in one slot, if they fit and there is known to be room.
     #[inline(always)]
     pub fn send_short(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
-        let sent = self.producer.push_short(id, word, payload);
+        let sent = self.producer.push_short(&mut self.consumer.baton, id, word, payload);
         if sent {
             self.follow_send();
         }
@@ -70,6 +78,19 @@ impl Link {
         if in_data_ring && !uncached {
             self.producer.claim_data(len);
         }
+        let (frames, data) = self.producer.counts();
+        if !self.is_populated && data > POPULATED_AFTER {
+            self.is_populated = true;
+            self.producer.memory.populate();
+        }
+        // Short frames come this way once in a lap.
+        if let Some((trial, began, first)) = self.trial.as_mut().filter(|_| len <= INLINE)
+            && let count @ TIMED_FRAMES.. = frames.wrapping_sub(*first)
+        {
+            let now = Ticks::now();
+            self.producer.short_by_baton = trial.end_lap(now.since(*began) / u64::from(count));
+            (*began, *first) = (now, frames);
+        }
         Ok(())
     }
 
@@ -93,8 +114,8 @@ impl Link {
 
     /// A frame has come. In a dialogue a reply is likely, and its slot can travel meanwhile.
     #[inline(always)]
-    pub fn begin_turn(&mut self) {
-        if self.sent_last && self.producer.is_far() {
+    pub fn begin_turn(&mut self, by_baton: bool) {
+        if self.sent_last && !by_baton && self.producer.is_far() {
             self.producer.look_ahead(0);
         }
     }

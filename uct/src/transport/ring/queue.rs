@@ -7,7 +7,7 @@
 //! | frame's count | mark |  length  | id |
 //! ```
 //! A link's two queues also share a *baton*: room for one header and frame, which the side that last read it may
-//! write in place of a slot and the data ring. A dialogue of long frames so stays on the same cache lines, which move
+//! write in place of a slot. A dialogue so stays on the same cache lines, which move
 //! once for each message where the ring's move twice. The mark tells whose header lies there.
 //!
 //! The consumer returns room in batches, as one word: the data bytes and the slots that it has used.
@@ -123,7 +123,7 @@ impl Position {
         (self.slots % M::SLOTS) as usize
     }
 
-    /// Whether a long frame takes the baton. One lap in 65,536 does not, or a slot's old header could outlive
+    /// Whether a frame may take the baton. One lap in 65,536 does not, or a slot's old header could outlive
     /// the wrap of the count and pass for a new one.
     #[inline(always)]
     fn takes<M: Memory>(self, baton: Baton) -> bool {
@@ -172,6 +172,8 @@ fn announce_sleep<M: Memory>(memory: &M, side: Side) {
 
 pub struct Producer<M> {
     pub memory: M,
+    /// Whether frames that fit a slot take the baton too. Longer ones always do.
+    pub short_by_baton: bool,
     sent: Position,
     /// The credit as last read.
     freed: Position,
@@ -181,7 +183,7 @@ pub struct Producer<M> {
 
 impl<M: Memory> Producer<M> {
     pub fn new(memory: M) -> Self {
-        Self { memory, sent: Position::default(), freed: Position::default(), distance: 0 }
+        Self { memory, short_by_baton: false, sent: Position::default(), freed: Position::default(), distance: 0 }
     }
 
     #[inline(always)]
@@ -220,7 +222,7 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     pub fn push(&mut self, baton: &mut Baton, id: u8, len: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
         assert!(len <= MAX_FRAME);
-        let by_baton = len > INLINE && self.sent.takes::<M>(*baton);
+        let by_baton = (len > INLINE || self.short_by_baton) && self.sent.takes::<M>(*baton);
         let (place, end) = self.sent.advance(&self.memory, len, by_baton);
         if !self.has_room(end) {
             return Err(ErrorKind::WouldBlock.into());
@@ -240,23 +242,34 @@ impl<M: Memory> Producer<M> {
         Ok(())
     }
 
-    /// [`push`](Self::push) for a word and a payload that lie in the slot. Tells whether it was added.
+    /// [`push`](Self::push) for a word and a payload that would fit a slot. Tells whether it was added.
     #[inline(always)]
-    pub fn push_short(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
+    pub fn push_short(&mut self, baton: &mut Baton, id: u8, word: u64, payload: View<'_>) -> bool {
         let (slot, count) = (self.sent.slot::<M>(), self.sent.slots.wrapping_add(1));
         // The credit is read again by `push`, once in a lap.
         if payload.len() > INLINE - 8 || count.wrapping_sub(self.freed.slots) > M::SLOTS {
             return false;
         }
-        let (start, header) = (self.memory.bytes(Place::Slot(slot), Side::Producer), self.memory.header(slot));
-        // SAFETY: a slot has that many bytes, and the credit says that the consumer is done with this one.
+        let (start, header, mark) = if self.short_by_baton && self.sent.takes::<M>(*baton) {
+            *baton = Baton::Away;
+            (self.memory.bytes(Place::Baton(8), Side::Producer), self.memory.baton(), self.memory.mark() << MARK)
+        } else {
+            (self.memory.bytes(Place::Slot(slot), Side::Producer), self.memory.header(slot), 0)
+        };
+        // SAFETY: the place has that many bytes, and is ours as in `push`.
         let (head, rest) = unsafe { start.cast::<[u8; INLINE]>().as_mut() }.split_at_mut(8);
         head.copy_from_slice(&word.to_le_bytes());
         ViewMut::from(rest).copy_from(payload);
-        // Release: pairs with the load in `next_header`.
-        header.store(pack_header(count, 8 + payload.len(), id), Release);
+        // Release: as in `push`.
+        header.store(pack_header(count, 8 + payload.len(), id) | mark, Release);
         self.sent.slots = count;
         true
+    }
+
+    /// The frames added so far, and the bytes of the data ring that they took. Both wrap.
+    #[inline(always)]
+    pub fn counts(&self) -> (u32, u32) {
+        (self.sent.slots, self.sent.data)
     }
 
     /// Fetches the first cache line of a baton that has just come.
@@ -356,14 +369,14 @@ impl<M: Memory> Consumer<M> {
         slots.for_each(|slot| self.memory.fetch(Place::Slot(slot), Side::Consumer));
     }
 
-    /// Whether a frame waits. A long one's first bytes are fetched, so that they travel while it is matched.
+    /// If a frame waits, whether it is in the baton. A long one's first bytes are fetched, so that they travel while it is matched.
     #[inline(always)]
-    pub fn fetch_next(&self) -> bool {
-        let Some((_, len, by_baton)) = self.next_header() else { return false };
+    pub fn fetch_next(&self) -> Option<bool> {
+        let (_, len, by_baton) = self.next_header()?;
         if len > INLINE {
             fetch_frame(&self.memory, self.taken.advance(&self.memory, len, by_baton).0, len, Side::Consumer);
         }
-        true
+        Some(by_baton)
     }
 
     /// How many frames have been taken. It wraps.
@@ -372,18 +385,22 @@ impl<M: Memory> Consumer<M> {
         self.taken.slots
     }
 
-    /// Takes frames that lie in their slots, until the count is `last` or `take` declines one.
+    /// Takes frames that would fit a slot, until the count is `last` or `take` declines one. The baton's ends the run.
     #[inline(always)]
     pub fn skim_short(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
         while self.taken.slots != last
-            && let Some((id, len @ ..=INLINE)) = self.next_in_slot()
+            && let Some((id, len @ ..=INLINE, by_baton)) = self.next_header()
         {
-            let start = self.memory.bytes(Place::Slot(self.taken.slot::<M>()), Side::Consumer);
-            // SAFETY: the frame lies within its slot, which is ours until `return_room`.
+            let start = self.memory.bytes(self.taken.advance(&self.memory, len, by_baton).0, Side::Consumer);
+            // SAFETY: the frame lies within its place, which is ours until `return_room`.
             if !take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
                 break;
             }
             self.taken.slots = self.taken.slots.wrapping_add(1);
+            if by_baton {
+                self.baton = Baton::InUse;
+                break;
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::sync::{Arc, Notify};
 
-use super::super::segment::Segment;
+use super::super::segment::{Half, Segment};
 use super::*;
 
 impl Word for AtomicU64 {
@@ -27,15 +27,20 @@ impl Word for AtomicU64 {
     }
 }
 
-/// Two slots. `guards` lets the checker see each use of a slot's bytes.
-struct Model {
-    words: [AtomicU64; 5],
-    guards: [loom::cell::UnsafeCell<()>; 2],
-    slots: [UnsafeCell<[u8; INLINE]>; 2],
+/// Two slots, and a baton. `guards` lets the checker see each use of their bytes.
+#[derive(Default)]
+struct Shared {
+    words: [AtomicU64; 6],
+    guards: [loom::cell::UnsafeCell<()>; 3],
+    bytes: [UnsafeCell<[u64; 8]>; 3],
 }
 
-// SAFETY: the slots have `INLINE` bytes, and the tests send nothing longer.
-unsafe impl Memory for Arc<Model> {
+/// One direction's memory, and the one whose baton it uses.
+#[derive(Clone)]
+struct Model(Arc<Shared>, Arc<Shared>);
+
+// SAFETY: the slots and the baton have room for `INLINE` bytes, and the tests send nothing longer.
+unsafe impl Memory for Model {
     type Word = AtomicU64;
     const SLOTS: u32 = 2;
 
@@ -44,98 +49,157 @@ unsafe impl Memory for Arc<Model> {
     }
 
     fn header(&self, slot: usize) -> &AtomicU64 {
-        &self.words[slot]
+        &self.0.words[slot]
+    }
+
+    fn baton(&self) -> &AtomicU64 {
+        &self.1.words[5]
+    }
+
+    fn mark(&self) -> u64 {
+        (!Arc::ptr_eq(&self.0, &self.1)).into()
     }
 
     fn credit(&self) -> &AtomicU64 {
-        &self.words[2]
+        &self.0.words[2]
     }
 
     fn bell(&self, side: Side) -> &AtomicU64 {
-        &self.words[3 + side as usize]
+        &self.0.words[3 + side as usize]
     }
 
     fn bytes(&self, place: Place, side: Side) -> NonNull<u8> {
-        let Place::Slot(slot) = place else { unreachable!() };
+        let (shared, index) = if let Place::Slot(slot) = place { (&self.0, slot) } else { (&self.1, 2) };
         match side {
-            Side::Producer => self.guards[slot].with_mut(|_| ()),
-            Side::Consumer => self.guards[slot].with(|_| ()),
+            Side::Producer => shared.guards[index].with_mut(|_| ()),
+            Side::Consumer => shared.guards[index].with(|_| ()),
         }
-        NonNull::new(self.slots[slot].get().cast()).unwrap()
+        NonNull::new(shared.bytes[index].get().cast()).unwrap()
     }
 }
 
-fn push<M: Memory>(producer: &mut Producer<M>, value: u8, len: usize) -> bool {
-    let fill = |out: &mut [u8]| {
-        out.fill(value);
-        Ok(())
-    };
-    producer.push(value, len, fill).is_ok()
+/// One side of a link.
+struct End<M> {
+    producer: Producer<M>,
+    consumer: Consumer<M>,
 }
 
-fn pop<M: Memory>(consumer: &mut Consumer<M>) -> Option<(u8, Vec<u8>)> {
-    // SAFETY: the room has not been returned yet.
-    consumer.pop().unwrap().map(|(id, bytes)| (id, unsafe { bytes.as_ref() }.to_vec()))
+impl<M: Memory> End<M> {
+    /// The side that connects, and the other. Both send even short frames by the baton.
+    fn pair(memory: impl Fn(usize) -> M) -> [Self; 2] {
+        [(0, Baton::Held), (1, Baton::Away)].map(|(side, baton)| Self {
+            producer: Producer { short_by_baton: true, ..Producer::new(memory(side)) },
+            consumer: Consumer::new(memory(1 - side), baton),
+        })
+    }
+
+    fn push(&mut self, value: u8, len: usize) -> bool {
+        let fill = |out: &mut [u8]| {
+            out.fill(value);
+            Ok(())
+        };
+        self.producer.push(&mut self.consumer.baton, value, len, fill).is_ok()
+    }
+
+    fn push_short(&mut self, value: u8) -> bool {
+        let word = u64::from_le_bytes([value; 8]);
+        self.producer.push_short(&mut self.consumer.baton, value, word, View::EMPTY) || self.push(value, 8)
+    }
+
+    fn pop(&mut self) -> Option<Frame> {
+        // SAFETY: the room has not been returned yet.
+        self.consumer.pop().unwrap().map(|(id, bytes)| (id, unsafe { bytes.as_ref() }.to_vec()))
+    }
+
+    /// Takes one frame. It declines the second, which it has looked at all the same.
+    fn skim(&mut self) -> Option<Frame> {
+        let (mut frame, last) = (None, self.consumer.count().wrapping_add(2));
+        self.consumer.skim_short(last, |id, bytes| frame.is_none() && frame.replace((id, bytes.to_vec())).is_none());
+        frame
+    }
+}
+
+fn modelled() -> [End<Model>; 2] {
+    let halves: [Arc<Shared>; 2] = Default::default();
+    End::pair(|side| Model(halves[side].clone(), halves[0].clone()))
+}
+
+fn check(model: impl Fn() + Send + Sync + 'static) {
+    let mut checker = loom::model::Builder::new();
+    checker.preemption_bound = Some(3);
+    checker.check(model);
 }
 
 #[test]
 fn frames_arrive_in_order_and_no_wake_up_is_lost() {
-    pass_frames(|producer, value| push(producer, value, 8), pop);
+    pass_frames(|end, value| end.push(value, 8), End::pop);
 }
 
 #[test]
 fn the_same_holds_for_short_pushes_and_skimming() {
-    pass_frames(
-        |producer, value| {
-            producer.push_short(value, u64::from_le_bytes([value; 8]), View::EMPTY) || push(producer, value, 8)
-        },
-        |consumer| {
-            let mut frame = None;
-            // It declines the second, which it has looked at all the same.
-            let last = consumer.count().wrapping_add(2);
-            consumer.skim::<INLINE>(last, |id, bytes| frame.is_none() && frame.replace((id, bytes.to_vec())).is_none());
-            frame
-        },
-    );
+    pass_frames(End::push_short, End::skim);
+}
+
+/// The two frames of each turn have equal headers in both directions, and the first takes the baton.
+#[test]
+fn the_baton_goes_to_and_fro_without_a_race_or_an_echo() {
+    check(|| {
+        let [mut one, mut other] = modelled();
+        let receive = |end: &mut End<Model>, value| {
+            while end.consumer.is_empty() {
+                loom::thread::yield_now();
+            }
+            assert_eq!(end.pop(), Some((value, vec![value; 8])));
+            end.consumer.return_room();
+        };
+        let answerer = loom::thread::spawn(move || {
+            (1..=2).for_each(|value| receive(&mut other, value));
+            assert!(other.consumer.baton == Baton::Held && other.consumer.is_empty());
+            assert!(other.push(1, 8) && other.push_short(2));
+        });
+        assert!(one.push_short(1) && one.push(2, 8));
+        (1..=2).for_each(|value| receive(&mut one, value));
+        assert!(one.consumer.baton == Baton::Held && one.consumer.is_empty());
+        answerer.join().unwrap();
+    });
 }
 
 type Frame = (u8, Vec<u8>);
 
-/// Three frames through two slots, with both sides sleeping. A lost wake-up shows as a deadlock, and a
+/// The first takes the baton, and the last a slot that has been used.
+const FRAMES: u8 = 4;
+
+/// Frames through two slots, with both sides sleeping. A lost wake-up shows as a deadlock, and a
 /// slot that is reused or read too early as a race on its guard.
-fn pass_frames(push: fn(&mut Producer<Arc<Model>>, u8) -> bool, pop: fn(&mut Consumer<Arc<Model>>) -> Option<Frame>) {
-    let mut checker = loom::model::Builder::new();
-    checker.preemption_bound = Some(3);
-    checker.check(move || {
-        let slots = [const { UnsafeCell::new([0; INLINE]) }; 2];
-        let model = Arc::new(Model { words: Default::default(), guards: Default::default(), slots });
-        let (mut producer, mut consumer) = (Producer::new(model.clone()), Consumer::new(model));
+fn pass_frames(push: fn(&mut End<Model>, u8) -> bool, pop: fn(&mut End<Model>) -> Option<Frame>) {
+    check(move || {
+        let [mut sending, mut receiving] = modelled();
         let bells = Arc::new([Notify::new(), Notify::new()]);
         let producer_bells = bells.clone();
         let sender = loom::thread::spawn(move || {
-            for value in 1..=3 {
-                while !push(&mut producer, value) {
-                    producer.announce_sleep();
+            for value in 1..=FRAMES {
+                while !push(&mut sending, value) {
+                    sending.producer.announce_sleep();
                     AtomicU64::full_fence();
-                    if !producer.fits(8) {
+                    if !sending.producer.fits(8) {
                         producer_bells[Side::Producer as usize].wait();
                     }
                 }
-                if producer.claim_sleeper() {
+                if sending.producer.claim_sleeper() {
                     producer_bells[Side::Consumer as usize].notify();
                 }
             }
         });
-        for value in 1..=3 {
-            while consumer.is_empty() {
-                consumer.announce_sleep();
+        for value in 1..=FRAMES {
+            while receiving.consumer.is_empty() {
+                receiving.consumer.announce_sleep();
                 AtomicU64::full_fence();
-                if consumer.is_empty() {
+                if receiving.consumer.is_empty() {
                     bells[Side::Consumer as usize].wait();
                 }
             }
-            assert_eq!(pop(&mut consumer), Some((value, vec![value; 8])));
-            if consumer.return_room() && consumer.claim_sleeper() {
+            assert_eq!(pop(&mut receiving), Some((value, vec![value; 8])));
+            if receiving.consumer.return_room() && receiving.consumer.claim_sleeper() {
                 bells[Side::Producer as usize].notify();
             }
         }
@@ -143,30 +207,55 @@ fn pass_frames(push: fn(&mut Producer<Arc<Model>>, u8) -> bool, pop: fn(&mut Con
     });
 }
 
+/// A link in real memory, whose counters all begin at `start`.
+fn shared(start: u32) -> [End<Half>; 2] {
+    let ((segment, _file), start) = (Segment::create(MIN_DATA).unwrap(), Position { slots: start, data: start });
+    End::pair(|side| segment.half(side)).map(|mut end| {
+        (end.producer.sent, end.producer.freed, end.consumer.taken, end.consumer.returned) = (start, start, start, start);
+        Word::store(end.consumer.memory.credit(), start.pack(), Relaxed);
+        end
+    })
+}
+
+fn len_of(count: usize) -> usize {
+    [0, 1, INLINE, INLINE + 1, ALIGNED_FROM - 1, MAX_FRAME, ALIGNED_FROM][count * 31 % 97 % 7]
+}
+
 #[test]
 fn order_and_content_hold_while_the_counters_wrap() {
     for start in [(1 << 31) - 1024, u32::MAX - 1023] {
-        let (segment, _file) = Segment::create(MIN_DATA).unwrap();
-        let start = Position { slots: start, data: start };
-        let mut producer = Producer { memory: segment.half(0), sent: start, freed: start };
-        let mut consumer = Consumer { memory: segment.half(0), taken: start, returned: start };
-        Word::store(consumer.memory.credit(), start.pack(), Relaxed);
-        let len = |count: usize| [0, 1, INLINE, INLINE + 1, 1000, MAX_FRAME, 8][count * 31 % 97 % 7];
+        let [mut sending, mut receiving] = shared(start);
         let (mut sent, mut received) = (0, 0);
         while received < 5000 {
-            while push(&mut producer, sent as u8, len(sent)) {
+            while sending.push(sent as u8, len_of(sent)) {
                 sent += 1;
             }
-            assert_eq!(pop(&mut consumer), Some((received as u8, vec![received as u8; len(received)])));
-            consumer.return_room();
+            assert_eq!(receiving.pop(), Some((received as u8, vec![received as u8; len_of(received)])));
+            receiving.consumer.return_room();
             received += 1;
         }
     }
 }
 
+/// A slot that a dialogue had never used would pass, with its zeros, for the frame whose count is zero.
+#[test]
+fn a_dialogue_hears_nothing_else_when_its_count_wraps() {
+    let mut ends = shared(u32::MAX - 1023);
+    for turn in 0..5000 {
+        let [sending, receiving] = &mut ends;
+        assert!(receiving.consumer.is_empty() && sending.push(turn as u8, len_of(turn)));
+        assert_eq!(receiving.pop(), Some((turn as u8, vec![turn as u8; len_of(turn)])));
+        receiving.consumer.return_room();
+        ends.swap(0, 1);
+    }
+}
+
 #[test]
 fn a_damaged_header_is_an_error() {
-    let (segment, _file) = Segment::create(MIN_DATA).unwrap();
-    Word::store(segment.half(0).header(0), 1 << 32 | 0xFFFF_FF00, Relaxed);
-    assert_eq!(Consumer::new(segment.half(0)).pop().unwrap_err().kind(), ErrorKind::Protocol);
+    for in_baton in [false, true] {
+        let [_, mut receiving] = shared(0);
+        let memory = &receiving.consumer.memory;
+        Word::store(if in_baton { memory.baton() } else { memory.header(0) }, 1 << 32 | 0x7FFF_FF00, Relaxed);
+        assert_eq!(receiving.consumer.pop().unwrap_err().kind(), ErrorKind::Protocol);
+    }
 }

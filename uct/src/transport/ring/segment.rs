@@ -14,6 +14,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
+use rustix::mm::{Advice, madvise};
+
 use super::cache;
 use super::queue::{BATON, INLINE, MIN_DATA, Memory, Place, Side, Word};
 use crate::memory::{Mapping, create_file};
@@ -105,6 +107,13 @@ impl Half {
         debug_assert!(offset < DATA_AT && offset.is_multiple_of(8));
         // SAFETY: every caller's offset is aligned and below `DATA_AT`, so inside the half.
         unsafe { self.start.add(offset).cast().as_ref() }
+    }
+
+    /// Maps the data ring's pages now. Kernels before 5.14 refuse, and map them on first use.
+    #[cold]
+    pub fn populate(&self) {
+        // SAFETY: the range is the half's data ring, and the advice changes no byte.
+        _ = unsafe { madvise(self.start.add(DATA_AT).as_ptr().cast(), self.data_size as usize, Advice::LinuxPopulateWrite) };
     }
 
     /// Not zero once the producer has ended the link in good order.

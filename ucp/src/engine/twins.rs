@@ -1,0 +1,84 @@
+//! Peers that connect to each other at once get two links, each used one way. They settle on one, since a
+//! dialogue on one link shares its cache lines, or its packets with the acknowledgements.
+//!
+//! The worker with the lower id keeps its link, and says on it how many messages the other link has brought.
+//! If that is all of them, the other worker can move over without any being overtaken.
+
+use super::link::Link;
+use super::{NONE, State};
+use crate::wire::Control;
+
+/// The first messages are each reported, and then those whose number is a power of two, up to the last.
+const EACH_REPORTED: u64 = 16;
+const LAST_REPORTED: u64 = 4096;
+
+#[derive(Default)]
+pub(super) struct Twin {
+    /// The number that the link's dialler gave it.
+    pub serial: u32,
+    pub dialled_here: bool,
+    /// The messages that we have begun on it, and whether a stream has used it.
+    pub sent: u64,
+    pub has_streamed: bool,
+    /// While true, arrivals are counted in `heard`, and take no fast path.
+    pub reports: bool,
+    heard: u64,
+}
+
+impl Link {
+    fn is_in_service(&self) -> bool {
+        self.closing.is_none() && self.in_doubt.is_none() && !self.released_here && !self.released_there
+    }
+}
+
+impl State {
+    /// The link that we have dialled and send on, if it is not `index` but could replace it.
+    fn twin_of(&self, index: u32) -> Option<u32> {
+        let link = &self.links[index as usize];
+        let tx = self.peers[link.peer as usize].tx;
+        let other = self.links.get(tx as usize).filter(|_| tx != NONE && tx != index)?;
+        (other.twin.dialled_here && other.lane == link.lane && other.is_in_service() && link.is_in_service()).then_some(tx)
+    }
+
+    pub(super) fn on_accepted(&mut self, index: u32, serial: u32) {
+        let reports = self.id < self.link(index).source_id && self.twin_of(index).is_some();
+        self.link(index).twin = Twin { serial, reports, ..Twin::default() };
+    }
+
+    /// A message has begun to arrive on a link that reports.
+    #[cold]
+    pub(super) fn report_arrival(&mut self, index: u32) {
+        let (kept, twin) = (self.twin_of(index), &mut self.link(index).twin);
+        twin.heard += 1;
+        twin.reports = kept.is_some() && twin.heard < LAST_REPORTED;
+        let note = Control::Heard { serial: twin.serial.into(), messages: twin.heard };
+        if let Some(kept) = kept.filter(|_| twin.heard <= EACH_REPORTED || twin.heard.is_power_of_two()) {
+            self.link(kept).control.retain(|note| !matches!(note, Control::Heard { .. }));
+            self.notify(kept, note);
+        }
+    }
+
+    pub(super) fn on_heard(&mut self, index: u32, serial: u64, messages: u64) {
+        let Some(old) = self.twin_of(index) else { return };
+        let link = &mut self.links[old as usize];
+        let peer = &mut self.peers[link.peer as usize];
+        let is_spent = link.is_quiet() && link.queue.is_empty() && !link.unflushed && !link.twin.has_streamed;
+        if is_spent && !peer.was_left && (u64::from(link.twin.serial), link.twin.sent) == (serial, messages) {
+            (link.released_here, peer.tx) = (true, index);
+            self.notify(index, Control::Joined { serial });
+        }
+    }
+
+    pub(super) fn on_joined(&mut self, index: u32, serial: u64) {
+        let peer = &mut self.peers[self.links[index as usize].peer as usize];
+        let is_meant = |twin: &Twin| !twin.dialled_here && u64::from(twin.serial) == serial;
+        let Some(&old) = peer.links.iter().find(|&&link| link != index && is_meant(&self.links[link as usize].twin)) else {
+            return;
+        };
+        if peer.stream.link == Some(old) {
+            peer.stream.link = Some(index);
+        }
+        self.link(old).released_there = true;
+        self.list_closing(old);
+    }
+}

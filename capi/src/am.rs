@@ -212,14 +212,17 @@ fn send(endpoint: &Endpoint, id: u16, header: &[u8], data: Data, options: &Optio
     let mut scratch = [MaybeUninit::uninit(); JOINED];
     if delivery != Delivery::Rendezvous
         && options.may_skip_request()
-        && let Some(bytes) = data.joined(&mut scratch).filter(|bytes| header.len() + bytes.len() < endpoint.direct_below())
+        && let Some(bytes) =
+            data.joined(&mut scratch).filter(|bytes| header.len() + bytes.len() < endpoint.direct_below())
         && endpoint.lock().engine.try_am_send(endpoint.id, id, header, bytes).is_ok()
     {
         return Ok(ptr::null_mut());
     }
     endpoint.learn_direct_limit();
     let buffer = data.source()?;
-    endpoint.lock().post(options, Kind::Send, None, |engine| engine.am_send_with(endpoint.id, id, header, buffer, delivery))
+    endpoint
+        .lock()
+        .post(options, Kind::Send, None, |engine| engine.am_send_with(endpoint.id, id, header, buffer, delivery))
 }
 
 #[unsafe(no_mangle)]

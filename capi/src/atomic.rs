@@ -9,7 +9,7 @@ use crate::abi::*;
 use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
 use crate::memory::Key;
-use crate::operation::{Kind};
+use crate::operation::Kind;
 use crate::options::{Callback, Options, immediately};
 use crate::rma::blocking;
 use crate::status::{Failure, Result, invalid, to_pointer};

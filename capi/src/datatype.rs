@@ -125,7 +125,10 @@ impl Data {
         unsafe {
             for entry in slice::from_raw_parts(self.start.cast::<ucp_dt_iov_t>(), self.count) {
                 let place = scratch.get_mut(len..)?.get_mut(..entry.length)?;
-                place.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(non_null(entry.buffer, entry.length), entry.length);
+                place
+                    .as_mut_ptr()
+                    .cast::<u8>()
+                    .copy_from_nonoverlapping(non_null(entry.buffer, entry.length), entry.length);
                 len += entry.length;
             }
             Some(ucp::View::from_raw(scratch.as_ptr().cast(), len))

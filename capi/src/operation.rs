@@ -231,7 +231,14 @@ impl Guard<'_> {
         let state = &mut **self;
         let Table { entries, free } = &mut state.operations;
         let operation = &mut entries[key];
-        let Operation { engine: Some(engine), request: Some(request), cursor: None, kind: Kind::Send | Kind::TagReceive, .. } = operation else {
+        let Operation {
+            engine: Some(engine),
+            request: Some(request),
+            cursor: None,
+            kind: Kind::Send | Kind::TagReceive,
+            ..
+        } = operation
+        else {
             return self.deliver_with_care(key);
         };
         let Some(Outcome { result, len, tag, .. }) = state.engine.test(engine) else { return };

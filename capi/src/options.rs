@@ -25,7 +25,14 @@ impl Callback {
     /// # Safety
     /// The callback is the client's, of the type that the request's posting call takes.
     #[inline(never)]
-    pub(crate) unsafe fn call(self, request: Opaque, status: Status, sender_tag: u64, length: usize, user_data: Opaque) {
+    pub(crate) unsafe fn call(
+        self,
+        request: Opaque,
+        status: Status,
+        sender_tag: u64,
+        length: usize,
+        user_data: Opaque,
+    ) {
         let mut info = ucp_tag_recv_info_t { sender_tag, length };
         // SAFETY: the caller's promise.
         unsafe {

@@ -9,7 +9,7 @@ use crate::abi::*;
 use crate::convert::{from_handle, into_handle};
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::operation::{Kind};
+use crate::operation::Kind;
 use crate::options::{Callback, Options, immediately};
 use crate::request::{Request, refuse};
 use crate::status::{Result, guarded, invalid, or_default, pointer_status, status_pointer, to_pointer};
@@ -134,7 +134,13 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     param: *const ucp_request_param_t,
 ) -> Opaque {
     #[inline(never)]
-    unsafe extern "C" fn in_full(endpoint: &Endpoint, start: *const c_void, count: usize, tag: u64, param: *const ucp_request_param_t) -> Opaque {
+    unsafe extern "C" fn in_full(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
         // SAFETY: the C contract.
         to_pointer(|| unsafe {
             send(endpoint, start, count, tag, &Options::read(endpoint.worker(), param, Callback::SendNbx)?)
@@ -143,10 +149,14 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     // SAFETY: the C contract.
     unsafe {
         // The commonest case comes first, where it keeps nothing of `param` in registers.
-        if let Some(bytes) = Options::plain_datatype(param).and_then(|datatype| Data::new(start, count, datatype).view())
+        if let Some(bytes) =
+            Options::plain_datatype(param).and_then(|datatype| Data::new(start, count, datatype).view())
             && bytes.len() < endpoint.direct_below()
             && let Some(mut worker) = endpoint.worker().unlocked()
-            && or_default(#[inline(always)] || worker.engine.try_tag_send(endpoint.id, tag, bytes).is_ok())
+            && or_default(
+                #[inline(always)]
+                || worker.engine.try_tag_send(endpoint.id, tag, bytes).is_ok(),
+            )
         {
             return ptr::null_mut();
         }

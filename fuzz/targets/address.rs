@@ -51,7 +51,7 @@ impl Rig {
         let recorder = uct::Listener::bind(&domain, loopback, || {}).unwrap();
         worker.connect_to(recorder.local_address(), b"private").unwrap();
         let heard =
-            std::iter::repeat_with(|| worker.wait_until(Some(Duration::from_millis(1)), |_| recorder.next_incoming()));
+            std::iter::repeat_with(|| worker.wait_until(Some(Duration::from_millis(1)), |_| recorder.next_request()));
         let introduction = heard.flatten().next().unwrap().introduction().to_vec();
         Self {
             listener: worker.listen(loopback).unwrap(),
@@ -101,7 +101,7 @@ impl Rig {
                         assert!(request.private_data().len() <= limits::INTRODUCTION);
                         _ = worker.accept(request).map(|endpoint| worker.abort(endpoint));
                     }
-                    self.caller.wait(Some(Duration::from_micros(50))).unwrap();
+                    self.caller.sleep(Some(Duration::from_micros(50))).unwrap();
                     self.caller.progress(|_, _| {});
                 }
                 self.caller.close(wire).unwrap();

@@ -64,7 +64,7 @@ impl Rig {
             let (mut said, mut bytes, mut quiet) = (Vec::new(), [0; 4096], 0);
             ends[from].set_read_timeout(Some(Duration::from_millis(10))).unwrap();
             while said.is_empty() || quiet < 20 {
-                listener.next_incoming().into_iter().for_each(|caller| _ = interface.accept(caller).unwrap());
+                listener.next_request().into_iter().for_each(|caller| _ = interface.accept(caller).unwrap());
                 interface.progress(|_, _| {});
                 (&ends[from]).read(&mut bytes).map_or_else(|_| quiet += 1, |count| said.extend(&bytes[..count]));
             }
@@ -105,7 +105,7 @@ impl Rig {
                 _ = socket.shutdown(Shutdown::Write);
             }
             while self.knocks.recv(&mut [0]).is_ok() {}
-            while let Some(caller) = self.listener.next_incoming() {
+            while let Some(caller) = self.listener.next_request() {
                 self.interface.accept(caller).unwrap();
             }
             self.interface.progress(|operations, event| {

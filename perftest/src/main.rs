@@ -7,6 +7,7 @@ mod meter;
 mod options;
 mod output;
 mod params;
+mod plot;
 mod rounds;
 mod session;
 mod tour;
@@ -15,6 +16,7 @@ mod ucp_tests;
 mod uct_tests;
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::io::{Write, stderr, stdin, stdout};
 use std::os::fd::AsFd;
 use std::process::ExitCode;
@@ -25,8 +27,11 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use ucs::Settings;
 
 use crate::control::Control;
+use crate::meter::Reading;
 use crate::options::{Entry, Options, Plan};
 use crate::output::Output;
+use crate::params::Job;
+use crate::plot::{Line, Point};
 use crate::rounds::Role;
 use crate::session::Session;
 use crate::tour::Tour;
@@ -87,6 +92,10 @@ fn prepare(options: &Options, words: &[String]) -> Result<(Settings, Task)> {
         return Ok((settings, Task::Tour(Tour::new(&options.params)?)));
     }
     let plan = options.plan(words)?;
+    if let Some(path) = &options.plot {
+        // Found out now, and not after the sweep. An earlier plot stays until there is a new one.
+        File::options().append(true).create(true).open(path).with_context(|| format!("--plot {}", path.display()))?;
+    }
     if options.batches.is_empty() {
         plan.entries.iter().try_for_each(|entry| entry.params.clone().check().map(drop))?;
     }
@@ -168,7 +177,7 @@ fn serve(options: &Options, settings: Settings) -> Result<()> {
 
 fn measure(options: &Options, session: &Session, plan: &Plan) -> Result<()> {
     let (output, mut failures, mut ignored) = (Output(options), 0, BTreeSet::new());
-    let first = &plan.entries[0].params;
+    let (first, mut lines) = (&plan.entries[0].params, Vec::new());
     if output.is_table() && options.address.is_none() && plan.columns.is_empty() {
         output::describe(&first.clone().check()?)?;
     }
@@ -183,7 +192,10 @@ fn measure(options: &Options, session: &Session, plan: &Plan) -> Result<()> {
             Ok((job, reading))
         });
         match outcome {
-            Ok((job, reading)) => output.result(&job, names, &reading)?,
+            Ok((job, reading)) => {
+                output.result(&job, names, &reading)?;
+                add_point(&mut lines, &job, names, &reading);
+            }
             Err(error) => {
                 output.failure(params, names, &error)?;
                 if names.is_empty() || session.control.is_closed() {
@@ -194,6 +206,24 @@ fn measure(options: &Options, session: &Session, plan: &Plan) -> Result<()> {
             }
         }
     }
+    if let Some(path) = options.plot.as_ref().filter(|_| !lines.is_empty()) {
+        plot::draw(path, "rucx-perftest", &lines, &lines)?;
+    }
     ensure!(failures == 0, "{failures} of {} tests failed", plan.entries.len());
     Ok(())
+}
+
+/// Adds a result to its line. In a sweep, the last of `names` is the size.
+fn add_point(lines: &mut Vec<Line>, job: &Job, names: &[String], reading: &Reading) {
+    let name = match names {
+        [] | [_] => job.definition.name.to_owned(),
+        [batches @ .., _] => batches.join("/"),
+    };
+    let point = Point { size: job.size, latency: reading.overall.latency, bandwidth: reading.overall.bandwidth };
+    match lines.last_mut() {
+        Some((last, points)) if *last == name && points.iter().all(|earlier| earlier.size < point.size) => {
+            points.push(point)
+        }
+        _ => lines.push((name, vec![point])),
+    }
 }

@@ -66,6 +66,9 @@ pub struct Options {
     /// Print one line of JSON for each test
     #[arg(long, help_heading = "Output")]
     pub json: bool,
+    /// Draw a sweep's latency and bandwidth as SVG, with a line for each test of the batch files
+    #[arg(long, value_name = "FILE", requires = "sweep", help_heading = "Output")]
+    pub plot: Option<PathBuf>,
     /// Separate thousands in the table
     #[arg(short = 'N', help_heading = "Output")]
     pub thousands: bool,

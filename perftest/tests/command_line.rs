@@ -36,6 +36,18 @@ fn the_table_has_the_columns_of_ucx_perftest() {
 }
 
 #[test]
+fn a_sweep_is_drawn_with_a_line_for_each_name() {
+    write("drawn", "a<b&c -t tag_lat\nother -t tag_bw\n");
+    run("-l -b drawn --sweep 6:24k:8 -n 20 -w 0 --plot drawn.svg").succeeds();
+    let svg = std::fs::read_to_string(concat!(env!("CARGO_TARGET_TMPDIR"), "/drawn.svg")).unwrap();
+    assert!(svg.starts_with("<svg") && svg.contains("a&lt;b&amp;c") && svg.contains("other"), "{svg}");
+    assert_eq!(svg.matches("<circle").count(), 2 * 2 * 5, "two panels of two lines of five sizes");
+    run("-l -t tag_lat --sweep 8:8 -n 5 --plot one.svg").succeeds();
+    run("-l -t tag_lat --plot drawn.svg").fails(129, "--sweep");
+    run("-l -t tag_lat --sweep 8:64 --plot absent/drawn.svg").fails(129, "absent/drawn.svg");
+}
+
+#[test]
 fn batch_files_multiply_and_inherit() {
     write("outer", "\u{feff}# tests\r\n\r\n  a,\"b\t-t am_lat -n 5\r\n=put -t PUT_BW # the default -n\r\n");
     write("inner", "small -s 8\rlarge -s 16 -n 7");

@@ -28,7 +28,7 @@ impl Context {
     }
 
     fn on(domain: MemoryDomain) -> Result<Self> {
-        let (devices, settings) = (domain.try_devices()?, domain.settings());
+        let (devices, settings) = (domain.devices()?, domain.settings());
         let [transports, wanted] = ["UCX_TLS", "UCX_NET_DEVICES"].map(|name| settings.get(name).unwrap_or_default());
         if devices.is_empty() {
             return Err(error!(

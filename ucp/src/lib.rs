@@ -55,7 +55,9 @@ pub use shared::Stream;
 pub use shared::{Pending, ProgressThread, Role, SharedWorker, WorkerGuard};
 pub use stats::{Stats, Traffic, TransportStats};
 pub use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut};
-pub use uct::{Access, Address, Atomic, AtomicOp, Destination, Device, Region, RemoteKey, Span, Transport, Word};
+pub use uct::{
+    Access, Address, Atomic, AtomicOp, Attributes, Destination, Device, Region, RemoteKey, Span, Transport, Word,
+};
 pub use worker::{Signal, WaitMode, Worker, WorkerBuilder};
 
 /// Compiles the guide's code.

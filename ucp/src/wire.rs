@@ -95,10 +95,10 @@ pub(crate) enum Control {
     StreamEnd,
     /// The sender has no more use for this connection. The side that hears it and has none either closes it.
     Release,
-    /// So many messages have come on the link that the receiver dialled under this number.
+    /// So many frames have come on the link that the receiver dialled under this number.
     Heard {
         serial: u64,
-        messages: u64,
+        frames: u64,
     },
     /// The sender has given up that link for this one.
     Joined {
@@ -126,7 +126,7 @@ impl Control {
             Self::Welcome => (25, [0; 2]),
             Self::Moved => (26, [0; 2]),
             Self::Taken { id, mapped } => (27, [id, mapped.into()]),
-            Self::Heard { serial, messages } => (28, [serial, messages]),
+            Self::Heard { serial, frames } => (28, [serial, frames]),
             Self::Joined { serial } => (29, [serial, 0]),
         };
         (id, zerocopy::transmute!(words.map(U64::new)))
@@ -147,7 +147,7 @@ impl Control {
             25 => Self::Welcome,
             26 => Self::Moved,
             27 => Self::Taken { id: first, mapped: second != 0 },
-            28 => Self::Heard { serial: first, messages: second },
+            28 => Self::Heard { serial: first, frames: second },
             29 => Self::Joined { serial: first },
             32 => Self::Lend { id: first },
             _ => return None,

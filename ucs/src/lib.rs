@@ -5,8 +5,6 @@
 //! | [`Pool`] | Aligned blocks of one size, reused without a lock |
 //! | [`Completion`] | Counts operations, keeps the first error, calls back at zero |
 //! | [`AsyncContext`] | Descriptor events and timers, served by a thread or by polling |
-//! | [`Bell`], [`wait_readable`] | Waking a thread that sleeps on descriptors |
-//! | [`fork`] | Sockets that a forked child does not get |
 //! | [`Error`] | A kind to match on, and the cause in words |
 //! | [`Settings`] | `UCX_*` and `RUCX_*` settings, from the environment or from code |
 //! | [`Ticks`] | A clock that is cheap enough to read for every message |
@@ -18,6 +16,7 @@ mod clock;
 mod completion;
 mod error;
 #[allow(unsafe_code)]
+#[doc(hidden)]
 pub mod fork;
 #[allow(unsafe_code)]
 mod pool;
@@ -34,6 +33,8 @@ pub use completion::Completion;
 pub use error::{Error, ErrorKind, Result};
 pub use pool::{Block, Pool};
 pub use settings::Settings;
+#[doc(hidden)]
 pub use sys::{Bell, random, wait_readable};
+#[doc(hidden)]
 pub use thread::{lock, spawn_thread};
 pub use view::{View, ViewMut};

@@ -145,6 +145,7 @@ impl<'a> ViewMut<'a> {
     }
 
     /// [`copy_from`](Self::copy_from), with stores that go past the cache where the processor has them.
+    #[doc(hidden)]
     pub fn copy_uncached_from(&mut self, source: View<'_>) -> usize {
         #[cfg(target_arch = "x86_64")]
         if let len @ 64.. = self.len.min(source.len)
@@ -299,7 +300,8 @@ unsafe fn copy_uncached(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         ptr::copy(from, to, head);
         for line in (head..end).step_by(64) {
-            let (low, high) = (_mm256_loadu_si256(from.add(line).cast()), _mm256_loadu_si256(from.add(line + 32).cast()));
+            let (low, high) =
+                (_mm256_loadu_si256(from.add(line).cast()), _mm256_loadu_si256(from.add(line + 32).cast()));
             _mm256_stream_si256(to.add(line).cast(), low);
             _mm256_stream_si256(to.add(line + 32).cast(), high);
         }

@@ -91,7 +91,7 @@ impl Client {
     fn start<T>(&mut self, mut call: impl FnMut(&mut Operations, Endpoint, &RemoteKey) -> Result<T>) -> Result<T> {
         loop {
             match call(&mut self.interface, self.endpoint, &self.key) {
-                Err(error) if error.would_block() => self.interface.wait(None)?,
+                Err(error) if error.would_block() => self.interface.sleep(None)?,
                 result => return result,
             }
             self.interface.progress(|_, _| {});
@@ -113,7 +113,7 @@ impl Client {
             });
             match answer {
                 Some(answer) => return answer,
-                None => self.interface.wait(None)?,
+                None => self.interface.sleep(None)?,
             }
         }
     }

@@ -30,7 +30,7 @@ fn main() -> Result<()> {
 
     let mut fetched = None;
     while fetched.is_none() {
-        initiator.wait(None)?;
+        initiator.sleep(None)?;
         initiator.progress(|_, event| match event {
             Event::Completed { result: Ok(Reply::Data(bytes)), .. } => fetched = Some(Ok(bytes.to_vec())),
             Event::Ended { error, .. } | Event::Completed { result: Err(error), .. } => fetched = Some(Err(error)),

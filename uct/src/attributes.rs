@@ -82,7 +82,7 @@ bitflags::bitflags! {
         const ATOMIC64 = 1 << 4;
         /// Allocated regions of peers are mapped, so operations on them need nothing of the target.
         const MAPPED = 1 << 5;
-        /// A peer can copy a buffer out by itself: see [`Operations::offer`](crate::Operations::offer).
+        /// A peer can copy a buffer out by itself, which UCP uses for long messages.
         const OFFERS = 1 << 6;
         /// Sends that carry a token may be held back and written together.
         const COALESCING = 1 << 7;
@@ -153,9 +153,9 @@ pub struct Attributes {
     pub latency: f64,
     /// What one message costs each side.
     pub message: Cost,
-    /// Taking an offer of ordinary memory, where that can work.
+    /// A peer's copying out of ordinary memory, where that can work.
     pub pull: Option<Cost>,
-    /// Taking an offer of an allocated region.
+    /// The same for an allocated region.
     pub mapped: Option<Cost>,
     /// Registering ordinary memory on both sides and getting it by RDMA read.
     pub read: Option<Cost>,

@@ -37,10 +37,12 @@ mod transport;
 pub use address::Address;
 pub use attributes::{Attributes, Capabilities, Cost, Device, DeviceCounters, Limits, Transport};
 pub use interface::{
-    Builder, Endpoint, Event, Interface, Offer, Operations, Reading, Reply, Served, ServedGuard, Status, Taken, Token,
+    Endpoint, Event, Interface, InterfaceBuilder, Operations, Reply, Served, ServedGuard, Status, Token,
 };
+#[doc(hidden)]
+pub use interface::{Offer, Reading, Taken};
 pub use memory::{Access, Atomic, AtomicOp, MemoryDomain, Region, RemoteKey, Span, Word};
 #[doc(hidden)]
 pub use transport::Run;
-pub use transport::tcp::{Destination, Incoming, Listener};
+pub use transport::tcp::{ConnectionRequest, Destination, Listener};
 pub use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut};

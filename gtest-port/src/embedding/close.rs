@@ -20,6 +20,7 @@ suites! {
         close_leaves_the_peers_endpoint_working,
         each_connect_needs_its_close,
         simultaneous_connect_keeps_order,
+        simultaneous_connect_settles_on_one_connection,
         connect_again_keeps_order,
         peer_that_came_back_can_fail,
         cycles_by_address_return_descriptors = |run| cycles(run, false),
@@ -190,6 +191,25 @@ fn simultaneous_connect_keeps_order(run: &Run) {
         sides.assert_clean();
         both_close(sides);
     }
+}
+
+fn simultaneous_connect_settles_on_one_connection(run: &Run) {
+    let mut sides = Sides::unused(worker(run), worker(run));
+    for _ in 0..2 {
+        let send = sides.send(1, 8);
+        sides = sides.swapped();
+        drop(send);
+    }
+    for _ in 0..2 {
+        sides.expect(Selector::ANY, 1, 8);
+        sides = sides.swapped();
+    }
+    sides.wait_for("one connection to be left", |sides| {
+        (sides.near.stats().connections == 1 && sides.far.stats().connections == 1).then_some(())
+    });
+    sides.assert_clean();
+    assert!(sides.near.next_ended().is_none() && sides.far.next_ended().is_none());
+    both_close(sides);
 }
 
 /// The receiver makes no call until all the connections have come and gone.

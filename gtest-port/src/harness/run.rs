@@ -24,7 +24,7 @@ pub(super) fn transports() -> Result<Vec<Transport>> {
 }
 
 fn verbs_device() -> Result<Option<String>> {
-    let devices = MemoryDomain::new(Settings::from_env()?.with("UCX_TLS", "verbs")?)?.devices();
+    let devices = MemoryDomain::new(Settings::from_env()?.with("UCX_TLS", "verbs")?)?.devices()?;
     Ok(devices.into_iter().next().map(|device| device.name))
 }
 

@@ -169,6 +169,6 @@ fn sleeping_must_be_asked_for(run: &Run) {
     assert!(Node::new(run, true).interface.attributes().capabilities.contains(Capabilities::WAKEUP));
     assert_error(node.interface.descriptor(), ErrorKind::Unsupported, "wakeup");
     assert_error(node.interface.arm(), ErrorKind::Unsupported, "wakeup");
-    assert_error(node.interface.wait(None), ErrorKind::Unsupported, "wakeup");
+    assert_error(node.interface.sleep(None), ErrorKind::Unsupported, "wakeup");
     assert_error(node.interface.serve(), ErrorKind::Unsupported, "wakeup");
 }

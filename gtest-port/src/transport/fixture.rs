@@ -214,7 +214,7 @@ impl Driven for Initiator {
     fn step(&mut self) -> usize {
         let work = self.node.step();
         if work == 0 && self.node.interface.descriptor().is_ok() {
-            self.node.interface.wait(Some(Waiter::new("an event").time_left())).unwrap();
+            self.node.interface.sleep(Some(Waiter::new("an event").time_left())).unwrap();
             return 1;
         }
         work

@@ -39,7 +39,7 @@ fn every_operation_is_advertised(run: &Run) {
 
 fn listed_device_opens(run: &Run) {
     let domain = Node::new(run, false).interface.domain().clone();
-    let devices = domain.devices();
+    let devices = domain.devices().unwrap();
     assert!(!devices.is_empty());
     for device in devices {
         assert_eq!(device.transport, run.transport, "UCX_TLS names one transport");

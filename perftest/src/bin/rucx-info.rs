@@ -97,7 +97,7 @@ fn devices(settings: &Settings) -> Result<Section> {
         (json["transport"], json["device"]) = (device.transport.name().into(), device.name.as_str().into());
         (format!("#\n{}{}{text}", line("Transport", device.transport), line("Device", &device.name)), json)
     };
-    Ok(Section::list("devices", domain.devices().into_iter().map(describe)))
+    Ok(Section::list("devices", domain.devices()?.into_iter().map(describe)))
 }
 
 fn line(name: &str, value: impl std::fmt::Display) -> String {

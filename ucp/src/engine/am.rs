@@ -143,7 +143,9 @@ impl Operations {
     ) -> Request {
         let (word, data) = (am_word(id, header.len()), data.into());
         match self.check_header(header) {
-            Ok(()) if delivery == Delivery::Rendezvous => self.queue_send(endpoint, true, word, header, data, delivery, false),
+            Ok(()) if delivery == Delivery::Rendezvous => {
+                self.queue_send(endpoint, true, word, header, data, delivery, false)
+            }
             Ok(()) => self.post_send(endpoint, true, word, header, data, delivery),
             Err(error) => Request::failed(error, data),
         }

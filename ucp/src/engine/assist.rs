@@ -47,7 +47,8 @@ impl Assist {
         }
         self.idle += 1;
         if !self.is_overdue && self.idle.is_multiple_of(LOOK) {
-            let waited = self.since.get_or_insert_with(Instant::now).elapsed().max(Duration::from_nanos(self.idle * ROUND));
+            let waited =
+                self.since.get_or_insert_with(Instant::now).elapsed().max(Duration::from_nanos(self.idle * ROUND));
             self.is_overdue = waited >= LONGEST_WAIT.min(Duration::from_nanos((missing / BYTES_PER_NANOSECOND) as u64));
         }
         self.is_overdue

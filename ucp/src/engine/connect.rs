@@ -94,7 +94,9 @@ impl Operations {
         self.state.dials = self.state.dials.wrapping_add(1);
         let serial = self.state.dials;
         let dialled = match &address {
-            Some(address) => self.dial(endpoint.peer, address, &[&[wire::VERSION][..], &serial.to_le_bytes()].concat(), |_| true),
+            Some(address) => {
+                self.dial(endpoint.peer, address, &[&[wire::VERSION][..], &serial.to_le_bytes()].concat(), |_| true)
+            }
             None => Err(ErrorKind::PeerClosed.into()),
         };
         match dialled {

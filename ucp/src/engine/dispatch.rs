@@ -73,7 +73,7 @@ impl State {
         if link == NONE {
             return;
         }
-        if self.link(link).twin.reports && matches!(id, wire::TAG | wire::AM | wire::START) {
+        if self.link(link).twin.reports {
             self.report_arrival(link);
         }
         let result = match (id, bytes.split_first_chunk()) {
@@ -113,7 +113,7 @@ impl State {
             Control::StreamGrant { bytes } => self.on_stream_grant(link, bytes as usize),
             Control::StreamEnd => self.on_stream_end(link),
             Control::Release => self.on_release(link),
-            Control::Heard { serial, messages } => self.on_heard(link, serial, messages),
+            Control::Heard { serial, frames } => self.on_heard(link, serial, frames),
             Control::Joined { serial } => self.on_joined(link, serial),
             Control::Welcome => self.on_welcome(link),
             Control::Moved => self.on_moved(link),

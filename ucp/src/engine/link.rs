@@ -383,6 +383,10 @@ impl State {
         let mut waiting = Vec::from(peer.stream.receives.clone());
         if std::mem::take(&mut peer.awaited) {
             waiting.extend(self.slots.find(|slot| matches!(slot.op, Op::Posted) && slot.pattern.source == source));
+            // One that has matched goes on, but must not wait again if its message is withdrawn.
+            for id in self.slots.find(|slot| matches!(slot.op, Op::Receiving(_)) && slot.pattern.source == source) {
+                self.slots.at(id).order = 0;
+            }
         }
         waiting.into_iter().for_each(|id| self.withdraw_receive(id, error.clone()));
     }

@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use ucs::{Bell, Result, error, random};
-use uct::{Address, Capabilities, Destination, Incoming, Interface, Transport};
+use uct::{Address, Capabilities, Destination, Interface, Transport};
 
 use super::timers::Timer;
 use super::{Endpoint, Lane, Operations, State};
@@ -33,13 +33,13 @@ impl Listener {
 
     /// The request that has waited longest. It never blocks.
     pub fn next_request(&self) -> Option<ConnectionRequest> {
-        std::iter::from_fn(|| self.0.next_incoming()).find_map(ConnectionRequest::read)
+        std::iter::from_fn(|| self.0.next_request()).find_map(ConnectionRequest::read)
     }
 }
 
 /// A client that waits to be [accepted](Operations::accept). Dropping it rejects the client.
 pub struct ConnectionRequest {
-    incoming: Incoming,
+    incoming: uct::ConnectionRequest,
     cookie: [u8; 8],
     uses_tcp: bool,
     address: Address,
@@ -47,7 +47,7 @@ pub struct ConnectionRequest {
 }
 
 impl ConnectionRequest {
-    fn read(incoming: Incoming) -> Option<Self> {
+    fn read(incoming: uct::ConnectionRequest) -> Option<Self> {
         let bytes = incoming.introduction();
         let (&cookie, rest) = bytes.strip_prefix(&[wire::VERSION])?.split_first_chunk()?;
         let (&uses_tcp, rest) = rest.split_first()?;

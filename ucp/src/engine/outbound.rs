@@ -5,6 +5,7 @@ use uct::{Offer, Status, Token};
 use zerocopy::IntoBytes;
 
 use super::credit::cost;
+use super::link::Link;
 use super::pump::Step;
 use super::slots::{Op, Slot};
 use super::{Delivery, Endpoint, NONE, Operations, State};
@@ -142,19 +143,22 @@ pub(super) fn fill<'a>(out: &'a mut [u8], bytes: &[u8]) -> &'a mut [u8] {
 /// Sends `prefix` and a range of a buffer as one frame.
 pub(super) fn send_range(
     interface: &mut uct::Operations,
-    wire: uct::Endpoint,
+    link: &mut Link,
     id: u8,
     prefix: &[&[u8]],
     buffer: &mut Buffer,
     range: std::ops::Range<usize>,
     token: Token,
 ) -> Result<Status> {
-    if let ([first, []] | [first], Some(bytes)) = (prefix, buffer.view()) {
-        return interface.am_zcopy(wire, id, first, bytes.part(range.start, range.len()), Some(token));
-    }
-    let len = prefix.iter().map(|part| part.len()).sum::<usize>() + range.len();
-    let pack = |out: &mut [u8]| buffer.read(range.start, prefix.iter().fold(out, |out, part| fill(out, part)).into());
-    interface.am_bcopy(wire, id, len, pack, Some(token))
+    let status = if let ([first, []] | [first], Some(bytes)) = (prefix, buffer.view()) {
+        interface.am_zcopy(link.wire, id, first, bytes.part(range.start, range.len()), Some(token))
+    } else {
+        let len = prefix.iter().map(|part| part.len()).sum::<usize>() + range.len();
+        let pack =
+            |out: &mut [u8]| buffer.read(range.start, prefix.iter().fold(out, |out, part| fill(out, part)).into());
+        interface.am_bcopy(link.wire, id, len, pack, Some(token))
+    };
+    status.inspect(|_| link.twin.sent += 1)
 }
 
 impl Operations {
@@ -214,11 +218,10 @@ impl Operations {
             start.flags |= Start::ANNOUNCED | if offer.is_some() { Start::HAS_OFFER } else { 0 };
             let packed = offer.map(Offer::to_bytes);
             let prefix = [start.as_bytes(), packed.as_ref().map_or(&[], |bytes| bytes), &send.header];
-            if let Err(error) = send_range(interface, link.wire, wire::START, &prefix, buffer, 0..0, Token::IGNORED) {
+            if let Err(error) = send_range(interface, link, wire::START, &prefix, buffer, 0..0, Token::IGNORED) {
                 offer.into_iter().for_each(|offer| _ = interface.withdraw(link.wire, offer));
                 return Err(error);
             }
-            link.twin.sent += 1;
             (send.phase, send.offer) = (Phase::Announced, offer.map(Box::new));
             return Ok(Step::Next);
         }
@@ -234,8 +237,7 @@ impl Operations {
             };
         let count = len.min(lane.frame - first.len() - send.header.len());
         let token = if count == len { Token(id) } else { Token::IGNORED };
-        let status = send_range(interface, link.wire, frame, &[first, &send.header], buffer, 0..count, token)?;
-        link.twin.sent += 1;
+        let status = send_range(interface, link, frame, &[first, &send.header], buffer, 0..count, token)?;
         if !send.is_am {
             link.credit.available -= cost(len);
         }
@@ -245,21 +247,14 @@ impl Operations {
     }
 
     pub(super) fn send_data(&mut self, index: u32, id: u64) -> Result<Step> {
-        let link = &self.state.links[index as usize];
+        let link = &mut self.state.links[index as usize];
         let Slot { op: Op::Send(send), outcome, .. } = self.state.slots.at(id) else { return Ok(Step::Next) };
         // Whole cache lines, so that each frame's copy is aligned like the first.
         let end = send.end.min(send.sent + (self.state.lanes[link.lane].frame - 8) / 64 * 64);
         let token = if end == send.end { Token(id) } else { Token::IGNORED };
         let interface = &mut self.interfaces[link.lane];
-        let status = send_range(
-            interface,
-            link.wire,
-            wire::DATA,
-            &[&id.to_le_bytes()],
-            &mut outcome.buffer,
-            send.sent..end,
-            token,
-        )?;
+        let status =
+            send_range(interface, link, wire::DATA, &[&id.to_le_bytes()], &mut outcome.buffer, send.sent..end, token)?;
         if let Some(offer) = send.offer.take_if(|_| token != Token::IGNORED) {
             interface.withdraw(link.wire, *offer);
             self.state.count_sent(index, Protocol::Pipeline, end);

@@ -58,7 +58,9 @@ impl State {
             wire::TAG,
             #[inline(always)]
             |bytes| {
-                let (Some((&tag, data)), Some(slot)) = (bytes.split_first_chunk(), self.slots.by_index(self.posted.head)) else {
+                let (Some((&tag, data)), Some(slot)) =
+                    (bytes.split_first_chunk(), self.slots.by_index(self.posted.head))
+                else {
                     return false;
                 };
                 let label = Label { tag: u64::from_le_bytes(tag), source: link.source_id };

@@ -40,7 +40,6 @@ impl Operations {
         let is_stream = matches!(op, Op::Writing(_));
         let id = self.state.begin(index, op, buffer, len);
         let link = self.state.link(index);
-        link.twin.has_streamed |= is_stream;
         let queue = if is_stream { &mut link.stream_sends } else { &mut link.queue };
         queue.push_back(id);
         if queue.len() == 1 && self.pump(index).1 {
@@ -115,6 +114,7 @@ impl Operations {
             let token = (link.control.len() > 1).then_some(Token::IGNORED);
             self.interfaces[link.lane].am_zcopy(link.wire, id, &bytes, View::EMPTY, token)?;
             link.control.pop_front();
+            link.twin.sent += 1;
             *frames += 1;
         }
         Ok(())

@@ -12,7 +12,7 @@ use ucs::{Result, error};
 use uct::{Access, Reading, RemoteKey, Token};
 
 use super::inbound::{Flow, Inbound, Owner};
-use super::outbound::{Phase};
+use super::outbound::Phase;
 use super::pump::Step;
 use super::slots::{Notify, Op, Slot};
 use super::timers::Timer;
@@ -97,7 +97,7 @@ impl State {
 impl Operations {
     /// Registers a send's buffer, and sends its key.
     pub(super) fn lend(&mut self, index: u32, id: u64) -> Result<Step> {
-        let link = &self.state.links[index as usize];
+        let link = &mut self.state.links[index as usize];
         let Slot { op: Op::Send(send), outcome, .. } = self.state.slots.at(id) else { return Ok(Step::Next) };
         let bytes = outcome.buffer.view().ok_or_else(|| error!(Protocol, "the peer asks to read scattered memory"))?;
         let region = match &send.loan {
@@ -109,6 +109,7 @@ impl Operations {
             }?),
         };
         self.interfaces[link.lane].am_zcopy(link.wire, wire::KEY, &id.to_le_bytes(), &region.pack_key(), None)?;
+        link.twin.sent += 1;
         send.phase = Phase::Lent;
         Ok(Step::Next)
     }

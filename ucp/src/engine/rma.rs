@@ -73,13 +73,23 @@ impl Operations {
 
     /// The request of a put or a get that has been `tried` at once.
     #[inline(always)]
-    fn moved(&mut self, tried: Tried<()>, endpoint: Endpoint, is_put: bool, buffer: Buffer, key: &RemoteKey, offset: u64) -> Request {
+    fn moved(
+        &mut self,
+        tried: Tried<()>,
+        endpoint: Endpoint,
+        is_put: bool,
+        buffer: Buffer,
+        key: &RemoteKey,
+        offset: u64,
+    ) -> Request {
         let len = buffer.len();
         match or_queue(tried) {
             Some(Ok((_, Status::Done(())))) => Request::done(buffer),
             Some(Ok((link, Status::InProgress))) => Request::pending(self.awaiting(link, buffer, len)),
             Some(Err(error)) => Request::failed(error, buffer),
-            None => Request::pending(self.out_of_line(move |this| this.transfer_one(endpoint, is_put, buffer, key, offset))),
+            None => {
+                Request::pending(self.out_of_line(move |this| this.transfer_one(endpoint, is_put, buffer, key, offset)))
+            }
         }
     }
 
@@ -156,7 +166,14 @@ impl Operations {
     pub fn atomic_post(&mut self, endpoint: Endpoint, atomic: Atomic, key: &RemoteKey, offset: u64) -> Request {
         let token = Token(self.state.slots.next_id());
         let tried = self.post_now(endpoint, atomic, key, offset, Some(token));
-        self.applied(tried.map(|tried| tried.map(|(link, status)| (link, without_value(status)))), endpoint, atomic, key, offset, false)
+        self.applied(
+            tried.map(|tried| tried.map(|(link, status)| (link, without_value(status)))),
+            endpoint,
+            atomic,
+            key,
+            offset,
+            false,
+        )
     }
 
     /// An [`atomic_post`](Self::atomic_post) that is finished on return, or does nothing.
@@ -187,10 +204,20 @@ impl Operations {
 
     /// The request of an atomic operation that has been `tried` at once.
     #[inline(always)]
-    fn applied(&mut self, tried: Tried<u64>, endpoint: Endpoint, atomic: Atomic, key: &RemoteKey, offset: u64, fetches: bool) -> Request {
+    fn applied(
+        &mut self,
+        tried: Tried<u64>,
+        endpoint: Endpoint,
+        atomic: Atomic,
+        key: &RemoteKey,
+        offset: u64,
+        fetches: bool,
+    ) -> Request {
         match or_queue(tried) {
             Some(Ok((_, Status::Done(value)))) => Request::applied(atomic.size(), value),
-            Some(Ok((link, Status::InProgress))) => Request::pending(self.awaiting(link, Buffer::empty(), atomic.size())),
+            Some(Ok((link, Status::InProgress))) => {
+                Request::pending(self.awaiting(link, Buffer::empty(), atomic.size()))
+            }
             Some(Err(error)) => Request::failed(error, Buffer::empty()),
             None => Request::pending(self.out_of_line(move |this| {
                 let op = Op::Atomic(Box::new((atomic, key.clone(), offset)), fetches);

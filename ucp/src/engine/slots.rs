@@ -8,8 +8,8 @@ use ucs::{Completion, Result};
 
 use super::inbound::Arrival;
 use super::outbound::Send;
-use super::transfer::Transfer;
 use super::timers::Timer;
+use super::transfer::Transfer;
 use super::{Endpoint, NONE, State};
 use crate::matching::{Label, Pattern};
 use crate::worker::Ticket;
@@ -70,7 +70,7 @@ pub(super) struct Slot {
     pub link: u32,
     pub notify: Notify,
     pub deadline: Option<Instant>,
-    /// A receive's pattern and place in line. The place is zero if it was given its message.
+    /// A receive's pattern and place in line. The place is zero if it may have no other message than the one it has.
     pub pattern: Pattern,
     pub order: u64,
     /// The id that follows it in the list of free slots, or in the line of posted receives.

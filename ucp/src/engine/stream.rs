@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use ucs::{ErrorKind, Result, View, ViewMut, error};
 use uct::{Status, Token};
 
-use super::outbound::{send_range};
+use super::outbound::send_range;
 use super::pump::Step;
 use super::slots::{Op, Slot};
 use super::{Endpoint, NONE, Operations, State};
@@ -155,8 +155,8 @@ impl Operations {
             return Err(ErrorKind::WouldBlock.into());
         }
         let data = data.part(0, link.stream_credit.min(lane.frame));
-        link.twin.has_streamed = true;
         self.interfaces[link.lane].am_zcopy(link.wire, wire::STREAM, &[], data, None)?;
+        link.twin.sent += 1;
         link.stream_credit -= data.len();
         lane.stats.streamed.add(data.len());
         Ok(data.len())
@@ -168,7 +168,9 @@ impl Operations {
         let Slot { op, outcome, .. } = self.state.slots.at(id);
         let status = if matches!(op, Op::Writing(true)) {
             let (frame, bytes) = Control::StreamEnd.pack();
-            interface.am_zcopy(link.wire, frame, &bytes, View::EMPTY, Some(Token(id)))?
+            interface
+                .am_zcopy(link.wire, frame, &bytes, View::EMPTY, Some(Token(id)))
+                .inspect(|_| link.twin.sent += 1)?
         } else {
             let (start, len) = (outcome.len, outcome.buffer.len());
             let end = len.min(start + link.stream_credit.min(lane.frame));
@@ -176,8 +178,7 @@ impl Operations {
                 return Ok(Step::Wait);
             }
             let token = if end == len { Token(id) } else { Token::IGNORED };
-            let status =
-                send_range(interface, link.wire, wire::STREAM, &[&[]], &mut outcome.buffer, start..end, token)?;
+            let status = send_range(interface, link, wire::STREAM, &[&[]], &mut outcome.buffer, start..end, token)?;
             (outcome.len, link.stream_credit) = (end, link.stream_credit - (end - start));
             lane.stats.streamed.add(end - start);
             if end < len {

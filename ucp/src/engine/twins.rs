@@ -1,14 +1,14 @@
 //! Peers that connect to each other at once get two links, each used one way. They settle on one, since a
 //! dialogue on one link shares its cache lines, or its packets with the acknowledgements.
 //!
-//! The worker with the lower id keeps its link, and says on it how many messages the other link has brought.
+//! The worker with the lower id keeps its link, and says on it how many frames the other link has brought.
 //! If that is all of them, the other worker can move over without any being overtaken.
 
 use super::link::Link;
 use super::{NONE, State};
 use crate::wire::Control;
 
-/// The first messages are each reported, and then those whose number is a power of two, up to the last.
+/// The first frames are each reported, and then those whose number is a power of two, up to the last.
 const EACH_REPORTED: u64 = 16;
 const LAST_REPORTED: u64 = 4096;
 
@@ -17,9 +17,8 @@ pub(super) struct Twin {
     /// The number that the link's dialler gave it.
     pub serial: u32,
     pub dialled_here: bool,
-    /// The messages that we have begun on it, and whether a stream has used it.
+    /// The frames that we have sent on it, but for those of one-sided operations.
     pub sent: u64,
-    pub has_streamed: bool,
     /// While true, arrivals are counted in `heard`, and take no fast path.
     pub reports: bool,
     heard: u64,
@@ -37,7 +36,8 @@ impl State {
         let link = &self.links[index as usize];
         let tx = self.peers[link.peer as usize].tx;
         let other = self.links.get(tx as usize).filter(|_| tx != NONE && tx != index)?;
-        (other.twin.dialled_here && other.lane == link.lane && other.is_in_service() && link.is_in_service()).then_some(tx)
+        (other.twin.dialled_here && other.lane == link.lane && other.is_in_service() && link.is_in_service())
+            .then_some(tx)
     }
 
     pub(super) fn on_accepted(&mut self, index: u32, serial: u32) {
@@ -45,25 +45,25 @@ impl State {
         self.link(index).twin = Twin { serial, reports, ..Twin::default() };
     }
 
-    /// A message has begun to arrive on a link that reports.
+    /// A frame has come on a link that reports.
     #[cold]
     pub(super) fn report_arrival(&mut self, index: u32) {
         let (kept, twin) = (self.twin_of(index), &mut self.link(index).twin);
         twin.heard += 1;
         twin.reports = kept.is_some() && twin.heard < LAST_REPORTED;
-        let note = Control::Heard { serial: twin.serial.into(), messages: twin.heard };
+        let note = Control::Heard { serial: twin.serial.into(), frames: twin.heard };
         if let Some(kept) = kept.filter(|_| twin.heard <= EACH_REPORTED || twin.heard.is_power_of_two()) {
             self.link(kept).control.retain(|note| !matches!(note, Control::Heard { .. }));
             self.notify(kept, note);
         }
     }
 
-    pub(super) fn on_heard(&mut self, index: u32, serial: u64, messages: u64) {
+    pub(super) fn on_heard(&mut self, index: u32, serial: u64, frames: u64) {
         let Some(old) = self.twin_of(index) else { return };
         let link = &mut self.links[old as usize];
         let peer = &mut self.peers[link.peer as usize];
-        let is_spent = link.is_quiet() && link.queue.is_empty() && !link.unflushed && !link.twin.has_streamed;
-        if is_spent && !peer.was_left && (u64::from(link.twin.serial), link.twin.sent) == (serial, messages) {
+        let is_spent = link.is_quiet() && link.queue.is_empty() && !link.unflushed;
+        if is_spent && !peer.was_left && (u64::from(link.twin.serial), link.twin.sent) == (serial, frames) {
             (link.released_here, peer.tx) = (true, index);
             self.notify(index, Control::Joined { serial });
         }
@@ -72,7 +72,8 @@ impl State {
     pub(super) fn on_joined(&mut self, index: u32, serial: u64) {
         let peer = &mut self.peers[self.links[index as usize].peer as usize];
         let is_meant = |twin: &Twin| !twin.dialled_here && u64::from(twin.serial) == serial;
-        let Some(&old) = peer.links.iter().find(|&&link| link != index && is_meant(&self.links[link as usize].twin)) else {
+        let Some(&old) = peer.links.iter().find(|&&link| link != index && is_meant(&self.links[link as usize].twin))
+        else {
             return;
         };
         if peer.stream.link == Some(old) {

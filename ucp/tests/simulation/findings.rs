@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ucp::{Context, Endpoint, ErrorKind, Settings, Worker};
+use ucp::{Cancel, Context, Endpoint, ErrorKind, Selector, Settings, Worker};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -26,4 +26,17 @@ fn a_truncated_message_does_not_grow_by_being_put_back() {
     let mut request = worker.tag_recv(1, vec![0; 200]);
     let outcome = worker.test(&mut request).unwrap();
     assert_eq!((outcome.result.unwrap_err().kind(), outcome.len, outcome.value), (ErrorKind::Truncated, 100, 10));
+}
+
+#[test]
+fn a_receive_does_not_wait_again_for_an_endpoint_that_was_closed() {
+    let [(mut sender, _), (mut receiver, _)] = ["sim"; 2].map(lone_worker);
+    let (forth, back) = (sender.connect(&receiver.address()).unwrap(), receiver.connect(&sender.address()).unwrap());
+    let send = sender.tag_send(forth, 1, vec![0; 1 << 20]);
+    receiver.wait_until(Some(PATIENCE), |receiver| (sender.progress(), receiver.tag_probe(1)).1).unwrap();
+    let mut request = receiver.tag_recv(Selector::tag(1).sent_by(back), vec![0; 1 << 20]);
+    assert_eq!(sender.cancel(&send), Cancel::Cancelled);
+    let _closing = receiver.close(back);
+    let outcome = receiver.wait_until(Some(PATIENCE), |receiver| (sender.progress(), receiver.test(&mut request)).1);
+    assert_eq!(outcome.unwrap().result.unwrap_err().kind(), ErrorKind::Cancelled);
 }

@@ -108,7 +108,9 @@ impl World {
         let settings = chosen.iter().fold(Settings::default(), |all, (name, value)| all.with(name, value).unwrap());
         let events = AsyncContext::polled().unwrap();
         let context = Context::with_async_context(settings, events.clone()).unwrap();
-        let nodes: Vec<_> = (0..mix.workers).map(|_| Node::new(&context, mix.sleeps)).collect();
+        let mut nodes: Vec<_> = (0..mix.workers).map(|_| Node::new(&context, mix.sleeps)).collect();
+        // Ids are random, and their order decides which of two links stays.
+        nodes.sort_by_key(|node| node.worker.address().id());
         Self {
             addresses: nodes.iter().map(|node| node.worker.address()).collect(),
             nodes: nodes.into_iter().map(Some).collect(),

@@ -140,6 +140,7 @@ impl Operations {
     /// Lets the peer [`take`](Self::take) `bytes`, which should stay as they are until the offer is
     /// [withdrawn](Self::withdraw). If they are a span's, pass it too, so that the peer can map them.
     /// Gives `None` if the transport has no offers, or the endpoint too many.
+    #[doc(hidden)]
     pub fn offer(&mut self, endpoint: Endpoint, bytes: View<'_>, span: Option<&Span>) -> Option<Offer> {
         self.core.find(endpoint).ok()?;
         match &mut self.core.driver {
@@ -150,6 +151,7 @@ impl Operations {
 
     /// Ends an offer; call it once for each. Gives false if the peer has taken the bytes already. Otherwise
     /// it never will. Either way they are free again, whatever the peer is doing.
+    #[doc(hidden)]
     pub fn withdraw(&mut self, endpoint: Endpoint, offer: Offer) -> bool {
         match (self.core.find(endpoint).is_ok(), &mut self.core.driver) {
             (true, AnyDriver::Rings(rings)) => rings.withdraw(endpoint.link, &offer),
@@ -158,11 +160,13 @@ impl Operations {
     }
 
     /// Fills `to` with the first bytes of what the peer offered.
+    #[doc(hidden)]
     pub fn take(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>) -> Result<Taken> {
         self.copy_offer(endpoint, offer, to, true)
     }
 
     /// [`take`](Self::take), but the offer stays open, so the peer can still withdraw it.
+    #[doc(hidden)]
     pub fn sample(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>) -> Result<Taken> {
         self.copy_offer(endpoint, offer, to, false)
     }

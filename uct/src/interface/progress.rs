@@ -101,7 +101,7 @@ impl Interface {
     }
 
     /// Arms, and sleeps until there may be something to do or the time is up.
-    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<()> {
+    pub fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
         if self.arm()? {
             sys::wait_readable([self.descriptor()?], timeout);
         }

@@ -39,6 +39,7 @@ impl Operations {
     /// # Safety
     /// Until the result is dropped, the bytes must stay writable and no reference may cover them.
     #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+    #[doc(hidden)]
     pub unsafe fn read_in_place(
         &mut self,
         endpoint: Endpoint,
@@ -67,6 +68,7 @@ impl Operations {
     ///
     /// It needs nothing of the peer's process. If its host has gone, it takes some seconds.
     #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+    #[doc(hidden)]
     pub fn await_reads(&mut self, endpoint: Endpoint, abandoned: Token) {
         #[cfg(feature = "verbs")]
         if let (true, AnyDriver::Verbs(verbs)) = (self.core.find(endpoint).is_ok(), &mut self.core.driver) {

@@ -11,7 +11,7 @@ use uct::{ErrorKind, Interface, MemoryDomain, Settings, Transport};
 #[test]
 fn other_transports_work_whether_or_not_there_is_a_device() {
     let domain = MemoryDomain::new(Settings::default()).unwrap();
-    let has_device = domain.devices().iter().any(|device| device.transport == Transport::Verbs);
+    let has_device = domain.devices().unwrap().iter().any(|device| device.transport == Transport::Verbs);
     let refusal = Interface::builder(&domain, Transport::Verbs).open().err().map(|error| error.kind());
     assert_eq!(refusal, (!has_device).then_some(ErrorKind::Unsupported));
     Interface::builder(&domain, Transport::Shm).open().unwrap();
@@ -35,7 +35,7 @@ fn the_gid_index_can_be_chosen() {
 fn net_devices_chooses_ports() {
     let ports = |choice: &str| {
         let domain = MemoryDomain::new(Settings::default().with("UCX_NET_DEVICES", choice).unwrap()).unwrap();
-        let ports = domain.devices().into_iter().filter(|device| device.transport == Transport::Verbs);
+        let ports = domain.devices().unwrap().into_iter().filter(|device| device.transport == Transport::Verbs);
         let opened = Interface::builder(&domain, Transport::Verbs).open().map(|open| open.attributes().devices.clone());
         (ports.map(|port| port.name).collect::<Vec<_>>(), opened.ok())
     };

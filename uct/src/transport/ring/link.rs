@@ -2,8 +2,9 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Instant;
 
-use ucs::{HandlerId, Result, Ticks, View};
+use ucs::{HandlerId, Result, View};
 
 use super::offers::Offers;
 use super::queue::{Baton, Consumer, INLINE, Producer};
@@ -25,7 +26,7 @@ pub(super) struct Link {
     pub producer: Producer<Half>,
     pub consumer: Consumer<Half>,
     /// On the connecting side: with the time and the count of frames at which the lap began.
-    pub trial: Option<(Trial, Ticks, u32)>,
+    pub trial: Option<(Trial, Instant, u32)>,
     pub is_populated: bool,
     pub peer_sleeps: bool,
     /// Whether the last frame was one that we sent.
@@ -87,8 +88,8 @@ impl Link {
         if let Some((trial, began, first)) = self.trial.as_mut().filter(|_| len <= INLINE)
             && let count @ TIMED_FRAMES.. = frames.wrapping_sub(*first)
         {
-            let now = Ticks::now();
-            self.producer.short_by_baton = trial.end_lap(now.since(*began) / u64::from(count));
+            let now = Instant::now();
+            self.producer.short_by_baton = trial.end_lap((now - *began).as_nanos() as u64 / u64::from(count));
             (*began, *first) = (now, frames);
         }
         Ok(())

@@ -123,11 +123,11 @@ impl Position {
         (self.slots % M::SLOTS) as usize
     }
 
-    /// Whether a frame may take the baton. One lap in 65,536 does not, or a slot's old header could outlive
+    /// Whether a frame may take the baton. One lap in 4,096 does not, or a slot's old header could outlive
     /// the wrap of the count and pass for a new one.
     #[inline(always)]
     fn takes<M: Memory>(self, baton: Baton) -> bool {
-        baton == Baton::Held && !self.slots & (0xFFFF * M::SLOTS) != 0
+        baton == Baton::Held && !(self.slots / M::SLOTS).wrapping_add(2).is_multiple_of(4096)
     }
 
     fn pack(self) -> u64 {
@@ -220,7 +220,13 @@ impl<M: Memory> Producer<M> {
 
     /// Adds a frame of `len` bytes, which `fill` writes. If that fails, nothing is added.
     #[inline(always)]
-    pub fn push(&mut self, baton: &mut Baton, id: u8, len: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+    pub fn push(
+        &mut self,
+        baton: &mut Baton,
+        id: u8,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         assert!(len <= MAX_FRAME);
         let by_baton = (len > INLINE || self.short_by_baton) && self.sent.takes::<M>(*baton);
         let (place, end) = self.sent.advance(&self.memory, len, by_baton);
@@ -322,14 +328,17 @@ impl<M: Memory> Consumer<M> {
     /// The next frame's id and length, and whether it lies in the baton.
     #[inline(always)]
     fn next_header(&self) -> Option<(u8, usize, bool)> {
-        self.next_in_slot().map(|(id, len)| (id, len, false)).or_else(|| self.next_in_baton().map(|(id, len)| (id, len, true)))
+        self.next_in_slot()
+            .map(|(id, len)| (id, len, false))
+            .or_else(|| self.next_in_baton().map(|(id, len)| (id, len, true)))
     }
 
     #[inline(always)]
     fn next_in_slot(&self) -> Option<(u8, usize)> {
         // Acquire: pairs with the store in `push`.
         let header = self.memory.header(self.taken.slot::<M>()).load(Acquire);
-        ((header >> 32) as u32 == self.taken.slots.wrapping_add(1)).then_some((header as u8, (header as u32 >> 8) as usize))
+        ((header >> 32) as u32 == self.taken.slots.wrapping_add(1))
+            .then_some((header as u8, (header as u32 >> 8) as usize))
     }
 
     #[inline(always)]
@@ -339,7 +348,8 @@ impl<M: Memory> Consumer<M> {
         }
         // Acquire: as above.
         let header = self.memory.baton().load(Acquire);
-        let (wanted, len) = (u64::from(self.taken.slots.wrapping_add(1)) << 1 | self.memory.mark(), header as u32 & !(1 << MARK));
+        let (wanted, len) =
+            (u64::from(self.taken.slots.wrapping_add(1)) << 1 | self.memory.mark(), header as u32 & !(1 << MARK));
         (header >> MARK == wanted).then_some((header as u8, (len >> 8) as usize))
     }
 

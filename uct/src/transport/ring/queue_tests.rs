@@ -211,7 +211,8 @@ fn pass_frames(push: fn(&mut End<Model>, u8) -> bool, pop: fn(&mut End<Model>) -
 fn shared(start: u32) -> [End<Half>; 2] {
     let ((segment, _file), start) = (Segment::create(MIN_DATA).unwrap(), Position { slots: start, data: start });
     End::pair(|side| segment.half(side)).map(|mut end| {
-        (end.producer.sent, end.producer.freed, end.consumer.taken, end.consumer.returned) = (start, start, start, start);
+        (end.producer.sent, end.producer.freed, end.consumer.taken, end.consumer.returned) =
+            (start, start, start, start);
         Word::store(end.consumer.memory.credit(), start.pack(), Relaxed);
         end
     })

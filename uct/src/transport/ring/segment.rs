@@ -85,7 +85,8 @@ impl Segment {
     /// Half 0 or half 1.
     pub fn half(&self, which: usize) -> Half {
         // SAFETY: `open` checked that the mapping holds two halves.
-        let [start, baton] = [which % 2 * (DATA_AT + self.data_size), BATON_AT].map(|at| unsafe { self.mapping.start().add(at) });
+        let [start, baton] =
+            [which % 2 * (DATA_AT + self.data_size), BATON_AT].map(|at| unsafe { self.mapping.start().add(at) });
         Half { start, baton, mark: which as u64 % 2, data_size: self.data_size as u32, _mapping: self.mapping.clone() }
     }
 }
@@ -113,7 +114,9 @@ impl Half {
     #[cold]
     pub fn populate(&self) {
         // SAFETY: the range is the half's data ring, and the advice changes no byte.
-        _ = unsafe { madvise(self.start.add(DATA_AT).as_ptr().cast(), self.data_size as usize, Advice::LinuxPopulateWrite) };
+        _ = unsafe {
+            madvise(self.start.add(DATA_AT).as_ptr().cast(), self.data_size as usize, Advice::LinuxPopulateWrite)
+        };
     }
 
     /// Not zero once the producer has ended the link in good order.

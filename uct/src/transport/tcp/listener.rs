@@ -56,7 +56,7 @@ impl Destination {
 pub struct Listener {
     _door: Door,
     address: SocketAddr,
-    waiting: Arc<Mutex<VecDeque<Incoming>>>,
+    waiting: Arc<Mutex<VecDeque<ConnectionRequest>>>,
 }
 
 impl Listener {
@@ -66,9 +66,10 @@ impl Listener {
         let (queue, rejecter) = (Arc::downgrade(&waiting), domain.clone());
         let admit = move |caller: Caller| {
             let peer = rustix::net::getpeername(&caller.socket).ok().flatten().and_then(|peer| peer.try_into().ok());
-            let incoming = Incoming { peer: peer.unwrap_or(address), caller: Some(caller), domain: rejecter.clone() };
+            let request =
+                ConnectionRequest { peer: peer.unwrap_or(address), caller: Some(caller), domain: rejecter.clone() };
             if let Some(queue) = queue.upgrade().filter(|queue| lock(queue).len() < limits::WAITING_CALLERS) {
-                lock(&queue).push_back(incoming);
+                lock(&queue).push_back(request);
                 notify();
             }
         };
@@ -82,7 +83,7 @@ impl Listener {
     }
 
     /// The caller that has waited longest.
-    pub fn next_incoming(&self) -> Option<Incoming> {
+    pub fn next_request(&self) -> Option<ConnectionRequest> {
         lock(&self.waiting).pop_front()
     }
 }
@@ -94,13 +95,13 @@ impl fmt::Debug for Listener {
 }
 
 /// A caller at a [`Listener`]. Any TCP interface can [`accept`](crate::Operations::accept) it; dropping it rejects it.
-pub struct Incoming {
+pub struct ConnectionRequest {
     caller: Option<Caller>,
     peer: SocketAddr,
     domain: MemoryDomain,
 }
 
-impl Incoming {
+impl ConnectionRequest {
     /// What the caller sent with its request.
     pub fn introduction(&self) -> &[u8] {
         self.caller.as_ref().map_or(&[], |caller| &caller.introduction)
@@ -121,7 +122,7 @@ impl Incoming {
     }
 }
 
-impl Drop for Incoming {
+impl Drop for ConnectionRequest {
     fn drop(&mut self) {
         let events = self.domain.async_context();
         if let Some(caller) = self.caller.take().filter(|_| !events.is_inherited()) {
@@ -132,8 +133,8 @@ impl Drop for Incoming {
     }
 }
 
-impl fmt::Debug for Incoming {
+impl fmt::Debug for ConnectionRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Incoming({})", self.peer)
+        write!(f, "ConnectionRequest({})", self.peer)
     }
 }

@@ -80,7 +80,9 @@ impl Memory {
 }
 
 /// Nanoseconds per byte that an eager message costs on average, because it may have to be stored and copied again.
-const UNEXPECTED_COPY: f64 = 0.02;
+const UNEXPECTED_COPY: f64 = 0.01;
+/// Nanoseconds for what both sides keep and look up in a handshake.
+const BOOKKEEPING: f64 = 1000.0;
 /// The tag, or the id, that each frame begins with.
 const KEY: usize = 8;
 
@@ -94,7 +96,7 @@ struct Candidate {
 fn candidates(link: &Attributes, memory: Memory, threshold: Option<usize>) -> Vec<Candidate> {
     let Cost { fixed, per_byte, .. } = link.message;
     let in_frames = per_byte + fixed / link.am.bcopy as f64;
-    let handshake = 2.0 * (link.latency + fixed);
+    let handshake = 2.0 * (link.latency + fixed) + BOOKKEEPING;
     let after_handshake = |cost: Cost| Cost::new(handshake + cost.fixed, cost.per_byte);
     // The announcement takes the place of the data's frame, and only the acknowledgement is extra.
     let after_offer = |cost: Cost| Cost::new(2.0 * fixed + cost.fixed, cost.per_byte);

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ucp::{Access, Buffer, Memory, Region, WaitMode};
 
 use crate::common::{Side, buffer_of, on_two_cpus, pair, post, settings, spread};
@@ -64,7 +64,9 @@ impl Party {
     }
 
     fn copy(&self, size: usize, count: usize) -> f64 {
-        let (from, started) = (self.regions[1].view().into_view().part(0, size), Instant::now());
+        let from = self.regions[1].view().into_view().part(0, size);
+        self.regions[0].view().copy_from(from);
+        let started = Instant::now();
         (0..count).for_each(|_| _ = self.regions[0].view().copy_from(from));
         started.elapsed().as_secs_f64() / count as f64
     }
@@ -83,32 +85,35 @@ fn measure(sides: Vec<Side>, first: bool, heap: bool, fixed: usize) -> Result<Ve
         Ok(Party { regions: [region()?, region()?], side, first })
     };
     let mut parties = sides.into_iter().map(party).collect::<Result<Vec<_>>>()?;
-    let mut one_size = |size: usize| {
+    let mut one_size = |turn: usize, size: usize| {
         let (mut times, count) = (Times::default(), ((16 << 20) / (size + fixed)).max(2));
-        for (way, party) in parties.iter_mut().enumerate() {
+        for way in (turn..turn + WAYS.len()).map(|way| way % WAYS.len()) {
+            let party = &mut parties[way];
             // The way before has taken the caches.
             party.stream(size, count.div_ceil(4))?;
             times.stream[way] = party.stream(size, count)?;
             times.ping_pong[way] = party.ping_pong(size, count.div_ceil(8))?;
         }
-        times.copy = parties[0].copy(size, count.min(1000));
-        // The other side has made its copies too.
+        if first {
+            times.copy = parties[0].copy(size, count.min(1000));
+        }
+        // The other side waits for that.
         parties[0].ping_pong(0, 1).map(|_| times)
     };
-    (0..TURNS).map(|_| (0..=LARGEST).map(|shift| one_size(1 << shift)).collect()).collect()
+    (0..TURNS).map(|turn| (0..=LARGEST).map(|shift| one_size(turn, 1 << shift)).collect()).collect()
 }
 
 pub fn run(transport: &str, heap: bool, all: bool) -> Result<()> {
     let with_threshold =
         |way| pair(&settings(transport)?.with("UCX_RNDV_THRESH", way)?, false, WaitMode::Spin).map(Into::into);
     let (firsts, seconds): (Vec<Side>, Vec<Side>) = WAYS.into_iter().map(with_threshold).collect::<Result<_>>()?;
-    let protocols = firsts.first().and_then(|(worker, _)| Some(worker.transports().next()?.1.clone()));
+    let protocols = firsts[0].0.transports().next().context("no transport")?.1.clone();
     let fixed = if transport == "tcp" { 32 << 10 } else { 2 << 10 };
     let turns = on_two_cpus([firsts, seconds], |sides, first| measure(sides, first, heap, fixed))?;
 
     let memory = if heap { Memory::Ordinary } else { Memory::Allocated };
     println!("Tagged messages of {} memory on {transport}; medians of {TURNS} turns", memory.name());
-    println!("  The bandwidth against that of half the size, and the speed against the better forced protocol");
+    println!("  The bandwidth against that of half the size, and the speed against the other kind of protocol, forced");
     println!(
         "  {:>9}{:>9}{:>9}{:>9}{:>9}{:>11}  protocol",
         "bytes", "MB/s", "growth", "a copy's", "stream", "ping-pong"
@@ -118,17 +123,19 @@ pub fn run(transport: &str, heap: bool, all: bool) -> Result<()> {
         let median = |of: &dyn Fn(Times, Times) -> f64| {
             spread(turns.iter().map(|turn| of(turn[shift], turn[shift.max(1) - 1])))[0]
         };
-        let against_best = |pick: fn(Times) -> [f64; 3]| {
-            median(&|times, _| pick(times)[1] / pick(times)[0]).min(median(&|times, _| pick(times)[2] / pick(times)[0]))
-        };
+        let protocol = protocols.select(memory, 1 << shift);
+        let other = if protocol.is_rendezvous() { 1 } else { 2 };
+        let against_other = |pick: fn(Times) -> [f64; 3]| median(&|times, _| pick(times)[other] / pick(times)[0]);
         let growth = median(&|times, half| 2.0 * half.stream[0] / times.stream[0]);
-        let (stream, ping_pong) = (against_best(|times| times.stream), against_best(|times| times.ping_pong));
+        let (stream, ping_pong) = (against_other(|times| times.stream), against_other(|times| times.ping_pong));
         least = [least[0].min(growth), least[1].min(stream), least[2].min(ping_pong)];
         if all || growth < 0.8 || stream.min(ping_pong) < 0.9 {
             let (size, copy) = (1usize << shift, median(&|times, half| 2.0 * half.copy / times.copy));
             let bandwidth = median(&|times, _| size as f64 / times.stream[0] / f64::from(1 << 20));
-            let protocol = protocols.as_ref().map_or("", |table| table.select(memory, size).name());
-            println!("  {size:>9}{bandwidth:>9.0}{growth:>9.2}{copy:>9.2}{stream:>9.2}{ping_pong:>11.2}  {protocol}");
+            println!(
+                "  {size:>9}{bandwidth:>9.0}{growth:>9.2}{copy:>9.2}{stream:>9.2}{ping_pong:>11.2}  {}",
+                protocol.name()
+            );
         }
     }
     println!("  {:>9}{:>18.2}{:>18.2}{:>11.2}", "least", least[0], least[1], least[2]);

@@ -41,17 +41,27 @@ impl Link {
 }
 
 impl State {
-    pub(super) fn list_closing(&mut self, link: u32) {
+    fn list_closing(&mut self, link: u32) {
         if !self.closing.contains(&link) {
             self.closing.push(link);
         }
     }
 
-    pub(super) fn on_release(&mut self, link: u32) {
+    /// The peer has no more use for a link.
+    pub(super) fn retire(&mut self, link: u32) {
         self.link(link).released_there = true;
         self.list_closing(link);
-        // A peer that has connected anew has a stream again.
+    }
+
+    pub(super) fn on_release(&mut self, link: u32) {
         let peer = self.link(link).peer;
+        for other in self.peers[peer as usize].links.clone() {
+            let twin = &self.link(other).twin;
+            if (twin.is_given_up && !twin.dialled_here) || other == link {
+                self.retire(other);
+            }
+        }
+        // A peer that has connected anew has a stream again.
         if self.peers[peer as usize].stream.link.is_none_or(|newest| newest == link) {
             self.peers[peer as usize].took_leave = true;
             self.on_stream_end(link);
@@ -76,7 +86,8 @@ impl State {
     fn is_unwanted(&self, index: u32) -> bool {
         let link = &self.links[index as usize];
         let peer = &self.peers[link.peer as usize];
-        let wanted_here = !link.released_here && ((peer.holds > 0 && peer.tx == index) || !peer.stream.is_empty());
+        let has_stream = !peer.stream.is_empty() && !link.twin.is_given_up;
+        let wanted_here = !link.released_here && ((peer.holds > 0 && peer.tx == index) || has_stream);
         link.released_there && link.closing.is_none() && !wanted_here
     }
 

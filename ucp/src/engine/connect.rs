@@ -87,7 +87,8 @@ impl Operations {
                 !peer.was_left && !link.released_here && link.closing.is_none()
             }
         };
-        if let Some(&link) = peer.links.iter().rfind(usable) {
+        let is_kept = |link: &&u32| !self.state.links[**link as usize].twin.is_given_up;
+        if let Some(&link) = peer.links.iter().filter(usable).max_by_key(is_kept) {
             peer.tx = link;
             return Ok(link);
         }

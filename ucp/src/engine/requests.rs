@@ -181,6 +181,7 @@ impl Operations {
         }
         let slot = self.state.slots.at(id);
         let link = slot.link;
+        self.state.links.get_mut(link as usize).into_iter().for_each(|link| link.twin.is_pinned = true);
         match &slot.op {
             &Op::Receiving(inbound) => {
                 self.stop_reading(inbound);

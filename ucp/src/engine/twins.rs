@@ -19,6 +19,10 @@ pub(super) struct Twin {
     pub dialled_here: bool,
     /// The frames that we have sent on it, but for those of one-sided operations.
     pub sent: u64,
+    /// An operation has timed out on it, and may be under way though nothing counts it.
+    pub is_pinned: bool,
+    /// Its dialler has moved to the other link.
+    pub is_given_up: bool,
     /// While true, arrivals are counted in `heard`, and take no fast path.
     pub reports: bool,
     heard: u64,
@@ -62,24 +66,24 @@ impl State {
         let Some(old) = self.twin_of(index) else { return };
         let link = &mut self.links[old as usize];
         let peer = &mut self.peers[link.peer as usize];
-        let is_spent = link.is_quiet() && link.queue.is_empty() && !link.unflushed;
+        let is_spent = link.is_quiet() && link.queue.is_empty() && !link.unflushed && !link.twin.is_pinned;
         if is_spent && !peer.was_left && (u64::from(link.twin.serial), link.twin.sent) == (serial, frames) {
-            (link.released_here, peer.tx) = (true, index);
-            self.notify(index, Control::Joined { serial });
+            (link.released_here, link.twin.is_given_up, peer.tx) = (true, true, index);
+            // On the new link it must precede our leave, and on the old one it outlives the new.
+            [index, old].into_iter().for_each(|link| self.notify(link, Control::Joined { serial }));
         }
     }
 
     pub(super) fn on_joined(&mut self, index: u32, serial: u64) {
         let peer = &mut self.peers[self.links[index as usize].peer as usize];
         let is_meant = |twin: &Twin| !twin.dialled_here && u64::from(twin.serial) == serial;
-        let Some(&old) = peer.links.iter().find(|&&link| link != index && is_meant(&self.links[link as usize].twin))
-        else {
-            return;
-        };
-        if peer.stream.link == Some(old) {
-            peer.stream.link = Some(index);
+        let Some(&old) = peer.links.iter().find(|&&link| is_meant(&self.links[link as usize].twin)) else { return };
+        peer.stream.link.take_if(|newest| *newest == old);
+        let is_in_use = peer.tx == old;
+        self.link(old).twin.is_given_up = true;
+        // If we have sent on it since, later messages must not overtake those. It then goes with the peer's leave.
+        if !is_in_use {
+            self.retire(old);
         }
-        self.link(old).released_there = true;
-        self.list_closing(old);
     }
 }

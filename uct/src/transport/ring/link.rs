@@ -27,7 +27,8 @@ pub(super) struct Link {
     pub consumer: Consumer<Half>,
     /// On the connecting side: with the time and the count of frames at which the lap began.
     pub trial: Option<(Trial, Instant, u32)>,
-    pub is_populated: bool,
+    /// Its data ring has yet to be mapped whole.
+    pub populates: bool,
     pub peer_sleeps: bool,
     /// Whether the last frame was one that we sent.
     pub sent_last: bool,
@@ -80,8 +81,8 @@ impl Link {
             self.producer.claim_data(len);
         }
         let (frames, data) = self.producer.counts();
-        if !self.is_populated && data > POPULATED_AFTER {
-            self.is_populated = true;
+        if self.populates && data > POPULATED_AFTER {
+            self.populates = false;
             self.producer.memory.populate();
         }
         // Short frames come this way once in a lap.

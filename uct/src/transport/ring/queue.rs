@@ -292,9 +292,13 @@ impl<M: Memory> Producer<M> {
         self.memory.fetch(Place::Slot(slot), Side::Producer);
     }
 
-    /// Fetches the part of the data ring that another frame of `len` bytes would take, if it is free.
+    /// Fetches the part of the data ring that another frame of `len` bytes would take, if it is free. For a short
+    /// one that is some frames ahead, since the next comes too soon.
+    #[inline(always)]
     pub fn claim_data(&mut self, len: usize) {
-        let (place, end) = self.sent.advance(&self.memory, len, false);
+        let ahead = if len < ALIGNED_FROM { ALIGNED_FROM as u32 } else { 0 };
+        let (place, end) =
+            Position { data: self.sent.data.wrapping_add(ahead), ..self.sent }.advance(&self.memory, len, false);
         if self.has_room(end) {
             fetch_frame(&self.memory, place, len, Side::Producer);
         }

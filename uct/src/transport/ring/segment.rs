@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use rustix::mm::{Advice, madvise};
+use rustix::param::page_size;
 
 use super::cache;
 use super::queue::{BATON, INLINE, MIN_DATA, Memory, Place, Side, Word};
@@ -113,10 +114,10 @@ impl Half {
     /// Maps the data ring's pages now. Kernels before 5.14 refuse, and map them on first use.
     #[cold]
     pub fn populate(&self) {
-        // SAFETY: the range is the half's data ring, and the advice changes no byte.
-        _ = unsafe {
-            madvise(self.start.add(DATA_AT).as_ptr().cast(), self.data_size as usize, Advice::LinuxPopulateWrite)
-        };
+        let ring = self.start.as_ptr().wrapping_add(DATA_AT);
+        let before = ring.addr() % page_size();
+        // SAFETY: the range is the data ring, from the start of its first page, and the advice changes no byte.
+        _ = unsafe { madvise(ring.sub(before).cast(), before + self.data_size as usize, Advice::LinuxPopulateWrite) };
     }
 
     /// Not zero once the producer has ended the link in good order.

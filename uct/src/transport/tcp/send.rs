@@ -16,7 +16,7 @@ use crate::transport::{Notice, Notices, Payload};
 use crate::{Status, Token, sys};
 
 /// Copying a payload up to this long is cheaper than a system call of its own.
-const COPY_LIMIT: usize = 16 * 1024;
+const COPY_LIMIT: usize = 32 * 1024 + 64;
 /// After a batch of this many frames the next is likely a batch too, so its first frame waits as well.
 const STREAMING: u32 = 8;
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Error, Result, anyhow};
-use ucp::{Request, Worker};
+use ucp::{AmMessage, Operations, Request, Worker};
 use ucs::lock;
 
 use crate::buffers::Buffer;
@@ -42,20 +42,31 @@ impl Inbox {
         let inbox = Arc::<Self>::default();
         let (shared, sink, header) = (inbox.clone(), sink.clone(), header(job));
         let (size, layout, copies) = (job.size, job.receive_layout, job.copy_messages);
-        worker.set_am_handler(ID, move |operations, mut message| {
+        let with_care = std::convert::identity(
+            #[inline(never)]
+            move |shared: &Self, operations: &mut Operations, mut message: AmMessage, n| {
+                let rendezvous = message.take_rendezvous();
+                let len = rendezvous.as_ref().map_or(message.data().len(), |data| data.envelope().len);
+                if V && (len != size || message.header() != header) {
+                    shared.unsettle().failure =
+                        Some(anyhow!("validation failed: message {n} has a wrong length or header"));
+                }
+                match rendezvous.map(|data| (data, lend::<V>(&sink, layout, n))) {
+                    Some((data, Ok(buffer))) => {
+                        shared.unsettle().fetches.push_back((n, operations.receive(data, buffer)))
+                    }
+                    Some((_, Err(error))) => shared.unsettle().failure = Some(error.into()),
+                    None if V || copies => sink.scatter::<V>(n, message.data().into()),
+                    None => {}
+                }
+            },
+        );
+        worker.set_am_handler(ID, move |operations, message| {
             let n = shared.handled.load(Relaxed) + 1;
             shared.handled.store(n, Relaxed);
-            let rendezvous = message.take_rendezvous();
-            let len = rendezvous.as_ref().map_or(message.data().len(), |data| data.envelope().len);
-            if V && (len != size || message.header() != header) {
-                shared.unsettle().failure =
-                    Some(anyhow!("validation failed: message {n} has a wrong length or header"));
-            }
-            match rendezvous.map(|data| (data, lend::<V>(&sink, layout, n))) {
-                Some((data, Ok(buffer))) => shared.unsettle().fetches.push_back((n, operations.receive(data, buffer))),
-                Some((_, Err(error))) => shared.unsettle().failure = Some(error.into()),
-                None if V || copies => sink.scatter::<V>(n, message.data().into()),
-                None => {}
+            // A rendezvous brings no data.
+            if V || copies || message.data().is_empty() {
+                with_care(&shared, operations, message, n);
             }
         });
         inbox

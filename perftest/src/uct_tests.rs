@@ -3,10 +3,11 @@
 use anyhow::{Context, Result, ensure};
 use ucs::Settings;
 use uct::{
-    Access, Address, AtomicOp, Endpoint, Event, Interface, MemoryDomain, RemoteKey, Reply, Span, Status, Token, ViewMut,
+    Access, Address, AtomicOp, Endpoint, Event, Interface, MemoryDomain, RemoteKey, Reply, Span, Status, Token, View,
+    ViewMut,
 };
 
-use crate::buffers::Buffers;
+use crate::buffers::{Buffers, Byte};
 use crate::catalog::{Api, Operation, Pattern};
 use crate::control::Control;
 use crate::meter::Reading;
@@ -53,9 +54,19 @@ pub fn run(settings: Settings, lane: &Lane<'_>) -> Result<Option<Reading>> {
         passive: job.passive,
         layout: job.send_layout,
         header: vec![0; job.header_size],
-        outstanding: 0,
-        received: 0,
-        acknowledged: 0,
+        source: buffers.source.view::<false>(0, job.size).into_view(),
+        payload: buffers.source.view::<false>(0, job.size).into_view().part(8, job.size),
+        marks: (job.definition.operation == Operation::Put
+            && job.definition.pattern == Pattern::PingPong
+            && !job.validate)
+            .then(|| {
+                anyhow::Ok([
+                    buffers.source.byte::<false>(0, job.size - 1)?,
+                    buffers.sink.byte::<false>(0, job.size - 1)?,
+                ])
+            })
+            .transpose()?,
+        tally: Tally { outstanding: 0, received: 0, acknowledged: 0, failure: None, buffers: &buffers, size: job.size },
         told: 0,
     };
     if job.validate { link.run::<true>(lane) } else { link.run::<false>(lane) }
@@ -127,14 +138,64 @@ struct Link<'a> {
     passive: bool,
     layout: Layout,
     header: Vec<u8>,
-    outstanding: usize,
-    /// The last message that came, the last that the peer acknowledged, and the last that we did.
-    received: u64,
-    acknowledged: u64,
+    /// Without `-V`: the bytes of every iteration, those after a short header, and in a ping-pong of puts the byte that is set and the one polled.
+    source: View<'a>,
+    payload: View<'a>,
+    marks: Option<[Byte<'a>; 2]>,
+    tally: Tally<'a>,
+    /// The last message that we acknowledged.
     told: u64,
 }
 
-impl Link<'_> {
+/// What progress has found.
+struct Tally<'a> {
+    outstanding: usize,
+    /// The last message that came, and the last that the peer acknowledged.
+    received: u64,
+    acknowledged: u64,
+    failure: Option<anyhow::Error>,
+    buffers: &'a Buffers<'a>,
+    size: usize,
+}
+
+impl Tally<'_> {
+    #[inline(never)]
+    fn on_message<const V: bool>(&mut self, id: u8, bytes: &[u8]) {
+        if id != DATA {
+            self.acknowledged = bytes.try_into().map_or(0, u64::from_le_bytes);
+            return;
+        }
+        self.received += 1;
+        self.buffers.sink.view::<V>(self.received, self.size).copy_from(bytes.into());
+        if bytes.len() != self.size {
+            self.failure = Some(anyhow::anyhow!("validation failed: a message has {} bytes", bytes.len()));
+        }
+    }
+
+    #[inline(never)]
+    fn on_event<const V: bool>(&mut self, event: Event<'_>) {
+        let result = match event {
+            Event::Completed { token: Token(n), result: Ok(reply) } => {
+                self.outstanding -= 1;
+                match reply {
+                    Reply::Data(bytes) => {
+                        self.buffers.sink.view::<V>(n, self.size).copy_from(bytes.into());
+                        Ok(())
+                    }
+                    Reply::Value(value) => self.buffers.source.store::<V>(n, value),
+                    _ => Ok(()),
+                }
+            }
+            Event::Completed { result: Err(error), .. } | Event::Ended { error, .. } => Err(error),
+            _ => Ok(()),
+        };
+        if let Err(error) = result {
+            self.failure = Some(error.into());
+        }
+    }
+}
+
+impl<'a> Link<'a> {
     fn run<const V: bool>(self, lane: &Lane<'_>) -> Result<Option<Reading>> {
         let buffers = self.buffers;
         macro_rules! run {
@@ -163,40 +224,27 @@ impl Link<'_> {
 
     #[inline(never)]
     fn progress<const V: bool>(&mut self) -> Result<()> {
-        let (mut failure, buffers, size) = (None, self.buffers, self.size);
-        self.interface.progress(|_, event| match event {
-            Event::Message { id: DATA, bytes, .. } => {
-                self.received += 1;
-                // UCX's handler reads the first byte.
-                std::hint::black_box(bytes.first().copied());
-                if V {
-                    buffers.sink.view::<V>(self.received, size).copy_from(bytes.into());
-                    if bytes.len() != size {
-                        failure = Some(anyhow::anyhow!("validation failed: a message has {} bytes", bytes.len()));
-                    }
+        let tally = &mut self.tally;
+        self.interface.progress(
+            #[inline(always)]
+            move |_, event| match event {
+                Event::Message { id: DATA, bytes, .. } if !V => {
+                    tally.received += 1;
+                    // UCX's handler reads the first byte.
+                    std::hint::black_box(bytes.first().map_or(0, |&byte| byte));
                 }
-            }
-            Event::Message { bytes, .. } => self.acknowledged = bytes.try_into().map_or(0, u64::from_le_bytes),
-            Event::Completed { token: Token(n), result: Ok(reply) } => {
-                self.outstanding -= 1;
-                match reply {
-                    Reply::Data(bytes) => _ = buffers.sink.view::<V>(n, size).copy_from(bytes.into()),
-                    Reply::Value(value) => {
-                        if let Err(error) = buffers.source.store::<V>(n, value) {
-                            failure = Some(error.into());
-                        }
-                    }
-                    _ => {}
-                }
-            }
-            Event::Completed { result: Err(error), .. } | Event::Ended { error, .. } => failure = Some(error.into()),
-            _ => {}
-        });
-        failure.map_or(Ok(()), Err)
+                Event::Message { id, bytes, .. } => tally.on_message::<V>(id, bytes),
+                event => tally.on_event::<V>(event),
+            },
+        );
+        if self.tally.failure.is_none() { Ok(()) } else { self.tally.failure.take().map_or(Ok(()), Err) }
     }
 
     #[inline(always)]
     fn wait_until<const V: bool>(&mut self, done: impl Fn(&Self) -> bool) -> Result<()> {
+        if done(self) {
+            return Ok(());
+        }
         let mut wait = Wait::new(self.control);
         while !done(self) {
             self.progress::<V>()?;
@@ -208,18 +256,24 @@ impl Link<'_> {
     /// Makes a call until there is room for it, and tells whether it ended at once.
     #[inline(always)]
     fn insist<const V: bool>(&mut self, mut call: impl FnMut(&mut Self) -> uct::Result<Status>) -> Result<bool> {
-        let mut wait = Wait::new(self.control);
+        let mut wait = None;
         loop {
             match call(self) {
                 Ok(Status::Done(())) => return Ok(true),
                 Ok(Status::InProgress) => {
-                    self.outstanding += 1;
+                    self.tally.outstanding += 1;
                     return Ok(false);
                 }
-                Err(error) if error.would_block() => self.progress::<V>().and_then(|()| wait.turn())?,
+                Err(error) if error.would_block() => self.await_room::<V>(&mut wait)?,
                 Err(error) => return Err(error.into()),
             }
         }
+    }
+
+    #[cold]
+    fn await_room<const V: bool>(&mut self, wait: &mut Option<Wait<'a>>) -> Result<()> {
+        self.progress::<V>()?;
+        wait.get_or_insert(Wait::new(self.control)).turn()
     }
 
     #[inline(never)]
@@ -236,9 +290,10 @@ impl Link<'_> {
 
     #[inline(always)]
     fn call<const CALL: u8, const V: bool>(&mut self, n: u64) -> uct::Result<Status> {
-        let Self { interface, endpoint, key, buffers, size, .. } = self;
+        let Self { interface, endpoint, key, buffers, size, source, payload, .. } = self;
         let (endpoint, size, token) = (*endpoint, *size, Token(n));
-        let (source, at) = (buffers.source.view::<V>(n, size).into_view(), buffers.source.offset::<V>(n) as u64);
+        let source = if V { buffers.source.view::<V>(n, size).into_view() } else { *source };
+        let at = buffers.source.offset::<V>(n) as u64;
         let sink = || buffers.sink.view::<V>(n, size);
         let copy = |mut to: ViewMut<'_>| {
             to.copy_from(source);
@@ -250,7 +305,8 @@ impl Link<'_> {
                 if V {
                     copy((&mut header).into())?;
                 }
-                interface.am_short(endpoint, DATA, u64::from_le_bytes(header), source.part(8, size), None)
+                let payload = if V { source.part(8, size) } else { *payload };
+                interface.am_short(endpoint, DATA, u64::from_le_bytes(header), payload, None)
             }
             call::AM_GATHER => {
                 let gather = |to: &mut [u8]| {
@@ -315,13 +371,13 @@ impl<const CALL: u8, const V: bool> Traffic for Calls<'_, CALL, V> {
         let link = &mut self.0;
         match Self::OPERATION {
             Operation::Am if !link.ping_pong => {
-                link.wait_until::<V>(|link| n <= link.acknowledged + link.flow_window)?
+                link.wait_until::<V>(|link| n <= link.tally.acknowledged + link.flow_window)?
             }
-            Operation::Put if link.ping_pong && !V => link.buffers.source.byte::<V>(n, link.size - 1)?.set(n as u8),
+            Operation::Put => link.marks.into_iter().for_each(|[sent, _]| sent.set(n as u8)),
             _ => {}
         }
         if !matches!(CALL, call::AM_SHORT..=call::AM_BCOPY | call::PUT_SHORT | call::PUT_BCOPY | call::ADD) {
-            link.wait_until::<V>(|link| link.outstanding < link.window)?;
+            link.wait_until::<V>(|link| link.tally.outstanding < link.window)?;
         }
         let done = link.insist::<V>(
             #[inline(always)]
@@ -334,7 +390,7 @@ impl<const CALL: u8, const V: bool> Traffic for Calls<'_, CALL, V> {
     fn expect(&mut self, n: u64) -> Result<()> {
         let link = &mut self.0;
         if Self::OPERATION == Operation::Am && !link.ping_pong {
-            link.wait_until::<V>(|link| link.received >= n)?;
+            link.wait_until::<V>(|link| link.tally.received >= n)?;
             if n > link.told + link.flow_window / 2 {
                 link.acknowledge::<V>(n)?;
             }
@@ -346,9 +402,12 @@ impl<const CALL: u8, const V: bool> Traffic for Calls<'_, CALL, V> {
     fn receive(&mut self, n: u64) -> Result<()> {
         let link = &mut self.0;
         if Self::OPERATION == Operation::Am {
-            return link.wait_until::<V>(|link| link.received >= n);
+            return link.wait_until::<V>(|link| link.tally.received >= n);
         }
-        let byte = link.buffers.sink.byte::<V>(n, if CALL == call::ADD { 0 } else { link.size - 1 })?;
+        let byte = match link.marks {
+            Some([_, polled]) => polled,
+            None => link.buffers.sink.byte::<V>(n, if CALL == call::ADD { 0 } else { link.size - 1 })?,
+        };
         let mut wait = Wait::new(link.control);
         loop {
             if !link.passive {
@@ -366,12 +425,12 @@ impl<const CALL: u8, const V: bool> Traffic for Calls<'_, CALL, V> {
     }
 
     fn await_acknowledgement(&mut self, n: u64) -> Result<()> {
-        self.0.wait_until::<V>(|link| link.acknowledged >= n)
+        self.0.wait_until::<V>(|link| link.tally.acknowledged >= n)
     }
 
     fn flush(&mut self) -> Result<()> {
         self.0.insist::<V>(|link| link.interface.flush(link.endpoint, FLUSH))?;
-        self.0.wait_until::<V>(|link| link.outstanding == 0)
+        self.0.wait_until::<V>(|link| link.tally.outstanding == 0)
     }
 
     #[inline(always)]

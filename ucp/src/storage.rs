@@ -19,6 +19,14 @@ pub(crate) enum Bytes {
 
 impl Bytes {
     pub const EMPTY: Self = Self::Inline([0; INLINE], 0);
+
+    /// Stores bytes in place of [`EMPTY`](Self::EMPTY), if they are few enough to need no memory.
+    #[inline(always)]
+    pub fn try_store(&mut self, bytes: &[u8]) -> bool {
+        let (Self::Inline(inline, len), ..=INLINE) = (self, bytes.len()) else { return false };
+        *len = ViewMut::from(inline).copy_from(bytes.into());
+        true
+    }
 }
 
 impl Deref for Bytes {
@@ -52,12 +60,8 @@ impl Storage {
     /// Stores bytes where they will stay, in place of [`Bytes::EMPTY`]. To move them just after would stall.
     #[inline(always)]
     pub fn store_in(&mut self, place: &mut Bytes, bytes: &[u8]) {
-        match place {
-            Bytes::Inline(inline, len) if bytes.len() <= INLINE => {
-                ViewMut::from(inline).copy_from(bytes.into());
-                *len = bytes.len();
-            }
-            _ => *place = self.store_long(bytes),
+        if !place.try_store(bytes) {
+            *place = self.store_long(bytes);
         }
     }
 

@@ -233,20 +233,24 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         // A word is one store: a peer that polls it sees it once, and may then reuse it.
         if len == 8 {
             to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned());
-        } else if len > 64 {
-            copy_long(from, to, len);
-        } else if len > 32 {
-            ends::<[u64; 4]>(from, to, len);
-        } else if len > 16 {
-            ends::<[u64; 2]>(from, to, len);
         } else if len > 8 {
-            ends::<u64>(from, to, len);
-        } else if len > 4 {
-            ends::<u32>(from, to, len);
-        } else if len & 4 != 0 {
-            to.cast::<u32>().write_unaligned(from.cast::<u32>().read_unaligned());
+            if len > 64 {
+                copy_long(from, to, len);
+            } else if len > 32 {
+                ends::<[u64; 4]>(from, to, len);
+            } else if len > 16 {
+                ends::<[u64; 2]>(from, to, len);
+            } else {
+                ends::<u64>(from, to, len);
+            }
         } else if len > 1 {
-            ends::<u16>(from, to, len);
+            if len > 4 {
+                ends::<u32>(from, to, len);
+            } else if len & 4 != 0 {
+                to.cast::<u32>().write_unaligned(from.cast::<u32>().read_unaligned());
+            } else {
+                ends::<u16>(from, to, len);
+            }
         } else if len > 0 {
             to.write(from.read());
         }

@@ -14,26 +14,39 @@ const PER_PROCESS: usize = 500;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Connected peers, which make no further call.
-pub struct Crowd(Vec<Child>);
+pub struct Crowd {
+    processes: Vec<Child>,
+    /// The time from the first peer of each process to its last, which leaves out the making of their workers.
+    connecting: Duration,
+}
 
 impl Crowd {
     /// Has `count` peers make one round trip each with `worker`.
     pub fn gather(worker: &mut Worker, transport: &str, count: usize) -> Result<Self> {
-        let (mut crowd, mut address) = (Self(Vec::new()), worker.address().to_bytes());
+        let (mut crowd, mut address) =
+            (Self { processes: Vec::new(), connecting: Duration::ZERO }, worker.address().to_bytes());
         address.resize(uct::limits::ADDRESS, 0);
         for first in (0..count).step_by(PER_PROCESS) {
             let count = PER_PROCESS.min(count - first);
             let mut command = Command::new(std::env::current_exe()?);
             command.args(["--crowd", &count.to_string()]).env("UCX_TLS", transport).env("UCX_NET_DEVICES", "lo");
-            crowd.0.push(command.stdin(Stdio::piped()).spawn()?);
-            crowd.0.last_mut().and_then(|child| child.stdin.as_mut()).context("no pipe")?.write_all(&address)?;
+            crowd.processes.push(command.stdin(Stdio::piped()).spawn()?);
+            crowd
+                .processes
+                .last_mut()
+                .and_then(|child| child.stdin.as_mut())
+                .context("no pipe")?
+                .write_all(&address)?;
+            let mut started = None;
             for _ in 0..count {
                 let mut request = worker.tag_recv(TAG, vec![0; 8]);
                 let received = worker.wait_until(Some(PATIENCE), |worker| worker.test(&mut request));
                 let received = received.context("a peer did not come")?.into_result()?;
                 let request = worker.tag_send(received.source.context("no source")?, TAG, received.buffer);
                 buffer_of(worker.wait(request))?;
+                started.get_or_insert_with(Instant::now);
             }
+            crowd.connecting += started.map_or(Duration::ZERO, |started| started.elapsed());
         }
         Ok(crowd)
     }
@@ -42,7 +55,7 @@ impl Crowd {
 impl Drop for Crowd {
     fn drop(&mut self) {
         // Waiting closes a child's input, which ends it.
-        self.0.iter_mut().for_each(|child| _ = child.wait());
+        self.processes.iter_mut().for_each(|child| _ = child.wait());
     }
 }
 
@@ -51,12 +64,12 @@ pub fn be(count: usize) -> Result<()> {
     let (mut orders, mut address) = (std::io::stdin(), [0; uct::limits::ADDRESS]);
     orders.read_exact(&mut address)?;
     let (context, address) = (Context::new(Settings::from_env()?)?, Address::from_bytes(&address)?);
-    let join = |_| {
-        let mut worker = context.worker().build()?;
+    let workers = (0..count).map(|_| context.worker().build()).collect::<Result<Vec<_>, _>>()?;
+    let join = |mut worker: Worker| {
         let mut side = worker.connect(&address).map(|endpoint| (worker, endpoint))?;
         round_trips(&mut side, true, 1, vec![0; 8].into()).map(|()| side)
     };
-    let _peers = (0..count).map(join).collect::<Result<Vec<_>>>()?;
+    let _peers = workers.into_iter().map(join).collect::<Result<Vec<_>>>()?;
     Ok(orders.read_to_end(&mut Vec::new()).map(drop)?)
 }
 
@@ -68,12 +81,12 @@ fn footprint() -> Result<[f64; 3]> {
 
 pub fn measure(transport: &str, count: usize) -> Result<()> {
     let mut worker = Context::new(settings(transport)?)?.worker().build()?;
-    let (before, started) = (footprint()?, Instant::now());
-    let _crowd = Crowd::gather(&mut worker, transport, count)?;
-    let (time, after) = (started.elapsed() / count as u32, footprint()?);
+    let before = footprint()?;
+    let crowd = Crowd::gather(&mut worker, transport, count)?;
+    let (time, after) = (crowd.connecting / count as u32, footprint()?);
     ensure!(worker.stats().connections == count, "{} peers are connected", worker.stats().connections);
     let [private, shared, descriptors] = [0, 1, 2].map(|index| (after[index] - before[index]) / count as f64);
-    println!("{count} {transport} peers, each: {time:.0?} to start, connect and make a round trip;");
+    println!("{count} {transport} peers, each: {} us to connect and make a round trip;", time.as_micros());
     println!(
         "  {private:.1} KiB private, {shared:.1} KiB shared and {descriptors:.1} descriptors in the worker that serves them"
     );

@@ -7,7 +7,7 @@ use ucs::{Error, Result, View, error};
 use super::inbound::Arrival;
 use super::{Endpoint, Message, Operations, State};
 use crate::storage::Bytes;
-use crate::wire::{am_word, split_am_word};
+use crate::wire::{self, am_word, split_am_word};
 use crate::{Buffer, Request};
 
 /// Headers up to this long fit every transport, so they need no check.
@@ -81,6 +81,57 @@ impl fmt::Debug for AmMessage {
     }
 }
 
+/// Messages that wait for their handlers. Each is filled in where it will stay: to move it just after would stall.
+#[derive(Default)]
+pub(super) struct Mailbox {
+    /// Those outside `taken..filled` own nothing.
+    places: Vec<AmMessage>,
+    taken: usize,
+    filled: usize,
+}
+
+impl Mailbox {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.filled - self.taken
+    }
+
+    #[inline(always)]
+    pub fn next_id(&self) -> Option<u32> {
+        self.places.get(self.taken).filter(|_| self.taken < self.filled).map(AmMessage::id)
+    }
+
+    #[inline(always)]
+    fn add(&mut self, source: Endpoint, word: u64) -> &mut AmMessage {
+        if self.filled == self.places.len() {
+            self.grow();
+        }
+        let message = &mut self.places[self.filled];
+        (message.source, message.word, self.filled) = (source, word, self.filled + 1);
+        message
+    }
+
+    /// Adds room for a whole run, since one ends where the room does.
+    #[cold]
+    fn grow(&mut self) {
+        let empty = || AmMessage { bytes: Bytes::EMPTY, word: 0, source: NOBODY, announced: None };
+        self.places.resize_with(self.places.len() + 32, empty);
+    }
+
+    /// Takes the oldest, of which there must be one.
+    #[inline(always)]
+    pub fn take(&mut self) -> AmMessage {
+        let AmMessage { bytes, word, source, announced } = &mut self.places[self.taken];
+        (self.taken, self.filled) = if self.taken + 1 < self.filled { (self.taken + 1, self.filled) } else { (0, 0) };
+        AmMessage {
+            bytes: std::mem::replace(bytes, Bytes::EMPTY),
+            word: *word,
+            source: *source,
+            announced: announced.take(),
+        }
+    }
+}
+
 impl State {
     /// An active message in one frame. Gives the length of its data, or `None` if it is malformed.
     #[inline(always)]
@@ -90,19 +141,43 @@ impl State {
         Some(data_len)
     }
 
-    /// The message is filled in where it will stay. To move it just after would stall.
     #[inline(always)]
     fn queue_copy(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> &mut AmMessage {
-        self.active_messages
-            .push_back(const { AmMessage { bytes: Bytes::EMPTY, word: 0, source: NOBODY, announced: None } });
-        let message = self.active_messages.back_mut().expect("it was just added");
-        (message.source, message.word) = (source, word);
+        let message = self.active_messages.add(source, word);
         self.storage.store_in(&mut message.bytes, bytes);
         message
     }
 
+    /// Queues short messages, for as long as that needs no call. Tells whether it has queued any.
+    #[inline(never)]
+    pub(super) fn queue_short_messages(&mut self, link: u32, run: &mut uct::Run<'_>) -> bool {
+        let Some(link) = self.links.get(link as usize).filter(|link| !link.twin.reports) else { return false };
+        let (Some(lane), mailbox) = (self.lanes.get_mut(link.lane), &mut self.active_messages) else { return false };
+        let before = mailbox.filled;
+        run.take_short_while(
+            wire::AM,
+            #[inline(always)]
+            |bytes| {
+                let (Some((&word, rest)), Some(message)) =
+                    (bytes.split_first_chunk(), mailbox.places.get_mut(mailbox.filled))
+                else {
+                    return false;
+                };
+                let word = u64::from_le_bytes(word);
+                let Some(len) = rest.len().checked_sub(split_am_word(word).1).filter(|_| message.bytes.try_store(rest))
+                else {
+                    return false;
+                };
+                (message.source, message.word, mailbox.filled) = (link.source, word, mailbox.filled + 1);
+                lane.stats.received.add(len);
+                true
+            },
+        );
+        mailbox.filled != before
+    }
+
     pub(super) fn queue_message(&mut self, source: Endpoint, word: u64, bytes: Bytes) {
-        self.active_messages.push_back(AmMessage { bytes, word, source, announced: None });
+        self.active_messages.add(source, word).bytes = bytes;
     }
 
     pub(super) fn queue_announced_message(&mut self, arrival: Arrival, header: &[u8]) {

@@ -21,7 +21,7 @@ impl State {
     #[inline(always)]
     pub(super) fn on_run(&mut self, lane: usize, wire: uct::Endpoint, mut run: uct::Run<'_>) {
         let index = self.link_of(lane, wire);
-        if !self.deliver_expected(index, &mut run) {
+        if !self.deliver_expected(index, &mut run) && !self.queue_short_messages(index, &mut run) {
             self.on_mixed_run(lane, index, &mut run);
         }
     }

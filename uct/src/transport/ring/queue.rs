@@ -256,7 +256,7 @@ impl<M: Memory> Producer<M> {
         if payload.len() > INLINE - 8 || count.wrapping_sub(self.freed.slots) > M::SLOTS {
             return false;
         }
-        let (start, header, mark) = if self.short_by_baton && self.sent.takes::<M>(*baton) {
+        let (start, header, mark) = if self.sent.takes::<M>(*baton) && self.short_by_baton {
             *baton = Baton::Away;
             (self.memory.bytes(Place::Baton(8), Side::Producer), self.memory.baton(), self.memory.mark() << MARK)
         } else {

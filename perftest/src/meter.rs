@@ -129,10 +129,9 @@ impl<'a> Meter<'a> {
             Some(count) => *count += 1,
             None => self.record_slow(spent),
         }
-        if now.since(self.interval_start) >= self.interval_left {
-            return self.end_interval();
-        }
-        Ok(())
+        let over;
+        (self.interval_left, over) = self.interval_left.overflowing_sub(spent);
+        if over { self.end_interval() } else { Ok(()) }
     }
 
     #[inline(never)]
@@ -152,7 +151,6 @@ impl<'a> Meter<'a> {
 
     fn advance(&mut self, now: Ticks) {
         let ticks = now.since(std::mem::replace(&mut self.interval_start, now));
-        self.interval_left = self.interval_left.saturating_sub(ticks);
         self.seconds += ticks as f64 / Ticks::per_second();
     }
 

@@ -21,7 +21,14 @@ impl State {
     #[inline(always)]
     pub(super) fn on_run(&mut self, lane: usize, wire: uct::Endpoint, mut run: uct::Run<'_>) {
         let index = self.link_of(lane, wire);
-        if !self.deliver_expected(index, &mut run) && !self.queue_short_messages(index, &mut run) {
+        let took_any = match run.first() {
+            (wire::TAG, true) => self.deliver_expected::<true>(index, &mut run),
+            (wire::TAG, false) => self.deliver_expected::<false>(index, &mut run),
+            (wire::AM, true) => self.queue_short_messages(index, &mut run),
+            (wire::AM, false) => false,
+            _ => return,
+        };
+        if !took_any {
             self.on_mixed_run(lane, index, &mut run);
         }
     }

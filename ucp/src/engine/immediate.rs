@@ -5,14 +5,22 @@ use uct::{Status, Token};
 
 use super::credit::cost;
 use super::outbound::fill;
-use super::{Delivery, Endpoint, Operations, State};
+use super::{Delivery, Endpoint, Lane, Operations, State};
 use crate::worker::Ticket;
 use crate::{Buffer, Protocol, Request, wire};
 
-impl State {
-    /// Sends a message in one slot of a ring, if it is that short and nothing is in the way.
+impl Lane {
+    /// Counts a message that went in one frame, with `len` bytes of header and data.
     #[inline(always)]
-    fn send_in_slot(
+    pub(super) fn count_whole(&mut self, len: usize, data: usize) {
+        self.stats.sent[if len <= self.short { Protocol::Short } else { Protocol::Copied } as usize].add(data);
+    }
+}
+
+impl State {
+    /// Sends a message in one frame of a ring, if nothing is in the way.
+    #[inline(always)]
+    fn send_in_ring(
         &mut self,
         interfaces: &mut [uct::Interface],
         endpoint: Endpoint,
@@ -28,13 +36,13 @@ impl State {
             && link.credit.available >= due
             && interfaces.get_mut(lane).is_some_and(
                 #[inline(always)]
-                |interface| interface.am_in_slot(link.wire, id, key, data),
+                |interface| interface.am_in_ring(link.wire, id, key, data),
             );
         if sent {
             link.credit.available -= due;
             link.twin.sent += 1;
             if let Some(lane) = self.lanes.get_mut(lane) {
-                lane.stats.sent[Protocol::Short as usize].add(data.len());
+                lane.count_whole(data.len(), data.len());
             }
         }
         sent
@@ -74,8 +82,7 @@ impl State {
         if !is_am {
             link.credit.available -= cost(len);
         }
-        let lane = &mut self.lanes[link.lane];
-        lane.stats.sent[if len <= lane.short { Protocol::Short } else { Protocol::Copied } as usize].add(data.len());
+        self.lanes[link.lane].count_whole(len, data.len());
         Some(status)
     }
 }
@@ -91,7 +98,7 @@ impl Operations {
         header: &[u8],
         data: View<'_>,
     ) -> Result<()> {
-        if header.is_empty() && self.state.send_in_slot(&mut self.interfaces, endpoint, is_am, key, data) {
+        if header.is_empty() && self.state.send_in_ring(&mut self.interfaces, endpoint, is_am, key, data) {
             return Ok(());
         }
         self.try_send_frame(endpoint, is_am, key, header, data)
@@ -142,7 +149,7 @@ impl Operations {
     ) -> Request {
         if let Some(data) = buffer.short()
             && header.is_empty()
-            && self.state.send_in_slot(&mut self.interfaces, endpoint, is_am, key, data)
+            && self.state.send_in_ring(&mut self.interfaces, endpoint, is_am, key, data)
         {
             return Request::done(buffer);
         }

@@ -241,8 +241,11 @@ impl Operations {
         if !send.is_am {
             link.credit.available -= cost(len);
         }
-        let whole = if len + send.header.len() <= lane.short { Protocol::Short } else { Protocol::Copied };
-        lane.stats.sent[if count == len { whole } else { Protocol::Fragmented } as usize].add(len);
+        if count == len {
+            lane.count_whole(len + send.header.len(), len);
+        } else {
+            lane.stats.sent[Protocol::Fragmented as usize].add(len);
+        }
         Ok(self.state.note_sent(id, count, status))
     }
 

@@ -47,17 +47,16 @@ impl State {
         self.search_posted(label)
     }
 
-    /// Gives short messages to the receives at the head of the line, for as long as that needs no call.
-    /// Tells whether it has given any.
+    /// Gives messages to the receives at the head of the line, for as long as that needs no care. Tells whether
+    /// it has given any. If it takes only `SHORT` ones, it makes no call.
     #[inline(never)]
-    pub(super) fn deliver_expected(&mut self, link: u32, run: &mut uct::Run<'_>) -> bool {
+    pub(super) fn deliver_expected<const SHORT: bool>(&mut self, link: u32, run: &mut uct::Run<'_>) -> bool {
         let Some(link) = self.links.get_mut(link as usize).filter(|link| !link.twin.reports) else { return false };
         let (Some(lane), true) = (self.lanes.get_mut(link.lane), self.posted.matcher.is_empty()) else { return false };
         let start = self.clock;
-        run.take_short_while(
-            wire::TAG,
+        let mut take = std::convert::identity(
             #[inline(always)]
-            |bytes| {
+            |bytes: &[u8]| {
                 let (Some((&tag, data)), Some(slot)) =
                     (bytes.split_first_chunk(), self.slots.by_index(self.posted.head))
                 else {
@@ -86,6 +85,14 @@ impl State {
                 true
             },
         );
+        if SHORT {
+            run.take_short_while(wire::TAG, take);
+        } else {
+            run.take_while(
+                #[inline(always)]
+                |id, bytes| id == wire::TAG && take(bytes),
+            );
+        }
         self.clock != start
     }
 

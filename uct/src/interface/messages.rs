@@ -3,7 +3,7 @@
 use ucs::{Error, Result, View, ViewMut, error};
 
 use super::{Core, Endpoint, Offer, Operations, Status, Taken, Token};
-use crate::transport::{AnyDriver, Driver, Payload, dispatch};
+use crate::transport::{AnyDriver, Driver, INLINE, Payload, dispatch};
 use crate::{Span, limits};
 
 impl Core {
@@ -70,20 +70,20 @@ impl Operations {
         token: Option<Token>,
     ) -> Result<Status> {
         let payload = payload.into();
-        if self.am_in_slot(endpoint, id, header, payload) {
+        if payload.len() <= INLINE - 8 && self.am_in_ring(endpoint, id, header, payload) {
             return Ok(Status::Done(()));
         }
         self.core.send_short(endpoint, id, header, payload, token)
     }
 
-    /// The quickest case of [`am_short`](Self::am_short): a free slot of a ring. If it says false, it has done nothing.
+    /// The quickest way to send: a ring that is known to have room. If it says false, it has sent nothing.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn am_in_slot(&mut self, endpoint: Endpoint, id: u8, header: u64, payload: View<'_>) -> bool {
+    pub fn am_in_ring(&mut self, endpoint: Endpoint, id: u8, header: u64, payload: View<'_>) -> bool {
         let Core { driver: AnyDriver::Rings(rings), connections, .. } = &mut self.core else { return false };
         id < limits::AM_IDS
             && connections.get(endpoint.index()).is_some_and(|connection| connection.gate == endpoint.generation)
-            && rings.send_short(endpoint.link, id, header, payload)
+            && rings.send_word(endpoint.link, id, header, payload)
     }
 
     /// Sends `len` bytes that `pack` writes straight into the transport's buffer. It is called at most

@@ -7,7 +7,7 @@ use std::time::Instant;
 use ucs::{HandlerId, Result, View};
 
 use super::offers::Offers;
-use super::queue::{Baton, Consumer, INLINE, Producer};
+use super::queue::{Baton, Consumer, INLINE, MAX_FRAME, Producer};
 use super::segment::Half;
 use super::trial::Trial;
 use crate::transport::{Notice, Notices, Payload};
@@ -51,14 +51,22 @@ impl Link {
         notices.extend(self.draining.drain(..).map(|token| Notice::Completed(token, result.clone())));
     }
 
-    /// Sends a word and a payload in one slot, if they fit and there is known to be room.
     #[inline(always)]
-    pub fn send_short(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
+    pub fn send_word(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
+        if payload.len() > INLINE - 8 {
+            return self.send_long(id, word, payload);
+        }
         let sent = self.producer.push_short(&mut self.consumer.baton, id, word, payload);
         if sent {
             self.follow_send();
         }
         sent
+    }
+
+    #[inline(never)]
+    fn send_long(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
+        (INLINE - 7..=MAX_FRAME - 8).contains(&payload.len())
+            && self.send(id, &word.to_le_bytes(), Payload::Bytes(payload)).is_ok()
     }
 
     #[inline(always)]

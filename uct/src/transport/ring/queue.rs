@@ -383,14 +383,14 @@ impl<M: Memory> Consumer<M> {
         slots.for_each(|slot| self.memory.fetch(Place::Slot(slot), Side::Consumer));
     }
 
-    /// If a frame waits, whether it is in the baton. A long one's first bytes are fetched, so that they travel while it is matched.
+    /// The next frame's id and length, and whether it is in the baton. A long one's first bytes are fetched, so that they travel while it is matched.
     #[inline(always)]
-    pub fn fetch_next(&self) -> Option<bool> {
-        let (_, len, by_baton) = self.next_header()?;
+    pub fn fetch_next(&self) -> Option<(u8, usize, bool)> {
+        let (id, len, by_baton) = self.next_header()?;
         if len > INLINE {
             fetch_frame(&self.memory, self.taken.advance(&self.memory, len, by_baton).0, len, Side::Consumer);
         }
-        Some(by_baton)
+        Some((id, len, by_baton))
     }
 
     /// How many frames have been taken. It wraps.

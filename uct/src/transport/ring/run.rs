@@ -1,6 +1,6 @@
 //! The frames that wait in one ring, for a reader that takes many in a tight loop.
 
-use super::queue::Consumer;
+use super::queue::{Consumer, INLINE};
 use super::segment::Half;
 use crate::limits::AM_IDS;
 
@@ -9,12 +9,19 @@ pub struct Run<'a> {
     consumer: &'a mut Consumer<Half>,
     /// The count of frames at which it ends.
     last: u32,
+    first: (u8, bool),
 }
 
 impl<'a> Run<'a> {
     #[inline(always)]
-    pub(super) fn new(consumer: &'a mut Consumer<Half>, most: u32) -> Self {
-        Self { last: consumer.count().wrapping_add(most), consumer }
+    pub(super) fn new(consumer: &'a mut Consumer<Half>, most: u32, id: u8, len: usize) -> Self {
+        Self { last: consumer.count().wrapping_add(most), first: (id, len <= INLINE), consumer }
+    }
+
+    /// The first message's id, and whether it is short.
+    #[inline(always)]
+    pub fn first(&self) -> (u8, bool) {
+        self.first
     }
 
     /// Shows each message's id and bytes to `take`, until that declines one.
@@ -27,7 +34,7 @@ impl<'a> Run<'a> {
         );
     }
 
-    /// The same for messages of one id that lie in their slots. Any other counts as declined.
+    /// The same for messages of one id that are short. Any other counts as declined.
     #[inline(always)]
     pub fn take_short_while(&mut self, wanted: u8, mut take: impl FnMut(&[u8]) -> bool) {
         self.consumer.skim_short(

@@ -27,8 +27,11 @@ pub struct Point {
 /// A line's name, and its points in order of size.
 pub type Line = (String, Vec<Point>);
 
-/// A power of two, as `64` or `16K`.
+/// A power of two as `64` or `16K`, and nothing for what lies between.
 fn size_name(exponent: f64) -> String {
+    if (exponent - exponent.round()).abs() > 1e-6 {
+        return String::new();
+    }
     let exponent = exponent.round() as usize;
     format!("{}{}", 1 << (exponent % 10), ["", "K", "M", "G"][(exponent / 10).min(3)])
 }
@@ -51,17 +54,16 @@ fn panel(
         .margin(14)
         .x_label_area_size(40)
         .y_label_area_size(64)
-        .build_cartesian_2d(left as i32..right.ceil().max(left + 1.0) as i32, (low / 1.5..high * 1.5).log_scale())?;
-    (chart.configure_mesh().x_desc("bytes").y_desc(unit).max_light_lines(0).label_style(("sans-serif", 15)))
-        .x_label_formatter(&|exponent| size_name(f64::from(*exponent)))
+        .build_cartesian_2d(left.floor()..right.ceil().max(left + 1.0), (low / 3.2..high * 3.2).log_scale())?;
+    (chart.configure_mesh().x_desc("bytes").y_desc(unit).label_style(("sans-serif", 15)))
+        .max_light_lines(1)
+        .light_line_style(TRANSPARENT)
+        .x_label_formatter(&|exponent| size_name(*exponent))
         .y_label_formatter(&|value| format!("{}", *value as f32))
         .draw()?;
-    // The axis counts whole powers of two, and a size may lie between them.
-    let mut chart = chart
-        .set_secondary_coord(left.floor()..right.ceil().max(left + 1.0).floor(), (low / 1.5..high * 1.5).log_scale());
     for ((name, points), colour) in lines.iter().zip(COLOURS.into_iter().cycle()) {
         let style = colour.filled().stroke_width(2);
-        (chart.draw_secondary_series(LineSeries::new(places(points), style).point_size(3))?)
+        (chart.draw_series(LineSeries::new(places(points), style).point_size(3))?)
             .label(name.replace(char::is_control, " "))
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }

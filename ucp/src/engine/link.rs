@@ -383,7 +383,9 @@ impl State {
         let mut waiting = Vec::from(peer.stream.receives.clone());
         if std::mem::take(&mut peer.awaited) {
             waiting.extend(self.slots.find(|slot| matches!(slot.op, Op::Posted) && slot.pattern.source == source));
-            // One that has matched goes on, but must not wait again if its message is withdrawn.
+        }
+        // One that has matched goes on, but must not wait again if its message is withdrawn.
+        if self.peers[index as usize].links.iter().any(|&link| self.links[link as usize].active > 0) {
             for id in self.slots.find(|slot| matches!(slot.op, Op::Receiving(_)) && slot.pattern.source == source) {
                 self.slots.at(id).order = 0;
             }

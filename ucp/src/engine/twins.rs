@@ -6,6 +6,7 @@
 
 use super::link::Link;
 use super::{NONE, State};
+use crate::limits::STREAM_WINDOW;
 use crate::wire::Control;
 
 /// The first frames are each reported, and then those whose number is a power of two, up to the last.
@@ -67,6 +68,8 @@ impl State {
         let link = &mut self.links[old as usize];
         let peer = &mut self.peers[link.peer as usize];
         let is_spent = link.is_quiet() && link.queue.is_empty() && !link.unflushed && !link.twin.is_pinned;
+        // Or the stream would have the windows of both.
+        let is_spent = is_spent && link.stream_credit == STREAM_WINDOW;
         if is_spent && !peer.was_left && (u64::from(link.twin.serial), link.twin.sent) == (serial, frames) {
             (link.released_here, link.twin.is_given_up, peer.tx) = (true, true, index);
             // On the new link it must precede our leave, and on the old one it outlives the new.

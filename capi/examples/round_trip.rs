@@ -140,13 +140,6 @@ fn main() {
         scope.spawn(|| side(&path, false, to_main, from_main));
         side(&path, true, to_other, from_other)
     });
-    {
-        let mut t = times.clone();
-        t.sort_by(|a, b| a[0].total_cmp(&b[0]));
-        for p in t.iter().skip(5).step_by(19) {
-            print!("{:.0}/{:.0} ", p[0], p[1]);
-        }
-    } // XP
     let median = |of: fn(&[f64; 2]) -> f64| {
         let mut values: Vec<f64> = times.iter().map(of).collect();
         *values.select_nth_unstable_by(BATCHES / 2, f64::total_cmp).1

@@ -114,6 +114,12 @@ impl Data {
         self.view().map(|view| unsafe { Buffer::from_raw(view.as_ptr().cast_mut(), view.len()) })
     }
 
+    /// The buffer, if it is contiguous and needs no allocation.
+    #[inline(always)]
+    pub(crate) fn short(self) -> Option<Buffer> {
+        self.view().filter(|view| view.len() < 1 << 20).and_then(|_| self.contiguous())
+    }
+
     /// The bytes, if they are contiguous, or an iov that fits `scratch`.
     #[inline(always)]
     pub(crate) fn joined<'a>(self, scratch: &'a mut [MaybeUninit<u8>]) -> Option<ucp::View<'a>> {

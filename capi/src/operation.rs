@@ -7,9 +7,9 @@ use ucp::{Cancel, Outcome};
 use crate::abi::*;
 use crate::datatype::Cursor;
 use crate::options::{Callback, Options, immediately};
-use crate::request::{Owner, Request};
+use crate::request::{Owner, Pool, Request};
 use crate::status::{Result, status_of, status_pointer};
-use crate::worker::Guard;
+use crate::worker::{Guard, State, Worker};
 
 /// What an operation is, as far as its completion cares.
 #[derive(Clone, Copy)]
@@ -77,6 +77,17 @@ pub(crate) struct Ending {
     pub len: usize,
 }
 
+#[inline(always)]
+fn begin_request(pool: &mut Pool, worker: &Worker, options: &Options) -> Request {
+    let (request, owner) = match options.external {
+        Some(request) => (request, Owner::External),
+        None => (pool.take().expect("a request was reserved"), Owner::Client),
+    };
+    // SAFETY: it is free, or the client has lent it for this operation.
+    unsafe { request.begin(worker, owner) };
+    request
+}
+
 impl Guard<'_> {
     /// Starts an operation, and gives what the posting call returns.
     #[inline(always)]
@@ -120,6 +131,25 @@ impl Guard<'_> {
         Ok(request.map_or(status_pointer(UCS_INPROGRESS), Request::pointer))
     }
 
+    /// [`post`](Self::post) for a short tagged receive that has only to wait. Otherwise it does nothing.
+    #[inline(always)]
+    pub(crate) fn post_waiting(&mut self, options: &Options, tag: u64, mask: u64, to: ucp::Buffer) -> Option<Opaque> {
+        if options.only_immediate() || self.requests.is_empty() {
+            return None;
+        }
+        let worker = self.0;
+        let State { engine, operations: Table { entries, free }, requests, .. } = &mut **self;
+        let (key, entry) = (*free, entries.get_mut(*free)?);
+        // A free entry has nothing to drop, and no cursor.
+        std::mem::forget(entry.engine.replace(engine.watch_for(tag, mask, to, key as u64)?));
+        let request = begin_request(requests, worker, options);
+        // SAFETY: it has just begun.
+        unsafe { (*request.header()).operation = key };
+        (entry.kind, entry.callback, entry.user_data) = (Kind::TagReceive, options.callback, options.user_data);
+        (entry.request, *free) = (Some(request), entry.next);
+        Some(request.pointer())
+    }
+
     /// Once an operation has started it is too late to run out of memory.
     #[inline(always)]
     pub(crate) fn reserve_request(&mut self) -> Result<()> {
@@ -138,13 +168,8 @@ impl Guard<'_> {
 
     #[inline(always)]
     fn begin_request(&mut self, options: &Options) -> Request {
-        let (request, owner) = match options.external {
-            Some(request) => (request, Owner::External),
-            None => (self.requests.take().expect("a request was reserved"), Owner::Client),
-        };
-        // SAFETY: it is free, or the client has lent it for this operation.
-        unsafe { request.begin(self.0, owner) };
-        request
+        let worker = self.0;
+        begin_request(&mut self.requests, worker, options)
     }
 
     /// What a posting call returns for an operation that has ended already. A request has been reserved.

@@ -69,17 +69,32 @@ unsafe fn receive(
     worker: &Worker,
     start: Opaque,
     count: usize,
-    selector: Selector,
+    tag: u64,
+    mask: u64,
     options: &Options,
 ) -> Result<Opaque> {
     // SAFETY: the caller's promise.
-    let (buffer, cursor) = unsafe { Data::new(start, count, options.datatype) }.destination(true)?;
+    let data = unsafe { Data::new(start, count, options.datatype) };
+    if let Some(mut worker) = worker.unlocked()
+        && let Some(request) = data.short().and_then(
+            #[inline(always)]
+            |buffer| worker.post_waiting(options, tag, mask, buffer),
+        )
+    {
+        return Ok(request);
+    }
+    post_receive(worker, data, tag, mask, *options)
+}
+
+#[inline(never)]
+fn post_receive(worker: &Worker, data: Data, tag: u64, mask: u64, options: Options) -> Result<Opaque> {
+    let (buffer, cursor) = data.destination(true)?;
     worker.lock().post(
-        options,
+        &options,
         Kind::TagReceive,
         cursor,
         #[inline(always)]
-        |engine| engine.tag_recv(selector, buffer),
+        |engine| engine.tag_recv(Selector::masked(tag, mask), buffer),
     )
 }
 
@@ -229,7 +244,7 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> Opaque {
     // SAFETY: the C contract.
-    unsafe { receiving(worker, param, |options| receive(worker, start, count, Selector::masked(tag, mask), options)) }
+    unsafe { receiving(worker, param, |options| receive(worker, start, count, tag, mask, options)) }
 }
 
 #[unsafe(no_mangle)]
@@ -244,7 +259,7 @@ unsafe extern "C" fn ucp_tag_recv_nb(
 ) -> Opaque {
     let options = Options::legacy(datatype, 0, callback, Callback::Tag).never_immediate();
     // SAFETY: the C contract.
-    to_pointer(|| unsafe { receive(worker, start, count, Selector::masked(tag, mask), &options) })
+    to_pointer(|| unsafe { receive(worker, start, count, tag, mask, &options) })
 }
 
 #[unsafe(no_mangle)]
@@ -260,7 +275,7 @@ unsafe extern "C" fn ucp_tag_recv_nbr(
     let options = Options::external(datatype, request).never_immediate();
     // SAFETY: the C contract. A call that fails has not used its request.
     unsafe {
-        guarded(|| receive(worker, start, count, Selector::masked(tag, mask), &options))
+        guarded(|| receive(worker, start, count, tag, mask, &options))
             .inspect_err(|&failure| refuse(request, worker, failure))
             .map_or_else(|failure| failure.status(), |_| UCS_OK)
     }

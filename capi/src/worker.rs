@@ -86,6 +86,11 @@ impl Worker {
         count
     }
 
+    #[inline(never)]
+    fn poll_by_call(&self) {
+        self.poll();
+    }
+
     /// Turns what a non-blocking call returned into the result of its blocking form.
     ///
     /// # Safety
@@ -95,7 +100,7 @@ impl Worker {
         // SAFETY: the caller's promise.
         unsafe {
             while request.status() == UCS_INPROGRESS {
-                self.poll();
+                self.poll_by_call();
             }
             let status = request.status();
             request::release(request, false);
@@ -137,7 +142,7 @@ impl Guard<'_> {
     /// Lets the engine work, then tells the client what came of it.
     #[inline(always)]
     fn progress(&mut self) -> usize {
-        let mut count = self.engine.progress();
+        let mut count = self.engine.progress_inlined();
         // A connection request counts as the engine's work.
         if count > 0 && !self.listeners.is_empty() {
             self.deliver_connections();

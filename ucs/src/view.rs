@@ -295,7 +295,7 @@ const UNCACHED: usize = 8 << 20;
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
 unsafe fn copy_uncached(from: *const u8, to: *mut u8, len: usize) {
-    use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
 
     let head = to.addr().wrapping_neg() % 64;
     let end = head + (len - head) / 64 * 64;
@@ -304,6 +304,8 @@ unsafe fn copy_uncached(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         ptr::copy(from, to, head);
         for line in (head..end).step_by(64) {
+            // The processor's own prefetching stops at the end of each page.
+            _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(line + 4096).cast());
             let (low, high) =
                 (_mm256_loadu_si256(from.add(line).cast()), _mm256_loadu_si256(from.add(line + 32).cast()));
             _mm256_stream_si256(to.add(line).cast(), low);

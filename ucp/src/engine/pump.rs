@@ -10,8 +10,11 @@ use crate::wire::Control;
 use crate::worker::Ticket;
 use crate::{Buffer, Request};
 
-/// The frames that one link sends in one round.
-const FRAMES_PER_ROUND: usize = 64;
+/// The frames of short operations that one queue sends in one round. A backlog must leave faster than a caller
+/// adds to it, or it would never end.
+const FRAMES_PER_ROUND: usize = 1024;
+/// An operation longer than this sends only one sixteenth as many.
+const SHORT: usize = 1024;
 
 /// What came of trying to move the request at the head of a queue.
 pub(super) enum Step {
@@ -67,15 +70,15 @@ impl Operations {
 
     /// Sends what a link has queued. Gives the count, and whether to try again without further news.
     fn pump(&mut self, index: u32) -> (usize, bool) {
-        let mut frames = 0;
-        let result = self.pump_queues(index, &mut frames);
+        let (mut frames, mut is_cut_short) = (0, false);
+        let result = self.pump_queues(index, &mut frames, &mut is_cut_short);
         self.state.set_gate(index);
-        self.state.untried |= frames >= FRAMES_PER_ROUND;
+        self.state.untried |= is_cut_short;
         // Any other error has ended the connection, and that news is on its way.
-        (frames, frames >= FRAMES_PER_ROUND || result.is_err_and(|error| error.would_block()))
+        (frames, is_cut_short || result.is_err_and(|error| error.would_block()))
     }
 
-    fn pump_queues(&mut self, index: u32, frames: &mut usize) -> Result<()> {
+    fn pump_queues(&mut self, index: u32, frames: &mut usize, is_cut_short: &mut bool) -> Result<()> {
         let link = &mut self.state.links[index as usize];
         if !link.welcome {
             return Ok(());
@@ -85,8 +88,13 @@ impl Operations {
         self.send_notes(index, frames)?;
         let mut blocked = Ok(());
         for which in 0..3 {
-            let allowed = *frames + FRAMES_PER_ROUND;
-            while let Some(&id) = self.state.link(index).queue_number(which).front().filter(|_| *frames < allowed) {
+            let mut spent = 0;
+            while let Some(&id) = self.state.link(index).queue_number(which).front() {
+                if spent >= FRAMES_PER_ROUND {
+                    *is_cut_short = true;
+                    break;
+                }
+                spent += if self.state.slots.at(id).outcome.buffer.len() > SHORT { 16 } else { 1 };
                 match self.step(index, id) {
                     Ok(Step::Again) => {}
                     Ok(Step::Next) => _ = self.state.link(index).queue_number(which).pop_front(),

@@ -121,6 +121,11 @@ impl Slots {
         self.next_id
     }
 
+    #[inline(always)]
+    pub fn has_free(&self) -> bool {
+        (self.next_id as u32 as usize) < self.slots.len()
+    }
+
     #[cold]
     fn grow(&mut self) {
         let (id, outcome) = (self.slots.len() as u64, Outcome::new(Ok(()), Buffer::empty(), 0));
@@ -142,7 +147,7 @@ impl Slots {
         // Nothing that owns memory is live across a call, which would put it on the stack for the unwinder.
         let (op, buffer) = (ManuallyDrop::new(op), ManuallyDrop::new(buffer));
         let index = self.next_id as u32 as usize;
-        if index >= self.slots.len() {
+        if !self.has_free() {
             self.grow();
         }
         let slot = &mut self.slots[index];

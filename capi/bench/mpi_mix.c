@@ -49,6 +49,26 @@ static void put_and_get(int words, uint64_t call)
     EQUAL(in[words - 1], call);
 }
 
+/* Unlike `put_and_get`, the data has to reach the target's core: it is written whole, and checked whole there. */
+static void put_and_read(int words, uint64_t call)
+{
+    uint64_t wrong = 0;
+    if (!rank) {
+        for (int i = 0; i < words; i++)
+            out[i] = call + i;
+        MPI_Put(out, words, MPI_UINT64_T, 1, 1, words, MPI_UINT64_T, window);
+        MPI_Win_flush(1, window);
+    }
+    MPI_Bcast(in, 1, MPI_UINT64_T, 0, MPI_COMM_WORLD);
+    if (rank) {
+        MPI_Win_sync(window);
+        for (int i = 0; i < words; i++)
+            wrong |= exposed[1 + i] ^ (call + i);
+    }
+    MPI_Bcast(&wrong, 1, MPI_UINT64_T, 1, MPI_COMM_WORLD);
+    EQUAL(wrong, 0);
+}
+
 static void fetch_and_add(int words, uint64_t call)
 {
     uint64_t one = 1, before;
@@ -93,6 +113,8 @@ int main(int argc, char **argv)
     MPI_Win_lock_all(0, window);
     for (int bytes = 8; bytes <= LARGEST; bytes *= 32)
         measure("put-get", put_and_get, bytes, 1);
+    for (int bytes = 8192; bytes <= LARGEST; bytes *= 32)
+        measure("put-read", put_and_read, bytes, 1);
     measure("fetch-add", fetch_and_add, 8, 1);
     MPI_Win_unlock_all(window);
     MPI_Win_free(&window);

@@ -274,6 +274,8 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: the caller's promise, and the ranges are apart.
         return unsafe { copy_uncached(from, to, len) };
     }
+    #[cfg(target_arch = "x86_64")]
+    fetch_page_starts(from, len);
     if len <= STRIDE || !(1..32).contains(&(ahead % 4096)) || ahead < len {
         // SAFETY: the caller's promise.
         return unsafe { ptr::copy(from, to, len) };
@@ -281,6 +283,20 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     for at in (0..len).step_by(STRIDE) {
         // SAFETY: the piece lies within both ranges, and the destination does not begin inside the source.
         unsafe { ptr::copy(from.add(at), to.add(at), STRIDE.min(len - at)) };
+    }
+}
+
+/// The processor's own prefetching stops at the end of each page. This starts it on the next few.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn fetch_page_starts(from: *const u8, len: usize) {
+    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+
+    let mut page = 4096 - from.addr() % 4096;
+    while len > 4096 && page + 256 <= len.min(16 * 1024) {
+        // SAFETY: a prefetch changes nothing.
+        (0..4).for_each(|line| unsafe { _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(page + 64 * line).cast()) });
+        page += 4096;
     }
 }
 
@@ -304,7 +320,7 @@ unsafe fn copy_uncached(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         ptr::copy(from, to, head);
         for line in (head..end).step_by(64) {
-            // The processor's own prefetching stops at the end of each page.
+            // As in `fetch_page_starts`.
             _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(line + 4096).cast());
             let (low, high) =
                 (_mm256_loadu_si256(from.add(line).cast()), _mm256_loadu_si256(from.add(line + 32).cast()));

@@ -1,7 +1,8 @@
 //! Measures how the cost of a message changes with its size, with what else waits, and with the number of peers.
 //!
-//! `cargo run --release --example scaling [sizes|load|peers]...`
+//! `cargo run --release --example scaling [sizes|load|peers|bare]...`
 
+mod bare;
 #[path = "../common/mod.rs"]
 mod common;
 mod crowd;
@@ -20,11 +21,12 @@ enum Part {
     Sizes,
     Load,
     Peers,
+    Bare,
 }
 
 #[derive(Parser)]
 struct Options {
-    #[arg(default_values = ["sizes", "load", "peers"])]
+    #[arg(default_values = ["sizes", "load", "peers", "bare"])]
     parts: Vec<Part>,
     /// Print every size, and not only those that stand out
     #[arg(long)]
@@ -44,6 +46,8 @@ fn main() -> Result<()> {
     for part in &options.parts {
         TRANSPORTS.into_iter().try_for_each(|(transport, peers)| match part {
             Part::Sizes => [false, true].into_iter().try_for_each(|heap| sizes::run(transport, heap, options.all)),
+            Part::Bare if transport == "shm" => bare::run(),
+            Part::Bare => Ok(()),
             Part::Load => load::run(transport, peers),
             Part::Peers => [peers, 10 * peers].into_iter().try_for_each(|count| crowd::measure(transport, count)),
         })?;

@@ -248,7 +248,7 @@ impl Core {
         id: u8,
         bytes: &'a [u8],
     ) -> Result<Option<(Token, Result<Reply<'a>>)>> {
-        let table = self.domain.table().clone();
+        let table = self.domain.table();
         let served = match id {
             ANSWER => return self.on_answer(link, Ok(bytes)).map(Some),
             REFUSAL => {
@@ -264,6 +264,7 @@ impl Core {
             GET => {
                 let Get { target, len } = Get::read_from_bytes(bytes).map_err(|_| malformed())?;
                 self.check_size(len.get() as usize).map_err(|_| malformed())?;
+                let table = table.clone();
                 let answer = |from: ucs::ViewMut<'_>| {
                     self.answer(link, ANSWER, from.into_view());
                     Ok(())

@@ -10,19 +10,27 @@ const PERIOD: u32 = 16;
 pub(super) struct Trial {
     prefers_baton: bool,
     laps: u32,
-    /// The time of a frame in the last lap that went the preferred way.
-    usual: u64,
+    /// The time of a frame in the last two laps that went the preferred way. A lap can be slow by chance, but
+    /// not fast, so the lesser counts.
+    usual: [u64; 2],
+    /// The other way was faster in the last trial. It is tried again soon, and must be so twice.
+    has_won: bool,
 }
 
 impl Trial {
     /// Takes the time of a frame in the lap that has ended, and tells whether the next uses the baton.
     pub fn end_lap(&mut self, time: u64) -> bool {
-        if !self.is_trying() {
-            self.usual = time;
-        } else if time < self.usual - self.usual / 32 {
-            self.prefers_baton = !self.prefers_baton;
-        }
+        let (was_trying, usual) = (self.is_trying(), self.usual[0].min(self.usual[1]));
         self.laps = (self.laps + 1) % PERIOD;
+        if !was_trying {
+            self.usual = [self.usual[1], time];
+        } else if time >= usual - usual / 32 {
+            self.has_won = false;
+        } else if std::mem::replace(&mut self.has_won, true) {
+            (self.prefers_baton, self.has_won) = (!self.prefers_baton, false);
+        } else {
+            self.laps = 0;
+        }
         self.prefers_baton != self.is_trying()
     }
 
@@ -35,15 +43,32 @@ impl Trial {
 mod tests {
     use super::*;
 
+    /// The laps of one period that use the baton, after two periods in which `time` gave each lap's time.
+    fn laps_by_baton(trial: &mut Trial, mut time: impl FnMut(bool) -> u64) -> u32 {
+        let laps = (0..3 * PERIOD).map(|_| {
+            let by_baton = trial.prefers_baton != trial.is_trying();
+            u32::from(trial.end_lap(time(by_baton)))
+        });
+        laps.collect::<Vec<_>>()[2 * PERIOD as usize..].iter().sum()
+    }
+
     #[test]
     fn it_follows_the_faster_way_and_keeps_trying_the_other() {
-        let (mut trial, mut by_baton) = (Trial::default(), false);
+        let mut trial = Trial::default();
         for (times, expected) in [([300, 200], PERIOD - 1), ([100, 200], 1), ([100, 99], 1), ([100, 90], PERIOD - 1)] {
-            let laps = (0..2 * PERIOD).map(|_| {
-                by_baton = trial.end_lap(times[usize::from(by_baton)]);
-                u32::from(by_baton)
-            });
-            assert_eq!(laps.collect::<Vec<_>>()[PERIOD as usize..].iter().sum::<u32>(), expected, "{times:?}");
+            assert_eq!(laps_by_baton(&mut trial, |by_baton| times[usize::from(by_baton)]), expected, "{times:?}");
+        }
+    }
+
+    #[test]
+    fn two_slow_laps_change_nothing() {
+        for first_slow in 0..2 * PERIOD {
+            let mut trial = Trial::default();
+            for lap in 0..3 * PERIOD {
+                let time = if trial.is_trying() { 120 } else { 100 };
+                trial.end_lap(if (first_slow..first_slow + 2).contains(&lap) { 1000 } else { time });
+                assert!(!trial.prefers_baton, "in lap {lap}, with slow ones from {first_slow}");
+            }
         }
     }
 }

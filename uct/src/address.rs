@@ -66,7 +66,7 @@ impl Address {
         Transport::ALL.iter().copied().filter(|&transport| self.route(transport).is_some())
     }
 
-    /// Adds the routes of a [sibling](crate::Builder::sibling).
+    /// Adds the routes of a [sibling](crate::InterfaceBuilder::sibling).
     pub fn merge(&mut self, sibling: &Self) -> Result<()> {
         if sibling.identity != self.identity {
             return Err(error!(InvalidArgument, "the two addresses are not of sibling interfaces"));

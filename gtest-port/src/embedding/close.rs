@@ -23,6 +23,7 @@ suites! {
         simultaneous_connect_settles_on_one_connection,
         connect_again_keeps_order,
         peer_that_came_back_can_fail,
+        late_close_spares_the_new_endpoint,
         cycles_by_address_return_descriptors = |run| cycles(run, false),
         cycles_at_a_listener_return_descriptors = |run| cycles(run, true),
         every_drop_order_is_harmless,
@@ -235,6 +236,37 @@ fn peer_that_came_back_can_fail(run: &Run) {
         assert!(!sides.far.is_finished(&read));
         sides.near.abort(sides.forth).unwrap();
         assert_eq!(sides.far_end().kind(), ErrorKind::PeerFailed);
+    }
+}
+
+/// A close that ends after its side has connected again is no leave, whichever connection is used since.
+fn late_close_spares_the_new_endpoint(run: &Run) {
+    for (far_is_lower, far_dials_first) in [(false, false), (false, true), (true, false), (true, true)] {
+        let mut workers = [worker(run), worker(run)];
+        workers.sort_by_key(|worker| if far_is_lower { !worker.address().id() } else { worker.address().id() });
+        let [near, far] = workers;
+        let mut sides = Sides::unused(near, far);
+        let unmatched = sides.near.tag_send_sync(sides.forth, 1, pattern(1, 8));
+        if far_dials_first {
+            drop(sides.far.tag_send_sync(sides.back, 0, vec![0]));
+            sides.wait_for("the far side's message", |sides| sides.near.tag_probe(0));
+            sides.await_arrival(1);
+        }
+        let close = sides.near.close(sides.forth);
+        sides.forth = sides.near.connect(&sides.far.address()).unwrap();
+        let send = sides.send(2, 8);
+        drop(sides.far.tag_send(sides.back, 0, vec![0]));
+        sides.expect(2, 2, 8);
+        sides.assert_works();
+        sides.expect(1, 1, 8);
+        sides.finish([unmatched, close, send]);
+        sides.assert_works();
+
+        let read = sides.far.stream_recv(sides.back, vec![0; 8]);
+        assert!(!sides.far.is_finished(&read), "the stream ended, with {far_is_lower} and {far_dials_first}");
+        let close = sides.near.close(sides.forth);
+        sides.finish([close]);
+        assert_eq!(bytes(sides.far_outcome(read)), []);
     }
 }
 

@@ -187,7 +187,7 @@ impl Operations {
         .map(drop)
     }
 
-    /// Applies an atomic operation, and gives the previous value as [`Outcome::value`].
+    /// Applies an atomic operation, and gives the previous value as [`Outcome::value`](crate::Outcome::value).
     #[inline(always)]
     pub fn atomic_fetch(&mut self, endpoint: Endpoint, atomic: Atomic, key: &RemoteKey, offset: u64) -> Request {
         let token = Token(self.state.slots.next_id());

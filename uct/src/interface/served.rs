@@ -89,7 +89,8 @@ struct State {
 }
 
 impl Interface {
-    /// Starts a thread that serves one-sided operations. The interface must allow [sleeping](crate::Builder::wakeup).
+    /// Starts a thread that serves one-sided operations. The interface must allow
+    /// [sleeping](crate::InterfaceBuilder::wakeup).
     pub fn serve(self) -> Result<Served> {
         let descriptor =
             self.descriptor()?.try_clone_to_owned().map_err(|error| Error::system("copying a descriptor", error))?;

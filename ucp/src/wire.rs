@@ -94,7 +94,10 @@ pub(crate) enum Control {
     },
     StreamEnd,
     /// The sender has no more use for this connection. The side that hears it and has none either closes it.
-    Release,
+    /// If it `stays`, it has an endpoint on another connection, and this is not its leave.
+    Release {
+        stays: bool,
+    },
     /// So many frames have come on the link that the receiver dialled under this number.
     Heard {
         serial: u64,
@@ -122,7 +125,7 @@ impl Control {
             Self::Deny => (21, [0; 2]),
             Self::StreamGrant { bytes } => (22, [bytes, 0]),
             Self::StreamEnd => (23, [0; 2]),
-            Self::Release => (24, [0; 2]),
+            Self::Release { stays } => (24, [stays.into(), 0]),
             Self::Welcome => (25, [0; 2]),
             Self::Moved => (26, [0; 2]),
             Self::Taken { id, mapped } => (27, [id, mapped.into()]),
@@ -143,7 +146,7 @@ impl Control {
             21 => Self::Deny,
             22 => Self::StreamGrant { bytes: first },
             23 => Self::StreamEnd,
-            24 => Self::Release,
+            24 => Self::Release { stays: first != 0 },
             25 => Self::Welcome,
             26 => Self::Moved,
             27 => Self::Taken { id: first, mapped: second != 0 },

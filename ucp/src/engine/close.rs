@@ -53,7 +53,7 @@ impl State {
         self.list_closing(link);
     }
 
-    pub(super) fn on_release(&mut self, link: u32) {
+    pub(super) fn on_release(&mut self, link: u32, stays: bool) {
         let peer = self.link(link).peer;
         for other in self.peers[peer as usize].links.clone() {
             let twin = &self.link(other).twin;
@@ -61,9 +61,12 @@ impl State {
                 self.retire(other);
             }
         }
-        // A peer that has connected anew has a stream again.
-        if self.peers[peer as usize].stream.link.is_none_or(|newest| newest == link) {
-            self.peers[peer as usize].took_leave = true;
+        let peer = &mut self.peers[peer as usize];
+        // A peer that has connected anew has a stream again, whichever of the two notes comes first.
+        if stays {
+            peer.stream.link.take_if(|newest| *newest == link);
+        } else if peer.stream.link.is_none_or(|newest| newest == link) {
+            peer.took_leave = true;
             self.on_stream_end(link);
         }
     }
@@ -227,8 +230,9 @@ impl Operations {
             _ if !exclusive && !link.released_here => {
                 link.released_here = true;
                 let owner = &mut self.state.peers[peer as usize];
-                owner.was_left = owner.holds == 0;
-                self.state.notify(index, Control::Release);
+                let stays = owner.holds > 0 && owner.tx != NONE && owner.tx != index;
+                owner.was_left = !stays;
+                self.state.notify(index, Control::Release { stays });
                 self.pump_notes(index);
                 return true;
             }

@@ -119,7 +119,7 @@ impl State {
             Control::Deny => self.on_deny(link),
             Control::StreamGrant { bytes } => self.on_stream_grant(link, bytes as usize),
             Control::StreamEnd => self.on_stream_end(link),
-            Control::Release => self.on_release(link),
+            Control::Release { stays } => self.on_release(link, stays),
             Control::Heard { serial, frames } => self.on_heard(link, serial, frames),
             Control::Joined { serial } => self.on_joined(link, serial),
             Control::Welcome => self.on_welcome(link),

@@ -79,6 +79,14 @@ fn footprint() -> Result<[f64; 3]> {
     Ok([status("/proc/self/status", "RssAnon:")?, status("/proc/self/status", "RssShmem:")?, descriptors])
 }
 
+/// Measures in a process of its own, whose heap has no room left over to hide the growth.
+pub fn measure_apart(transport: &str, count: usize) -> Result<()> {
+    let status =
+        Command::new(std::env::current_exe()?).arg(format!("--serve={count}")).env("UCX_TLS", transport).status()?;
+    ensure!(status.success(), "the worker with {count} {transport} peers ended: {status}");
+    Ok(())
+}
+
 pub fn measure(transport: &str, count: usize) -> Result<()> {
     let mut worker = Context::new(settings(transport)?)?.worker().build()?;
     let before = footprint()?;

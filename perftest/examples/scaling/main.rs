@@ -34,6 +34,9 @@ struct Options {
     /// Be this many peers of the worker whose address is on standard input
     #[arg(long, hide = true)]
     crowd: Option<usize>,
+    /// Serve this many peers, on the transport that UCX_TLS names
+    #[arg(long, hide = true)]
+    serve: Option<usize>,
 }
 
 fn main() -> Result<()> {
@@ -43,13 +46,16 @@ fn main() -> Result<()> {
     if let Some(count) = options.crowd {
         return crowd::be(count);
     }
+    if let Some(count) = options.serve {
+        return crowd::measure(&std::env::var("UCX_TLS")?, count);
+    }
     for part in &options.parts {
         TRANSPORTS.into_iter().try_for_each(|(transport, peers)| match part {
             Part::Sizes => [false, true].into_iter().try_for_each(|heap| sizes::run(transport, heap, options.all)),
             Part::Bare if transport == "shm" => bare::run(),
             Part::Bare => Ok(()),
             Part::Load => load::run(transport, peers),
-            Part::Peers => [peers, 10 * peers].into_iter().try_for_each(|count| crowd::measure(transport, count)),
+            Part::Peers => [peers, 10 * peers].into_iter().try_for_each(|count| crowd::measure_apart(transport, count)),
         })?;
     }
     Ok(())

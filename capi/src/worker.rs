@@ -86,6 +86,7 @@ impl Worker {
         count
     }
 
+    /// Or each blocking call would hold a copy of the whole of progress.
     #[inline(never)]
     fn poll_by_call(&self) {
         self.poll();

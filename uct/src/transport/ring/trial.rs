@@ -43,11 +43,11 @@ impl Trial {
 mod tests {
     use super::*;
 
-    /// The laps of one period that use the baton, after two periods in which `time` gave each lap's time.
-    fn laps_by_baton(trial: &mut Trial, mut time: impl FnMut(bool) -> u64) -> u32 {
+    /// The laps of one period that use the baton, after two periods with these `times` by slots and by baton.
+    fn laps_by_baton(trial: &mut Trial, times: [u64; 2]) -> u32 {
         let laps = (0..3 * PERIOD).map(|_| {
             let by_baton = trial.prefers_baton != trial.is_trying();
-            u32::from(trial.end_lap(time(by_baton)))
+            u32::from(trial.end_lap(times[usize::from(by_baton)]))
         });
         laps.collect::<Vec<_>>()[2 * PERIOD as usize..].iter().sum()
     }
@@ -56,7 +56,7 @@ mod tests {
     fn it_follows_the_faster_way_and_keeps_trying_the_other() {
         let mut trial = Trial::default();
         for (times, expected) in [([300, 200], PERIOD - 1), ([100, 200], 1), ([100, 99], 1), ([100, 90], PERIOD - 1)] {
-            assert_eq!(laps_by_baton(&mut trial, |by_baton| times[usize::from(by_baton)]), expected, "{times:?}");
+            assert_eq!(laps_by_baton(&mut trial, times), expected, "{times:?}");
         }
     }
 

@@ -35,6 +35,11 @@ fn take_back(worker: &mut Worker, mut request: Request) -> Buffer {
     outcome.buffer
 }
 
+/// A buffer that its sender moves in frames. An RDMA device would read a contiguous one with no call by either side.
+fn in_frames(run: &Run, bytes: Vec<u8>) -> Buffer {
+    if run.transport == Transport::Verbs { Buffer::parts(vec![bytes.into()]) } else { bytes.into() }
+}
+
 fn unmatched_receive(run: &Run) {
     let mut sides = Sides::new(run);
     let [first, second, third] = [(); 3].map(|()| sides.far.tag_recv(Selector::ANY, vec![9; 8]));
@@ -159,7 +164,9 @@ fn send_races(run: &Run, by_deadline: bool) {
         for _ in 0..rounds {
             let len = 100 + some_size(&mut rng);
             let early = rng.bool().then(|| sides.far.tag_recv(Selector::ANY, any_size()));
-            let send = sides.send(1, len);
+            // A deadline in the middle of a device's read fails the endpoint.
+            let buffer = if by_deadline { in_frames(&run, pattern(1, len)) } else { pattern(1, len).into() };
+            let send = sides.near.tag_send(sides.forth, 1, buffer);
             stir(&mut sides, &mut rng, 3);
             let receive = early.unwrap_or_else(|| sides.far.tag_recv(Selector::ANY, any_size()));
             stir(&mut sides, &mut rng, 6);
@@ -172,7 +179,8 @@ fn send_races(run: &Run, by_deadline: bool) {
                 outcome
             };
             // A late read of the buffer would now deliver rubbish.
-            outcome.buffer.into_vec().unwrap().fill(0);
+            let parts = outcome.buffer.into_parts().unwrap_or_else(|whole| vec![whole]);
+            parts.into_iter().for_each(|part| std::hint::black_box(&mut part.into_vec().unwrap()).fill(0));
             let marker = sides.send(2, 8);
             let received = sides.far_outcome(receive);
             // A deadline may pass just after the last bytes have left.
@@ -273,7 +281,8 @@ fn deadline_of_a_receive_keeps_its_message(run: &Run) {
     const HUGE: usize = 8 << 20;
     let mut sides = Sides::new(&run.with("RUCX_SHM_CMA", "n"));
     let region = sides.far.context().register(vec![0; HUGE], Access::all()).unwrap();
-    let (receive, send) = (sides.far.tag_recv(1, region.span(..).unwrap()), sides.send(1, HUGE));
+    let receive = sides.far.tag_recv(1, region.span(..).unwrap());
+    let send = sides.near.tag_send(sides.forth, 1, in_frames(run, pattern(1, HUGE)));
     sides.until("the first bytes", |_| region.atomic(0, Atomic::add(0u64)) != Ok(0));
     assert_eq!([sides.far.cancel(&receive), sides.near.cancel(&send)], [Cancel::TooLate; 2]);
     sides.far.set_deadline(&receive, Instant::now());

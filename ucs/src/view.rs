@@ -237,9 +237,13 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             if len > 64 {
                 copy_long(from, to, len);
             } else if len > 32 {
-                ends::<[u64; 4]>(from, to, len);
+                // Arrays would go through the stack.
+                let read = |at| from.add(at).cast::<u128>().read_unaligned();
+                let write = |at, part| to.add(at).cast::<u128>().write_unaligned(part);
+                let parts = (read(0), read(16), read(len - 32), read(len - 16));
+                _ = (write(0, parts.0), write(16, parts.1), write(len - 32, parts.2), write(len - 16, parts.3));
             } else if len > 16 {
-                ends::<[u64; 2]>(from, to, len);
+                ends::<u128>(from, to, len);
             } else {
                 ends::<u64>(from, to, len);
             }
@@ -268,6 +272,10 @@ const STRIDE: usize = 2048;
 /// As for [`copy`].
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    if len <= STRIDE {
+        // SAFETY: the caller's promise.
+        return unsafe { ptr::copy(from, to, len) };
+    }
     let ahead = to.addr().wrapping_sub(from.addr());
     #[cfg(target_arch = "x86_64")]
     if len >= UNCACHED && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") {
@@ -276,7 +284,7 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     }
     #[cfg(target_arch = "x86_64")]
     fetch_page_starts(from, len);
-    if len <= STRIDE || !(1..32).contains(&(ahead % 4096)) || ahead < len {
+    if !(1..32).contains(&(ahead % 4096)) || ahead < len {
         // SAFETY: the caller's promise.
         return unsafe { ptr::copy(from, to, len) };
     }

@@ -7,8 +7,10 @@ use ucs::Ticks;
 use crate::catalog::Pattern;
 use crate::params::Job;
 
-/// Iterations of fewer ticks are counted in a plain table, which costs what UCX's ring of samples does.
+/// Iterations of fewer ticks are counted in a plain table, which is cheaper than the histogram.
 const QUICK: usize = 8192;
+/// Samples wait in a ring, as UCX's do. Counted at once, each would stall the loop for the clock's answer.
+const RECENT: usize = 64;
 pub const MEGABYTE: f64 = (1 << 20) as f64;
 
 /// Iterations, and the time that they took.
@@ -84,6 +86,9 @@ pub struct Meter<'a> {
     interval_start: Ticks,
     interval_left: u64,
     iterations: u64,
+    recent: [u64; RECENT],
+    /// The iterations whose samples have left `recent`.
+    counted: u64,
     quick: Box<[u64; QUICK]>,
     slow: Histogram<u64>,
     /// The time before the current interval.
@@ -102,6 +107,8 @@ impl<'a> Meter<'a> {
             interval_start: Ticks::now(),
             interval_left: Ticks::per_second() as u64,
             iterations: 0,
+            recent: [0; RECENT],
+            counted: 0,
             quick: Box::new([0; QUICK]),
             slow: Histogram::new(3).expect("three digits are within its range"),
             seconds: 0.0,
@@ -124,10 +131,10 @@ impl<'a> Meter<'a> {
         let now = Ticks::now();
         let spent = now.since(self.last);
         self.last = now;
+        self.recent[self.iterations as usize % RECENT] = spent;
         self.iterations += 1;
-        match self.quick.get_mut(spent as usize) {
-            Some(count) => *count += 1,
-            None => self.record_slow(spent),
+        if self.iterations.is_multiple_of(RECENT as u64) {
+            self.count_recent();
         }
         let over;
         (self.interval_left, over) = self.interval_left.overflowing_sub(spent);
@@ -135,8 +142,14 @@ impl<'a> Meter<'a> {
     }
 
     #[inline(never)]
-    fn record_slow(&mut self, ticks: u64) {
-        self.slow += ticks;
+    fn count_recent(&mut self) {
+        let first = std::mem::replace(&mut self.counted, self.iterations);
+        for &ticks in &self.recent[first as usize % RECENT..][..(self.iterations - first) as usize] {
+            match self.quick.get_mut(ticks as usize) {
+                Some(count) => *count += 1,
+                None => self.slow += ticks,
+            }
+        }
     }
 
     #[cold]
@@ -164,6 +177,7 @@ impl<'a> Meter<'a> {
     }
 
     pub fn read(&mut self) -> Reading {
+        self.count_recent();
         let total = self.total();
         let before = std::mem::replace(&mut self.reported, total);
         let legs = if self.job.definition.pattern == Pattern::PingPong { 2.0 } else { 1.0 };
@@ -194,10 +208,21 @@ mod tests {
     }
 
     #[test]
+    fn each_iteration_is_one_sample_wherever_a_report_falls() {
+        let job = crate::options::parse_params(["-t", "tag_bw"]).unwrap().check().unwrap();
+        let mut meter = Meter::new(&job, &|_| Ok(()));
+        for ticks in [1, RECENT - 2, 1, RECENT, 3, 3 * RECENT] {
+            (0..ticks).for_each(|_| meter.tick().unwrap());
+            let reading = meter.read();
+            assert_eq!(reading.samples.len(), reading.iterations);
+        }
+    }
+
+    #[test]
     fn percentiles_cover_the_whole_run() {
         let job = crate::options::parse_params(["-t", "tag_bw"]).unwrap().check().unwrap();
         let mut meter = Meter::new(&job, &|_| Ok(()));
-        meter.record_slow(1_000_000);
+        meter.slow += 1_000_000;
         meter.quick[100] = 99_999;
         let reading = meter.read();
         let ticks = |rank| (reading.percentile(rank) * Ticks::per_second() / 1e6).round();

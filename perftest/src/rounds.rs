@@ -290,12 +290,18 @@ impl<T: Traffic> Loops for T {
 }
 
 #[inline(never)]
-fn ping(traffic: &mut impl Traffic, round: Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+fn ping<T: Traffic>(traffic: &mut T, round: Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
     for n in round {
         traffic.send(n)?;
+        // UCX's client reads the clock while the message flies in UCT tests, and after the answer in UCP's.
+        if T::API == Api::Uct {
+            meter.tick()?;
+        }
         traffic.expect(n)?;
         traffic.receive(n)?;
-        meter.tick()?;
+        if T::API == Api::Ucp {
+            meter.tick()?;
+        }
     }
     Ok(())
 }

@@ -222,10 +222,10 @@ impl<'a> Link<'a> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn progress<const V: bool>(&mut self) -> Result<()> {
         let tally = &mut self.tally;
-        self.interface.progress(
+        let count = self.interface.progress(
             #[inline(always)]
             move |_, event| match event {
                 Event::Message { id: DATA, bytes, .. } if !V => {
@@ -237,7 +237,7 @@ impl<'a> Link<'a> {
                 event => tally.on_event::<V>(event),
             },
         );
-        if self.tally.failure.is_none() { Ok(()) } else { self.tally.failure.take().map_or(Ok(()), Err) }
+        if count == 0 || self.tally.failure.is_none() { Ok(()) } else { self.tally.failure.take().map_or(Ok(()), Err) }
     }
 
     #[inline(always)]

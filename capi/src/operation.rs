@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use ucp::{Cancel, Outcome};
+use ucp::{Cancel, Number, Outcome};
 
 use crate::abi::*;
 use crate::datatype::Cursor;
@@ -53,12 +53,22 @@ impl Operation {
     }
 }
 
+/// A contiguous tagged receive that had only to wait. The engine knows it by a [`Number`].
+#[derive(Clone, Copy)]
+struct Waiting {
+    request: Option<Request>,
+    callback: Callback,
+    user_data: Opaque,
+}
+
 /// Entries are filled and emptied in place: moving one whole costs as much as a short message.
 #[derive(Default)]
 pub(crate) struct Table {
     entries: Vec<Operation>,
     /// Heads the list of free entries, which ends with the one to be added.
     free: usize,
+    /// By the index of their numbers.
+    waiting: Vec<Waiting>,
 }
 
 impl Table {
@@ -103,7 +113,8 @@ impl Guard<'_> {
         }
         self.reserve_request()?;
         // A flush covers the results that delivery writes, so it must not overtake undelivered completions.
-        let deferred = matches!(kind, Kind::DataReceive) || (matches!(kind, Kind::Flush(_)) && self.has_completions());
+        let deferred =
+            matches!(kind, Kind::DataReceive) || (matches!(kind, Kind::Flush(_)) && self.engine.has_finished());
         let state = &mut **self;
         let key = state.operations.free;
         if key >= state.operations.entries.len() {
@@ -125,7 +136,7 @@ impl Guard<'_> {
         let request = (!options.is_implicit()).then(|| self.begin_request(options));
         if let Some(request) = request {
             // SAFETY: it has just begun.
-            unsafe { (*request.header()).operation = key };
+            unsafe { (*request.header()).operation = key as u64 };
         }
         self.operations.entries[key].request = request;
         Ok(request.map_or(status_pointer(UCS_INPROGRESS), Request::pointer))
@@ -138,16 +149,26 @@ impl Guard<'_> {
             return None;
         }
         let worker = self.0;
-        let State { engine, operations: Table { entries, free }, requests, .. } = &mut **self;
-        let (key, entry) = (*free, entries.get_mut(*free)?);
-        // A free entry has nothing to drop, and no cursor.
-        std::mem::forget(entry.engine.replace(engine.watch_for(tag, mask, to, key as u64)?));
+        let State { engine, operations, requests, .. } = &mut **self;
+        let number = engine.next_number();
+        let entry = operations.waiting.get_mut(number.index())?;
+        if !engine.post_numbered(tag, mask, to) {
+            return None;
+        }
         let request = begin_request(requests, worker, options);
         // SAFETY: it has just begun.
-        unsafe { (*request.header()).operation = key };
-        (entry.kind, entry.callback, entry.user_data) = (Kind::TagReceive, options.callback, options.user_data);
-        (entry.request, *free) = (Some(request), entry.next);
+        unsafe { (*request.header()).operation = number.token() };
+        *entry = Waiting { request: Some(request), callback: options.callback, user_data: options.user_data };
         Some(request.pointer())
+    }
+
+    /// Lets a later receive in the engine's next slot be one that waits.
+    #[inline(always)]
+    pub(crate) fn reserve_waiting(&mut self) {
+        let (needed, waiting) = (self.engine.next_number().index() + 1, &mut self.operations.waiting);
+        if waiting.len() < needed {
+            waiting.resize(needed, Waiting { request: None, callback: Callback::None, user_data: ptr::null_mut() });
+        }
     }
 
     /// Once an operation has started it is too late to run out of memory.
@@ -241,8 +262,12 @@ impl Guard<'_> {
         unsafe {
             let released = (*request.header()).owner == Owner::Pool;
             request.complete(status, tag, len);
-            if !matches!(callback, Callback::None) {
-                callback.call(request.pointer(), status, tag, len, user_data);
+            match callback {
+                Callback::None => {}
+                Callback::TagNbx(call) => {
+                    call(request.pointer(), status, &ucp_tag_recv_info_t { sender_tag: tag, length: len }, user_data)
+                }
+                other => other.call(request.pointer(), status, tag, len, user_data),
             }
             if released {
                 self.requests.put(request);
@@ -250,30 +275,19 @@ impl Guard<'_> {
         }
     }
 
-    /// Ends the operation with this key, if the engine has. A cancelled one leaves a stale token behind.
+    /// Ends the operation with this token, if the engine has. A cancelled one leaves a stale token behind.
     #[inline(always)]
-    fn deliver(&mut self, key: usize) {
-        let state = &mut **self;
-        let Table { entries, free } = &mut state.operations;
-        let operation = &mut entries[key];
-        let Operation {
-            engine: Some(engine),
-            request: Some(request),
-            cursor: None,
-            kind: Kind::Send | Kind::TagReceive,
-            ..
-        } = operation
-        else {
-            return self.deliver_with_care(key);
-        };
-        let Some(Outcome { result, len, tag, .. }) = state.engine.test(engine) else { return };
-        let (request, callback, user_data) = (*request, operation.callback, operation.user_data);
-        operation.vacate(key, free);
-        self.complete(request, callback, user_data, Ending { status: status_of(result), tag, len });
+    pub(crate) fn deliver(&mut self, token: u64) {
+        let Some(number) = Number::from_token(token) else { return self.deliver_entry(token as usize) };
+        if let Some((result, tag, len)) = self.engine.test_numbered(number)
+            && let Waiting { request: Some(request), callback, user_data } = self.operations.waiting[number.index()]
+        {
+            self.complete(request, callback, user_data, Ending { status: status_of(result), tag, len });
+        }
     }
 
     #[inline(never)]
-    fn deliver_with_care(&mut self, key: usize) {
+    fn deliver_entry(&mut self, key: usize) {
         let state = &mut **self;
         let operation = &mut state.operations.entries[key];
         let Some(engine) = &mut operation.engine else { return };
@@ -298,37 +312,32 @@ impl Guard<'_> {
     pub(crate) fn deliver_completions(&mut self) -> usize {
         let mut count = 0;
         while let Some(token) = self.engine.next_finished() {
-            self.deliver(token as usize);
+            self.deliver(token);
             count += 1;
         }
         count
     }
 
-    /// Whether the next progress has a completion to deliver.
-    pub(crate) fn has_completions(&mut self) -> bool {
-        let state = &mut **self;
-        let tokens: Vec<u64> = std::iter::from_fn(|| state.engine.next_finished()).collect();
-        // Watching a finished request queues its token again.
-        for &token in &tokens {
-            state.operations.entries[token as usize].engine.iter().for_each(|engine| state.engine.watch(engine, token));
-        }
-        !tokens.is_empty()
-    }
-
     /// Ends a tagged receive that has not matched, and calls back at once.
-    pub(crate) fn cancel(&mut self, key: usize) {
+    pub(crate) fn cancel(&mut self, token: u64) {
         let state = &mut **self;
-        if let Some(Operation { engine: Some(engine), kind: Kind::TagReceive, .. }) = state.operations.entries.get(key)
-            && state.engine.cancel(engine) == Cancel::Cancelled
-        {
-            self.deliver(key);
+        let answer = match (Number::from_token(token), state.operations.entries.get(token as usize)) {
+            (Some(number), _) => state.engine.cancel_numbered(number),
+            (_, Some(Operation { engine: Some(engine), kind: Kind::TagReceive, .. })) => state.engine.cancel(engine),
+            _ => return,
+        };
+        if answer == Cancel::Cancelled {
+            self.deliver(token);
         }
     }
 
     /// The client has let go of an operation's request.
     #[inline(never)]
-    pub(crate) fn detach(&mut self, key: usize, keep_callback: bool) {
-        let Some(operation) = self.operations.entries.get_mut(key) else { return };
+    pub(crate) fn detach(&mut self, token: u64, keep_callback: bool) {
+        if let Some(number) = Number::from_token(token).filter(|_| !keep_callback) {
+            self.operations.waiting[number.index()].callback = Callback::None;
+        }
+        let Some(operation) = self.operations.entries.get_mut(token as usize) else { return };
         if !keep_callback {
             operation.callback = Callback::None;
         }

@@ -90,6 +90,31 @@ impl Options {
         param: *const ucp_request_param_t,
         wrap: fn(F) -> Callback,
     ) -> Result<Self> {
+        // SAFETY: the caller's promise; the field is read only if its bit is set.
+        unsafe {
+            let mask = (*param).op_attr_mask;
+            if mask & RARE != 0 {
+                let memory_type = (mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE != 0).then(|| (*param).memory_type);
+                check_rare_fields(worker, mask, memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST))?;
+            }
+            Ok(Self::read_unchecked(param, wrap))
+        }
+    }
+
+    /// [`read`](Self::read), unless there is something to check.
+    ///
+    /// # Safety
+    /// As for `read`.
+    #[inline(always)]
+    pub(crate) unsafe fn read_common<F>(param: *const ucp_request_param_t, wrap: fn(F) -> Callback) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { if (*param).op_attr_mask & RARE == 0 { Some(Self::read_unchecked(param, wrap)) } else { None } }
+    }
+
+    /// # Safety
+    /// As for `read`.
+    #[inline(always)]
+    unsafe fn read_unchecked<F>(param: *const ucp_request_param_t, wrap: fn(F) -> Callback) -> Self {
         // SAFETY: the caller's promise; each field is read only if its bit is set.
         unsafe {
             let mask = (*param).op_attr_mask & !IMPLICIT;
@@ -98,15 +123,8 @@ impl Options {
                     if mask & $bit != 0 { (*param).$name } else { $default }
                 };
             }
-            if mask & RARE != 0 {
-                check_rare_fields(
-                    worker,
-                    mask,
-                    field!(memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE else UCS_MEMORY_TYPE_HOST),
-                )?;
-            }
             let callback = field!(cb if UCP_OP_ATTR_FIELD_CALLBACK else ptr::null_mut());
-            Ok(Self {
+            Self {
                 mask,
                 flags: field!(flags if UCP_OP_ATTR_FIELD_FLAGS else 0),
                 datatype: field!(datatype if UCP_OP_ATTR_FIELD_DATATYPE else BYTES),
@@ -116,7 +134,7 @@ impl Options {
                 callback: if callback.is_null() { Callback::None } else { wrap(std::mem::transmute_copy(&callback)) },
                 user_data: field!(user_data if UCP_OP_ATTR_FIELD_USER_DATA else ptr::null_mut()),
                 recv_info: field!(recv_info if UCP_OP_ATTR_FIELD_RECV_INFO else ptr::null_mut()),
-            })
+            }
         }
     }
 

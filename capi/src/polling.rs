@@ -31,11 +31,17 @@ pub(crate) struct Polls {
 }
 
 impl Polls {
+    /// Notes work that took no poll of its own.
+    #[inline(always)]
+    pub(crate) fn add_work(&mut self, count: usize) {
+        self.work |= count;
+    }
+
     /// Notes a poll that did `count` things. At the end of a round, tells whether any did something.
     #[inline(always)]
     pub(crate) fn record(&mut self, count: usize) -> Option<bool> {
         self.made += 1;
-        self.work |= count;
+        self.add_work(count);
         (self.made == ROUND).then(|| std::mem::take(self).work != 0)
     }
 }

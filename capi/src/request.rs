@@ -30,13 +30,16 @@ pub(crate) struct Header {
     /// Stored last and with `Release`, so that [`Request::status`] needs no lock.
     status: AtomicI8,
     pub owner: Owner,
-    /// The key of its operation, while that is in progress.
-    pub operation: usize,
+    /// The token of its operation, while that is in progress.
+    pub operation: u64,
     worker: *const Worker,
     info: ucp_tag_recv_info_t,
     /// While it is in the pool: the next request that is.
     next: Option<Request>,
 }
+
+/// Neither a key of the table, nor the number of a receive.
+const NO_TOKEN: u64 = 1 << 63;
 
 /// Clients add the size to aligned addresses, so it is a multiple of 16.
 pub(crate) const HEADER_SIZE: usize = size_of::<Header>();
@@ -71,7 +74,7 @@ impl Request {
     #[inline(always)]
     pub(crate) unsafe fn begin(self, worker: &Worker, owner: Owner) {
         let info = ucp_tag_recv_info_t { sender_tag: 0, length: 0 };
-        let header = Header { status: UCS_INPROGRESS.into(), owner, operation: usize::MAX, worker, info, next: None };
+        let header = Header { status: UCS_INPROGRESS.into(), owner, operation: NO_TOKEN, worker, info, next: None };
         // SAFETY: the caller's promise.
         unsafe { self.header().write(header) }
     }

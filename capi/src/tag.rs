@@ -89,7 +89,9 @@ unsafe fn receive(
 #[inline(never)]
 fn post_receive(worker: &Worker, data: Data, tag: u64, mask: u64, options: Options) -> Result<Opaque> {
     let (buffer, cursor) = data.destination(true)?;
-    worker.lock().post(
+    let mut worker = worker.lock();
+    worker.reserve_waiting();
+    worker.post(
         &options,
         Kind::TagReceive,
         cursor,
@@ -148,6 +150,51 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     param: *const ucp_request_param_t,
 ) -> Opaque {
+    /// The longest message that shares a ring's slot with its tag. Only a hint: the ring checks.
+    const IN_SLOT: usize = 48;
+
+    /// Tries a ring, and keeps nothing of `param` in registers.
+    #[inline(always)]
+    unsafe fn in_ring<const SHORT: bool>(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> bool {
+        // SAFETY: the C contract.
+        unsafe {
+            if let Some(bytes) =
+                Options::plain_datatype(param).and_then(|datatype| Data::new(start, count, datatype).view())
+                && let Some(mut worker) = endpoint.worker().unlocked()
+            {
+                return or_default(
+                    #[inline(always)]
+                    || worker.engine.tag_in_ring::<SHORT>(endpoint.id, tag, bytes),
+                );
+            }
+        }
+        false
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn longer(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            if in_ring::<false>(endpoint, start, count, tag, param) {
+                ptr::null_mut()
+            } else {
+                in_full(endpoint, start, count, tag, param)
+            }
+        }
+    }
+
     #[inline(never)]
     unsafe extern "C" fn in_full(
         endpoint: &Endpoint,
@@ -163,19 +210,11 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     }
     // SAFETY: the C contract.
     unsafe {
-        // The commonest case comes first, where it keeps nothing of `param` in registers.
-        if let Some(bytes) =
-            Options::plain_datatype(param).and_then(|datatype| Data::new(start, count, datatype).view())
-            && bytes.len() < endpoint.direct_below()
-            && let Some(mut worker) = endpoint.worker().unlocked()
-            && or_default(
-                #[inline(always)]
-                || worker.engine.try_tag_send(endpoint.id, tag, bytes).is_ok(),
-            )
-        {
+        // The commonest case comes first, where it makes no call.
+        if count <= IN_SLOT && in_ring::<true>(endpoint, start, count, tag, param) {
             return ptr::null_mut();
         }
-        in_full(endpoint, start, count, tag, param)
+        longer(endpoint, start, count, tag, param)
     }
 }
 
@@ -243,8 +282,37 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: *const ucp_request_param_t,
 ) -> Opaque {
+    #[inline(never)]
+    unsafe extern "C" fn in_full(
+        worker: &Worker,
+        start: Opaque,
+        count: usize,
+        tag: u64,
+        mask: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            receiving(worker, param, |options| {
+                post_receive(worker, Data::new(start, count, options.datatype), tag, mask, *options)
+            })
+        }
+    }
     // SAFETY: the C contract.
-    unsafe { receiving(worker, param, |options| receive(worker, start, count, tag, mask, options)) }
+    unsafe {
+        // The commonest case comes first, where it makes no call.
+        if let Some(options) = Options::read_common(param, Callback::TagNbx)
+            && let Some(mut guard) = worker.unlocked()
+            && let Some(buffer) = Data::new(start, count, options.datatype).short()
+            && let Some(request) = or_default(
+                #[inline(always)]
+                || guard.post_waiting(&options, tag, mask, buffer),
+            )
+        {
+            return request;
+        }
+        in_full(worker, start, count, tag, mask, param)
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -45,7 +45,7 @@ impl Guard<'_> {
     /// True if nothing is to be done until the descriptor is readable.
     fn arm(&mut self) -> Result<bool> {
         let idle =
-            !self.has_completions() && !self.has_active_messages() && !self.has_failures() && self.engine.arm()?;
+            !self.engine.has_finished() && !self.has_active_messages() && !self.has_failures() && self.engine.arm()?;
         self.sleeper = idle.then(this_thread);
         Ok(idle)
     }

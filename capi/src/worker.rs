@@ -143,7 +143,7 @@ impl Guard<'_> {
     /// Lets the engine work, then tells the client what came of it.
     #[inline(always)]
     fn progress(&mut self) -> usize {
-        let mut count = self.engine.progress_inlined();
+        let mut count = self.engine.progress_in_full();
         // A connection request counts as the engine's work.
         if count > 0 && !self.listeners.is_empty() {
             self.deliver_connections();
@@ -209,10 +209,40 @@ unsafe extern "C" fn ucp_worker_destroy(worker: *mut Worker) {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
-    or_default(
-        #[inline(always)]
-        || worker.poll() as c_uint,
-    )
+    #[inline(always)]
+    fn by_shortcut<const SHORT: bool>(worker: &Worker) -> Option<bool> {
+        let (mut guard, mut token) = (worker.unlocked()?, None);
+        or_default(
+            #[inline(always)]
+            || {
+                let is_taken = guard.engine.progress_by_shortcut::<SHORT>(&mut token)?;
+                guard.polls.add_work(is_taken.into());
+                if let Some(token) = token {
+                    guard.deliver(token);
+                }
+                Some(is_taken)
+            },
+        )
+    }
+
+    #[inline(never)]
+    extern "C" fn longer(worker: &Worker) -> c_uint {
+        if by_shortcut::<false>(worker) == Some(true) { 1 } else { in_full(worker) }
+    }
+
+    #[inline(never)]
+    extern "C" fn in_full(worker: &Worker) -> c_uint {
+        or_default(
+            #[inline(always)]
+            || worker.poll() as c_uint,
+        )
+    }
+
+    match by_shortcut::<true>(worker) {
+        Some(true) => 1,
+        Some(false) => longer(worker),
+        None => in_full(worker),
+    }
 }
 
 /// # Safety

@@ -44,6 +44,8 @@ mod worker;
 
 pub use buffer::{Buffer, Datatype};
 pub use context::Context;
+#[doc(hidden)]
+pub use engine::Number;
 pub use engine::{
     AmMessage, Batch, ConnectionRequest, Delivery, Endpoint, EndpointInfo, Envelope, Listener, Message, Operations,
     Selector,

@@ -124,18 +124,21 @@ static void cancel_calls_back_before_it_returns(void)
 
 static void free_drops_the_callback_and_release_keeps_it(void)
 {
-    char in[3] = "";
-    struct outcome freed = {0}, released = {0};
-    ucp_request_param_t param = reporting_to(&freed);
-    ucp_request_free(ucp_tag_recv_nbx(worker, in, 1, 1, ALL_BITS, &param));
-    param = reporting_to(&released);
-    ucp_request_release(ucp_tag_recv_nbx(worker, in + 1, 1, 1, ALL_BITS, &param));
-    barrier();
-    OK(finish(ucp_tag_send_nbx(peer, "a", 1, 1, &plain)));
-    OK(finish(ucp_tag_send_nbx(peer, "b", 1, 1, &plain)));
-    UNTIL(released.calls);
-    EQUAL(freed.calls, 0);
-    CHECK(!strcmp(in, "ab"));
+    /* Later rounds find their tables grown, and take a shorter path. */
+    for (int round = 0; round < 4; round++) {
+        char in[3] = "";
+        struct outcome freed = {0}, released = {0};
+        ucp_request_param_t param = reporting_to(&freed);
+        ucp_request_free(ucp_tag_recv_nbx(worker, in, 1, 1, ALL_BITS, &param));
+        param = reporting_to(&released);
+        ucp_request_release(ucp_tag_recv_nbx(worker, in + 1, 1, 1, ALL_BITS, &param));
+        barrier();
+        OK(finish(ucp_tag_send_nbx(peer, "a", 1, 1, &plain)));
+        OK(finish(ucp_tag_send_nbx(peer, "b", 1, 1, &plain)));
+        UNTIL(released.calls);
+        EQUAL(freed.calls, 0);
+        CHECK(!strcmp(in, "ab"));
+    }
 }
 
 static void on_legacy_receive(void *request, ucs_status_t status, ucp_tag_recv_info_t *info)

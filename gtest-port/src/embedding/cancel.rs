@@ -21,6 +21,7 @@ suites! {
         deadlines_against_a_stalled_peer,
         deadline_of_a_receive_keeps_its_message,
         deadline_can_be_moved,
+        #[on(SHM)] answers_that_have_come_beat_their_deadline,
         dropped_receive_loses_nothing,
         dropped_send_goes_on,
     }
@@ -306,6 +307,20 @@ fn deadline_can_be_moved(run: &Run) {
     sides.expect_from(later, 1, 8);
     sides.expect_from(met, 3, 8);
     sides.finish(sends);
+}
+
+/// On shared memory a message has arrived when its send returns.
+fn answers_that_have_come_beat_their_deadline(run: &Run) {
+    let mut sides = Sides::new(run);
+    let (question, now) = (sides.far.tag_send(sides.back, 9, vec![1]), Instant::now());
+    let receives = [1, 2].map(|tag| sides.far.tag_recv(tag, any_size()));
+    let sends = [sides.send(1, 8), sides.send(2, 8)];
+    receives.iter().for_each(|receive| sides.far.set_deadline(receive, now));
+    for (tag, receive) in (1..).zip(receives) {
+        sides.expect_from(receive, tag, 8);
+    }
+    sides.finish(sends);
+    sides.far_outcome(question).result.unwrap();
 }
 
 /// Receives are dropped before their match, in mid-transfer, and finished.

@@ -15,6 +15,7 @@ suites! {
         receive_from_one_peer,
         unknown_size_up_to_a_limit,
         truncation_gives_the_true_length,
+        #[on(SHM)] dialogue_does_not_shut_out_another_peer,
     }
 }
 
@@ -156,4 +157,31 @@ fn truncation_gives_the_true_length(run: &Run) {
         }
     }
     sides.assert_clean();
+}
+
+/// Each call of progress finds an awaited message, and so may end early. Only shared memory delivers within a known
+/// count of calls.
+fn dialogue_does_not_shut_out_another_peer(run: &Run) {
+    let mut sides = Sides::new(run);
+    let mut third = worker(run);
+    let to_far = third.connect(&sides.far.address()).unwrap();
+    for len in [8, 200] {
+        let (hello, receive) = (third.tag_send(to_far, 2, vec![1]), sides.far.tag_recv(2, any_size()));
+        sides.wait_for("the third worker's message", |sides| {
+            third.progress();
+            sides.far.is_finished(&receive).then_some(())
+        });
+        alone(&mut third, hello).result.unwrap();
+        for turn in 0..12 {
+            if turn == 4 {
+                third.try_tag_send(to_far, 3, &[1]).unwrap();
+            }
+            let (mut receive, send) = (sides.far.tag_recv(1, vec![0; len]), sides.send(1, len));
+            sides.far.progress();
+            assert_eq!(sides.far.test(&mut receive).map(bytes), Some(pattern(1, len)));
+            alone(&mut sides.near, send).result.unwrap();
+        }
+        assert!(sides.far.tag_probe(3).is_some(), "eight calls have passed the other peer by");
+        assert_eq!(receive_alone(&mut sides.far, 3), [1]);
+    }
 }

@@ -17,6 +17,7 @@ suites! {
         room_wakes_the_sender,
         end_of_the_peer_wakes,
         idle_descriptor_falls_quiet,
+        untried_send_of_a_closed_endpoint_does_not_keep_it_awake,
         arming_with_work_waiting_does_not_sleep,
         ping_pong_between_sleeping_threads,
         #[on(PROCESSES)] ping_pong_between_sleeping_processes,
@@ -171,4 +172,13 @@ fn sleeping_must_be_asked_for(run: &Run) {
     assert_error(node.interface.arm(), ErrorKind::Unsupported, "wakeup");
     assert_error(node.interface.sleep(None), ErrorKind::Unsupported, "wakeup");
     assert_error(node.interface.serve(), ErrorKind::Unsupported, "wakeup");
+}
+
+fn untried_send_of_a_closed_endpoint_does_not_keep_it_awake(run: &Run) {
+    let mut pair = sleepers(run);
+    let (node, endpoint) = (&mut pair.sender.node, pair.sender.endpoint);
+    fall_asleep(node);
+    node.interface.add_pending(endpoint, |_: &mut uct::Operations| Ok(())).unwrap();
+    node.interface.abort(endpoint).unwrap();
+    fall_asleep(node);
 }

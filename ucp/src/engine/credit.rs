@@ -42,11 +42,6 @@ impl Credit {
         self.left.saturating_sub(self.window / 2)
     }
 
-    #[inline(always)]
-    pub fn allows(&self, cost: usize) -> bool {
-        self.left >= cost + self.window / 2
-    }
-
     /// Charges arrivals that stayed within the allowance.
     #[inline(always)]
     pub fn spend(&mut self, cost: usize) {

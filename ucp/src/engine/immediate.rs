@@ -18,9 +18,9 @@ impl Lane {
 }
 
 impl State {
-    /// Sends a message in one frame of a ring, if nothing is in the way.
+    /// Sends a message in one frame of a ring, if nothing is in the way. With `SHORT` it makes no call.
     #[inline(always)]
-    fn send_in_ring(
+    fn send_in_ring<const SHORT: bool>(
         &mut self,
         interfaces: &mut [uct::Interface],
         endpoint: Endpoint,
@@ -36,13 +36,13 @@ impl State {
             && link.credit.available >= due
             && interfaces.get_mut(lane).is_some_and(
                 #[inline(always)]
-                |interface| interface.am_in_ring(link.wire, id, key, data),
+                |interface| interface.am_in_ring::<SHORT>(link.wire, id, key, data),
             );
         if sent {
             link.credit.available -= due;
             link.twin.sent += 1;
             if let Some(lane) = self.lanes.get_mut(lane) {
-                lane.count_whole(data.len(), data.len());
+                lane.count_whole(if SHORT { 0 } else { data.len() }, data.len());
             }
         }
         sent
@@ -88,6 +88,14 @@ impl State {
 }
 
 impl Operations {
+    /// A part of [`try_tag_send`](Self::try_tag_send), for the C interface: it takes only what a ring does at once.
+    /// With `SHORT` it makes no call, and so declines more.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn tag_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool {
+        self.state.send_in_ring::<SHORT>(&mut self.interfaces, endpoint, false, tag, data)
+    }
+
     /// Sends a message that is finished on return.
     #[inline(always)]
     pub(super) fn try_send(
@@ -98,7 +106,7 @@ impl Operations {
         header: &[u8],
         data: View<'_>,
     ) -> Result<()> {
-        if header.is_empty() && self.state.send_in_ring(&mut self.interfaces, endpoint, is_am, key, data) {
+        if header.is_empty() && self.state.send_in_ring::<true>(&mut self.interfaces, endpoint, is_am, key, data) {
             return Ok(());
         }
         self.try_send_frame(endpoint, is_am, key, header, data)
@@ -113,6 +121,9 @@ impl Operations {
         header: &[u8],
         data: View<'_>,
     ) -> Result<()> {
+        if header.is_empty() && self.state.send_in_ring::<false>(&mut self.interfaces, endpoint, is_am, key, data) {
+            return Ok(());
+        }
         // `open_link` would give the same, by a call.
         let index = match self.state.tx(endpoint) {
             index if self.state.links.get(index as usize).is_some_and(|link| link.fast_below > 0) => index,
@@ -149,7 +160,7 @@ impl Operations {
     ) -> Request {
         if let Some(data) = buffer.short()
             && header.is_empty()
-            && self.state.send_in_ring(&mut self.interfaces, endpoint, is_am, key, data)
+            && self.state.send_in_ring::<true>(&mut self.interfaces, endpoint, is_am, key, data)
         {
             return Request::done(buffer);
         }
@@ -171,9 +182,11 @@ impl Operations {
         buffer: Buffer,
         delivery: Delivery,
     ) -> Result<Buffer, Ticket> {
-        let (link, token) = (self.state.tx(endpoint), Token(self.state.slots.next_id()));
         if let Some(data) = buffer.short() {
-            let len = data.len();
+            if header.is_empty() && self.state.send_in_ring::<false>(&mut self.interfaces, endpoint, is_am, key, data) {
+                return Ok(buffer);
+            }
+            let (link, token, len) = (self.state.tx(endpoint), Token(self.state.slots.next_id()), data.len());
             match self.state.send_frame(&mut self.interfaces, link, is_am, key, header, data, Some(token)) {
                 Some(Status::Done(())) => return Ok(buffer),
                 Some(Status::InProgress) => return Err(self.awaiting(link, buffer, len)),

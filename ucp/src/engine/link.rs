@@ -259,6 +259,7 @@ impl State {
     pub(super) fn discard_wire(&mut self, link: u32, orderly: bool) {
         let Link { lane, wire, .. } = *self.link(link);
         self.route(lane, wire, NONE);
+        self.posted.likely = NONE;
         self.discarded.push((lane, wire, orderly));
     }
 

@@ -3,24 +3,113 @@
 //! The newest stand in a line that is threaded through their slots, where traffic that matches in order finds
 //! them at the head. Anything else first moves the line into the matcher, whose entries are therefore older.
 
-use super::State;
 use super::credit::cost;
-use super::slots::Notify;
+use super::link::Link;
+use super::slots::{Notify, Slots};
+use super::tokens::Tokens;
+use super::{Lane, NONE, Operations, State};
 use crate::matching::{self, Label};
-use crate::wire;
+use crate::{Traffic, wire};
 
 /// Ends the line. It is no slot's id.
-const END: u64 = u64::MAX;
+pub(super) const END: u64 = u64::MAX;
+/// Calls of progress in a row that may end after one message.
+pub(super) const SHORTCUTS: u32 = 7;
 
 pub(super) struct Posted {
     head: u64,
     tail: u64,
     matcher: matching::Posted<u64>,
+    /// The link whose last run was one expected message, as in a dialogue. Progress looks there first.
+    pub likely: u32,
+    /// How many more calls may do so, before a whole round is due.
+    pub shortcuts: u32,
 }
 
 impl Default for Posted {
     fn default() -> Self {
-        Self { head: END, tail: END, matcher: matching::Posted::default() }
+        Self { head: END, tail: END, matcher: matching::Posted::default(), likely: NONE, shortcuts: 0 }
+    }
+}
+
+/// What a run of deliveries changes, kept in registers until its end.
+struct Deliveries {
+    head: u64,
+    clock: u64,
+    allowance: usize,
+}
+
+impl Deliveries {
+    #[inline(always)]
+    fn begin(posted: &Posted, clock: u64, link: &Link) -> Self {
+        Self { head: posted.head, clock, allowance: link.credit.allowance() }
+    }
+
+    /// Gives a tagged frame to the receive at the head of the line, if that needs no care and `report` takes its token.
+    #[inline(always)]
+    fn deliver(&mut self, slots: &mut Slots, link: &Link, bytes: &[u8], report: impl FnOnce(u64) -> bool) -> bool {
+        let (Some((&tag, data)), Some(slot)) = (bytes.split_first_chunk(), slots.by_index(self.head)) else {
+            return false;
+        };
+        let label = Label { tag: u64::from_le_bytes(tag), source: link.source_id };
+        if !slot.pattern.accepts(label) || self.allowance < cost(data.len()) || slot.deadline.is_some() {
+            return false;
+        }
+        let Some(mut to) = slot.outcome.buffer.short_mut().filter(|to| to.len() >= data.len()) else { return false };
+        match slot.notify {
+            Notify::Nobody => {}
+            Notify::Token(token) if report(token) => {
+                std::mem::forget(std::mem::replace(&mut slot.notify, Notify::Nobody))
+            }
+            _ => return false,
+        }
+        to.copy_from(data.into());
+        (self.head, self.clock, self.allowance) = (slot.next, self.clock + 1, self.allowance - cost(data.len()));
+        slot.set_received(link.source, label, self.clock, data.len());
+        true
+    }
+
+    /// Gives the count of messages.
+    #[inline(always)]
+    fn end(self, posted: &mut Posted, clock: &mut u64, link: &mut Link, lanes: &mut [Lane]) -> u64 {
+        let (count, spent) = (self.clock - *clock, link.credit.allowance() - self.allowance);
+        (posted.head, *clock) = (self.head, self.clock);
+        link.credit.spend(spent);
+        if let Some(lane) = lanes.get_mut(link.lane) {
+            lane.stats.received.merge(Traffic { count, bytes: spent as u64 - count * cost(0) as u64 });
+        }
+        count
+    }
+}
+
+impl Operations {
+    /// In place of a round of progress: gives one message of the likely link to the receive that waits for it.
+    /// Tells whether it did, or gives `None` if there was no frame to try. The token of a receive that is watched
+    /// goes to `report`, which may decline it.
+    #[inline(always)]
+    pub(crate) fn take_shortcut<const SHORT: bool>(
+        &mut self,
+        report: impl FnOnce(&mut Tokens, u64) -> bool,
+    ) -> Option<bool> {
+        let State { links, lanes, slots, posted, clock, finished, home, .. } = &mut self.state;
+        let link = links.get_mut(posted.likely as usize)?;
+        if posted.shortcuts == 0 || link.twin.reports || !posted.matcher.is_empty() || home.wants_attention() {
+            return None;
+        }
+        let is_taken = self.interfaces.get_mut(link.lane)?.take_from_ring::<SHORT>(
+            link.wire,
+            wire::TAG,
+            #[inline(always)]
+            |bytes| {
+                let mut one = Deliveries::begin(posted, *clock, link);
+                one.deliver(slots, link, bytes, |token| report(finished, token))
+                    && one.end(posted, clock, link, lanes) > 0
+            },
+        )?;
+        if is_taken {
+            (posted.shortcuts, slots.any_finished) = (posted.shortcuts - 1, true);
+        }
+        Some(is_taken)
     }
 }
 
@@ -29,6 +118,12 @@ impl State {
     #[inline(always)]
     pub(super) fn post(&mut self, id: u64) {
         self.slots.at(id).next = END;
+        self.join_line(id);
+    }
+
+    /// [`post`](Self::post), for a slot whose `next` is [`END`].
+    #[inline(always)]
+    pub(super) fn join_line(&mut self, id: u64) {
         let tail = std::mem::replace(&mut self.posted.tail, id);
         if self.posted.head == END { self.posted.head = id } else { self.slots.at(tail).next = id }
     }
@@ -50,40 +145,16 @@ impl State {
     /// Gives messages to the receives at the head of the line, for as long as that needs no care. Tells whether
     /// it has given any. If it takes only `SHORT` ones, it makes no call.
     #[inline(never)]
-    pub(super) fn deliver_expected<const SHORT: bool>(&mut self, link: u32, run: &mut uct::Run<'_>) -> bool {
-        let Some(link) = self.links.get_mut(link as usize).filter(|link| !link.twin.reports) else { return false };
-        let (Some(lane), true) = (self.lanes.get_mut(link.lane), self.posted.matcher.is_empty()) else { return false };
-        let start = self.clock;
+    pub(super) fn deliver_expected<const SHORT: bool>(&mut self, index: u32, run: &mut uct::Run<'_>) -> bool {
+        let Self { links, lanes, slots, posted, clock, finished, .. } = self;
+        let Some(link) = links.get_mut(index as usize).filter(|link| !link.twin.reports) else { return false };
+        if !posted.matcher.is_empty() {
+            return false;
+        }
+        let mut all = Deliveries::begin(posted, *clock, link);
         let mut take = std::convert::identity(
             #[inline(always)]
-            |bytes: &[u8]| {
-                let (Some((&tag, data)), Some(slot)) =
-                    (bytes.split_first_chunk(), self.slots.by_index(self.posted.head))
-                else {
-                    return false;
-                };
-                let label = Label { tag: u64::from_le_bytes(tag), source: link.source_id };
-                if !slot.pattern.accepts(label) || !link.credit.allows(cost(data.len())) || slot.deadline.is_some() {
-                    return false;
-                }
-                let Some(mut to) = slot.outcome.buffer.short_mut().filter(|to| to.len() >= data.len()) else {
-                    return false;
-                };
-                match slot.notify {
-                    Notify::Nobody => {}
-                    Notify::Token(token) if self.finished.try_push(token) => {
-                        std::mem::forget(std::mem::replace(&mut slot.notify, Notify::Nobody));
-                    }
-                    _ => return false,
-                }
-                (self.clock, self.posted.head) = (self.clock + 1, slot.next);
-                link.credit.spend(cost(data.len()));
-                lane.stats.received.add(data.len());
-                to.copy_from(data.into());
-                slot.set_received(link.source, label, self.clock, data.len());
-                self.slots.any_finished = true;
-                true
-            },
+            |bytes: &[u8]| all.deliver(slots, link, bytes, |token| finished.try_push(token)),
         );
         if SHORT {
             run.take_short_while(wire::TAG, take);
@@ -93,7 +164,10 @@ impl State {
                 |id, bytes| id == wire::TAG && take(bytes),
             );
         }
-        self.clock != start
+        let count = all.end(posted, clock, link, lanes);
+        posted.likely = if count == 1 { index } else { NONE };
+        slots.any_finished |= count > 0;
+        count > 0
     }
 
     #[inline(never)]

@@ -145,7 +145,7 @@ impl Operations {
         }
     }
 
-    fn stop(&mut self, id: u64, error: Error) -> Cancel {
+    pub(super) fn stop(&mut self, id: u64, error: Error) -> Cancel {
         let slot = self.state.slots.at(id);
         let link = slot.link;
         match &mut slot.op {

@@ -3,7 +3,7 @@
 use ucs::{Result, View, error};
 
 use super::inbound::{Arrival, Body};
-use super::slots::{Notify, Op};
+use super::slots::Op;
 use super::{Delivery, Endpoint, NONE, Operations, State};
 use crate::matching::Pattern;
 use crate::worker::Ticket;
@@ -161,26 +161,6 @@ impl Operations {
             }
         }
         Request::pending(self.state.ticket(id, true))
-    }
-
-    /// [`tag_recv`](Self::tag_recv) and [`watch`](Self::watch) in one, for the C interface. It makes no call, and so
-    /// drops the buffer and gives `None` unless the receive has only to wait.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn watch_for(&mut self, tag: u64, mask: u64, buffer: Buffer, token: u64) -> Option<Request> {
-        let state = &mut self.state;
-        if state.home.has_abandoned() || !state.unexpected.is_empty() || !state.slots.has_free() {
-            return None;
-        }
-        buffer.check_writable().ok()?;
-        let order = state.tick();
-        let slot = state.slots.insert(Op::Posted, buffer, 0);
-        (slot.pattern, slot.order) = (Pattern { tag, mask, source: 0 }, order);
-        // A free slot notifies nobody, so there is nothing to drop.
-        std::mem::forget(std::mem::replace(&mut slot.notify, Notify::Token(token)));
-        let id = slot.id;
-        state.post(id);
-        Some(Request::pending(state.ticket(id, true)))
     }
 
     /// Gives a new receive the oldest waiting message that it accepts, if there is one.

@@ -2,12 +2,17 @@
 
 /// A queue that is usually emptied whole, and so costs half of what a `VecDeque` does.
 #[derive(Default)]
-pub(super) struct Tokens {
+pub(crate) struct Tokens {
     tokens: Vec<u64>,
     taken: usize,
 }
 
 impl Tokens {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.tokens.is_empty()
+    }
+
     /// Adds a token if that needs no allocation.
     #[inline(always)]
     pub fn try_push(&mut self, token: u64) -> bool {

@@ -78,10 +78,15 @@ impl Core {
             .ok_or_else(|| error!(InvalidArgument, "the endpoint is closed, or is another interface's"))
     }
 
+    #[inline(always)]
+    pub(super) fn is_open(&self, endpoint: Endpoint) -> bool {
+        self.connections.get(endpoint.index()).is_some_and(|connection| connection.gate == endpoint.generation)
+    }
+
     /// The connection of an endpoint that may send now.
     #[inline(always)]
     pub(super) fn admit(&mut self, endpoint: Endpoint) -> Result<&mut Connection> {
-        if self.connections.get(endpoint.index()).is_some_and(|connection| connection.gate == endpoint.generation) {
+        if self.is_open(endpoint) {
             return Ok(&mut self.connections[endpoint.index()]);
         }
         Err(self.why_not(endpoint))

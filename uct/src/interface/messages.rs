@@ -3,7 +3,7 @@
 use ucs::{Error, Result, View, ViewMut, error};
 
 use super::{Core, Endpoint, Offer, Operations, Status, Taken, Token};
-use crate::transport::{AnyDriver, Driver, INLINE, Payload, dispatch};
+use crate::transport::{AnyDriver, Driver, Payload, dispatch};
 use crate::{Span, limits};
 
 impl Core {
@@ -70,20 +70,42 @@ impl Operations {
         token: Option<Token>,
     ) -> Result<Status> {
         let payload = payload.into();
-        if payload.len() <= INLINE - 8 && self.am_in_ring(endpoint, id, header, payload) {
+        if self.core.is_open(endpoint) && self.am_in_ring::<true>(endpoint, id, header, payload) {
             return Ok(Status::Done(()));
         }
         self.core.send_short(endpoint, id, header, payload, token)
     }
 
-    /// The quickest way to send: a ring that is known to have room. If it says false, it has sent nothing.
+    /// The quickest way to send: a ring that has room. If it says false, it has sent nothing. With `SHORT` it makes
+    /// no call, and so declines more. The caller sees to it that the endpoint is open, and has no pending sends.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn am_in_ring(&mut self, endpoint: Endpoint, id: u8, header: u64, payload: View<'_>) -> bool {
-        let Core { driver: AnyDriver::Rings(rings), connections, .. } = &mut self.core else { return false };
-        id < limits::AM_IDS
-            && connections.get(endpoint.index()).is_some_and(|connection| connection.gate == endpoint.generation)
-            && rings.send_word(endpoint.link, id, header, payload)
+    pub fn am_in_ring<const SHORT: bool>(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        header: u64,
+        payload: View<'_>,
+    ) -> bool {
+        let Some(rings) = self.core.rings() else { return false };
+        id < limits::AM_IDS && rings.send_word::<SHORT>(endpoint.link, id, header, payload)
+    }
+
+    /// The quickest way to receive: shows the next message of an open endpoint's ring to `take`, if it has this id.
+    /// Tells whether that took it, or gives `None` if there is none. Unless it did, a round of progress should follow.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn take_from_ring<const SHORT: bool>(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        take: impl FnOnce(&[u8]) -> bool,
+    ) -> Option<bool> {
+        self.core.rings()?.take_one::<SHORT>(
+            endpoint.link,
+            #[inline(always)]
+            |found, bytes| found == id && id < limits::AM_IDS && take(bytes),
+        )
     }
 
     /// Sends `len` bytes that `pack` writes straight into the transport's buffer. It is called at most

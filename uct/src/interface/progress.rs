@@ -7,14 +7,42 @@ use ucs::{Error, Result, error};
 
 use super::rma::FLUSH_ALL;
 use super::{Endpoint, Event, Interface, Operations, Reply, Token};
-use crate::transport::{AnyDriver, Driver, Frame, Notice, Run, dispatch};
+use crate::transport::{AnyDriver, Driver, Frame, Notice, Rings, Run, dispatch};
 use crate::{limits, sys};
 
 impl Interface {
     /// Receives, retries stalled sends and transmits, without blocking. It gives each event to `handler`,
-    /// and returns how many things it did. The work of one call is bounded.
+    /// and returns how many things it did. The work of one call is bounded, and may end with the answer to a send.
     #[inline(always)]
-    pub fn progress(&mut self, mut handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
+    pub fn progress(&mut self, handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
+        let core = &self.operations.core;
+        let chores = core.notices.len() + core.stalled.len() + self.backlog.len() + usize::from(core.untried);
+        match &core.driver {
+            AnyDriver::Rings(rings) if chores == 0 => match rings.glance() {
+                Some(link) => self.progress_from(link, handler),
+                None => 0,
+            },
+            _ => self.progress_in_full(handler),
+        }
+    }
+
+    /// In a dialogue the answer is all that has come, and the rest of a round can wait.
+    #[inline(always)]
+    fn progress_from(&mut self, link: u32, mut handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
+        let Some(frame) = self.core.rings().and_then(|rings| rings.take_answer(link)) else {
+            return self.progress_in_full(handler);
+        };
+        self.deliver(frame, &mut handler);
+        if let Some(rings) = self.core.rings() {
+            rings.end_answer();
+        }
+        1
+    }
+
+    /// [`progress`](Self::progress) that never ends at one answer.
+    #[doc(hidden)]
+    #[inline(never)]
+    pub fn progress_in_full(&mut self, mut handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
         let stored = if self.backlog.is_empty() { 0 } else { self.deliver_backlog(&mut handler) };
         stored + self.run(&mut handler)
     }
@@ -58,15 +86,15 @@ impl Interface {
         count + self.progress_by_events(state, handler)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn progress_by_events<S>(
         &mut self,
         state: &mut S,
         mut handler: impl FnMut(&mut S, &mut Operations, Event<'_>),
     ) -> usize {
-        self.progress(
+        self.progress_in_full(
             #[inline(always)]
-            |operations, event| handler(state, operations, event),
+            move |operations, event| handler(state, operations, event),
         )
     }
 
@@ -110,6 +138,11 @@ impl Interface {
 }
 
 impl super::Core {
+    #[inline(always)]
+    pub(super) fn rings(&mut self) -> Option<&mut Rings> {
+        if let AnyDriver::Rings(rings) = &mut self.driver { Some(rings) } else { None }
+    }
+
     pub(super) fn arm(&mut self) -> bool {
         self.notices.is_empty() && !self.untried && dispatch!(&mut self.driver, driver => driver.arm())
     }
@@ -129,20 +162,8 @@ impl Operations {
                 let Some(Frame { link, id, bytes }) = driver.next_frame(&mut self.core.notices) else { break };
                 (link, id, bytes)
             });
-            // SAFETY: the driver keeps the bytes until its next `poll` or `next_frame`. Only this function
-            // makes those calls, and the handler can neither reach it nor replace the driver.
-            let bytes = unsafe { bytes.as_ref() };
-            let connection = &self.core.connections[link as usize];
+            self.deliver(Frame { link, id, bytes }, handler);
             count += 1;
-            if connection.failure.is_some() {
-                continue;
-            }
-            if id < limits::AM_IDS {
-                let endpoint = Endpoint { link, generation: connection.generation };
-                handler(self, Event::Message { endpoint, id, bytes });
-            } else {
-                self.deliver_one_sided(link, id, bytes, handler);
-            }
         }
         if self.core.untried || !self.core.stalled.is_empty() {
             count += self.retry_stalled();
@@ -152,6 +173,24 @@ impl Operations {
             count += self.deliver_notices(handler);
         }
         count
+    }
+
+    /// Deals with the frame that the driver has just given.
+    #[inline(always)]
+    fn deliver(&mut self, Frame { link, id, bytes }: Frame, handler: &mut impl FnMut(&mut Operations, Event<'_>)) {
+        // SAFETY: the driver keeps the bytes until it is next asked for frames, or their turn is ended. Only the
+        // callers of this function do that, and the handler can neither reach them nor replace the driver.
+        let bytes = unsafe { bytes.as_ref() };
+        let connection = &self.core.connections[link as usize];
+        if connection.failure.is_some() {
+            return;
+        }
+        if id < limits::AM_IDS {
+            let endpoint = Endpoint { link, generation: connection.generation };
+            handler(self, Event::Message { endpoint, id, bytes });
+        } else {
+            self.deliver_one_sided(link, id, bytes, handler);
+        }
     }
 
     #[inline(never)]

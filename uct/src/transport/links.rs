@@ -56,6 +56,12 @@ impl<T> Links<T> {
         self.links.get_mut(number as usize)?.as_mut()
     }
 
+    /// Every number that has been used, with its link if it has one.
+    #[inline(always)]
+    pub fn all(&self) -> &[Option<T>] {
+        &self.links
+    }
+
     pub fn by_name(&mut self, name: LinkName) -> Option<&mut T> {
         let current = self.serials.get(name.number as usize) == Some(&name.serial);
         self.get(name.number).filter(|_| current)

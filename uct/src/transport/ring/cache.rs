@@ -19,10 +19,10 @@ pub fn fetch(line: *const u8, side: Side) {
     }
 }
 
-/// Whether reading `word` takes as long as a trip to another core complex. It is asked only on AMD processors,
+/// Whether reading `word` takes as long as a trip to another core complex. It answers only on AMD processors,
 /// where data crosses that gap faster through memory than from cache to cache.
 #[cfg(target_arch = "x86_64")]
-pub fn is_slow_to_read(word: &AtomicU64) -> bool {
+pub fn is_slow_to_read(word: &AtomicU64) -> Option<bool> {
     use std::arch::x86_64::{__cpuid, _mm_lfence, _mm_mfence};
     use std::sync::atomic::AtomicU8;
     use std::sync::atomic::Ordering::Relaxed;
@@ -40,7 +40,7 @@ pub fn is_slow_to_read(word: &AtomicU64) -> bool {
         VENDOR.store(unsafe { __cpuid(0) }.ebx as u8, Relaxed);
     }
     if VENDOR.load(Relaxed) != b'A' {
-        return false;
+        return None;
     }
     let fenced_now = || {
         // SAFETY: every x86-64 processor has the fences.
@@ -55,10 +55,10 @@ pub fn is_slow_to_read(word: &AtomicU64) -> bool {
     unsafe { _mm_mfence() };
     let (idle, before) = (fenced_now(), fenced_now());
     std::hint::black_box(word.load(Relaxed));
-    fenced_now().since(before) > before.since(idle) + FAR
+    Some(fenced_now().since(before) > before.since(idle) + FAR)
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-pub fn is_slow_to_read(_: &AtomicU64) -> bool {
-    false
+pub fn is_slow_to_read(_: &AtomicU64) -> Option<bool> {
+    None
 }

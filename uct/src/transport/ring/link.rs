@@ -7,7 +7,7 @@ use std::time::Instant;
 use ucs::{HandlerId, Result, View};
 
 use super::offers::Offers;
-use super::queue::{Baton, Consumer, INLINE, MAX_FRAME, Producer};
+use super::queue::{ALIGNED_FROM, Baton, Consumer, INLINE, MAX_FRAME, Producer};
 use super::segment::Half;
 use super::trial::Trial;
 use crate::transport::{Notice, Notices, Payload};
@@ -32,6 +32,8 @@ pub(super) struct Link {
     pub peer_sleeps: bool,
     /// Whether the last frame was one that we sent.
     pub sent_last: bool,
+    /// It has been polled by itself, just before a round.
+    pub was_empty: bool,
     /// The peer's end is closed, so the link ends once its queue is empty.
     pub gone: bool,
     pub hot: bool,
@@ -51,22 +53,28 @@ impl Link {
         notices.extend(self.draining.drain(..).map(|token| Notice::Completed(token, result.clone())));
     }
 
+    /// Sends a frame that fits a slot, if that takes no call.
     #[inline(always)]
-    pub fn send_word(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
-        if payload.len() > INLINE - 8 {
-            return self.send_long(id, word, payload);
-        }
-        let sent = self.producer.push_short(&mut self.consumer.baton, id, word, payload);
+    pub fn send_short(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
+        let sent = !self.peer_sleeps && self.producer.push_short(&mut self.consumer.baton, id, word, payload);
         if sent {
-            self.follow_send();
+            self.look_ahead();
         }
         sent
     }
 
+    #[inline(always)]
+    pub fn send_word(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
+        // Knowing the range, the compiler leaves out half of `send`.
+        if (INLINE + 1..ALIGNED_FROM).contains(&(8 + payload.len())) {
+            return self.send(id, &word.to_le_bytes(), Payload::Bytes(payload)).is_ok();
+        }
+        self.send_any(id, word, payload)
+    }
+
     #[inline(never)]
-    fn send_long(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
-        (INLINE - 7..=MAX_FRAME - 8).contains(&payload.len())
-            && self.send(id, &word.to_le_bytes(), Payload::Bytes(payload)).is_ok()
+    fn send_any(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
+        payload.len() <= MAX_FRAME - 8 && self.send(id, &word.to_le_bytes(), Payload::Bytes(payload)).is_ok()
     }
 
     #[inline(always)]
@@ -84,8 +92,12 @@ impl Link {
             self.refused = Some(self.refused.map_or(len, |earlier| earlier.min(len)));
             return Err(error);
         }
-        self.follow_send();
-        if in_data_ring && !uncached {
+        self.look_ahead();
+        if self.peer_sleeps && self.producer.claim_sleeper() {
+            self.ring_bell();
+        }
+        // A long frame's lines come from a near core faster unasked.
+        if in_data_ring && !uncached && (len < ALIGNED_FROM || !self.producer.is_near()) {
             self.producer.claim_data(len);
         }
         let (frames, data) = self.producer.counts();
@@ -105,12 +117,9 @@ impl Link {
     }
 
     #[inline(always)]
-    fn follow_send(&mut self) {
+    fn look_ahead(&mut self) {
         if std::mem::replace(&mut self.sent_last, true) {
             self.producer.look_ahead(LOOK_AHEAD);
-        }
-        if self.peer_sleeps && self.producer.claim_sleeper() {
-            self.ring_bell();
         }
     }
 
@@ -139,6 +148,25 @@ impl Link {
         }
         self.last_active = round;
         self.return_room();
+    }
+
+    /// A turn of one frame, which `take` may decline. Gives `None` if there is no frame.
+    #[inline(always)]
+    pub fn take_one<const SHORT: bool>(&mut self, round: u32, take: impl FnOnce(u8, &[u8]) -> bool) -> Option<bool> {
+        let Self { producer, consumer, sent_last, .. } = self;
+        let is_taken = consumer.take_one::<SHORT>(
+            #[inline(always)]
+            |id, bytes, by_baton| {
+                if *sent_last && !by_baton && producer.is_far() {
+                    producer.look_ahead(0);
+                }
+                take(id, bytes)
+            },
+        )?;
+        if is_taken {
+            self.end_turn(round);
+        }
+        Some(is_taken)
     }
 
     /// Whether a frame has come, or room for one that was refused.

@@ -27,7 +27,7 @@ pub const MIN_DATA: usize = 64 * 1024;
 pub const BATON: usize = LEAD + MAX_FRAME;
 const FETCHED: usize = 4096 + 64;
 /// A frame of this length or more begins [`LEAD`] bytes into a cache line, so that the data after its first word is aligned.
-const ALIGNED_FROM: usize = 1024;
+pub const ALIGNED_FROM: usize = 1024;
 const LEAD: usize = 56;
 const MARK: u32 = 31;
 
@@ -88,8 +88,8 @@ pub unsafe trait Memory {
     /// A hint that `side` will soon use the cache line at `place`.
     fn fetch(&self, _place: Place, _side: Side) {}
     /// A guess at whether the credit, if it has just changed, was written on a distant core.
-    fn is_credit_far(&self) -> bool {
-        false
+    fn is_credit_far(&self) -> Option<bool> {
+        None
     }
 }
 
@@ -177,7 +177,7 @@ pub struct Producer<M> {
     sent: Position,
     /// The credit as last read.
     freed: Position,
-    /// Above zero while the consumer seems to run on a distant core. Each guess moves it by one.
+    /// Above zero while the consumer seems to run on a distant core, and below on a near one. Each guess moves it by one.
     distance: i8,
 }
 
@@ -203,7 +203,9 @@ impl<M: Memory> Producer<M> {
         let is_far = self.memory.is_credit_far();
         // Acquire: pairs with the store in `return_room`, so the consumer has finished reading.
         let freed = Position::unpack(self.memory.credit().load(Acquire));
-        if std::mem::replace(&mut self.freed, freed) != freed {
+        if std::mem::replace(&mut self.freed, freed) != freed
+            && let Some(is_far) = is_far
+        {
             self.distance = (self.distance + if is_far { 1 } else { -1 }).clamp(-2, 3);
         }
     }
@@ -211,6 +213,11 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     pub fn is_far(&self) -> bool {
         self.distance > 0
+    }
+
+    #[inline(always)]
+    pub fn is_near(&self) -> bool {
+        self.distance < 0
     }
 
     /// Whether a frame of `len` bytes would be taken.
@@ -296,9 +303,12 @@ impl<M: Memory> Producer<M> {
     /// one that is some frames ahead, since the next comes too soon.
     #[inline(always)]
     pub fn claim_data(&mut self, len: usize) {
-        let ahead = if len < ALIGNED_FROM { ALIGNED_FROM as u32 } else { 0 };
-        let (place, end) =
-            Position { data: self.sent.data.wrapping_add(ahead), ..self.sent }.advance(&self.memory, len, false);
+        if len < ALIGNED_FROM {
+            let start = self.sent.data as usize + ALIGNED_FROM;
+            return (0..len.div_ceil(64))
+                .for_each(|line| self.memory.fetch(Place::Data(start + 64 * line), Side::Producer));
+        }
+        let (place, end) = self.sent.advance(&self.memory, len, false);
         if self.has_room(end) {
             fetch_frame(&self.memory, place, len, Side::Producer);
         }
@@ -332,9 +342,10 @@ impl<M: Memory> Consumer<M> {
     /// The next frame's id and length, and whether it lies in the baton.
     #[inline(always)]
     fn next_header(&self) -> Option<(u8, usize, bool)> {
-        self.next_in_slot()
-            .map(|(id, len)| (id, len, false))
-            .or_else(|| self.next_in_baton().map(|(id, len)| (id, len, true)))
+        match self.next_in_slot() {
+            Some((id, len)) => Some((id, len, false)),
+            None => self.next_in_baton().map(|(id, len)| (id, len, true)),
+        }
     }
 
     #[inline(always)]
@@ -369,12 +380,25 @@ impl<M: Memory> Consumer<M> {
         if len > MAX_FRAME {
             return Err(error!(Protocol, "the peer's ring holds a frame longer than {MAX_FRAME} bytes"));
         }
+        Ok(Some((id, self.pass(len, by_baton))))
+    }
+
+    /// [`pop`](Self::pop), for a frame that would fit a slot.
+    #[inline(always)]
+    pub fn pop_short(&mut self) -> Option<(u8, NonNull<[u8]>)> {
+        let (id, len @ ..=INLINE, by_baton) = self.next_header()? else { return None };
+        Some((id, self.pass(len, by_baton)))
+    }
+
+    /// Moves past the next frame, and gives its bytes.
+    #[inline(always)]
+    fn pass(&mut self, len: usize, by_baton: bool) -> NonNull<[u8]> {
         let (place, end) = self.taken.advance(&self.memory, len, by_baton);
         self.taken = end;
         if by_baton {
             self.baton = Baton::InUse;
         }
-        Ok(Some((id, NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len))))
+        NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len)
     }
 
     /// Fetches the next slots, in which frames are likely to wait.
@@ -388,15 +412,48 @@ impl<M: Memory> Consumer<M> {
     pub fn fetch_next(&self) -> Option<(u8, usize, bool)> {
         let (id, len, by_baton) = self.next_header()?;
         if len > INLINE {
-            fetch_frame(&self.memory, self.taken.advance(&self.memory, len, by_baton).0, len, Side::Consumer);
+            self.fetch_frame(len, by_baton);
         }
         Some((id, len, by_baton))
+    }
+
+    /// Starts to fetch the next frame, which lies in no slot.
+    #[inline(always)]
+    fn fetch_frame(&self, len: usize, by_baton: bool) {
+        // The baton's first line has brought the header.
+        let first = if by_baton { Place::Baton(64) } else { Place::Data(self.taken.data as usize) };
+        self.memory.fetch(first, Side::Consumer);
+        if len > if by_baton { INLINE + 64 } else { 64 } {
+            fetch_frame(&self.memory, self.taken.advance(&self.memory, len, by_baton).0, len, Side::Consumer);
+        }
     }
 
     /// How many frames have been taken. It wraps.
     #[inline(always)]
     pub fn count(&self) -> u32 {
         self.taken.slots
+    }
+
+    /// Shows the next frame to `take`, with whether it lies in the baton, and takes it unless that declines. With `SHORT`
+    /// it must be one that would fit a slot. Gives `None` if there is no frame.
+    #[inline(always)]
+    pub fn take_one<const SHORT: bool>(&mut self, take: impl FnOnce(u8, &[u8], bool) -> bool) -> Option<bool> {
+        let (id, len, by_baton) = self.next_header()?;
+        if len > if SHORT { INLINE } else { MAX_FRAME } {
+            self.fetch_frame(len, by_baton);
+            return Some(false);
+        }
+        let place = self.taken.advance(&self.memory, len, by_baton).0;
+        let start = self.memory.bytes(place, Side::Consumer);
+        // SAFETY: `advance` keeps the frame in its place, and it is ours until `return_room`.
+        let is_taken = take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }, by_baton);
+        if is_taken {
+            self.taken = self.taken.advance(&self.memory, len, by_baton).1;
+            if by_baton {
+                self.baton = Baton::InUse;
+            }
+        }
+        Some(is_taken)
     }
 
     /// Takes frames that would fit a slot, until the count is `last` or `take` declines one. The baton's ends the run.

@@ -117,6 +117,15 @@ impl<M: Memory> End<M> {
         self.consumer.skim_short(last, |id, bytes| frame.is_none() && frame.replace((id, bytes.to_vec())).is_none());
         frame
     }
+
+    /// Takes one frame, after declining it once.
+    fn take_one(&mut self) -> Option<Frame> {
+        assert!(!self.consumer.take_one::<true>(|_, _, _| false)?);
+        let mut frame = None;
+        let is_taken = self.consumer.take_one::<false>(|id, bytes, _| frame.replace((id, bytes.to_vec())).is_none());
+        assert_eq!(is_taken, Some(true));
+        frame
+    }
 }
 
 fn modelled() -> [End<Model>; 2] {
@@ -138,6 +147,11 @@ fn frames_arrive_in_order_and_no_wake_up_is_lost() {
 #[test]
 fn the_same_holds_for_short_pushes_and_skimming() {
     pass_frames(End::push_short, End::skim);
+}
+
+#[test]
+fn the_same_holds_for_frames_taken_singly() {
+    pass_frames(End::push_short, End::take_one);
 }
 
 /// The two frames of each turn have equal headers in both directions, and the first takes the baton.
@@ -257,6 +271,8 @@ fn a_damaged_header_is_an_error() {
         let [_, mut receiving] = shared(0);
         let memory = &receiving.consumer.memory;
         Word::store(if in_baton { memory.baton() } else { memory.header(0) }, 1 << 32 | 0x7FFF_FF00, Relaxed);
+        assert_eq!(receiving.consumer.take_one::<false>(|_, _, _| true), Some(false));
+        assert_eq!(receiving.consumer.pop_short(), None);
         assert_eq!(receiving.consumer.pop().unwrap_err().kind(), ErrorKind::Protocol);
     }
 }

@@ -172,7 +172,7 @@ unsafe impl Memory for Half {
         cache::fetch(self.bytes(place, side).as_ptr(), side);
     }
 
-    fn is_credit_far(&self) -> bool {
+    fn is_credit_far(&self) -> Option<bool> {
         cache::is_slow_to_read(self.credit())
     }
 

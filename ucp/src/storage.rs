@@ -27,6 +27,15 @@ impl Bytes {
         *len = ViewMut::from(inline).copy_from(bytes.into());
         true
     }
+
+    /// Leaves behind what owns nothing, and so is as good as [`EMPTY`](Self::EMPTY) to store in.
+    #[inline(always)]
+    pub fn take(&mut self) -> Self {
+        match *self {
+            Self::Inline(bytes, len) => Self::Inline(bytes, len),
+            _ => std::mem::replace(self, Self::EMPTY),
+        }
+    }
 }
 
 impl Deref for Bytes {

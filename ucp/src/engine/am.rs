@@ -8,7 +8,7 @@ use super::inbound::Arrival;
 use super::{Endpoint, Message, Operations, State};
 use crate::storage::Bytes;
 use crate::wire::{self, am_word, split_am_word};
-use crate::{Buffer, Request};
+use crate::{Buffer, Request, Traffic};
 
 /// Headers up to this long fit every transport, so they need no check.
 const SHORT_HEADER: usize = 256;
@@ -123,12 +123,7 @@ impl Mailbox {
     pub fn take(&mut self) -> AmMessage {
         let AmMessage { bytes, word, source, announced } = &mut self.places[self.taken];
         (self.taken, self.filled) = if self.taken + 1 < self.filled { (self.taken + 1, self.filled) } else { (0, 0) };
-        AmMessage {
-            bytes: std::mem::replace(bytes, Bytes::EMPTY),
-            word: *word,
-            source: *source,
-            announced: announced.take(),
-        }
+        AmMessage { bytes: bytes.take(), word: *word, source: *source, announced: announced.take() }
     }
 }
 
@@ -153,14 +148,12 @@ impl State {
     pub(super) fn queue_short_messages(&mut self, link: u32, run: &mut uct::Run<'_>) -> bool {
         let Some(link) = self.links.get(link as usize).filter(|link| !link.twin.reports) else { return false };
         let (Some(lane), mailbox) = (self.lanes.get_mut(link.lane), &mut self.active_messages) else { return false };
-        let before = mailbox.filled;
+        let (places, mut filled, mut total) = (&mut mailbox.places[..], mailbox.filled, 0);
         run.take_short_while(
             wire::AM,
             #[inline(always)]
             |bytes| {
-                let (Some((&word, rest)), Some(message)) =
-                    (bytes.split_first_chunk(), mailbox.places.get_mut(mailbox.filled))
-                else {
+                let (Some((&word, rest)), Some(message)) = (bytes.split_first_chunk(), places.get_mut(filled)) else {
                     return false;
                 };
                 let word = u64::from_le_bytes(word);
@@ -168,12 +161,14 @@ impl State {
                 else {
                     return false;
                 };
-                (message.source, message.word, mailbox.filled) = (link.source, word, mailbox.filled + 1);
-                lane.stats.received.add(len);
+                (message.source, message.word) = (link.source, word);
+                (filled, total) = (filled + 1, total + len as u64);
                 true
             },
         );
-        mailbox.filled != before
+        let count = (filled - std::mem::replace(&mut mailbox.filled, filled)) as u64;
+        lane.stats.received.merge(Traffic { count, bytes: total });
+        count > 0
     }
 
     pub(super) fn queue_message(&mut self, source: Endpoint, word: u64, bytes: Bytes) {

@@ -14,6 +14,8 @@ mod async_context;
 #[allow(unsafe_code)]
 mod clock;
 mod completion;
+#[allow(unsafe_code)]
+mod copy;
 mod error;
 #[allow(unsafe_code)]
 #[doc(hidden)]

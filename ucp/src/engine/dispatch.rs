@@ -73,7 +73,11 @@ impl State {
 
     #[inline(always)]
     pub(super) fn on_event(&mut self, lane: usize, transport: &mut uct::Operations, event: Event<'_>) {
-        let Event::Message { endpoint, id, bytes } = event else { return self.on_other_event(lane, transport, event) };
+        let (endpoint, id, bytes) = match event {
+            Event::Message { endpoint, id, bytes } => (endpoint, id, bytes),
+            Event::Completed { token, result: Ok(Reply::None) } => return self.on_sent(token.0),
+            _ => return self.on_other_event(lane, transport, event),
+        };
         // It owns nothing, and left to the unwinder it would be built on the stack.
         std::mem::forget(event);
         let link = self.link_of(lane, endpoint);
@@ -161,7 +165,21 @@ impl State {
         self.end_link(link, error);
     }
 
+    /// [`on_completed`](Self::on_completed), made short for each send of a batch.
+    #[inline(always)]
+    fn on_sent(&mut self, id: u64) {
+        match self.slots.get(id) {
+            Some(slot) if matches!(slot.op, Op::Awaiting) && !slot.is_awaited() => {
+                (slot.op, slot.outcome.result) = (Op::Finished, Ok(()));
+                self.leave_link(id);
+                self.slots.any_finished = true;
+            }
+            _ => self.on_completed(id, Ok(Reply::None)),
+        }
+    }
+
     /// A transport has finished something for a request, which may have timed out since.
+    #[inline(never)]
     fn on_completed(&mut self, id: u64, result: Result<Reply<'_>>) {
         let Some(slot) = self.slots.get(id) else { return };
         match slot.op {

@@ -203,7 +203,7 @@ impl State {
     }
 
     /// Makes a request that uses a link.
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin(&mut self, link: u32, op: Op, buffer: Buffer, len: usize) -> u64 {
         self.link(link).active += 1;
         let slot = self.slots.insert(op, buffer, len);

@@ -118,6 +118,26 @@ impl Outbound {
 }
 
 impl Tcp {
+    /// The common case of [`send_frame`](Self::send_frame) in a stream: the frame is held back behind others.
+    /// If it says false, it has done nothing.
+    #[inline(always)]
+    pub(super) fn join_batch(&mut self, number: u32, id: u8, header: &[u8], bytes: View<'_>, token: Token) -> bool {
+        let Some(super::Link { out, .. }) = self.links.get(number) else { return false };
+        let (len, Some(block)) = (header.len() + bytes.len(), &mut out.block) else { return false };
+        let end = out.end + HEADER + len;
+        if out.end == 0 || len > COPY_LIMIT || end >= WINDOW || out.courier.is_some() {
+            return false;
+        }
+        let (head, rest) = block[out.end..end].split_at_mut(HEADER);
+        head.copy_from_slice(&frame::header(id, len));
+        _ = Payload::Bytes(bytes).write(header, rest);
+        (out.end, out.batch) = (end, out.batch.saturating_add(1));
+        if token != Token::IGNORED {
+            out.waiting.push(token);
+        }
+        true
+    }
+
     #[inline(never)]
     pub(super) fn send_frame(
         &mut self,

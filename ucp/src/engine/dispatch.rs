@@ -21,6 +21,8 @@ impl State {
     #[inline(always)]
     pub(super) fn on_run(&mut self, lane: usize, wire: uct::Endpoint, mut run: uct::Run<'_>) {
         let index = self.link_of(lane, wire);
+        // Or each active message would first be tried, twice, as an awaited tagged one.
+        self.posted.likely = NONE;
         let took_any = match run.first() {
             (wire::TAG, true) => self.deliver_expected::<true>(index, &mut run),
             (wire::TAG, false) => self.deliver_expected::<false>(index, &mut run),

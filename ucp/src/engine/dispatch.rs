@@ -24,8 +24,8 @@ impl State {
         // Or each active message would first be tried, twice, as an awaited tagged one.
         self.posted.likely = NONE;
         let took_any = match run.first() {
-            (wire::TAG, true) => self.deliver_expected::<true>(index, &mut run),
-            (wire::TAG, false) => self.deliver_expected::<false>(index, &mut run),
+            (wire::TAG, true) if self.posted.are_in_line() => self.deliver_expected::<true>(index, &mut run),
+            (wire::TAG, _) => self.deliver_expected::<false>(index, &mut run),
             (wire::AM, true) => self.queue_short_messages(index, &mut run),
             (wire::AM, false) => false,
             _ => return,

@@ -32,6 +32,20 @@ impl Default for Posted {
     }
 }
 
+impl Posted {
+    /// Whether every receive stands in the line.
+    #[inline(always)]
+    pub fn are_in_line(&self) -> bool {
+        self.matcher.is_empty()
+    }
+
+    /// Whether a receive that is older than the line may have a right to a message.
+    #[inline(always)]
+    fn has_prior_claim(&self, label: Label) -> bool {
+        !self.are_in_line() && self.matcher.may_accept(label)
+    }
+}
+
 /// What a run of deliveries changes, kept in registers until its end.
 struct Deliveries {
     head: u64,
@@ -46,13 +60,24 @@ impl Deliveries {
     }
 
     /// Gives a tagged frame to the receive at the head of the line, if that needs no care and `report` takes its token.
+    /// With `SHORT` all receives must be in line.
     #[inline(always)]
-    fn deliver(&mut self, slots: &mut Slots, link: &Link, bytes: &[u8], report: impl FnOnce(u64) -> bool) -> bool {
+    fn deliver<const SHORT: bool>(
+        &mut self,
+        posted: &Posted,
+        slots: &mut Slots,
+        link: &Link,
+        bytes: &[u8],
+        report: impl FnOnce(u64) -> bool,
+    ) -> bool {
         let (Some((&tag, data)), Some(slot)) = (bytes.split_first_chunk(), slots.by_index(self.head)) else {
             return false;
         };
         let label = Label { tag: u64::from_le_bytes(tag), source: link.source_id };
         if !slot.pattern.accepts(label) || self.allowance < cost(data.len()) || slot.deadline.is_some() {
+            return false;
+        }
+        if !SHORT && posted.has_prior_claim(label) {
             return false;
         }
         let Some(mut to) = slot.outcome.buffer.short_mut().filter(|to| to.len() >= data.len()) else { return false };
@@ -84,7 +109,7 @@ impl Deliveries {
 
 impl Operations {
     /// In place of a round of progress: gives one message of the likely link to the receive that waits for it.
-    /// Tells whether it did, or gives `None` if there was no frame to try. The token of a receive that is watched
+    /// Tells whether it did, or gives `None` if there is no frame to try. The token of a receive that is watched
     /// goes to `report`, which may decline it.
     #[inline(always)]
     pub(crate) fn take_shortcut<const SHORT: bool>(
@@ -93,8 +118,11 @@ impl Operations {
     ) -> Option<bool> {
         let State { links, lanes, slots, posted, clock, finished, home, .. } = &mut self.state;
         let link = links.get_mut(posted.likely as usize)?;
-        if posted.shortcuts == 0 || link.twin.reports || !posted.matcher.is_empty() || home.wants_attention() {
+        if posted.shortcuts == 0 || link.twin.reports || home.wants_attention() {
             return None;
+        }
+        if SHORT && !posted.are_in_line() {
+            return Some(false);
         }
         let is_taken = self.interfaces.get_mut(link.lane)?.take_from_ring::<SHORT>(
             link.wire,
@@ -102,7 +130,7 @@ impl Operations {
             #[inline(always)]
             |bytes| {
                 let mut one = Deliveries::begin(posted, *clock, link);
-                one.deliver(slots, link, bytes, |token| report(finished, token))
+                one.deliver::<SHORT>(posted, slots, link, bytes, |token| report(finished, token))
                     && one.end(posted, clock, link, lanes) > 0
             },
         )?;
@@ -131,7 +159,7 @@ impl State {
     /// Takes the oldest receive that accepts a message.
     #[inline(always)]
     pub(super) fn take_posted(&mut self, label: Label) -> Option<u64> {
-        if self.posted.matcher.is_empty() || !self.posted.matcher.may_accept(label) {
+        if !self.posted.has_prior_claim(label) {
             let id = self.posted.head;
             let slot = self.slots.by_index(id)?;
             if slot.pattern.accepts(label) {
@@ -143,18 +171,15 @@ impl State {
     }
 
     /// Gives messages to the receives at the head of the line, for as long as that needs no care. Tells whether
-    /// it has given any. If it takes only `SHORT` ones, it makes no call.
+    /// it has given any. If it takes only `SHORT` ones, it makes no call, and all receives must be in line.
     #[inline(never)]
     pub(super) fn deliver_expected<const SHORT: bool>(&mut self, index: u32, run: &mut uct::Run<'_>) -> bool {
         let Self { links, lanes, slots, posted, clock, finished, .. } = self;
         let Some(link) = links.get_mut(index as usize).filter(|link| !link.twin.reports) else { return false };
-        if !posted.matcher.is_empty() {
-            return false;
-        }
         let mut all = Deliveries::begin(posted, *clock, link);
         let mut take = std::convert::identity(
             #[inline(always)]
-            |bytes: &[u8]| all.deliver(slots, link, bytes, |token| finished.try_push(token)),
+            |bytes: &[u8]| all.deliver::<SHORT>(posted, slots, link, bytes, |token| finished.try_push(token)),
         );
         if SHORT {
             run.take_short_while(wire::TAG, take);

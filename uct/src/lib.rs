@@ -23,9 +23,9 @@
 //! # Ok::<(), uct::Error>(())
 //! ```
 
+mod acceptor;
 mod address;
 mod attributes;
-mod door;
 mod inbox;
 mod interface;
 pub mod limits;

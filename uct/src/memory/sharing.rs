@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 
 use super::region::trailer;
 use super::{Access, Mapping, MemoryDomain, RegionName, Table};
-use crate::door::{Door, Greeter, local_address, local_socket};
+use crate::acceptor::{Acceptor, Handshake, local_address, local_socket};
 use crate::sys;
 
 /// How long unpacking a key waits for an owner whose whole process is stopped.
@@ -78,7 +78,7 @@ impl Borrowed {
 
 struct Lender(Arc<Table>);
 
-impl Greeter for Lender {
+impl Handshake for Lender {
     type State = ();
 
     fn advance(&self, socket: &OwnedFd, (): &mut ()) -> io::Result<()> {
@@ -97,7 +97,7 @@ impl MemoryDomain {
         let mut lender = lock(&self.0.lender);
         // `self` reaches the regions of this process's other domains the same way.
         if lender.is_none() && ["shm", "self"].iter().any(|name| self.settings().transports().allows(name)) {
-            *lender = Some(Door::open_local(self, self.id(), Lender(self.table().clone()))?);
+            *lender = Some(Acceptor::open_local(self, self.id(), Lender(self.table().clone()))?);
         }
         Ok(())
     }

@@ -15,15 +15,15 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::links::LinkName;
 use super::ring::{End, News, Rings, Segment, Setup};
+use crate::acceptor::{Acceptor, Handshake, local_address, local_socket};
 use crate::address::{Hello, Identity};
-use crate::door::{Door, Greeter, local_address, local_socket};
 use crate::inbox::Inbox;
 use crate::{MemoryDomain, Transport, limits, sys};
 
 pub(super) fn open(domain: &MemoryDomain, identity: Identity) -> Result<Rings> {
     let inbox = Inbox::new()?;
-    let door = Door::open_local(domain, identity.id, Host { identity, inbox: inbox.clone() })?;
-    Rings::new(domain, identity, Transport::Shm, inbox, Setup::Socket(door))
+    let acceptor = Acceptor::open_local(domain, identity.id, Host { identity, inbox: inbox.clone() })?;
+    Rings::new(domain, identity, Transport::Shm, inbox, Setup::Socket(acceptor))
 }
 
 struct Host {
@@ -31,7 +31,7 @@ struct Host {
     inbox: Arc<Inbox<News>>,
 }
 
-impl Greeter for Host {
+impl Handshake for Host {
     type State = Option<(Segment, Hello, Vec<u8>)>;
 
     fn advance(&self, socket: &OwnedFd, state: &mut Self::State) -> io::Result<()> {

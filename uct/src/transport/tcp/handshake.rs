@@ -18,8 +18,8 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketType, sockopt};
 use ucs::{Error, Result, fork};
 use zerocopy::FromBytes;
 
+use crate::acceptor::{self, Acceptor, Handshake};
 use crate::address::{Hello, Identity, VERSION};
-use crate::door::{self, Door, Greeter};
 use crate::{MemoryDomain, sys};
 
 pub(super) const GO: u8 = b'G';
@@ -36,7 +36,7 @@ pub(super) fn welcome(id: u64) -> Welcome {
 
 pub(super) fn new_socket(address: &SocketAddr) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = fork::private_socket(|| net::socket_with(family, SocketType::STREAM, door::FLAGS, None))?;
+    let socket = fork::private_socket(|| net::socket_with(family, SocketType::STREAM, acceptor::FLAGS, None))?;
     // Accepted sockets inherit it.
     sockopt::set_tcp_nodelay(&socket, true)?;
     Ok(socket)
@@ -69,7 +69,7 @@ struct Host<F> {
     admit: F,
 }
 
-impl<F: Fn(Caller) + Send + Sync + 'static> Greeter for Host<F> {
+impl<F: Fn(Caller) + Send + Sync + 'static> Handshake for Host<F> {
     type State = Vec<u8>;
 
     fn advance(&self, socket: &OwnedFd, bytes: &mut Vec<u8>) -> io::Result<()> {
@@ -109,7 +109,7 @@ pub(super) fn listen(
     ports: RangeInclusive<u16>,
     identity: Identity,
     admit: impl Fn(Caller) + Send + Sync + 'static,
-) -> Result<(Door, SocketAddr)> {
+) -> Result<(Acceptor, SocketAddr)> {
     let mut bind = |port| -> io::Result<(OwnedFd, SocketAddr)> {
         address.set_port(port);
         let socket = new_socket(&address)?;
@@ -132,5 +132,5 @@ pub(super) fn listen(
             Error::system(format_args!("listening at {} on UCX_TCP_PORT_RANGE={first}-{last}", address.ip()), error)
         }
     })?;
-    Ok((Door::open(domain, socket, Host { identity, admit })?, bound))
+    Ok((Acceptor::open(domain, socket, Host { identity, admit })?, bound))
 }

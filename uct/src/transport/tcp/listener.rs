@@ -10,8 +10,8 @@ use ucs::{Result, error, lock};
 use super::courier::Courier;
 use super::frame::{REJECTED, header};
 use super::handshake::{Caller, listen};
+use crate::acceptor::Acceptor;
 use crate::address::Identity;
-use crate::door::Door;
 use crate::{MemoryDomain, limits};
 
 /// Where a [`Listener`] is.
@@ -54,7 +54,7 @@ impl Destination {
 
 /// A TCP port at which anyone may ask for a connection. Dropping it frees the port and rejects those who wait.
 pub struct Listener {
-    _door: Door,
+    _acceptor: Acceptor,
     address: SocketAddr,
     waiting: Arc<Mutex<VecDeque<ConnectionRequest>>>,
 }
@@ -73,8 +73,8 @@ impl Listener {
                 notify();
             }
         };
-        let (door, address) = listen(domain, address, address.port()..=address.port(), Identity::default(), admit)?;
-        Ok(Self { _door: door, address, waiting })
+        let (acceptor, address) = listen(domain, address, address.port()..=address.port(), Identity::default(), admit)?;
+        Ok(Self { _acceptor: acceptor, address, waiting })
     }
 
     /// Where it listens.

@@ -9,13 +9,13 @@ use ucs::{Error, Result, error};
 pub(crate) use super::handshake::{Caller, read_up_to};
 use super::routes::{self, Route};
 use super::{Destination, dial, handshake};
+use crate::acceptor::Acceptor;
 use crate::address::{Hello, Identity};
-use crate::door::Door;
 use crate::{MemoryDomain, sys};
 
 /// Listens until dropped.
 pub(crate) struct Side {
-    _doors: Vec<Door>,
+    _acceptors: Vec<Acceptor>,
     route: Route,
     identity: Identity,
     domain: MemoryDomain,
@@ -33,22 +33,22 @@ impl Side {
         if devices.iter().any(|name| settings.net_devices().allows(name)) {
             devices.retain(|name| settings.net_devices().allows(name));
         }
-        let (mut doors, mut addresses) = (Vec::new(), Vec::new());
+        let (mut acceptors, mut addresses) = (Vec::new(), Vec::new());
         let mut failure = error!(Unsupported, "setting up connections needs a network device with an IP address");
         for ip in routes::addresses_of(settings, &devices)? {
             let ports = settings.tcp_port_range().clone();
             match handshake::listen(domain, SocketAddr::new(ip, 0), ports, identity, admit.clone()) {
-                Ok((door, address)) => {
-                    doors.push(door);
+                Ok((acceptor, address)) => {
+                    acceptors.push(acceptor);
                     addresses.push(address);
                 }
                 Err(error) => failure = error,
             }
         }
-        if doors.is_empty() {
+        if acceptors.is_empty() {
             return Err(failure);
         }
-        Ok(Self { _doors: doors, route: Route::new(addresses), identity, domain: domain.clone() })
+        Ok(Self { _acceptors: acceptors, route: Route::new(addresses), identity, domain: domain.clone() })
     }
 
     pub fn route(&self) -> Vec<u8> {

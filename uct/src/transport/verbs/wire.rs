@@ -157,6 +157,13 @@ impl Line {
         }
     }
 
+    /// Whether the queue pairs are connected, so that a request goes straight to the device.
+    #[inline]
+    pub fn is_ready(&mut self) -> bool {
+        self.is_ready = self.is_ready || lock(&self.wire.state).is_ready;
+        self.is_ready
+    }
+
     /// Posts requests, or leaves them to the async thread.
     ///
     /// # Safety

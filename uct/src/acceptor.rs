@@ -17,11 +17,11 @@ use crate::{MemoryDomain, limits};
 /// The flags of every socket.
 pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// How often a door looks at what no event announces: the age of handshakes, and descriptors that became free.
-const ROUND: Duration = Duration::from_millis(100);
+/// How often an acceptor looks at what no event announces: the age of handshakes, and descriptors that became free.
+const TICK: Duration = Duration::from_millis(100);
 
 /// The accepting side of a handshake.
-pub(crate) trait Greeter: Send + Sync + 'static {
+pub(crate) trait Handshake: Send + Sync + 'static {
     /// What has been read so far from one caller.
     type State: Default + Send;
 
@@ -34,26 +34,26 @@ pub(crate) trait Greeter: Send + Sync + 'static {
 }
 
 /// Listens until dropped.
-pub(crate) struct Door {
+pub(crate) struct Acceptor {
     events: AsyncContext,
     handler: HandlerId,
     socket: Arc<OwnedFd>,
     file: Option<PathBuf>,
 }
 
-struct Porch<G: Greeter> {
-    /// Handshakes and the timer outlast the door, and must not keep its descriptor.
+struct Shared<H: Handshake> {
+    /// Handshakes and the timer outlast the acceptor, and must not keep its descriptor.
     socket: Weak<OwnedFd>,
-    greeter: G,
+    protocol: H,
     patience: Duration,
     /// Only the async thread uses it.
-    waiting: Mutex<Waiting<G::State>>,
+    waiting: Mutex<Waiting<H::State>>,
 }
 
 #[derive(Default)]
 struct Waiting<S> {
     /// Ids rise, so the oldest handshake is first.
-    handshakes: BTreeMap<HandlerId, Handshake<S>>,
+    handshakes: BTreeMap<HandlerId, Pending<S>>,
     /// Callers may be left in the kernel's queue, and no event will tell of them again.
     is_behind: bool,
     /// A lack of descriptors has been reported, and has not passed.
@@ -61,7 +61,7 @@ struct Waiting<S> {
     timer_runs: bool,
 }
 
-struct Handshake<S> {
+struct Pending<S> {
     socket: Arc<OwnedFd>,
     state: S,
     since: Instant,
@@ -69,22 +69,23 @@ struct Handshake<S> {
     is_starved: bool,
 }
 
-impl Door {
+impl Acceptor {
     /// Listens on a socket that is bound already.
-    pub fn open<G: Greeter>(domain: &MemoryDomain, socket: OwnedFd, greeter: G) -> Result<Self> {
+    pub fn open<H: Handshake>(domain: &MemoryDomain, socket: OwnedFd, protocol: H) -> Result<Self> {
         // The kernel cuts the backlog to its own limit.
         net::listen(&socket, i32::MAX).map_err(|error| Error::system("listening", error))?;
         let (socket, events) = (Arc::new(socket), domain.async_context().clone());
         let patience = *domain.settings().tcp_timeout();
-        let porch = Arc::new(Porch { socket: Arc::downgrade(&socket), greeter, patience, waiting: Mutex::default() });
+        let shared =
+            Arc::new(Shared { socket: Arc::downgrade(&socket), protocol, patience, waiting: Mutex::default() });
         let handler = events.add_descriptor(socket.clone(), Interest::Readable, move |events, _| {
-            porch.accept(events, &mut lock(&porch.waiting))
+            shared.accept(events, &mut lock(&shared.waiting))
         })?;
         Ok(Self { events, handler, socket, file: None })
     }
 
     /// Listens on the Unix socket that [`local_address`] gives for `id`.
-    pub fn open_local<G: Greeter>(domain: &MemoryDomain, id: u64, greeter: G) -> Result<Self> {
+    pub fn open_local<H: Handshake>(domain: &MemoryDomain, id: u64, protocol: H) -> Result<Self> {
         let directory = domain.settings().shm_directory().as_deref();
         let bind = || match directory {
             Some(directory) => sweep(directory).and_then(|()| bind_in(directory, id)),
@@ -94,13 +95,13 @@ impl Door {
         };
         let place = directory.map(|path| format!(" in RUCX_SHM_DIR={}", path.display())).unwrap_or_default();
         let socket = bind().map_err(|error| Error::system(format_args!("making a Unix socket{place}"), error))?;
-        let mut door = Self::open(domain, socket, greeter)?;
-        door.file = directory.map(|directory| directory.join(socket_name(id)));
-        Ok(door)
+        let mut acceptor = Self::open(domain, socket, protocol)?;
+        acceptor.file = directory.map(|directory| directory.join(socket_name(id)));
+        Ok(acceptor)
     }
 }
 
-impl Drop for Door {
+impl Drop for Acceptor {
     fn drop(&mut self) {
         if self.events.remove(self.handler) {
             // Frees the port now, even if a handler still holds the descriptor.
@@ -110,20 +111,20 @@ impl Drop for Door {
     }
 }
 
-impl<G: Greeter> Porch<G> {
+impl<H: Handshake> Shared<H> {
     /// Takes callers from the kernel's queue while there is room for them.
-    fn accept(self: &Arc<Self>, events: &AsyncContext, waiting: &mut Waiting<G::State>) {
+    fn accept(self: &Arc<Self>, events: &AsyncContext, waiting: &mut Waiting<H::State>) {
         // Strangers must not use up the process's descriptors.
         let room = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 4);
         let room = room.clamp(1, limits::HANDSHAKES);
-        // The flag, and with it the timer, must not outlive the door.
-        let door = self.socket.upgrade();
-        waiting.is_behind = door.is_some();
+        // The flag, and with it the timer, must not outlive the acceptor.
+        let acceptor = self.socket.upgrade();
+        waiting.is_behind = acceptor.is_some();
         // Bounded, so that a flood leaves time for the thread's other work.
         for _ in 0..limits::HANDSHAKES {
-            let Some(door) = door.as_ref().filter(|_| waiting.handshakes.len() < room) else { break };
-            match fork::private_socket(|| net::accept_with(door, FLAGS)) {
-                Ok(socket) => self.greet(events, waiting, Arc::new(socket)),
+            let Some(acceptor) = acceptor.as_ref().filter(|_| waiting.handshakes.len() < room) else { break };
+            match fork::private_socket(|| net::accept_with(acceptor, FLAGS)) {
+                Ok(socket) => self.begin(events, waiting, Arc::new(socket)),
                 Err(Errno::AGAIN | Errno::INVAL) => {
                     waiting.is_behind = false;
                     waiting.has_warned &= waiting.handshakes.values().any(|handshake| handshake.is_starved);
@@ -140,24 +141,24 @@ impl<G: Greeter> Porch<G> {
             }
         }
         if (waiting.is_behind || !waiting.handshakes.is_empty()) && !std::mem::replace(&mut waiting.timer_runs, true) {
-            let porch = self.clone();
-            events.after(ROUND, move |events| porch.make_round(events));
+            let shared = self.clone();
+            events.after(TICK, move |events| shared.tick(events));
         }
     }
 
-    fn greet(self: &Arc<Self>, events: &AsyncContext, waiting: &mut Waiting<G::State>, socket: Arc<OwnedFd>) {
-        let porch = self.clone();
+    fn begin(self: &Arc<Self>, events: &AsyncContext, waiting: &mut Waiting<H::State>, socket: Arc<OwnedFd>) {
+        let shared = self.clone();
         let handler = events.add_descriptor(socket.clone(), Interest::Readable, move |events, id| {
-            let waiting = &mut lock(&porch.waiting);
-            porch.advance(events, waiting, id);
+            let waiting = &mut lock(&shared.waiting);
+            shared.advance(events, waiting, id);
             if waiting.is_behind {
-                porch.accept(events, waiting);
+                shared.accept(events, waiting);
             }
         });
         match handler {
             Ok(id) => {
                 let handshake =
-                    Handshake { socket, state: G::State::default(), since: Instant::now(), is_starved: false };
+                    Pending { socket, state: H::State::default(), since: Instant::now(), is_starved: false };
                 waiting.handshakes.insert(id, handshake);
                 // At once, or the next callers might take the descriptor that this one needs to finish.
                 self.advance(events, waiting, id);
@@ -166,12 +167,12 @@ impl<G: Greeter> Porch<G> {
         }
     }
 
-    fn advance(&self, events: &AsyncContext, waiting: &mut Waiting<G::State>, id: HandlerId) {
+    fn advance(&self, events: &AsyncContext, waiting: &mut Waiting<H::State>, id: HandlerId) {
         let Some(mut handshake) = waiting.handshakes.remove(&id) else { return };
-        let unfinished = match self.greeter.advance(&handshake.socket, &mut handshake.state) {
+        let unfinished = match self.protocol.advance(&handshake.socket, &mut handshake.state) {
             Ok(()) => {
                 events.remove(id);
-                return self.greeter.admit(handshake.socket, handshake.state);
+                return self.protocol.admit(handshake.socket, handshake.state);
             }
             Err(error) => error,
         };
@@ -188,12 +189,12 @@ impl<G: Greeter> Porch<G> {
     }
 
     /// Tries the handshakes that are due again, and ends those that take too long.
-    fn make_round(self: &Arc<Self>, events: &AsyncContext) {
+    fn tick(self: &Arc<Self>, events: &AsyncContext) {
         let waiting = &mut *lock(&self.waiting);
         let is_closed = self.socket.strong_count() == 0;
         let hurried = waiting.is_behind || is_closed;
         let patience = if hurried { self.patience.min(limits::CROWDED_HANDSHAKE) } else { self.patience };
-        let is_due = |handshake: &Handshake<_>| handshake.is_starved || handshake.since.elapsed() > patience;
+        let is_due = |handshake: &Pending<_>| handshake.is_starved || handshake.since.elapsed() > patience;
         let due: Vec<_> =
             waiting.handshakes.iter().filter(|(_, handshake)| is_due(handshake)).map(|(&id, _)| id).collect();
         for id in due {

@@ -18,6 +18,7 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use fuzz::{Damage, context};
 use ucp::{Access, Address, Atomic, Region, RemoteKey, Worker};
+use uct::raw::RawInterfaceBuilder;
 use uct::{Interface, MemoryDomain, Transport, limits};
 
 #[derive(Arbitrary, Debug)]

@@ -10,6 +10,7 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use fuzz::Damage;
 use rustix::event::{PollFd, PollFlags, poll};
+use uct::raw::RawInterfaceBuilder;
 use uct::{Access, Atomic, Event, Interface, Listener, MemoryDomain, Region, RemoteKey, Settings, Token, Transport};
 
 #[derive(Arbitrary, Debug)]

@@ -1,6 +1,7 @@
 //! What a process's workers share.
 
 use ucs::{Result, Settings, error};
+use uct::raw::RawMemoryDomain;
 use uct::{Access, Device, MemoryDomain, Region};
 
 use crate::WorkerBuilder;

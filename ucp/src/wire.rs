@@ -51,7 +51,7 @@ impl Start {
     /// The sender would rather send frames, and its offer is for when it is busy.
     pub const PIPED: u8 = 32;
     /// The most that comes before an active message's header.
-    pub const LONGEST: usize = size_of::<Self>() + uct::Offer::LEN;
+    pub const LONGEST: usize = size_of::<Self>() + uct::raw::Offer::LEN;
 }
 
 /// Short notes, which overtake queued messages.

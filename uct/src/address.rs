@@ -77,8 +77,7 @@ impl Address {
     }
 
     /// The same address without the routes of the transports that `keep` refuses.
-    #[doc(hidden)]
-    pub fn filtered(&self, keep: impl Fn(Transport) -> bool) -> Self {
+    pub(crate) fn filtered(&self, keep: impl Fn(Transport) -> bool) -> Self {
         let kept = |code| Transport::ALL.iter().any(|&transport| transport as u8 == code && keep(transport));
         Self { identity: self.identity, routes: self.routes.iter().filter(|(code, _)| kept(*code)).cloned().collect() }
     }

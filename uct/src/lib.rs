@@ -30,6 +30,9 @@ mod inbox;
 mod interface;
 pub mod limits;
 mod memory;
+#[doc(hidden)]
+#[allow(unsafe_code)]
+pub mod raw;
 #[allow(unsafe_code)]
 mod sys;
 mod transport;
@@ -39,10 +42,6 @@ pub use attributes::{Attributes, Capabilities, Cost, Device, DeviceCounters, Lim
 pub use interface::{
     Endpoint, Event, Interface, InterfaceBuilder, Operations, Reply, Served, ServedGuard, Status, Token,
 };
-#[doc(hidden)]
-pub use interface::{Offer, Reading, Taken};
 pub use memory::{Access, Atomic, AtomicOp, MemoryDomain, Region, RemoteKey, Span, Word};
-#[doc(hidden)]
-pub use transport::Run;
 pub use transport::tcp::{ConnectionRequest, Destination, Listener};
 pub use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut};

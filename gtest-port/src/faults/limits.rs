@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use ucp::{Access, Address, Buffer, Delivery, ErrorKind};
+use uct::raw::RawInterfaceBuilder;
 use uct::{Event, Interface, MemoryDomain};
 
 use super::host::*;

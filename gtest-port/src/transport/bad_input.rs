@@ -4,6 +4,7 @@ use uct::ErrorKind::{
     AccessDenied, InvalidAddress, InvalidArgument, InvalidKey, InvalidSetting, Misaligned, OutOfBounds, TooLarge,
     Unreachable,
 };
+use uct::raw::RawAddress;
 use uct::{Access, Address, Atomic, Interface, RemoteKey, Result, Transport, limits};
 
 use super::fixture::{Initiates, Memory, Node, Pair, contents};

@@ -1,6 +1,7 @@
 //! Memory domains, keys, and what an interface says of itself.
 
-use uct::{Access, Address, Capabilities, Interface, RemoteKey, Taken};
+use uct::raw::{RawOperations, Taken};
+use uct::{Access, Address, Capabilities, Interface, RemoteKey};
 
 use super::fixture::{Initiates, Memory, Node, Pair, contents};
 use super::rma::Form::{Short, Zcopy};

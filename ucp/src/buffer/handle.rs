@@ -13,6 +13,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use uct::Span;
+use uct::raw::RawSpan;
 
 use super::{Kind, Raw};
 

@@ -145,7 +145,7 @@ impl State {
 
     /// Queues short messages, for as long as that needs no call. Tells whether it has queued any.
     #[inline(never)]
-    pub(super) fn queue_short_messages(&mut self, link: u32, run: &mut uct::Run<'_>) -> bool {
+    pub(super) fn queue_short_messages(&mut self, link: u32, run: &mut uct::raw::Run<'_>) -> bool {
         let Some(link) = self.links.get(link as usize).filter(|link| !link.twin.reports) else { return false };
         let (Some(lane), mailbox) = (self.lanes.get_mut(link.lane), &mut self.active_messages) else { return false };
         let (places, mut filled, mut total) = (&mut mailbox.places[..], mailbox.filled, 0);

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use uct::{Offer, Taken};
+use uct::raw::{Offer, RawOperations, Taken};
 
 use super::Operations;
 use super::inbound::{Flow, Owner};

@@ -19,7 +19,7 @@ impl State {
 
     /// Takes the whole messages at the head of a ring. Any that needs more care is left for `on_event`.
     #[inline(always)]
-    pub(super) fn on_run(&mut self, lane: usize, wire: uct::Endpoint, mut run: uct::Run<'_>) {
+    pub(super) fn on_run(&mut self, lane: usize, wire: uct::Endpoint, mut run: uct::raw::Run<'_>) {
         let index = self.link_of(lane, wire);
         // Or each active message would first be tried, twice, as an awaited tagged one.
         self.posted.likely = NONE;
@@ -36,7 +36,7 @@ impl State {
     }
 
     #[inline(never)]
-    fn on_mixed_run(&mut self, lane: usize, index: u32, run: &mut uct::Run<'_>) {
+    fn on_mixed_run(&mut self, lane: usize, index: u32, run: &mut uct::raw::Run<'_>) {
         let link = self.links.get(index as usize).filter(|link| !link.twin.reports);
         let Some(&Link { source, source_id, ref credit, .. }) = link else { return };
         let (allowance, mut spent, mut received) = (credit.allowance(), 0, Traffic::default());

@@ -1,6 +1,7 @@
 //! Messages that go in one frame as they are posted: the fast path.
 
 use ucs::{Result, View, ViewMut};
+use uct::raw::RawOperations;
 use uct::{Status, Token};
 
 use super::credit::cost;

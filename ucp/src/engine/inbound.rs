@@ -1,7 +1,7 @@
 //! Messages on their way in, and their meeting with receives.
 
 use ucs::{Error, ErrorKind, Result, ViewMut, error};
-use uct::{Offer, Taken};
+use uct::raw::{Offer, RawOperations, Taken};
 use zerocopy::FromBytes;
 
 use super::assist::Assist;

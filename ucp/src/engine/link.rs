@@ -79,7 +79,7 @@ pub(super) struct Link {
     pub bulk: VecDeque<u64>,
     pub stream_sends: VecDeque<u64>,
     /// Offers that the receiver is done with.
-    pub spent_offers: Vec<uct::Offer>,
+    pub spent_offers: Vec<uct::raw::Offer>,
     /// Messages that have begun to arrive, by the sender's id.
     pub inbound: HashMap<u64, usize>,
     /// The data frames that have come.

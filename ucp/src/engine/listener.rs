@@ -12,6 +12,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use ucs::{Bell, Result, error, random};
+use uct::raw::{RawAddress, RawInterfaceBuilder};
 use uct::{Address, Capabilities, Destination, Interface, Transport};
 
 use super::timers::Timer;

@@ -1,7 +1,8 @@
 //! Messages that have a request, from their first frame to their end.
 
 use ucs::{Result, ViewMut};
-use uct::{Offer, Status, Token};
+use uct::raw::{Offer, RawOperations};
+use uct::{Status, Token};
 use zerocopy::IntoBytes;
 
 use super::credit::cost;

@@ -3,6 +3,8 @@
 //! The newest stand in a line that is threaded through their slots, where traffic that matches in order finds
 //! them at the head. Anything else first moves the line into the matcher, whose entries are therefore older.
 
+use uct::raw::RawOperations;
+
 use super::credit::cost;
 use super::link::Link;
 use super::slots::{Notify, Slots};
@@ -124,16 +126,21 @@ impl Operations {
         if SHORT && !posted.are_in_line() {
             return Some(false);
         }
-        let is_taken = self.interfaces.get_mut(link.lane)?.take_from_ring::<SHORT>(
-            link.wire,
-            wire::TAG,
-            #[inline(always)]
-            |bytes| {
-                let mut one = Deliveries::begin(posted, *clock, link);
-                one.deliver::<SHORT>(posted, slots, link, bytes, |token| report(finished, token))
-                    && one.end(posted, clock, link, lanes) > 0
-            },
-        )?;
+        let interface = self.interfaces.get_mut(link.lane)?;
+        #[allow(unsafe_code)]
+        // SAFETY: a handler of progress gets the state and not the engine, so none is running.
+        let is_taken = unsafe {
+            interface.take_from_ring::<SHORT>(
+                link.wire,
+                wire::TAG,
+                #[inline(always)]
+                |bytes| {
+                    let mut one = Deliveries::begin(posted, *clock, link);
+                    one.deliver::<SHORT>(posted, slots, link, bytes, |token| report(finished, token))
+                        && one.end(posted, clock, link, lanes) > 0
+                },
+            )
+        }?;
         if is_taken {
             (posted.shortcuts, slots.any_finished) = (posted.shortcuts - 1, true);
         }
@@ -173,7 +180,7 @@ impl State {
     /// Gives messages to the receives at the head of the line, for as long as that needs no care. Tells whether
     /// it has given any. If it takes only `SHORT` ones, it makes no call, and all receives must be in line.
     #[inline(never)]
-    pub(super) fn deliver_expected<const SHORT: bool>(&mut self, index: u32, run: &mut uct::Run<'_>) -> bool {
+    pub(super) fn deliver_expected<const SHORT: bool>(&mut self, index: u32, run: &mut uct::raw::Run<'_>) -> bool {
         let Self { links, lanes, slots, posted, clock, finished, .. } = self;
         let Some(link) = links.get_mut(index as usize).filter(|link| !link.twin.reports) else { return false };
         let mut all = Deliveries::begin(posted, *clock, link);

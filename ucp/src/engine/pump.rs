@@ -2,6 +2,7 @@
 
 use ucs::{Result, View};
 use uct::Token;
+use uct::raw::RawOperations;
 
 use super::outbound::{Phase, Send};
 use super::slots::Op;

@@ -9,7 +9,8 @@
 //! receiver answers the key with `Pull`, and the pipeline takes over.
 
 use ucs::{Result, error};
-use uct::{Access, Reading, RemoteKey, Token};
+use uct::raw::{RawOperations, Reading};
+use uct::{Access, RemoteKey, Token};
 
 use super::inbound::{Flow, Inbound, Owner};
 use super::outbound::Phase;

@@ -31,7 +31,7 @@ pub(super) enum Op {
     /// A matched receive, with its entry in `inbound`.
     Receiving(usize),
     /// A dropped receive whose buffer a device is still filling.
-    Orphaned(#[expect(dead_code, reason = "it is held, not read")] Box<uct::Reading>),
+    Orphaned(#[expect(dead_code, reason = "it is held, not read")] Box<uct::raw::Reading>),
     /// A message that the user has taken out of matching.
     Held(Box<Arrival>),
     Send(Send),

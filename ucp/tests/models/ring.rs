@@ -129,7 +129,7 @@ mod segment {
 
 /// What `offers` needs of its crate.
 pub mod crate_root {
-    pub use uct::Taken;
+    pub use uct::raw::Taken;
     use zerocopy::little_endian::U64;
 
     const NONCE: u64 = 5;
@@ -140,6 +140,10 @@ pub mod crate_root {
         pub address: U64,
         pub region: memory::RegionName,
         pub offset: U64,
+    }
+
+    pub mod interface {
+        pub use super::{Offer, Taken};
     }
 
     pub mod memory {

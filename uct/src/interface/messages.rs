@@ -78,9 +78,8 @@ impl Operations {
 
     /// The quickest way to send: a ring that has room. If it says false, it has sent nothing. With `SHORT` it makes
     /// no call, and so declines more. The caller sees to it that the endpoint is open, and has no pending sends.
-    #[doc(hidden)]
     #[inline(always)]
-    pub fn am_in_ring<const SHORT: bool>(
+    pub(crate) fn am_in_ring<const SHORT: bool>(
         &mut self,
         endpoint: Endpoint,
         id: u8,
@@ -93,9 +92,8 @@ impl Operations {
 
     /// The quickest way to receive: shows the next message of an open endpoint's ring to `take`, if it has this id.
     /// Tells whether that took it, or gives `None` if there is none. Unless it did, a round of progress should follow.
-    #[doc(hidden)]
     #[inline(always)]
-    pub fn take_from_ring<const SHORT: bool>(
+    pub(crate) fn take_from_ring<const SHORT: bool>(
         &mut self,
         endpoint: Endpoint,
         id: u8,
@@ -159,11 +157,10 @@ impl Operations {
         dispatch!(&mut self.core.driver, driver => driver.transmit(&mut self.core.notices));
     }
 
-    /// Lets the peer [`take`](Self::take) `bytes`, which should stay as they are until the offer is
+    /// Lets the peer take `bytes`, which should stay as they are until the offer is
     /// [withdrawn](Self::withdraw). If they are a span's, pass it too, so that the peer can map them.
     /// Gives `None` if the transport has no offers, or the endpoint too many.
-    #[doc(hidden)]
-    pub fn offer(&mut self, endpoint: Endpoint, bytes: View<'_>, span: Option<&Span>) -> Option<Offer> {
+    pub(crate) fn offer(&mut self, endpoint: Endpoint, bytes: View<'_>, span: Option<&Span>) -> Option<Offer> {
         self.core.find(endpoint).ok()?;
         match &mut self.core.driver {
             AnyDriver::Rings(rings) => rings.offer(endpoint.link, bytes, span),
@@ -173,27 +170,20 @@ impl Operations {
 
     /// Ends an offer; call it once for each. Gives false if the peer has taken the bytes already. Otherwise
     /// it never will. Either way they are free again, whatever the peer is doing.
-    #[doc(hidden)]
-    pub fn withdraw(&mut self, endpoint: Endpoint, offer: Offer) -> bool {
+    pub(crate) fn withdraw(&mut self, endpoint: Endpoint, offer: Offer) -> bool {
         match (self.core.find(endpoint).is_ok(), &mut self.core.driver) {
             (true, AnyDriver::Rings(rings)) => rings.withdraw(endpoint.link, &offer),
             _ => true,
         }
     }
 
-    /// Fills `to` with the first bytes of what the peer offered.
-    #[doc(hidden)]
-    pub fn take(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>) -> Result<Taken> {
-        self.copy_offer(endpoint, offer, to, true)
-    }
-
-    /// [`take`](Self::take), but the offer stays open, so the peer can still withdraw it.
-    #[doc(hidden)]
-    pub fn sample(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>) -> Result<Taken> {
-        self.copy_offer(endpoint, offer, to, false)
-    }
-
-    fn copy_offer(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>, closes: bool) -> Result<Taken> {
+    pub(crate) fn copy_offer(
+        &mut self,
+        endpoint: Endpoint,
+        offer: &Offer,
+        to: ViewMut<'_>,
+        closes: bool,
+    ) -> Result<Taken> {
         self.status(endpoint)?;
         match &mut self.core.driver {
             AnyDriver::Rings(rings) => rings.take(endpoint.link, offer, to, closes),

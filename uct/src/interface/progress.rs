@@ -40,18 +40,16 @@ impl Interface {
     }
 
     /// [`progress`](Self::progress) that never ends at one answer.
-    #[doc(hidden)]
     #[inline(never)]
-    pub fn progress_in_full(&mut self, mut handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
+    pub(crate) fn progress_in_full(&mut self, mut handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
         let stored = if self.backlog.is_empty() { 0 } else { self.deliver_backlog(&mut handler) };
         stored + self.run(&mut handler)
     }
 
     /// [`progress`](Self::progress) for a reader that deals with messages without the interface, and so can
     /// look up their endpoint once for many. Both callbacks get `state`.
-    #[doc(hidden)]
     #[inline(always)]
-    pub fn progress_in_runs<S>(
+    pub(crate) fn progress_in_runs<S>(
         &mut self,
         state: &mut S,
         mut reader: impl FnMut(&mut S, Endpoint, Run<'_>),
@@ -116,8 +114,7 @@ impl Interface {
     }
 
     /// A quick guess that it is time to call [`arm`](Self::arm), for a sleeper that polls a little first.
-    #[doc(hidden)]
-    pub fn is_ready(&mut self) -> bool {
+    pub(crate) fn is_ready(&mut self) -> bool {
         let core = &mut self.operations.core;
         !core.notices.is_empty() || core.untried || dispatch!(&mut core.driver, driver => driver.is_ready())
     }

@@ -9,7 +9,7 @@ use super::{Endpoint, Operations, Token};
 use crate::transport::AnyDriver;
 use crate::{Access, RemoteKey};
 
-/// A device's right to write the destination of [`read_in_place`](Operations::read_in_place).
+/// A device's right to write the destination of [`read_in_place`](crate::raw::RawOperations::read_in_place).
 ///
 /// Dropping it ends that right at once. If the read has not finished, the endpoint fails.
 pub struct Reading {
@@ -39,8 +39,7 @@ impl Operations {
     /// # Safety
     /// Until the result is dropped, the bytes must stay writable and no reference may cover them.
     #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
-    #[doc(hidden)]
-    pub unsafe fn read_in_place(
+    pub(crate) unsafe fn read_in_place(
         &mut self,
         endpoint: Endpoint,
         to: ViewMut<'_>,
@@ -68,8 +67,7 @@ impl Operations {
     ///
     /// It needs nothing of the peer's process. If its host has gone, it takes some seconds.
     #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
-    #[doc(hidden)]
-    pub fn await_reads(&mut self, endpoint: Endpoint, abandoned: Token) {
+    pub(crate) fn await_reads(&mut self, endpoint: Endpoint, abandoned: Token) {
         #[cfg(feature = "verbs")]
         if let (true, AnyDriver::Verbs(verbs)) = (self.core.find(endpoint).is_ok(), &mut self.core.driver) {
             verbs.await_reads(endpoint.link, abandoned);

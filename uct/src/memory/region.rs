@@ -382,9 +382,8 @@ impl Span {
     }
 
     /// Takes it apart, for UCP's compact buffers: its region, offset and length.
-    #[doc(hidden)]
     #[inline(always)]
-    pub fn into_raw(self) -> (*const (), usize, usize) {
+    pub(crate) fn into_raw(self) -> (*const (), usize, usize) {
         (Arc::into_raw(self.region.0).cast(), self.offset, self.len)
     }
 
@@ -392,9 +391,8 @@ impl Span {
     ///
     /// # Safety
     /// The parts must be those that `into_raw` gave, and only one span that is made of them may be dropped.
-    #[doc(hidden)]
     #[inline(always)]
-    pub unsafe fn from_raw(region: *const (), offset: usize, len: usize) -> Self {
+    pub(crate) unsafe fn from_raw(region: *const (), offset: usize, len: usize) -> Self {
         // SAFETY: the caller's promise.
         Self { region: Region(unsafe { Arc::from_raw(region.cast()) }), offset, len }
     }

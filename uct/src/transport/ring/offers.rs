@@ -11,8 +11,9 @@ use zerocopy::IntoBytes;
 
 use super::Rings;
 use super::segment::{Half, TICKETS};
+use crate::interface::{Offer, Taken};
 use crate::memory::RegionName;
-use crate::{Offer, Span, Taken, sys};
+use crate::{Span, sys};
 
 /// The kernel copies at most 2 GiB in one call.
 const LONGEST_COPY: usize = 1 << 30;

@@ -1,0 +1,219 @@
+//! What the other crates of this workspace need beyond the documented API. It may change in any release.
+//!
+//! `use uct::raw::*` brings in every extension trait. A method is `unsafe` if a wrong call could cause undefined
+//! behaviour. A wrong call of any other can at worst lose or garble a message.
+
+use ucs::{AsyncContext, Result, Settings, View, ViewMut};
+
+pub use crate::interface::{Offer, Reading, Taken};
+pub use crate::transport::Run;
+use crate::{
+    Address, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, RemoteKey, Span, Token, Transport,
+};
+
+/// More of [`Operations`]: the short paths, offers, and reads in place.
+pub trait RawOperations {
+    /// The quickest way to send: into a ring that has room. If it says false, it has sent nothing. With `SHORT` it
+    /// makes no call, and so declines more. The caller sees to it that the endpoint is open and has no pending sends.
+    fn am_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, id: u8, header: u64, payload: View<'_>) -> bool;
+
+    /// The quickest way to receive: shows the next message of an open endpoint's ring to `take`, if it has this id.
+    /// Tells whether that took it, or gives `None` if there is none. Unless it did, a round of progress should follow.
+    ///
+    /// # Safety
+    /// It must not be called from a handler of this interface's progress. It gives the ring's room back to the
+    /// peer, who could then overwrite the bytes that the handler has borrowed.
+    unsafe fn take_from_ring<const SHORT: bool>(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        take: impl FnOnce(&[u8]) -> bool,
+    ) -> Option<bool>;
+
+    /// Lets the peer [`take`](Self::take) `bytes`, which should stay as they are until the offer is
+    /// [withdrawn](Self::withdraw). If they are a span's, pass it too, so that the peer can map them.
+    /// Gives `None` if the transport has no offers, or the endpoint too many.
+    ///
+    /// The taker reads through the kernel or a mapping of its own, so bytes that are freed too soon only arrive garbled.
+    fn offer(&mut self, endpoint: Endpoint, bytes: View<'_>, span: Option<&Span>) -> Option<Offer>;
+
+    /// Ends an offer; call it once for each. Gives false if the peer has taken the bytes already. Otherwise
+    /// it never will. Either way they are free again, whatever the peer is doing.
+    fn withdraw(&mut self, endpoint: Endpoint, offer: Offer) -> bool;
+
+    /// Fills `to` with the first bytes of what the peer offered.
+    fn take(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>) -> Result<Taken>;
+
+    /// [`take`](Self::take), but the offer stays open, so the peer can still withdraw it.
+    fn sample(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>) -> Result<Taken>;
+
+    /// Registers as much of `to` as one request can fill, and starts an RDMA read into it, whose end comes with
+    /// the token. It may overtake operations that went by message. Gives `None`, having done nothing, unless
+    /// [`Attributes::read`](crate::Attributes::read) is set and devices reach both sides.
+    ///
+    /// # Safety
+    /// Until the result is dropped, the bytes must stay writable and no reference may cover them.
+    unsafe fn read_in_place(
+        &mut self,
+        endpoint: Endpoint,
+        to: ViewMut<'_>,
+        key: &RemoteKey,
+        offset: u64,
+        token: Token,
+    ) -> Result<Option<Reading>>;
+
+    /// Blocks until the device has finished the endpoint's reads in place, so that a [`Reading`] can be dropped
+    /// without harm. The read that has `abandoned` as its token is not reported.
+    ///
+    /// It needs nothing of the peer's process. If its host has gone, it takes some seconds.
+    fn await_reads(&mut self, endpoint: Endpoint, abandoned: Token);
+}
+
+impl RawOperations for Operations {
+    #[inline(always)]
+    fn am_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, id: u8, header: u64, payload: View<'_>) -> bool {
+        self.am_in_ring::<SHORT>(endpoint, id, header, payload)
+    }
+
+    #[inline(always)]
+    unsafe fn take_from_ring<const SHORT: bool>(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        take: impl FnOnce(&[u8]) -> bool,
+    ) -> Option<bool> {
+        self.take_from_ring::<SHORT>(endpoint, id, take)
+    }
+
+    fn offer(&mut self, endpoint: Endpoint, bytes: View<'_>, span: Option<&Span>) -> Option<Offer> {
+        self.offer(endpoint, bytes, span)
+    }
+
+    fn withdraw(&mut self, endpoint: Endpoint, offer: Offer) -> bool {
+        self.withdraw(endpoint, offer)
+    }
+
+    fn take(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>) -> Result<Taken> {
+        self.copy_offer(endpoint, offer, to, true)
+    }
+
+    fn sample(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>) -> Result<Taken> {
+        self.copy_offer(endpoint, offer, to, false)
+    }
+
+    unsafe fn read_in_place(
+        &mut self,
+        endpoint: Endpoint,
+        to: ViewMut<'_>,
+        key: &RemoteKey,
+        offset: u64,
+        token: Token,
+    ) -> Result<Option<Reading>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.read_in_place(endpoint, to, key, offset, token) }
+    }
+
+    fn await_reads(&mut self, endpoint: Endpoint, abandoned: Token) {
+        self.await_reads(endpoint, abandoned);
+    }
+}
+
+/// More of [`Interface`]: other forms of progress.
+pub trait RawInterface {
+    /// [`Interface::progress`] that never ends at one answer.
+    fn progress_in_full(&mut self, handler: impl FnMut(&mut Operations, Event<'_>)) -> usize;
+
+    /// [`Interface::progress`] for a reader that deals with messages without the interface, and so can
+    /// look up their endpoint once for many. Both callbacks get `state`.
+    fn progress_in_runs<S>(
+        &mut self,
+        state: &mut S,
+        reader: impl FnMut(&mut S, Endpoint, Run<'_>),
+        handler: impl FnMut(&mut S, &mut Operations, Event<'_>),
+    ) -> usize;
+
+    /// A quick guess that it is time to call [`Interface::arm`], for a sleeper that polls a little first.
+    fn is_ready(&mut self) -> bool;
+}
+
+impl RawInterface for Interface {
+    #[inline(always)]
+    fn progress_in_full(&mut self, handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
+        self.progress_in_full(handler)
+    }
+
+    #[inline(always)]
+    fn progress_in_runs<S>(
+        &mut self,
+        state: &mut S,
+        reader: impl FnMut(&mut S, Endpoint, Run<'_>),
+        handler: impl FnMut(&mut S, &mut Operations, Event<'_>),
+    ) -> usize {
+        self.progress_in_runs(state, reader, handler)
+    }
+
+    fn is_ready(&mut self) -> bool {
+        self.is_ready()
+    }
+}
+
+/// More of [`InterfaceBuilder`].
+pub trait RawInterfaceBuilder {
+    /// Uses no device, so that nothing listens. A TCP interface can still reach listeners and accept their callers.
+    fn no_devices(self) -> Self;
+}
+
+impl RawInterfaceBuilder for InterfaceBuilder {
+    fn no_devices(self) -> Self {
+        self.no_devices()
+    }
+}
+
+/// More of [`Address`].
+pub trait RawAddress {
+    /// The same address without the routes of the transports that `keep` refuses.
+    fn filtered(&self, keep: impl Fn(Transport) -> bool) -> Self;
+}
+
+impl RawAddress for Address {
+    fn filtered(&self, keep: impl Fn(Transport) -> bool) -> Self {
+        self.filtered(keep)
+    }
+}
+
+/// More of [`MemoryDomain`].
+pub trait RawMemoryDomain: Sized {
+    /// For the simulation, which polls `events` itself.
+    fn with_async_context(settings: Settings, events: AsyncContext) -> Result<Self>;
+}
+
+impl RawMemoryDomain for MemoryDomain {
+    fn with_async_context(settings: Settings, events: AsyncContext) -> Result<Self> {
+        Self::with_async_context(settings, events)
+    }
+}
+
+/// More of [`Span`], for UCP's compact buffers.
+pub trait RawSpan {
+    /// Takes it apart: its region, offset and length.
+    fn into_raw(self) -> (*const (), usize, usize);
+
+    /// Puts it together again.
+    ///
+    /// # Safety
+    /// The parts must be those that `into_raw` gave, and only one span that is made of them may be dropped.
+    unsafe fn from_raw(region: *const (), offset: usize, len: usize) -> Self;
+}
+
+impl RawSpan for Span {
+    #[inline]
+    fn into_raw(self) -> (*const (), usize, usize) {
+        self.into_raw()
+    }
+
+    #[inline]
+    unsafe fn from_raw(region: *const (), offset: usize, len: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_raw(region, offset, len) }
+    }
+}

@@ -13,6 +13,8 @@ suites! {
         by_socket_address = |run| meet(run, LOOPBACK, |listener| listener.local_address().into()),
         by_host_name = |run| meet(run, LOOPBACK, |listener| (&*format!(" localhost:{}\n", listener.local_address().port())).into()),
         #[on(TCP)] over_ipv6 = |run| meet(&run.over_ipv6(), "[::1]:0".parse().unwrap(), |listener| listener.local_address().into()),
+        from_a_chosen_address,
+        #[on(TCP)] refusal_carries_the_systems_code,
         private_data_arrives_up_to_its_limit,
         rejection_fails_what_was_posted,
         dropped_listener_rejects_and_frees_its_port,
@@ -47,6 +49,31 @@ fn meet(run: &Run, at: std::net::SocketAddr, name: impl Fn(&Listener) -> Destina
     assert_eq!((theirs, server.sockets), (listener.local_address(), Some((theirs, ours))));
     drop(listener);
     sides.assert_works();
+}
+
+fn from_a_chosen_address(run: &Run) {
+    let (mut client, mut server) = (worker(run), worker(run));
+    let listener = server.listen(LOOPBACK).unwrap();
+    let from = |local: &str| Destination::Bound { local: local.parse().unwrap(), remote: listener.local_address() };
+    assert_error(client.connect_to(from("[::1]:0"), &[]), ErrorKind::InvalidArgument, "families");
+    let taken = client.connect_to(from(&listener.local_address().to_string()), &[]).unwrap();
+    let flush = client.flush(taken);
+    client.until("the failure", |client| client.is_finished(&flush));
+    assert_error(client.status(taken), ErrorKind::AddressInUse, "binding");
+    let mut sides = join(client, server, &listener, from("127.0.0.7:0"));
+    sides.assert_works();
+    assert_eq!(sides.far.endpoint_info(sides.back).unwrap().sockets.unwrap().1.ip().to_string(), "127.0.0.7");
+}
+
+fn refusal_carries_the_systems_code(run: &Run) {
+    let mut client = worker(run);
+    // Its port is taken by a connection, at which nothing listens.
+    let other = TcpListener::bind(LOOPBACK).unwrap();
+    let holder = TcpStream::connect(other.local_addr().unwrap()).unwrap();
+    let endpoint = client.connect_to(holder.local_addr().unwrap(), &[]).unwrap();
+    client.until("the refusal", |client| client.status(endpoint).is_err());
+    let error = client.status(endpoint).unwrap_err();
+    assert_eq!((error.kind(), error.errno()), (ErrorKind::Unreachable, Some(libc::ECONNREFUSED)));
 }
 
 fn private_data_arrives_up_to_its_limit(run: &Run) {

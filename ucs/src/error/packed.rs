@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::ErrorKind;
 
-type Detail = (ErrorKind, String);
+type Detail = (ErrorKind, String, Option<i32>);
 
 /// A bare kind, shifted left over a set bit, or else the pointer of an `Arc<Detail>`, which is even.
 pub struct Packed(NonNull<Detail>);
@@ -24,8 +24,8 @@ impl Packed {
         Self(NonNull::without_provenance(NonZeroUsize::MIN | (kind as usize) << 1))
     }
 
-    pub fn with_cause(kind: ErrorKind, cause: String) -> Self {
-        Self(NonNull::new(Arc::into_raw(Arc::new((kind, cause))).cast_mut()).expect("an allocation is not null"))
+    pub fn with_cause(kind: ErrorKind, cause: String, errno: Option<i32>) -> Self {
+        Self(NonNull::new(Arc::into_raw(Arc::new((kind, cause, errno))).cast_mut()).expect("an allocation is not null"))
     }
 
     #[inline]
@@ -40,8 +40,13 @@ impl Packed {
             return (unsafe { std::mem::transmute::<u8, ErrorKind>((self.0.addr().get() >> 1) as u8) }, "");
         }
         // SAFETY: `self` holds one count of the `Arc`.
-        let (kind, cause) = unsafe { self.0.as_ref() };
+        let (kind, cause, _) = unsafe { self.0.as_ref() };
         (*kind, cause)
+    }
+
+    pub fn errno(&self) -> Option<i32> {
+        // SAFETY: unless it is bare, `self` holds one count of the `Arc`.
+        if self.is_bare() { None } else { unsafe { self.0.as_ref() }.2 }
     }
 }
 
@@ -72,9 +77,12 @@ mod tests {
 
     #[test]
     fn both_forms_outlive_their_originals() {
-        let copies =
-            [Packed::bare(ErrorKind::System).clone(), Packed::with_cause(ErrorKind::WouldBlock, "why".into()).clone()];
+        let copies = [
+            Packed::bare(ErrorKind::System).clone(),
+            Packed::with_cause(ErrorKind::WouldBlock, "why".into(), Some(7)).clone(),
+        ];
         assert_eq!(copies.each_ref().map(Packed::parts), [(ErrorKind::System, ""), (ErrorKind::WouldBlock, "why")]);
+        assert_eq!(copies.each_ref().map(Packed::errno), [None, Some(7)]);
         assert_eq!(size_of::<crate::Result<()>>(), size_of::<usize>());
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net;
-use ucs::{AsyncContext, Error, HandlerId, Interest, Result, error, lock};
+use ucs::{AsyncContext, Error, ErrorKind, HandlerId, Interest, Result, error, lock};
 use zerocopy::IntoBytes;
 
 use super::Destination;
@@ -29,6 +29,7 @@ type Report = Box<dyn FnOnce(Result<Arc<OwnedFd>>) + Send>;
 
 struct Dial {
     events: AsyncContext,
+    local: Option<SocketAddr>,
     hello: Hello,
     expected: Welcome,
     state: Mutex<State>,
@@ -44,7 +45,9 @@ struct State {
     renewals: u32,
     failures: Vec<String>,
     /// A failure that is ours and not the peer's.
-    exhausted: Option<Error>,
+    local_failure: Option<Error>,
+    /// The system's code for the latest of `failures`.
+    errno: Option<i32>,
     report: Option<Report>,
 }
 
@@ -58,7 +61,8 @@ pub(super) fn dial(
     report: Report,
 ) {
     let state = Mutex::new(State { report: Some(report), ..State::default() });
-    let dial = Arc::new(Dial { events: events.clone(), hello, expected, state });
+    let local = if let Destination::Bound { local, .. } = to { Some(local) } else { None };
+    let dial = Arc::new(Dial { events: events.clone(), local, hello, expected, state });
     let late = dial.clone();
     let deadline = events.after(timeout, move |_| {
         let mut state = lock(&late.state);
@@ -68,6 +72,7 @@ pub(super) fn dial(
     lock(&dial.state).handlers.push(deadline);
     match to {
         Destination::Addresses(addresses) => dial.start(addresses),
+        Destination::Bound { remote, .. } => dial.start(vec![remote]),
         Destination::Name(name) => {
             // Resolving blocks, so it gets a thread of its own.
             let resolved = dial.clone();
@@ -87,6 +92,16 @@ pub(super) fn dial(
 /// The standard library leaves the brackets on an IPv6 address whose zone is a device's name.
 fn resolve(name: &str) -> io::Result<Vec<SocketAddr>> {
     Ok(name.replace(['[', ']'], "").to_socket_addrs()?.collect())
+}
+
+fn bind(socket: &OwnedFd, local: SocketAddr) -> Result<()> {
+    // An earlier attempt or connection from the same port may linger.
+    net::sockopt::set_socket_reuseaddr(socket, true).and_then(|()| net::bind(socket, &local)).map_err(|error| {
+        match error {
+            Errno::ADDRNOTAVAIL => error!(InvalidArgument, "{local} is not an address of this host"),
+            _ => Error::system(format_args!("binding to {local}"), error),
+        }
+    })
 }
 
 impl Dial {
@@ -113,12 +128,16 @@ impl Dial {
                     state.attempts += 1;
                     return;
                 }
-                Err(error) if error.kind() == ucs::ErrorKind::Exhausted => state.exhausted = Some(error),
-                Err(error) => state.failures.push(error.cause().to_owned()),
+                Err(error) if error.kind() != ErrorKind::System => state.local_failure = Some(error),
+                Err(error) => {
+                    state.errno = error.errno();
+                    state.failures.push(error.cause().to_owned());
+                }
             }
         }
         if state.attempts == 0 {
-            let error = state.exhausted.take().unwrap_or_else(|| error!(Unreachable, "{}", state.failures.join("; ")));
+            let unreachable = error!(Unreachable, "{}", state.failures.join("; ")).with_errno(state.errno);
+            let error = state.local_failure.take().unwrap_or(unreachable);
             self.finish(state, Err(error));
         }
     }
@@ -142,6 +161,7 @@ impl Dial {
 
     fn attempt(self: &Arc<Self>, address: SocketAddr) -> Result<(HandlerId, Weak<OwnedFd>)> {
         let socket = Arc::new(new_socket(&address).map_err(|error| Error::system(address, error))?);
+        self.local.map_or(Ok(()), |local| bind(&socket, local))?;
         match net::connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS) => {}
             Err(error) => return Err(Error::system(address, error)),
@@ -161,6 +181,7 @@ impl Dial {
                         state.resets += 1;
                         state.untried.push_back(address);
                     } else {
+                        state.errno = error.raw_os_error();
                         state.failures.push(format!("{address}: {error}"));
                     }
                     dial.try_next(state);

@@ -22,6 +22,13 @@ pub enum Destination {
     Addresses(Vec<SocketAddr>),
     /// `HOST:PORT`. The name is resolved in the background.
     Name(String),
+    /// One socket address, called from a given address of this host.
+    Bound {
+        /// The caller's own address; port 0 lets the system choose.
+        local: SocketAddr,
+        /// The listener's.
+        remote: SocketAddr,
+    },
 }
 
 impl From<SocketAddr> for Destination {
@@ -46,6 +53,9 @@ impl Destination {
                 if name.rsplit_once(':').is_none_or(|(host, port)| host.is_empty() || port.parse::<u16>().is_err()) =>
             {
                 Err(error!(InvalidArgument, "{name:?} is not of the form HOST:PORT"))
+            }
+            Self::Bound { local, remote } if local.is_ipv4() != remote.is_ipv4() => {
+                Err(error!(InvalidArgument, "{local} and {remote} are of different address families"))
             }
             _ => Ok(()),
         }

@@ -37,6 +37,7 @@ impl Context {
                 "UCX_TLS={transports:?} and UCX_NET_DEVICES={wanted:?} leave no transport"
             ));
         }
+        settings.warn_of_misspellings();
         // Verbs sets up its connections over IP devices.
         let has_verbs = devices.iter().any(|device| device.transport == uct::Transport::Verbs);
         let wants_verbs = settings.transports().named().iter().any(|name| name == "verbs");

@@ -19,6 +19,62 @@ fn transport_lists_take_aliases_spaces_and_negation() {
 }
 
 #[test]
+fn transport_names_keep_the_meaning_that_ucx_gives_them() {
+    for (value, meaning) in [
+        ("srd,tcp,sm,self", "self shm tcp"),
+        ("^gga_mlx5", "self shm tcp verbs"),
+        ("rc_x,ud_x:aux,tcp:aux,SM", "shm verbs"),
+        ("\\tcp,self,no_such_thing", "self tcp"),
+        ("^posix", "self shm tcp verbs"),
+        ("^sysv,tcp", "self shm verbs"),
+        ("^sysv,posix", "self tcp verbs"),
+        ("^mm,rc_x", "self tcp verbs"),
+        ("^ib,tcp:aux", "self shm tcp"),
+    ] {
+        let settings = with("UCX_TLS", value);
+        let allowed = ["self", "shm", "tcp", "verbs"].into_iter().filter(|name| settings.transports().allows(name));
+        assert_eq!(allowed.collect::<Vec<_>>().join(" "), meaning, "{value}");
+    }
+    assert_eq!(["^cma", "^knem", "posix"].map(|value| *with("UCX_TLS", value).shm_cma()), [false, true, true]);
+}
+
+#[test]
+fn a_device_range_stands_for_each_of_its_numbers() {
+    let settings = with("UCX_NET_DEVICES", "eth[9-10],mlx5_[0-1]:1");
+    assert_eq!(settings.net_devices().named(), ["eth9", "eth10", "mlx5_0:1", "mlx5_1:1"]);
+    let settings = with("UCX_NET_DEVICES", "^eth[0-1]");
+    assert_eq!(["eth1", "eth2"].map(|name| settings.net_devices().allows(name)), [false, true]);
+}
+
+#[test]
+fn thresholds_may_differ_within_and_between_hosts() {
+    for (value, meaning) in [
+        ("intra:auto,inter:auto", [None, None]),
+        ("Intra: 8k, inter:1m", [Some(8192), Some(1 << 20)]),
+        ("16k,intra:inf", [Some(usize::MAX), Some(16_384)]),
+        ("inter:auto,1k", [Some(1024), None]),
+        ("inter:0", [None, Some(0)]),
+    ] {
+        assert_eq!([true, false].map(|near| with("UCX_RNDV_THRESH", value).rendezvous_threshold_for(near)), meaning);
+    }
+}
+
+#[test]
+fn protocol_tables_are_shown_when_ucx_would_show_some() {
+    let shown = |value, level| *with("UCX_PROTO_INFO", value).with("UCX_LOG_LEVEL", level).unwrap().protocol_info();
+    assert!(shown("used", "WARN") && shown("*tag*", "warn") && shown("auto", "debug") && shown("auto", "print"));
+    assert!(!shown("auto", "info") && !shown("n", "debug"));
+}
+
+#[test]
+fn a_given_default_is_told_from_an_absent_value() {
+    let name = "RUCX_UNEXPECTED_BUDGET";
+    let all = [Settings::default(), with(name, "64M"), with(name, "1G").with(name, " ").unwrap()];
+    assert_eq!(all.each_ref().map(|settings| settings.is_given(name)), [false, true, false]);
+    assert_eq!(all.each_ref().map(|settings| settings.get(name)), [Some("64M"); 3]);
+}
+
+#[test]
 fn a_device_is_chosen_with_or_without_its_port() {
     let settings = with("net_devices", "mlx5_0, rxe0:2");
     assert_eq!(
@@ -43,6 +99,11 @@ fn a_bad_value_names_the_key_the_value_and_the_choices() {
         ("UCX_TLS", "tpc", "tcp"),
         ("UCX_TLS", "cuda", "tcp"),
         ("UCX_RNDV_THRESH", "-1", "64k"),
+        ("UCX_RNDV_THRESH", "1,5k", "64k"),
+        ("UCX_RNDV_THRESH", "near:1k", "intra"),
+        ("UCX_NET_DEVICES", "eth[1-0]", "eth[0-3]"),
+        ("UCX_NET_DEVICES", "eth[0-4000000000]", "eth[0-3]"),
+        ("UCX_PROTO_INFO", "maybe", "used"),
         ("UCX_TCP_PORT_RANGE", "9-1", "rising"),
         ("RUCX_SHM_RING_SIZE", "1", "64K"),
         ("RUCX_TCP_TIMEOUT", "1e400", "ms"),

@@ -201,4 +201,10 @@ impl Attributes {
 
     /// The device of the transports that need none.
     pub(crate) const MEMORY: &str = "memory";
+
+    /// Whether it reaches only this host, having no network device.
+    #[doc(hidden)]
+    pub fn is_intra_node(&self) -> bool {
+        self.devices == [Self::MEMORY]
+    }
 }

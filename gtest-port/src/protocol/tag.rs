@@ -22,6 +22,8 @@ suites! {
         rndv_thresh_0 = |run| with_threshold(run, "0", 0),
         rndv_thresh_1k = |run| with_threshold(run, "1k", 1024),
         rndv_thresh_inf = |run| with_threshold(run, "inf", usize::MAX),
+        #[on(MAPPING)] rndv_thresh_intra = |run| with_threshold(run, "intra:1k,inter:inf", 1024),
+        #[on(TCP)] rndv_thresh_inter = |run| with_threshold(run, "intra:inf,inter:1k", 1024),
         #[on(MAPPING)] allocated_buffer_is_mapped,
         #[on(MAPPING)] busy_sender_holds_nobody_up,
         immediate_sends,

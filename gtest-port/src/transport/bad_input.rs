@@ -340,7 +340,7 @@ fn unknown_device(run: &Run) {
 
 fn bad_setting(run: &Run) {
     let bad = [
-        ("UCX_TLS", "shm,pigeon"),
+        ("UCX_TLS", "cuda,pigeon"),
         ("UCX_RNDV_THRESH", "12 parsecs"),
         ("UCX_TCP_PORT_RANGE", "9000-80"),
         ("UCX_TCP_AF_PRIO", "ipx"),

@@ -6,92 +6,7 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
-type Parsed<T> = Result<T, String>;
-
-/// A choice among names: all of them, some, or all but some.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NameList {
-    names: Vec<String>,
-    inverted: bool,
-}
-
-impl NameList {
-    /// Whether `name` is chosen. An entry such as `mlx5_0` also stands for `mlx5_0:1`.
-    pub fn allows(&self, name: &str) -> bool {
-        let base = name.split(':').next().unwrap_or(name);
-        self.names.iter().any(|entry| entry.eq_ignore_ascii_case(name) || entry.eq_ignore_ascii_case(base))
-            != self.inverted
-    }
-
-    /// The names that were asked for one by one: none for `all` or a list after `^`.
-    pub fn named(&self) -> &[String] {
-        if self.inverted { &[] } else { &self.names }
-    }
-}
-
-/// The transport that a name of ours or of UCX's stands for.
-pub fn transport_alias(name: &str) -> Option<&'static str> {
-    Some(match name.trim().to_ascii_lowercase().as_str() {
-        "self" => "self",
-        "shm" | "sm" | "posix" | "sysv" | "mm" => "shm",
-        "tcp" => "tcp",
-        "verbs" | "rc" | "rc_verbs" | "rc_v" | "rc_x" | "rc_mlx5" | "ib" => "verbs",
-        "sim" => "sim",
-        _ => return None,
-    })
-}
-
-/// UCX's transports that have no counterpart here. Site files list them beside usable ones.
-const FOREIGN_TRANSPORTS: &[&str] = &[
-    "cma",
-    "knem",
-    "xpmem",
-    "ud",
-    "ud_v",
-    "ud_x",
-    "ud_verbs",
-    "ud_mlx5",
-    "dc",
-    "dc_x",
-    "dc_mlx5",
-    "ugni",
-    "cuda",
-    "cuda_copy",
-    "cuda_ipc",
-    "gdr_copy",
-    "rocm",
-    "rocm_copy",
-    "rocm_ipc",
-    "sockcm",
-    "rdmacm",
-];
-
-pub(super) fn names(text: &str) -> Parsed<NameList> {
-    let (inverted, list) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
-    let names: Vec<_> = list.split([',', ' ', '\t']).filter(|name| !name.is_empty()).map(str::to_owned).collect();
-    if names.is_empty() || names.iter().any(|name| name.contains('^')) {
-        return Err("all, a list of names, or one ^ before a list".into());
-    }
-    if names.iter().any(|name| name.eq_ignore_ascii_case("all")) {
-        return Ok(NameList { names: Vec::new(), inverted: !inverted });
-    }
-    Ok(NameList { names, inverted })
-}
-
-pub(super) fn transports(text: &str) -> Parsed<NameList> {
-    let NameList { names: typed, inverted } = names(text)?;
-    let known = typed.iter().filter(|name| !FOREIGN_TRANSPORTS.contains(&name.to_ascii_lowercase().as_str()));
-    let names: Option<Vec<_>> = known.map(|name| transport_alias(name).map(str::to_owned)).collect();
-    names
-        .filter(|names| inverted || !names.is_empty())
-        .map(|names| NameList { names, inverted })
-        .ok_or_else(|| "all, or a list of self, shm (sm, posix, sysv, mm), tcp and verbs (rc, rc_verbs, ib)".into())
-}
-
-pub(super) fn families(text: &str) -> Parsed<NameList> {
-    let known = |list: &NameList| !list.inverted && list.names.iter().all(|name| name == "inet" || name == "inet6");
-    names(&text.to_ascii_lowercase()).ok().filter(known).ok_or_else(|| "inet, inet6, or both".into())
-}
+pub(super) type Parsed<T> = Result<T, String>;
 
 /// Splits "1.5 KB" into 1.5 and "kb".
 fn quantity(text: &str) -> Option<(f64, String)> {
@@ -115,15 +30,35 @@ fn size(text: &str) -> Option<usize> {
     Some((number * (1u64 << shift) as f64) as usize)
 }
 
-pub(super) fn size_or_auto(text: &str) -> Parsed<Option<usize>> {
-    if text.eq_ignore_ascii_case("auto") {
-        return Ok(None);
+/// `None` leaves the choice to the cost model.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Thresholds {
+    pub intra: Option<usize>,
+    pub inter: Option<usize>,
+}
+
+pub(super) fn thresholds(text: &str) -> Parsed<Thresholds> {
+    let expected = || "a size such as 512, 64k or 1MB, inf, auto, or a list such as intra:8k,inter:1m".to_owned();
+    let (mut intra, mut inter, mut both) = (None, None, None);
+    for entry in text.to_ascii_lowercase().split(',').filter(|entry| !entry.trim().is_empty()) {
+        let (key, value) = entry.split_once(':').unwrap_or(("", entry));
+        let value = if value.trim() == "auto" { None } else { Some(size(value.trim()).ok_or_else(expected)?) };
+        let place = match key.trim() {
+            "intra" => &mut intra,
+            "inter" => &mut inter,
+            "" => &mut both,
+            _ => return Err(expected()),
+        };
+        // Two bare sizes are more likely one with a decimal comma.
+        if place.replace(value).is_some() {
+            return Err(expected());
+        }
     }
-    size(text).map(Some).ok_or_else(|| "a size such as 512, 64k or 1MB, inf, or auto".into())
+    Ok(Thresholds { intra: intra.or(both).flatten(), inter: inter.or(both).flatten() })
 }
 
 pub(super) fn index_or_auto(text: &str) -> Parsed<Option<u8>> {
-    if text.eq_ignore_ascii_case("auto") {
+    if text.eq_ignore_ascii_case("auto") || text.eq_ignore_ascii_case("inf") {
         return Ok(None);
     }
     text.parse().map(Some).map_err(|_| "a number from 0 to 255, or auto".into())
@@ -170,13 +105,22 @@ pub(super) fn switch(text: &str) -> Parsed<bool> {
     }
 }
 
+/// `None` leaves it to the log level. One table covers all operations, so any pattern of operations selects it.
+pub(super) fn protocol_info(text: &str) -> Parsed<Option<bool>> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(None),
+        other if other == "used" || other.contains(['*', '?', '[']) => Ok(Some(true)),
+        other => switch(other).map(Some).map_err(|_| "y, n, auto, used, or a pattern such as *tag*".into()),
+    }
+}
+
 pub(super) fn log_level(text: &str) -> Parsed<LevelFilter> {
     match text.to_ascii_lowercase().as_str() {
         "fatal" | "error" => Ok(LevelFilter::ERROR),
         "warn" | "warning" => Ok(LevelFilter::WARN),
         "diag" | "info" => Ok(LevelFilter::INFO),
         "debug" => Ok(LevelFilter::DEBUG),
-        "trace" | "req" | "data" | "async" | "func" | "poll" => Ok(LevelFilter::TRACE),
+        "trace" | "req" | "data" | "async" | "func" | "poll" | "print" => Ok(LevelFilter::TRACE),
         _ => Err("error, warn, info, debug or trace".into()),
     }
 }

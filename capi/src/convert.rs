@@ -1,13 +1,16 @@
-//! Strings, streams, handles and byte blocks across the boundary.
+//! Strings, streams, handles, byte blocks and addresses across the boundary.
 
 use std::borrow::Cow;
 use std::ffi::{CStr, c_char, c_int};
+use std::net::SocketAddr;
 use std::{ptr, slice};
 
-use libc::FILE;
+use libc::{FILE, sockaddr_storage};
+use rustix::net::SocketAddrAny;
+use ucp::Address;
 
 use crate::abi::*;
-use crate::status::{Failure, Result, unsupported};
+use crate::status::{Failure, Result, invalid, unsupported};
 
 /// # Safety
 /// `text` is null, or a C string that outlives the result.
@@ -33,7 +36,7 @@ pub(crate) unsafe fn print(stream: *mut FILE, text: &str) {
 /// Writes `lines` as comments.
 ///
 /// # Safety
-/// As for [`print`].
+/// As for [`print()`].
 pub(crate) unsafe fn print_comment(stream: *mut FILE, lines: &str) {
     // SAFETY: the caller's promise.
     lines.lines().for_each(|line| unsafe { print(stream, &format!("# {line}\n")) });
@@ -75,6 +78,35 @@ pub(crate) unsafe fn packed<'a>(
     unsafe {
         let len = measure(if start.is_null() { &[] } else { slice::from_raw_parts(start, prefix) })?;
         Ok(slice::from_raw_parts(start, len))
+    }
+}
+
+/// # Safety
+/// As for [`packed`].
+pub(crate) unsafe fn read_address(bytes: *const u8) -> Result<Address> {
+    // SAFETY: the caller's promise.
+    Ok(Address::from_bytes(unsafe { packed(bytes, Address::PREFIX, Address::packed_len) }?)?)
+}
+
+/// # Safety
+/// The address has the length that it claims.
+pub(crate) unsafe fn read_socket_address(socket: ucs_sock_addr_t) -> Result<SocketAddr> {
+    let lengths = size_of::<libc::sockaddr_in>()..=size_of::<sockaddr_storage>();
+    let refused = || invalid("the socket address is neither IPv4 nor IPv6");
+    if socket.addr.is_null() || !lengths.contains(&(socket.addrlen as usize)) {
+        return Err(refused());
+    }
+    // SAFETY: the caller's promise, and the length fits.
+    unsafe { SocketAddrAny::read(socket.addr.cast(), socket.addrlen) }.try_into().map_err(|_| refused())
+}
+
+pub(crate) fn socket_address(address: SocketAddr) -> sockaddr_storage {
+    let address = SocketAddrAny::from(address);
+    // SAFETY: zeros are a valid storage, which holds an address of any family.
+    unsafe {
+        let mut storage: sockaddr_storage = std::mem::zeroed();
+        (&raw mut storage).cast::<u8>().copy_from(address.as_ptr().cast(), address.addr_len() as usize);
+        storage
     }
 }
 

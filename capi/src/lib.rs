@@ -2,6 +2,13 @@
 //!
 //! The crate has no Rust API: `scripts/build-capi` makes the shared library, and `docs/c-abi.md` is its manual.
 //!
+//! | Module | Holds | Imports |
+//! |---|---|---|
+//! | `api`, `config` | The exported functions, a file for each section of `ucp.h`. Every shortcut is in `api::fast` | All below |
+//! | `worker` | The lock, and whatever uses several parts or runs a client's callback | All below |
+//! | `state` | The parts behind C's handles. Each owns its fields, and none knows the worker's type | All below |
+//! | `abi`, `convert`, `status` | C's layouts, strings and errors | |
+//!
 //! Every exported function has the contract that UCX's `ucp.h` gives it, which the `SAFETY` notes
 //! call *the C contract*: handles are live, pointers lead where the header says, and buffers stay
 //! until their operation has completed.
@@ -9,40 +16,13 @@
 #[allow(dead_code)] // Fields that exist only to place the others.
 mod abi;
 #[allow(unsafe_code)]
-mod am;
-#[allow(unsafe_code)]
-mod atomic;
+mod api;
 #[allow(unsafe_code)]
 mod config;
 #[allow(unsafe_code)]
-mod context;
-#[allow(unsafe_code)]
 mod convert;
 #[allow(unsafe_code)]
-mod datatype;
-#[allow(unsafe_code)]
-mod device;
-#[allow(unsafe_code)]
-mod endpoint;
-#[allow(unsafe_code)]
-mod listener;
-#[allow(unsafe_code)]
-mod memory;
-#[allow(unsafe_code)]
-mod operation;
-#[allow(unsafe_code)]
-mod options;
-mod polling;
-#[allow(unsafe_code)]
-mod request;
-#[allow(unsafe_code)]
-mod rma;
+mod state;
 mod status;
-#[allow(unsafe_code)]
-mod stream;
-#[allow(unsafe_code)]
-mod tag;
-#[allow(unsafe_code)]
-mod wakeup;
 #[allow(unsafe_code)]
 mod worker;

@@ -14,12 +14,12 @@ use crate::abi::*;
 pub(crate) struct Failure(isize);
 
 impl Failure {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(status: Status) -> Self {
         Self(status.into())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn status(self) -> Status {
         self.0 as Status
     }
@@ -68,19 +68,19 @@ impl From<Error> for Failure {
     }
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn status_of(result: ucp::Result<()>) -> Status {
     result.map_or_else(|error| Failure::from(error).status(), |()| UCS_OK)
 }
 
 /// `UCS_STATUS_PTR`.
-#[inline(always)]
+#[inline]
 pub(crate) fn status_pointer(status: Status) -> Opaque {
     ptr::without_provenance_mut(isize::from(status).cast_unsigned())
 }
 
 /// `UCS_PTR_STATUS`.
-#[inline(always)]
+#[inline]
 pub(crate) fn pointer_status(pointer: Opaque) -> Status {
     match pointer.addr().cast_signed() {
         status @ -100..=0 => status as Status,

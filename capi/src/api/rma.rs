@@ -3,13 +3,15 @@
 use std::ffi::{c_uint, c_void};
 
 use crate::abi::*;
-use crate::datatype::{BYTES, Data};
-use crate::endpoint::Endpoint;
-use crate::memory::Key;
-use crate::operation::{Ending, Kind};
-use crate::options::{Callback, Options, immediately};
-use crate::status::{Result, guarded, invalid, pointer_status, to_pointer, to_status};
+use crate::state::datatype::{BYTES, Data};
+use crate::state::endpoints::Endpoint;
+use crate::state::key::Key;
+use crate::state::operations::Kind;
+use crate::state::options::{Callback, Options, immediately};
+use crate::status::{Result, invalid, pointer_status, to_pointer, to_status};
 use crate::worker::Worker;
+use crate::worker::post::{finish_empty, post};
+use crate::worker::progress::blocking;
 
 /// Where a put or a get goes. The key may be null when there are no bytes.
 #[derive(Clone, Copy)]
@@ -21,20 +23,18 @@ struct Remote<'a> {
 
 impl Remote<'_> {
     /// The key and the offset, or `None` if there is nothing to move; MPI passes any address then.
-    #[inline(always)]
+    #[inline]
     fn locate(&self, data: Data) -> Result<Option<(&ucp::RemoteKey, u64)>> {
         if data.view().is_some_and(|bytes| bytes.is_empty()) {
             return Ok(None);
         }
         let key = self.key.ok_or_else(|| invalid("a null key"))?;
-        Ok(Some((&key.engine, key.offset(self.address))))
+        Ok(Some(key.locate(self.address)))
     }
 
     #[cold]
     fn nothing_to_move(&self, options: &Options) -> Result<Opaque> {
-        let mut worker = self.endpoint.lock();
-        worker.reserve_request()?;
-        Ok(worker.finish_now(options, Kind::Transfer(self.endpoint.id), Ending { status: UCS_OK, tag: 0, len: 0 }))
+        finish_empty(&mut Worker::of(self.endpoint).lock(), options, Kind::Transfer(self.endpoint.id()))
     }
 
     /// # Safety
@@ -42,13 +42,16 @@ impl Remote<'_> {
     #[inline(always)]
     unsafe fn put(self, start: *const c_void, count: usize, options: &Options) -> Result<Opaque> {
         // SAFETY: the caller's promise.
-        let (data, id) = (unsafe { Data::new(start, count, options.datatype) }, self.endpoint.id);
+        let (data, id) = (unsafe { Data::new(start, count, options.datatype) }, self.endpoint.id());
         let Some((key, offset)) = self.locate(data)? else { return self.nothing_to_move(options) };
         if options.only_immediate() {
-            return immediately(data.view().map(|bytes| self.endpoint.lock().engine.try_put(id, bytes, key, offset)));
+            return immediately(
+                data.view().map(|bytes| Worker::of(self.endpoint).lock().engine.try_put(id, bytes, key, offset)),
+            );
         }
         let buffer = data.source()?;
-        self.endpoint.lock().post(
+        post(
+            &mut Worker::of(self.endpoint).lock(),
             options,
             Kind::Transfer(id),
             None,
@@ -62,10 +65,11 @@ impl Remote<'_> {
     #[inline(always)]
     unsafe fn get(self, start: Opaque, count: usize, options: &Options) -> Result<Opaque> {
         // SAFETY: the caller's promise.
-        let (data, id) = (unsafe { Data::new(start, count, options.datatype) }, self.endpoint.id);
+        let (data, id) = (unsafe { Data::new(start, count, options.datatype) }, self.endpoint.id());
         let Some((key, offset)) = self.locate(data)? else { return self.nothing_to_move(options) };
         let (buffer, cursor) = data.destination(false)?;
-        self.endpoint.lock().post(
+        post(
+            &mut Worker::of(self.endpoint).lock(),
             options,
             Kind::Transfer(id),
             cursor,
@@ -73,12 +77,6 @@ impl Remote<'_> {
             |engine| engine.get(id, buffer, key, offset),
         )
     }
-}
-
-/// The blocking form of a call.
-pub(crate) fn blocking(worker: &Worker, post: impl FnOnce() -> Result<Opaque>) -> Status {
-    // SAFETY: the request, if there is one, has just been made for us.
-    guarded(|| post().map(|returned| unsafe { worker.wait(returned) })).unwrap_or_else(|failure| failure.status())
 }
 
 #[unsafe(no_mangle)]
@@ -92,7 +90,7 @@ unsafe extern "C" fn ucp_put_nbx(
 ) -> Opaque {
     let remote = Remote { endpoint, address, key };
     // SAFETY: the C contract.
-    to_pointer(|| unsafe { remote.put(start, count, &Options::read(endpoint.worker(), param, Callback::SendNbx)?) })
+    to_pointer(|| unsafe { remote.put(start, count, &Worker::of(endpoint).read_options(param, Callback::SendNbx)?) })
 }
 
 #[unsafe(no_mangle)]
@@ -130,7 +128,7 @@ unsafe extern "C" fn ucp_put(
     key: Option<&Key>,
 ) -> Status {
     // SAFETY: the C contract.
-    blocking(endpoint.worker(), || unsafe { Remote { endpoint, address, key }.put(start, len, &Options::PLAIN) })
+    blocking(Worker::of(endpoint), || unsafe { Remote { endpoint, address, key }.put(start, len, &Options::PLAIN) })
 }
 
 #[unsafe(no_mangle)]
@@ -144,7 +142,7 @@ unsafe extern "C" fn ucp_get_nbx(
 ) -> Opaque {
     let remote = Remote { endpoint, address, key };
     // SAFETY: the C contract.
-    to_pointer(|| unsafe { remote.get(start, count, &Options::read(endpoint.worker(), param, Callback::SendNbx)?) })
+    to_pointer(|| unsafe { remote.get(start, count, &Worker::of(endpoint).read_options(param, Callback::SendNbx)?) })
 }
 
 #[unsafe(no_mangle)]
@@ -182,11 +180,11 @@ unsafe extern "C" fn ucp_get(
     key: Option<&Key>,
 ) -> Status {
     // SAFETY: the C contract.
-    blocking(endpoint.worker(), || unsafe { Remote { endpoint, address, key }.get(start, len, &Options::PLAIN) })
+    blocking(Worker::of(endpoint), || unsafe { Remote { endpoint, address, key }.get(start, len, &Options::PLAIN) })
 }
 
 fn flush(worker: &Worker, endpoint: Option<ucp::Endpoint>, options: &Options) -> Result<Opaque> {
-    worker.lock().post(options, Kind::Flush(endpoint), None, |engine| match endpoint {
+    post(&mut worker.lock(), options, Kind::Flush(endpoint), None, |engine| match endpoint {
         Some(endpoint) => engine.flush(endpoint),
         None => engine.flush_all(),
     })
@@ -194,28 +192,30 @@ fn flush(worker: &Worker, endpoint: Option<ucp::Endpoint>, options: &Options) ->
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_ep_flush_nbx(endpoint: &Endpoint, param: *const ucp_request_param_t) -> Opaque {
-    let worker = endpoint.worker();
+    let worker = Worker::of(endpoint);
     // SAFETY: the C contract.
-    to_pointer(|| flush(worker, Some(endpoint.id), &unsafe { Options::read(worker, param, Callback::SendNbx) }?))
+    to_pointer(|| flush(worker, Some(endpoint.id()), &unsafe { worker.read_options(param, Callback::SendNbx) }?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_ep_flush_nb(endpoint: &Endpoint, flags: c_uint, callback: Option<SendCallback>) -> Opaque {
-    to_pointer(|| flush(endpoint.worker(), Some(endpoint.id), &Options::legacy(BYTES, flags, callback, Callback::Send)))
+    to_pointer(|| {
+        flush(Worker::of(endpoint), Some(endpoint.id()), &Options::legacy(BYTES, flags, callback, Callback::Send))
+    })
 }
 
 /// A callback may close the endpoint meanwhile, so it is not borrowed.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_ep_flush(endpoint: *const Endpoint) -> Status {
     // SAFETY: the C contract.
-    let (worker, id) = unsafe { ((*endpoint).worker(), (*endpoint).id) };
+    let (worker, id) = unsafe { (Worker::of(&*endpoint), (*endpoint).id()) };
     blocking(worker, || flush(worker, Some(id), &Options::PLAIN))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_worker_flush_nbx(worker: &Worker, param: *const ucp_request_param_t) -> Opaque {
     // SAFETY: the C contract.
-    to_pointer(|| flush(worker, None, &unsafe { Options::read(worker, param, Callback::SendNbx) }?))
+    to_pointer(|| flush(worker, None, &unsafe { worker.read_options(param, Callback::SendNbx) }?))
 }
 
 #[unsafe(no_mangle)]

@@ -5,43 +5,46 @@ use std::ptr;
 
 use crate::abi::*;
 use crate::convert::into_block;
-use crate::datatype::{BYTES, Data};
-use crate::endpoint::Endpoint;
-use crate::operation::{Ending, Kind};
-use crate::options::{Callback, Options};
+use crate::state::datatype::{BYTES, Data};
+use crate::state::endpoints::Endpoint;
+use crate::state::operations::Kind;
+use crate::state::options::{Callback, Options};
 use crate::status::{Result, guarded, to_pointer};
-use crate::worker::{Guard, Worker};
+use crate::worker::Worker;
+use crate::worker::post::{finish_empty, post};
 
-fn unread(worker: &Guard<'_>, endpoint: &Endpoint) -> usize {
-    worker.engine.readable_streams().find(|&(id, _)| id == endpoint.id).map_or(0, |(_, len)| len)
+fn unread(engine: &ucp::Worker, endpoint: &Endpoint) -> usize {
+    engine.readable_streams().find(|&(id, _)| id == endpoint.id()).map_or(0, |(_, len)| len)
 }
 
 fn send(endpoint: &Endpoint, data: Data, options: &Options) -> Result<Opaque> {
     let buffer = data.source()?;
-    endpoint.lock().post(options, Kind::Send, None, |engine| engine.stream_send(endpoint.id, buffer))
+    post(&mut Worker::of(endpoint).lock(), options, Kind::Send, None, |engine| {
+        engine.stream_send(endpoint.id(), buffer)
+    })
 }
 
 /// # Safety
 /// As for [`Data::new`].
 unsafe fn receive(endpoint: &Endpoint, start: Opaque, count: usize, options: &Options) -> Result<Opaque> {
-    let mut worker = endpoint.lock();
+    let mut worker = Worker::of(endpoint).lock();
     let mut exact = options.flags & UCP_STREAM_RECV_FLAG_WAITALL != 0;
     // SAFETY: the caller's promise.
     let mut data = unsafe { Data::new(start, count, options.datatype) };
     if count == 0 || data.element() == Some(0) {
-        worker.reserve_request()?;
-        return Ok(worker.finish_now(options, Kind::StreamReceive, Ending { status: UCS_OK, tag: 0, len: 0 }));
+        return finish_empty(&mut worker, options, Kind::StreamReceive);
     }
     // Only whole elements are received: those that are here, or else the next one.
     if let Some(element) = data.element().filter(|_| !exact && options.datatype != BYTES) {
         // SAFETY: the same memory, or less of it.
-        data = unsafe { Data::new(start, (unread(&worker, endpoint) / element).clamp(1, count), options.datatype) };
+        data =
+            unsafe { Data::new(start, (unread(&worker.engine, endpoint) / element).clamp(1, count), options.datatype) };
         exact = true;
     }
     let (buffer, cursor) = data.destination(true)?;
-    worker.post(options, Kind::StreamReceive, cursor, |engine| match exact {
-        true => engine.stream_recv_exact(endpoint.id, buffer),
-        false => engine.stream_recv(endpoint.id, buffer),
+    post(&mut worker, options, Kind::StreamReceive, cursor, |engine| match exact {
+        true => engine.stream_recv_exact(endpoint.id(), buffer),
+        false => engine.stream_recv(endpoint.id(), buffer),
     })
 }
 
@@ -54,7 +57,7 @@ unsafe extern "C" fn ucp_stream_send_nbx(
 ) -> Opaque {
     // SAFETY: the C contract.
     to_pointer(|| unsafe {
-        let options = Options::read(endpoint.worker(), param, Callback::SendNbx)?;
+        let options = Worker::of(endpoint).read_options(param, Callback::SendNbx)?;
         send(endpoint, Data::new(start, count, options.datatype), &options)
     })
 }
@@ -83,7 +86,7 @@ unsafe extern "C" fn ucp_stream_recv_nbx(
 ) -> Opaque {
     // SAFETY: the C contract.
     to_pointer(|| unsafe {
-        let mut options = Options::read(endpoint.worker(), param, Callback::LengthNbx)?;
+        let mut options = Worker::of(endpoint).read_options(param, Callback::LengthNbx)?;
         if !len.is_null() {
             options.recv_info = len.cast();
         }
@@ -111,13 +114,13 @@ unsafe extern "C" fn ucp_stream_recv_nb(
 unsafe extern "C" fn ucp_stream_recv_data_nb(endpoint: &Endpoint, len: *mut usize) -> Opaque {
     // SAFETY: the C contract; the block is new, and has room.
     to_pointer(|| unsafe {
-        let mut worker = endpoint.lock();
-        let room = unread(&worker, endpoint);
+        let mut worker = Worker::of(endpoint).lock();
+        let room = unread(&worker.engine, endpoint);
         if room == 0 {
             return Ok(ptr::null_mut());
         }
         let block = into_block(&[], room)?;
-        let read = worker.engine.try_stream_recv(endpoint.id, ucp::ViewMut::from_raw(block.cast(), room));
+        let read = worker.engine.try_stream_recv(endpoint.id(), ucp::ViewMut::from_raw(block.cast(), room));
         len.write(read.inspect_err(|_| libc::free(block))?);
         Ok(block)
     })
@@ -139,11 +142,11 @@ unsafe extern "C" fn ucp_stream_worker_poll(
 ) -> isize {
     let listed = guarded(|| {
         let worker = worker.lock();
-        let readable = worker.engine.readable_streams().filter_map(|(id, _)| worker.endpoints.first(id));
+        let readable = worker.engine.readable_streams().filter_map(|(id, _)| worker.endpoints.find(id));
         Ok(readable.take(room).enumerate().fold(0, |_, (index, endpoint)| {
             // SAFETY: the C contract; a listed endpoint is live.
             unsafe {
-                let user_data = (*endpoint).user_data.get();
+                let user_data = (*endpoint).user_data();
                 out.add(index).write(ucp_stream_poll_ep_t {
                     ep: endpoint.cast(),
                     user_data,

@@ -6,28 +6,17 @@ use libc::FILE;
 use ucp::{Access, Region, RemoteKey};
 
 use crate::abi::*;
-use crate::context::Context;
 use crate::convert::{from_handle, host_memory, into_block, into_handle, packed, print_comment, string};
-use crate::endpoint::Endpoint;
+use crate::state::context::Context;
+use crate::state::endpoints::Endpoint;
+use crate::state::key::Key;
 use crate::status::{Failure, Result, invalid, or_default, to_status, unsupported};
+use crate::worker::Worker;
 
-pub(crate) struct Memory {
+struct Memory {
     region: Region,
     /// As the caller knows it, which for an empty region may be null.
     address: Opaque,
-}
-
-pub(crate) struct Key {
-    pub engine: RemoteKey,
-    packed: Box<[u8]>,
-}
-
-impl Key {
-    /// The offset of a remote address. One below the region wraps, and so fails the engine's check.
-    #[inline(always)]
-    pub(crate) fn offset(&self, address: u64) -> u64 {
-        address.wrapping_sub(self.engine.remote_start())
-    }
 }
 
 fn access(protection: Option<u32>) -> Access {
@@ -52,12 +41,12 @@ unsafe extern "C" fn ucp_mem_map(
             return Err(unsupported("exported memory handles"));
         }
         let memory_type = get!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
-        host_memory(memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST), context.api_minor)?;
+        host_memory(memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST), context.api_minor())?;
         let address = get!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
         let len = get!(params.length if UCP_MEM_MAP_PARAM_FIELD_LENGTH).ok_or_else(|| invalid("no length to map"))?;
         let flags = get!(params.flags if UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
         let access = access(get!(params.prot if UCP_MEM_MAP_PARAM_FIELD_PROT));
-        let engine = &context.engine;
+        let engine = context.engine();
         let region = match (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0) {
             (false, false) => engine.register_raw(address.cast(), len, access)?,
             // An empty window should not cost a descriptor.
@@ -187,8 +176,8 @@ unsafe extern "C" fn ucp_ep_rkey_unpack(endpoint: &Endpoint, bytes: *const u8, o
     // SAFETY: the C contract.
     to_status(|| unsafe {
         let bytes = packed(bytes, RemoteKey::PREFIX, RemoteKey::packed_len)?;
-        let engine = endpoint.lock().engine.unpack_key(endpoint.id, bytes)?;
-        out.write(into_handle(Key { engine, packed: bytes.into() }));
+        let engine = Worker::of(endpoint).lock().engine.unpack_key(endpoint.id(), bytes)?;
+        out.write(into_handle(Key::new(engine, bytes)));
         Ok(())
     })
 }
@@ -202,9 +191,10 @@ unsafe extern "C" fn ucp_rkey_destroy(key: *mut Key) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_rkey_ptr(key: &Key, address: u64, out: *mut Opaque) -> Status {
     to_status(|| {
+        let (key, offset) = key.locate(address);
         // Clients ask in order to find out, so neither answer is logged.
-        let view = key.engine.view().map_err(|_| Failure::new(UCS_ERR_INVALID_ADDR))?;
-        let offset = usize::try_from(key.offset(address)).ok().filter(|&offset| offset < view.len());
+        let view = key.view().map_err(|_| Failure::new(UCS_ERR_INVALID_ADDR))?;
+        let offset = usize::try_from(offset).ok().filter(|&offset| offset < view.len());
         let offset = offset.ok_or(Failure::new(UCS_ERR_INVALID_ADDR))?;
         // SAFETY: the C contract.
         unsafe { out.write(view.as_ptr().wrapping_add(offset).cast()) };
@@ -221,6 +211,6 @@ unsafe extern "C" fn ucp_rkey_compare(
     out: *mut c_int,
 ) -> Status {
     // SAFETY: the C contract.
-    unsafe { out.write(one.packed.cmp(&other.packed) as c_int) };
+    unsafe { out.write(one.packed().cmp(other.packed()) as c_int) };
     UCS_OK
 }

@@ -6,13 +6,15 @@ use std::ptr;
 use ucp::{Atomic, AtomicOp};
 
 use crate::abi::*;
-use crate::datatype::{BYTES, Data};
-use crate::endpoint::Endpoint;
-use crate::memory::Key;
-use crate::operation::Kind;
-use crate::options::{Callback, Options, immediately};
-use crate::rma::blocking;
+use crate::state::datatype::{BYTES, Data};
+use crate::state::endpoints::Endpoint;
+use crate::state::key::Key;
+use crate::state::operations::Kind;
+use crate::state::options::{Callback, Options, immediately};
 use crate::status::{Failure, Result, invalid, to_pointer};
+use crate::worker::Worker;
+use crate::worker::post::post;
+use crate::worker::progress::blocking;
 
 /// An operation as C gives it. For compare-and-swap, `operand` is what to compare with, and `reply`
 /// holds the new value on entry.
@@ -41,10 +43,11 @@ impl Call {
         };
         let atomic =
             if width == 8 { Atomic::new(op, new, expected) } else { Atomic::new(op, new as u32, expected as u32) };
-        let (id, offset, key, mut worker) = (endpoint.id, key.offset(address), &key.engine, endpoint.lock());
+        let (id, (key, offset), mut worker) = (endpoint.id(), key.locate(address), Worker::of(endpoint).lock());
         if !reply.is_null() {
             let kind = Kind::Atomic(id, reply, width);
-            worker.post(
+            post(
+                &mut worker,
                 options,
                 kind,
                 None,
@@ -54,7 +57,8 @@ impl Call {
         } else if options.only_immediate() {
             immediately(Some(worker.engine.try_atomic_post(id, atomic, key, offset)))
         } else {
-            worker.post(
+            post(
+                &mut worker,
                 options,
                 Kind::Atomic(id, reply, 0),
                 None,
@@ -67,7 +71,7 @@ impl Call {
 
 /// # Safety
 /// `word` has `width` bytes.
-#[inline(always)]
+#[inline]
 unsafe fn load(word: *const c_void, width: usize) -> u64 {
     // SAFETY: the caller's promise.
     unsafe {
@@ -95,7 +99,7 @@ unsafe extern "C" fn ucp_atomic_op_nbx(
 ) -> Opaque {
     // SAFETY: the C contract.
     to_pointer(|| unsafe {
-        let options = Options::read(endpoint.worker(), param, Callback::SendNbx)?;
+        let options = Worker::of(endpoint).read_options(param, Callback::SendNbx)?;
         let op = match code {
             UCP_ATOMIC_OP_ADD => AtomicOp::Add,
             UCP_ATOMIC_OP_SWAP => AtomicOp::Swap,
@@ -150,7 +154,7 @@ extern "C" fn ucp_atomic_post(
     address: u64,
     key: &Key,
 ) -> Status {
-    blocking(endpoint.worker(), || {
+    blocking(Worker::of(endpoint), || {
         let op = match code {
             UCP_ATOMIC_POST_OP_ADD => AtomicOp::Add,
             UCP_ATOMIC_POST_OP_AND => AtomicOp::And,
@@ -226,7 +230,7 @@ unsafe fn fetch<W: Into<u64>>(
 ) -> Status {
     let call = Call { op, width: size_of::<W>(), operand: operand.into(), reply: old.cast() };
     // SAFETY: the caller's promise, and the operation is waited for.
-    blocking(endpoint.worker(), || unsafe { call.post(endpoint, address, key, &Options::PLAIN) })
+    blocking(Worker::of(endpoint), || unsafe { call.post(endpoint, address, key, &Options::PLAIN) })
 }
 
 blocking_calls!(u32: ucp_atomic_add32 ucp_atomic_fadd32 ucp_atomic_swap32 ucp_atomic_cswap32);

@@ -7,17 +7,9 @@ use ucp::Settings;
 
 use crate::abi::*;
 use crate::convert::{from_handle, into_handle, name, print, string};
-use crate::request::{self, ClientArea};
+use crate::state::context::Context;
+use crate::state::request::{ClientArea, HEADER_SIZE};
 use crate::status::{invalid, or_default, to_status, unsupported};
-
-pub(crate) struct Context {
-    pub engine: ucp::Context,
-    pub features: u64,
-    /// The minor version of the headers that the client was compiled with.
-    pub api_minor: u32,
-    pub client_area: ClientArea,
-    name: Name,
-}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_get_version(major: *mut c_uint, minor: *mut c_uint, release: *mut c_uint) {
@@ -64,13 +56,7 @@ unsafe extern "C" fn ucp_init_version(
         )?;
         let given = get!(params.name if UCP_PARAM_FIELD_NAME).and_then(|text| string(text));
         let name = name(given.as_deref().unwrap_or("rucx"));
-        out.write(into_handle(Context {
-            engine: ucp::Context::new(settings)?,
-            features,
-            api_minor,
-            client_area,
-            name,
-        }));
+        out.write(into_handle(Context::new(ucp::Context::new(settings)?, features, api_minor, client_area, name)));
         Ok(())
     })
 }
@@ -85,10 +71,10 @@ unsafe extern "C" fn ucp_cleanup(context: *mut Context) {
 unsafe extern "C" fn ucp_context_query(context: &Context, attr: *mut ucp_context_attr_t) -> Status {
     // SAFETY: the C contract.
     unsafe {
-        set!(attr.request_size if UCP_ATTR_FIELD_REQUEST_SIZE => request::HEADER_SIZE);
+        set!(attr.request_size if UCP_ATTR_FIELD_REQUEST_SIZE => HEADER_SIZE);
         set!(attr.thread_mode if UCP_ATTR_FIELD_THREAD_MODE => UCS_THREAD_MODE_MULTI);
         set!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES => 1 << UCS_MEMORY_TYPE_HOST);
-        set!(attr.name if UCP_ATTR_FIELD_NAME => context.name);
+        set!(attr.name if UCP_ATTR_FIELD_NAME => context.name());
         set!(attr.device_counter_size if UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE => 0);
     }
     UCS_OK
@@ -100,7 +86,7 @@ unsafe extern "C" fn ucp_context_print_info(context: &Context, stream: *mut FILE
     // SAFETY: the C contract.
     or_default(|| unsafe {
         print(stream, concat!("# UCP context of rucx ", env!("CARGO_PKG_VERSION"), "\n"));
-        for (index, device) in context.engine.devices().iter().enumerate() {
+        for (index, device) in context.engine().devices().iter().enumerate() {
             let (transport, name) = (device.transport, &device.name);
             print(stream, &format!("# resource {index} : md 0 dev {index} flags -- {transport}/{name}\n"));
         }

@@ -6,13 +6,14 @@ use std::os::fd::AsRawFd;
 
 use crate::abi::*;
 use crate::status::{Failure, Result, to_status};
-use crate::worker::{Guard, Worker};
+use crate::worker::Worker;
+use crate::worker::progress::arm;
 
 /// Adds the worker's descriptor to the caller's epoll set, if the parameters name one.
 ///
 /// # Safety
 /// `params` is valid as the C contract says.
-pub(crate) unsafe fn join_event_set(engine: &ucp::Worker, params: *const ucp_worker_params_t) -> Result<()> {
+pub(super) unsafe fn join_event_set(engine: &ucp::Worker, params: *const ucp_worker_params_t) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         let Some(set) = get!(params.event_fd if UCP_WORKER_PARAM_FIELD_EVENT_FD) else { return Ok(()) };
@@ -28,29 +29,6 @@ pub(crate) unsafe fn join_event_set(engine: &ucp::Worker, params: *const ucp_wor
     Ok(())
 }
 
-fn this_thread() -> libc::pthread_t {
-    // SAFETY: it has no conditions.
-    unsafe { libc::pthread_self() }
-}
-
-impl Guard<'_> {
-    /// Any call voids the engine's arming, so the thread that armed it has to look again.
-    #[cold]
-    pub(crate) fn wake_sleeper(&mut self) {
-        if self.sleeper.take() != Some(this_thread()) {
-            self.0.signal.raise();
-        }
-    }
-
-    /// True if nothing is to be done until the descriptor is readable.
-    fn arm(&mut self) -> Result<bool> {
-        let idle =
-            !self.engine.has_finished() && !self.has_active_messages() && !self.has_failures() && self.engine.arm()?;
-        self.sleeper = idle.then(this_thread);
-        Ok(idle)
-    }
-}
-
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_worker_get_efd(worker: &Worker, out: *mut c_int) -> Status {
     to_status(|| {
@@ -63,7 +41,7 @@ unsafe extern "C" fn ucp_worker_get_efd(worker: &Worker, out: *mut c_int) -> Sta
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_arm(worker: &Worker) -> Status {
-    to_status(|| if worker.lock().arm()? { Ok(()) } else { Err(Failure::new(UCS_ERR_BUSY)) })
+    to_status(|| if arm(&mut worker.lock())? { Ok(()) } else { Err(Failure::new(UCS_ERR_BUSY)) })
 }
 
 #[unsafe(no_mangle)]
@@ -71,7 +49,7 @@ extern "C" fn ucp_worker_wait(worker: &Worker) -> Status {
     to_status(|| {
         let mut guard = worker.lock();
         let mut watched = libc::pollfd { fd: guard.engine.descriptor()?.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        if guard.arm()? {
+        if arm(&mut guard)? {
             drop(guard);
             // SAFETY: one valid entry. A signal ends the wait early, which callers must allow for anyway.
             unsafe { libc::poll(&raw mut watched, 1, -1) };
@@ -89,7 +67,7 @@ extern "C" fn ucp_worker_wait_mem(_worker: Opaque, _address: Opaque) {
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_signal(worker: &Worker) -> Status {
     to_status(|| {
-        worker.signal.raise();
+        worker.wake();
         Ok(())
     })
 }

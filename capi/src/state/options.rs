@@ -3,12 +3,11 @@
 use std::mem::transmute;
 use std::ptr;
 
+use super::datatype::BYTES;
+use super::request::Request;
 use crate::abi::*;
 use crate::convert::host_memory;
-use crate::datatype::BYTES;
-use crate::request::Request;
 use crate::status::{Failure, Result, invalid, unsupported};
-use crate::worker::Worker;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Callback {
@@ -80,13 +79,14 @@ impl Options {
     };
     pub(crate) const IMPLICIT: Self = Self { mask: IMPLICIT, ..Self::PLAIN };
 
-    /// `wrap` is the [`Callback`] variant for the member of the union that this call uses.
+    /// `wrap` is the [`Callback`] variant for the member of the union that this call uses. The client's
+    /// `api_minor` comes by reference, so that the common case does not load it.
     ///
     /// # Safety
     /// `param` is valid as the C contract says, and `F` is that member's function pointer type.
     #[inline(always)]
     pub(crate) unsafe fn read<F>(
-        worker: &Worker,
+        api_minor: &u32,
         param: *const ucp_request_param_t,
         wrap: fn(F) -> Callback,
     ) -> Result<Self> {
@@ -95,7 +95,7 @@ impl Options {
             let mask = (*param).op_attr_mask;
             if mask & RARE != 0 {
                 let memory_type = (mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE != 0).then(|| (*param).memory_type);
-                check_rare_fields(worker, mask, memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST))?;
+                check_rare_fields(*api_minor, mask, memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST))?;
             }
             Ok(Self::read_unchecked(param, wrap))
         }
@@ -142,7 +142,7 @@ impl Options {
     ///
     /// # Safety
     /// `param` is valid as the C contract says.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn plain_datatype(param: *const ucp_request_param_t) -> Option<u64> {
         // SAFETY: the caller's promise; the field is read only if its bit is set.
         unsafe {
@@ -152,43 +152,43 @@ impl Options {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn legacy<F>(datatype: u64, flags: u32, callback: Option<F>, wrap: fn(F) -> Callback) -> Self {
         Self { datatype, flags, callback: callback.map_or(Callback::None, wrap), ..Self::PLAIN }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn external(datatype: u64, request: Request) -> Self {
         Self { datatype, external: Some(request), ..Self::PLAIN }
     }
 
     /// The same, but with a request and a callback even if it finishes at once.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn never_immediate(self) -> Self {
         Self { mask: self.mask | UCP_OP_ATTR_FLAG_NO_IMM_CMPL, ..self }
     }
 
     /// Whether a send that finishes at once has only to return null.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn may_skip_request(&self) -> bool {
         self.mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL == 0
     }
 
     /// Whether the operation gets no request.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_implicit(&self) -> bool {
         self.mask & IMPLICIT != 0
     }
 
     /// Whether the call must finish at once or do nothing.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn only_immediate(&self) -> bool {
         self.mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL != 0
     }
 }
 
 #[cold]
-fn check_rare_fields(worker: &Worker, mask: u32, memory_type: std::ffi::c_int) -> Result<()> {
+fn check_rare_fields(api_minor: u32, mask: u32, memory_type: std::ffi::c_int) -> Result<()> {
     const BOTH: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
     if mask & UCP_OP_ATTR_FIELD_REMOTE_DATATYPE != 0 {
         return Err(unsupported("remote datatypes"));
@@ -196,7 +196,7 @@ fn check_rare_fields(worker: &Worker, mask: u32, memory_type: std::ffi::c_int) -
     if mask & BOTH == BOTH {
         return Err(invalid("immediate completion is both forced and forbidden"));
     }
-    host_memory(memory_type, worker.api_minor)
+    host_memory(memory_type, api_minor)
 }
 
 /// The result of a call under `UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL`. `None` is one that was not tried.

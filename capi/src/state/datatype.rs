@@ -10,7 +10,7 @@ use ucp::Buffer;
 
 use crate::abi::*;
 use crate::convert::{from_handle, into_handle};
-use crate::status::{Failure, Result, invalid, to_status, unsupported};
+use crate::status::{Failure, Result, invalid, unsupported};
 
 /// `ucp_dt_make_contig(1)`, which applies when a call names no datatype.
 pub(crate) const BYTES: u64 = 1 << UCP_DATATYPE_SHIFT;
@@ -85,20 +85,20 @@ pub(crate) struct Data {
 impl Data {
     /// # Safety
     /// The three describe memory that stays, as the C contract says, until the operation completes.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn new(start: *const std::ffi::c_void, count: usize, datatype: u64) -> Self {
         Self { start: start.cast_mut(), count, datatype }
     }
 
     /// The size of an element, if the data is contiguous.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn element(self) -> Option<usize> {
         (self.datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG)
             .then_some((self.datatype >> UCP_DATATYPE_SHIFT) as usize)
     }
 
     /// The bytes, if they are contiguous and their length is sane.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn view<'a>(self) -> Option<ucp::View<'a>> {
         let len = if self.datatype == BYTES { self.count } else { self.element()?.checked_mul(self.count)? };
         if len > isize::MAX as usize {
@@ -108,20 +108,20 @@ impl Data {
         Some(unsafe { ucp::View::from_raw(non_null(self.start, len), len) })
     }
 
-    #[inline(always)]
+    #[inline]
     fn contiguous(self) -> Option<Buffer> {
         // SAFETY: the promise of `new`.
         self.view().map(|view| unsafe { Buffer::from_raw(view.as_ptr().cast_mut(), view.len()) })
     }
 
     /// The buffer, if it is contiguous and needs no allocation.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn short(self) -> Option<Buffer> {
         self.view().filter(|view| view.len() < 1 << 20).and_then(|_| self.contiguous())
     }
 
     /// The bytes, if they are contiguous, or an iov that fits `scratch`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn joined<'a>(self, scratch: &'a mut [MaybeUninit<u8>]) -> Option<ucp::View<'a>> {
         if self.datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_IOV || self.count == 0 {
             return self.view();
@@ -142,7 +142,7 @@ impl Data {
     }
 
     /// What to send.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn source(self) -> Result<Buffer> {
         self.contiguous().map_or_else(|| self.gather(), Ok)
     }
@@ -153,7 +153,7 @@ impl Data {
     }
 
     /// Where to receive. With `growing`, staging takes only as much memory as the message needs.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn destination(self, growing: bool) -> Result<(Buffer, Option<Box<Cursor>>)> {
         self.contiguous().map_or_else(|| self.scatter(growing), |buffer| Ok((buffer, None)))
     }
@@ -199,6 +199,11 @@ impl Data {
         Ok(UCS_OK)
     }
 
+    /// The number of bytes that a send would carry.
+    pub(crate) fn packed_len(self) -> Result<usize> {
+        self.start_pack()?.map_or_else(|| self.source().map(|buffer| buffer.len()), |cursor| cursor.len())
+    }
+
     fn generic(&self) -> Option<&Generic> {
         // SAFETY: the promise of `new` includes a live datatype.
         generic_handle(self.datatype).map(|generic| unsafe { &*generic })
@@ -235,7 +240,7 @@ impl Data {
 }
 
 /// C passes null for no bytes, which Rust does not allow even then.
-#[inline(always)]
+#[inline]
 fn non_null(start: Opaque, len: usize) -> *const u8 {
     if len == 0 { ptr::dangling() } else { start.cast() }
 }
@@ -245,34 +250,16 @@ fn generic_handle(datatype: u64) -> Option<*mut Generic> {
         .then(|| ptr::with_exposed_provenance_mut((datatype & !UCP_DATATYPE_CLASS_MASK) as usize))
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_dt_create_generic(ops: *const ucp_generic_dt_ops_t, context: Opaque, out: *mut u64) -> Status {
-    // SAFETY: the C contract. The handle is aligned to 8, which leaves the class bits free.
-    unsafe {
-        out.write(into_handle(Generic { ops: ops.read(), context }).expose_provenance() as u64 | UCP_DATATYPE_GENERIC)
-    };
-    UCS_OK
+pub(crate) fn create_generic(ops: ucp_generic_dt_ops_t, context: Opaque) -> u64 {
+    // The handle is aligned to 8, which leaves the class bits free.
+    into_handle(Generic { ops, context }).expose_provenance() as u64 | UCP_DATATYPE_GENERIC
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_dt_destroy(datatype: u64) {
-    // SAFETY: the C contract.
+/// Frees a generic datatype. The other classes are only numbers.
+///
+/// # Safety
+/// The datatype is live, and is not used again.
+pub(crate) unsafe fn destroy(datatype: u64) {
+    // SAFETY: the caller's promise.
     drop(generic_handle(datatype).and_then(|generic| unsafe { from_handle(generic) }));
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_dt_query(datatype: u64, attr: *mut ucp_datatype_attr_t) -> Status {
-    // SAFETY: the C contract.
-    to_status(|| unsafe {
-        let buffer = get!(attr.buffer if UCP_DATATYPE_ATTR_FIELD_BUFFER);
-        let count = get!(attr.count if UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1);
-        let data = Data::new(buffer.unwrap_or(ptr::dangling()), count, datatype);
-        set!(attr.packed_size if UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE => {
-            if buffer.is_none() && data.element().is_none() {
-                return Err(invalid("the size of this datatype depends on a buffer"));
-            }
-            data.start_pack()?.map_or_else(|| data.source().map(|buffer| buffer.len()), |cursor| cursor.len())?
-        });
-        Ok(())
-    })
 }

@@ -1,0 +1,326 @@
+//! The calls that a short tagged message makes, with their shortcuts.
+//!
+//! Each tries its commonest case first, in a function that makes no call and takes no lock. What that declines goes to
+//! an `in_full` function, out of line, which behaves the same.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr;
+
+use super::tag::{receive, receiving, send};
+use crate::abi::*;
+use crate::state::datatype::Data;
+use crate::state::endpoints::Endpoint;
+use crate::state::operations::Recipient;
+use crate::state::options::{Callback, Options};
+use crate::state::request::{Completion, Request};
+use crate::status::{Result, guarded, or_default, pointer_status, to_pointer};
+use crate::worker::complete::{deliver, release};
+use crate::worker::progress::poll;
+use crate::worker::{Parts, Worker};
+
+/// The longest message that shares a ring's slot with its tag. Only a hint: the ring checks.
+const IN_SLOT: usize = 48;
+
+/// Sends without a request if the engine can, and in full otherwise.
+///
+/// # Safety
+/// As for [`Data::new`].
+#[inline(always)]
+unsafe fn send_directly(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    tag: u64,
+    options: &Options,
+) -> Result<Opaque> {
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::new(start, count, options.datatype) };
+    if let Some(bytes) = data.view().filter(|bytes| bytes.len() < endpoint.direct_below() && options.may_skip_request())
+        && Worker::of(endpoint).lock().engine.try_tag_send(endpoint.id(), tag, bytes).is_ok()
+    {
+        return Ok(ptr::null_mut());
+    }
+    send(endpoint, data, tag, *options)
+}
+
+/// Tries a ring, and keeps nothing of `param` in registers.
+///
+/// # Safety
+/// The C contract of `ucp_tag_send_nbx`.
+#[inline(always)]
+unsafe fn send_in_ring<const SHORT: bool>(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    tag: u64,
+    param: *const ucp_request_param_t,
+) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let Some(bytes) =
+            Options::plain_datatype(param).and_then(|datatype| Data::new(start, count, datatype).view())
+            && let Some(mut worker) = Worker::of(endpoint).unlocked()
+        {
+            return or_default(
+                #[inline(always)]
+                || worker.engine.tag_in_ring::<SHORT>(endpoint.id(), tag, bytes),
+            );
+        }
+    }
+    false
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbx(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    tag: u64,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    #[inline(never)]
+    unsafe extern "C" fn longer(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            if send_in_ring::<false>(endpoint, start, count, tag, param) {
+                ptr::null_mut()
+            } else {
+                in_full(endpoint, start, count, tag, param)
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn in_full(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        to_pointer(|| unsafe {
+            send_directly(endpoint, start, count, tag, &Worker::of(endpoint).read_options(param, Callback::SendNbx)?)
+        })
+    }
+
+    // SAFETY: the C contract.
+    unsafe {
+        if count <= IN_SLOT && send_in_ring::<true>(endpoint, start, count, tag, param) {
+            return ptr::null_mut();
+        }
+        longer(endpoint, start, count, tag, param)
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nb(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    callback: Option<SendCallback>,
+) -> Opaque {
+    let options = Options::legacy(datatype, 0, callback, Callback::Send);
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe { send_directly(endpoint, start, count, tag, &options) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbr(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    request: Request,
+) -> Status {
+    let options = Options::external(datatype, request);
+    // SAFETY: the C contract.
+    pointer_status(to_pointer(|| unsafe { send_directly(endpoint, start, count, tag, &options) }))
+}
+
+/// Posts a short contiguous receive that has only to wait. Otherwise it does nothing.
+#[inline(always)]
+fn receive_numbered(worker: &Worker, data: Data, tag: u64, mask: u64, options: &Options) -> Option<Opaque> {
+    let (mut guard, buffer) = (worker.unlocked()?, data.short()?);
+    let Parts { engine, operations, requests, .. } = &mut **guard;
+    if options.only_immediate() || requests.is_empty() {
+        return None;
+    }
+    let number = engine.next_number();
+    let recipient = operations.numbered_slot(number)?;
+    if !engine.post_numbered(tag, mask, buffer) {
+        return None;
+    }
+    // SAFETY: by the C contract, the client has lent an external request for this operation.
+    let request = unsafe { requests.begin(worker.handle(), options.external) };
+    // SAFETY: it has just begun.
+    unsafe { request.set_token(number.token()) };
+    *recipient = Recipient { request: Some(request), callback: options.callback, user_data: options.user_data };
+    Some(request.pointer())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    #[inline(never)]
+    unsafe extern "C" fn in_full(
+        worker: &Worker,
+        start: Opaque,
+        count: usize,
+        tag: u64,
+        mask: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            receiving(worker, param, |options| {
+                receive(worker, Data::new(start, count, options.datatype), tag, mask, *options)
+            })
+        }
+    }
+
+    // SAFETY: the C contract.
+    unsafe {
+        if let Some(options) = Options::read_common(param, Callback::TagNbx)
+            && let Some(request) = or_default(
+                #[inline(always)]
+                || receive_numbered(worker, Data::new(start, count, options.datatype), tag, mask, &options),
+            )
+        {
+            return request;
+        }
+        in_full(worker, start, count, tag, mask, param)
+    }
+}
+
+#[inline(always)]
+fn receive_legacy(worker: &Worker, data: Data, tag: u64, mask: u64, options: Options) -> Result<Opaque> {
+    let options = options.never_immediate();
+    match receive_numbered(worker, data, tag, mask, &options) {
+        Some(request) => Ok(request),
+        None => receive(worker, data, tag, mask, options),
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nb(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    mask: u64,
+    callback: Option<TagCallback>,
+) -> Opaque {
+    // SAFETY: the C contract.
+    let data = unsafe { Data::new(start, count, datatype) };
+    to_pointer(|| receive_legacy(worker, data, tag, mask, Options::legacy(datatype, 0, callback, Callback::Tag)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nbr(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    mask: u64,
+    request: Request,
+) -> Status {
+    // SAFETY: the C contract. A call that fails has not used its request.
+    unsafe {
+        let data = Data::new(start, count, datatype);
+        let Err(failure) = guarded(|| receive_legacy(worker, data, tag, mask, Options::external(datatype, request)))
+        else {
+            return UCS_OK;
+        };
+        request.complete_unstarted(worker.handle(), Completion::of(failure.status()));
+        failure.status()
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
+    #[inline(always)]
+    fn by_shortcut<const SHORT: bool>(worker: &Worker) -> Option<bool> {
+        let (mut guard, mut token) = (worker.unlocked()?, None);
+        or_default(
+            #[inline(always)]
+            || {
+                let is_taken = guard.engine.progress_by_shortcut::<SHORT>(&mut token)?;
+                guard.polls.add_work(is_taken.into());
+                if let Some(token) = token {
+                    deliver(&mut guard, token);
+                }
+                Some(is_taken)
+            },
+        )
+    }
+
+    #[inline(never)]
+    extern "C" fn longer(worker: &Worker) -> c_uint {
+        if by_shortcut::<false>(worker) == Some(true) { 1 } else { in_full(worker) }
+    }
+
+    #[inline(never)]
+    extern "C" fn in_full(worker: &Worker) -> c_uint {
+        or_default(
+            #[inline(always)]
+            || poll(worker) as c_uint,
+        )
+    }
+
+    match by_shortcut::<true>(worker) {
+        Some(true) => 1,
+        Some(false) => longer(worker),
+        None => in_full(worker),
+    }
+}
+
+/// # Safety
+/// The request has begun, and its worker lives.
+#[inline(always)]
+unsafe fn free(request: Request, keep_callback: bool) {
+    #[inline(never)]
+    unsafe extern "C" fn in_full(request: Request, keep_callback: bool) {
+        // SAFETY: the caller's promise.
+        or_default(|| unsafe {
+            release(&mut Worker::from_handle(request.worker_handle()).lock(), request, keep_callback)
+        });
+    }
+
+    // SAFETY: the caller's promise.
+    unsafe {
+        let worker = Worker::from_handle(request.worker_handle());
+        if !worker.unlocked().is_some_and(|mut guard| guard.requests.take_back_completed(request)) {
+            in_full(request, keep_callback);
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_request_free(request: Request) {
+    // SAFETY: the C contract.
+    unsafe { free(request, false) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_request_release(request: Request) {
+    // SAFETY: the C contract.
+    unsafe { free(request, true) }
+}

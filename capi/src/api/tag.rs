@@ -1,0 +1,192 @@
+//! Tagged messages. The plain send and receive calls are in `fast`, and come here when they find no shortcut.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use ucp::{Message, Selector};
+
+use crate::abi::*;
+use crate::convert::{from_handle, into_handle};
+use crate::state::datatype::Data;
+use crate::state::endpoints::Endpoint;
+use crate::state::operations::Kind;
+use crate::state::options::{Callback, Options, immediately};
+use crate::state::request::{Completion, Request};
+use crate::status::{Result, guarded, invalid, status_pointer, to_pointer};
+use crate::worker::Worker;
+use crate::worker::post::post;
+
+/// What a probe that leaves the message returns. It is only ever compared with null.
+const PEEKED: *mut Message = ptr::dangling_mut();
+
+#[inline(never)]
+pub(super) fn send(endpoint: &Endpoint, data: Data, tag: u64, options: Options) -> Result<Opaque> {
+    if options.only_immediate() {
+        return immediately(
+            data.view().map(|bytes| Worker::of(endpoint).lock().engine.try_tag_send(endpoint.id(), tag, bytes)),
+        );
+    }
+    let buffer = data.source()?;
+    let mut worker = Worker::of(endpoint).lock();
+    endpoint.learn_direct_limit(&mut worker.engine);
+    post(
+        &mut worker,
+        &options,
+        Kind::Send,
+        None,
+        #[inline(always)]
+        |engine| engine.tag_send(endpoint.id(), tag, buffer),
+    )
+}
+
+/// # Safety
+/// As for [`Data::new`].
+unsafe fn send_sync(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    tag: u64,
+    options: &Options,
+) -> Result<Opaque> {
+    // SAFETY: the caller's promise.
+    let buffer = unsafe { Data::new(start, count, options.datatype) }.source()?;
+    post(&mut Worker::of(endpoint).lock(), options, Kind::Send, None, |engine| {
+        engine.tag_send_sync(endpoint.id(), tag, buffer)
+    })
+}
+
+#[inline(never)]
+pub(super) fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, options: Options) -> Result<Opaque> {
+    let (buffer, cursor) = data.destination(true)?;
+    let mut worker = worker.lock();
+    // A later receive in the same slot of the engine can then take the shortcut.
+    let number = worker.engine.next_number();
+    worker.operations.reserve_numbered(number);
+    post(
+        &mut worker,
+        &options,
+        Kind::TagReceive,
+        cursor,
+        #[inline(always)]
+        |engine| engine.tag_recv(Selector::masked(tag, mask), buffer),
+    )
+}
+
+/// # Safety
+/// As for [`Data::new`], and `message` is what a probe returned.
+unsafe fn receive_probed(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    message: *mut Message,
+    options: &Options,
+) -> Result<Opaque> {
+    if message == PEEKED || message.is_null() {
+        return Err(invalid("only a message that a probe has removed can be received"));
+    }
+    // SAFETY: the caller's promise. The handle is used up only if the receive starts.
+    unsafe {
+        let (buffer, cursor) = Data::new(start, count, options.datatype).destination(true)?;
+        post(&mut worker.lock(), options, Kind::MessageReceive, cursor, |engine| {
+            engine.receive(*from_handle(message).expect("it is not null"), buffer)
+        })
+    }
+}
+
+/// The body of an `nbx` receive, whose external request tells of a failure too.
+///
+/// # Safety
+/// `param` is valid as the C contract says.
+#[inline]
+pub(super) unsafe fn receiving(
+    worker: &Worker,
+    param: *const ucp_request_param_t,
+    start: impl FnOnce(&Options) -> Result<Opaque>,
+) -> Opaque {
+    // SAFETY: the caller's promise. A call that fails has not used its request.
+    unsafe {
+        guarded(|| start(&worker.read_options(param, Callback::TagNbx)?)).unwrap_or_else(|failure| {
+            if (*param).op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST != 0 {
+                Request::from_returned((*param).request)
+                    .inspect(|request| request.complete_unstarted(worker.handle(), Completion::of(failure.status())));
+            }
+            status_pointer(failure.status())
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_sync_nbx(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    tag: u64,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe {
+        send_sync(endpoint, start, count, tag, &Worker::of(endpoint).read_options(param, Callback::SendNbx)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_sync_nb(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    callback: Option<SendCallback>,
+) -> Opaque {
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe {
+        send_sync(endpoint, start, count, tag, &Options::legacy(datatype, 0, callback, Callback::Send))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_probe_nb(
+    worker: &Worker,
+    tag: u64,
+    mask: u64,
+    remove: c_int,
+    info: *mut ucp_tag_recv_info_t,
+) -> *mut Message {
+    let found = guarded(|| {
+        let (mut worker, selector) = (worker.lock(), Selector::masked(tag, mask));
+        Ok(match remove {
+            0 => worker.engine.tag_probe(selector).map(|envelope| (envelope, PEEKED)),
+            _ => worker.engine.tag_claim(selector).map(|message| (message.envelope(), into_handle(message))),
+        })
+    });
+    let Ok(Some((envelope, handle))) = found else { return ptr::null_mut() };
+    // SAFETY: the C contract.
+    unsafe { info.write(ucp_tag_recv_info_t { sender_tag: envelope.tag, length: envelope.len }) };
+    handle
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    message: *mut Message,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    // SAFETY: the C contract.
+    unsafe { receiving(worker, param, |options| receive_probed(worker, start, count, message, options)) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_msg_recv_nb(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    datatype: u64,
+    message: *mut Message,
+    callback: Option<TagCallback>,
+) -> Opaque {
+    let options = Options::legacy(datatype, 0, callback, Callback::Tag).never_immediate();
+    // SAFETY: the C contract.
+    to_pointer(|| unsafe { receive_probed(worker, start, count, message, &options) })
+}

@@ -1,0 +1,271 @@
+//! `ucp_ep_h`, and a worker's table of them.
+//!
+//! The engine has one endpoint for each peer, and each C endpoint is one hold on it.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ffi::CString;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use ucp::EndpointInfo;
+
+use crate::abi::*;
+use crate::convert::{from_handle, into_handle, name};
+
+/// How many endpoints a worker keeps after their end, for the sake of handlers that were given them.
+const RETIRED: usize = 4096;
+
+/// Who may hold the pointer, and so when it can be freed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Role {
+    /// The client made it, and will close it.
+    Own,
+    /// The same, but a handler was given it for replies, and cannot know when it is closed.
+    OwnAndReply,
+    /// Made for a handler's reply, so the client need not close it.
+    Reply,
+    /// It reaches its peer for as long as another endpoint does, and gives errors from then on.
+    Closed,
+}
+
+pub(crate) struct Endpoint {
+    worker: Opaque,
+    id: ucp::Endpoint,
+    /// Also the error handler's argument: the two share a place in UCX.
+    user_data: Cell<Opaque>,
+    handler: Cell<Option<ErrorCallback>>,
+    name: Name,
+    role: Cell<Role>,
+    /// Its index in [`Peer::own`].
+    position: Cell<usize>,
+    /// Its key in [`Endpoints::failed`], from when its error handler became due; zero until then.
+    failure: Cell<u64>,
+    /// One more than [`Endpoint::direct_below`], or zero until that is known.
+    direct_limit: AtomicUsize,
+    /// The transport's name and the device's, which C borrows.
+    names: OnceCell<[CString; 2]>,
+}
+
+impl Endpoint {
+    #[inline]
+    pub(crate) fn worker_handle(&self) -> Opaque {
+        self.worker
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> ucp::Endpoint {
+        self.id
+    }
+
+    pub(crate) fn name(&self) -> Name {
+        self.name
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.role.get() == Role::Closed
+    }
+
+    pub(crate) fn user_data(&self) -> Opaque {
+        self.user_data.get()
+    }
+
+    pub(crate) fn set_user_data(&self, user_data: Opaque) {
+        self.user_data.set(user_data);
+    }
+
+    pub(crate) fn error_handler(&self) -> Option<ErrorCallback> {
+        self.handler.get()
+    }
+
+    pub(crate) fn set_error_handler(&self, handler: Option<ErrorCallback>) {
+        self.handler.set(handler);
+    }
+
+    /// The names last as long as the endpoint.
+    pub(crate) fn transport_entry(&self, info: &EndpointInfo) -> ucp_transport_entry_t {
+        let names = [info.transport.to_string(), info.devices.join(",")];
+        let [transport, device] = self.names.get_or_init(|| names.map(|name| CString::new(name).unwrap_or_default()));
+        ucp_transport_entry_t { transport_name: transport.as_ptr(), device_name: device.as_ptr() }
+    }
+
+    /// Messages below this size are first offered to the engine without a request.
+    #[inline]
+    pub(crate) fn direct_below(&self) -> usize {
+        // Relaxed: only a hint, since the engine checks each message itself.
+        self.direct_limit.load(Ordering::Relaxed).saturating_sub(1)
+    }
+
+    #[inline]
+    pub(crate) fn learn_direct_limit(&self, engine: &mut ucp::Worker) {
+        if self.direct_limit.load(Ordering::Relaxed) == 0
+            && let Ok(info) = engine.endpoint_info(self.id)
+        {
+            // On TCP only sends that have a request are coalesced.
+            let below = if info.transport == ucp::Transport::Tcp { 0 } else { info.immediate_below };
+            self.direct_limit.store(below.saturating_add(1), Ordering::Relaxed);
+        }
+    }
+}
+
+/// The open C endpoints that lead to one peer.
+#[derive(Default)]
+struct Peer {
+    own: Vec<*mut Endpoint>,
+    reply: Option<*mut Endpoint>,
+}
+
+impl Peer {
+    fn endpoints(&self) -> impl Iterator<Item = *mut Endpoint> {
+        self.own.iter().copied().chain(self.reply)
+    }
+}
+
+/// A worker's C endpoints, which it owns.
+#[derive(Default)]
+pub(crate) struct Endpoints {
+    open: HashMap<ucp::Endpoint, Peer>,
+    /// Those that have ended but that a handler may still hold, oldest first.
+    retired: VecDeque<*mut Endpoint>,
+    /// Those whose error handlers are due, in the order of their failures.
+    failed: BTreeMap<u64, (*mut Endpoint, Status)>,
+    failures: u64,
+    /// The first failure of an operation to each peer that no request has reported.
+    unreported: HashMap<ucp::Endpoint, Status>,
+}
+
+fn allocate(worker: Opaque, id: ucp::Endpoint, text: &str, role: Role, position: usize) -> *mut Endpoint {
+    let (user_data, handler, failure, direct_limit, names) = Default::default();
+    let (name, role, position) = (name(text), role.into(), position.into());
+    into_handle(Endpoint { worker, id, user_data, handler, name, role, position, failure, direct_limit, names })
+}
+
+impl Endpoints {
+    /// Wraps the client's hold on the engine's endpoint.
+    pub(crate) fn add(&mut self, worker: Opaque, id: ucp::Endpoint, name: &str) -> *mut Endpoint {
+        let own = &mut self.open.entry(id).or_default().own;
+        let endpoint = allocate(worker, id, name, Role::Own, own.len());
+        own.push(endpoint);
+        endpoint
+    }
+
+    /// An endpoint to this peer. The client's own come first, since they carry its user data.
+    pub(crate) fn find(&self, id: ucp::Endpoint) -> Option<*mut Endpoint> {
+        let peer = self.open.get(&id)?;
+        peer.own.last().copied().or(peer.reply)
+    }
+
+    /// The `reply_ep` for a message from `id`.
+    pub(crate) fn for_reply(&mut self, worker: Opaque, engine: &mut ucp::Worker, id: ucp::Endpoint) -> *mut Endpoint {
+        if let Some(endpoint) = self.find(id) {
+            // SAFETY: an open endpoint is live.
+            unsafe { &(*endpoint).role }.update(|role| if role == Role::Own { Role::OwnAndReply } else { role });
+            return endpoint;
+        }
+        // If the sender has gone already, the replies fail.
+        _ = engine.keep(id);
+        *self.open.entry(id).or_default().reply.insert(allocate(worker, id, "reply", Role::Reply, 0))
+    }
+
+    /// The client has closed an endpoint.
+    ///
+    /// # Safety
+    /// It is one of these, is not closed, and the client does not use it again.
+    pub(crate) unsafe fn remove(&mut self, endpoint: *mut Endpoint) {
+        // SAFETY: the caller's promise. Open endpoints are live, and what is freed is on no list.
+        unsafe {
+            let (id, position, role) =
+                ((*endpoint).id, (*endpoint).position.get(), (*endpoint).role.replace(Role::Closed));
+            self.failed.remove(&(*endpoint).failure.get());
+            let peer = self.open.get_mut(&id).expect("the endpoint is open");
+            if role == Role::Reply {
+                peer.reply = None;
+            } else {
+                peer.own.swap_remove(position);
+                peer.own.get(position).inspect(|&&moved| (*moved).position.set(position));
+            }
+            if peer.endpoints().next().is_none() {
+                self.open.remove(&id);
+            }
+            if role == Role::OwnAndReply { self.retire(endpoint) } else { drop(from_handle(endpoint)) }
+        }
+    }
+
+    /// Keeps an endpoint that is on no other list, until it is the oldest of too many.
+    fn retire(&mut self, endpoint: *mut Endpoint) {
+        if self.retired.len() == RETIRED {
+            // SAFETY: it came from `allocate`, and was on this list alone.
+            drop(self.retired.pop_front().and_then(|oldest| unsafe { from_handle(oldest) }));
+        }
+        self.retired.push_back(endpoint);
+    }
+
+    /// The peer has ended, so its endpoints' error handlers are due. False if one of the client's has none.
+    pub(crate) fn note_end(&mut self, engine: &mut ucp::Worker, id: ucp::Endpoint, status: Status) -> bool {
+        let mut is_handled = true;
+        for endpoint in self.open.get(&id).into_iter().flat_map(Peer::endpoints).collect::<Vec<_>>() {
+            // SAFETY: an open endpoint is live.
+            unsafe {
+                match ((*endpoint).handler.get(), (*endpoint).role.get()) {
+                    (Some(_), _) => self.fail(endpoint, status),
+                    // The client may still hold the pointer, so only the engine's side is freed.
+                    (None, Role::Reply) => _ = engine.abort(id),
+                    (None, _) => is_handled = false,
+                }
+            }
+        }
+        is_handled
+    }
+
+    /// Makes an endpoint's error handler due, unless it has been before.
+    ///
+    /// # Safety
+    /// The endpoint is one of these, and is open.
+    pub(crate) unsafe fn fail(&mut self, endpoint: *mut Endpoint, status: Status) {
+        // SAFETY: the caller's promise.
+        let failure = unsafe { &(*endpoint).failure };
+        if failure.get() == 0 {
+            self.failures += 1;
+            failure.set(self.failures);
+            self.failed.insert(self.failures, (endpoint, status));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_failed(&self) -> bool {
+        !self.failed.is_empty()
+    }
+
+    /// An open endpoint whose error handler is due.
+    pub(crate) fn next_failed(&mut self) -> Option<(*mut Endpoint, Status)> {
+        self.failed.pop_first().map(|(_, failed)| failed)
+    }
+
+    pub(crate) fn note_unreported(&mut self, id: ucp::Endpoint, status: Status) {
+        if self.open.contains_key(&id) {
+            self.unreported.entry(id).or_insert(status);
+        }
+    }
+
+    /// For one peer, or for all.
+    #[inline]
+    pub(crate) fn take_unreported(&mut self, id: Option<ucp::Endpoint>) -> Option<Status> {
+        if self.unreported.is_empty() { None } else { self.remove_unreported(id) }
+    }
+
+    #[cold]
+    fn remove_unreported(&mut self, id: Option<ucp::Endpoint>) -> Option<Status> {
+        match id {
+            Some(id) => self.unreported.remove(&id),
+            None => std::mem::take(&mut self.unreported).into_values().min(),
+        }
+    }
+}
+
+impl Drop for Endpoints {
+    fn drop(&mut self) {
+        for endpoint in self.open.values().flat_map(Peer::endpoints).chain(self.retired.iter().copied()) {
+            // SAFETY: each came from `allocate`, is on one list, and its worker is going.
+            drop(unsafe { from_handle(endpoint) });
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The parts behind C's handles. A part that belongs to a worker holds it only as C's opaque handle.
+
+pub(crate) mod context;
+pub(crate) mod datatype;
+pub(crate) mod endpoints;
+pub(crate) mod key;
+pub(crate) mod listeners;
+pub(crate) mod messages;
+pub(crate) mod operations;
+pub(crate) mod options;
+#[deny(unsafe_code)]
+pub(crate) mod polling;
+pub(crate) mod request;

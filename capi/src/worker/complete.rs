@@ -1,0 +1,144 @@
+//! From an operation's outcome to its callback.
+
+use ucp::{Number, Outcome};
+
+use super::lock::{Guard, Parts};
+use crate::abi::*;
+use crate::state::datatype::Cursor;
+use crate::state::operations::{Kind, Recipient};
+use crate::state::options::Callback;
+use crate::state::request::{Completion, Request};
+use crate::status::status_of;
+
+/// Moves an outcome's results to where the client wants them.
+#[inline(always)]
+pub(super) fn store_results(
+    worker: &mut Guard,
+    kind: Kind,
+    cursor: Option<Box<Cursor>>,
+    outcome: Outcome,
+) -> Completion {
+    let Outcome { result, buffer, len, tag, value, .. } = outcome;
+    let mut status = status_of(result);
+    if let Some(cursor) = cursor {
+        status = unpack(worker, *cursor, status, buffer, len);
+    }
+    match kind {
+        // C has no orderly end of a stream. Empty reads do not come here.
+        Kind::StreamReceive if status == UCS_OK && len == 0 => status = UCS_ERR_CONNECTION_RESET,
+        // SAFETY: the C contract keeps the reply buffer until now.
+        Kind::Atomic(_, to, 4) if status == UCS_OK => unsafe { to.cast::<u32>().write_unaligned(value as u32) },
+        // SAFETY: as above.
+        Kind::Atomic(_, to, 8) if status == UCS_OK => unsafe { to.cast::<u64>().write_unaligned(value) },
+        Kind::Flush(endpoint) => status = worker.endpoints.take_unreported(endpoint).unwrap_or(status),
+        _ => {}
+    }
+    Completion { status, tag, len }
+}
+
+/// Runs a datatype's last callbacks. They may post, so the reserved request is kept from them.
+#[inline(never)]
+fn unpack(worker: &mut Guard, cursor: Cursor, status: Status, staged: ucp::Buffer, len: usize) -> Status {
+    let reserved = worker.requests.take();
+    let unpacked = cursor.unpack(staged, if matches!(status, UCS_OK | UCS_ERR_MESSAGE_TRUNCATED) { len } else { 0 });
+    // SAFETY: it came from the pool, and has not been used.
+    reserved.inspect(|&request| unsafe { worker.requests.put(request) });
+    if status == UCS_OK { unpacked } else { status }
+}
+
+/// Completes a request and calls back. The callback may free it, and post it again.
+#[inline(always)]
+pub(super) fn complete(
+    worker: &mut Guard,
+    request: Request,
+    callback: Callback,
+    user_data: Opaque,
+    completion: Completion,
+) {
+    let Completion { status, tag, len } = completion;
+    // SAFETY: the request is in progress, and the header is not touched once it is complete.
+    // The callback is the client's, of the type that its posting call takes.
+    unsafe {
+        let is_released = request.is_released();
+        request.complete(completion);
+        match callback {
+            Callback::None => {}
+            Callback::TagNbx(call) => {
+                call(request.pointer(), status, &ucp_tag_recv_info_t { sender_tag: tag, length: len }, user_data)
+            }
+            other => other.call(request.pointer(), status, tag, len, user_data),
+        }
+        if is_released {
+            worker.requests.put(request);
+        }
+    }
+}
+
+/// Completes the operation with this token, if the engine has finished it.
+#[inline(always)]
+pub(crate) fn deliver(worker: &mut Guard, token: u64) {
+    let Some(number) = Number::from_token(token) else { return deliver_entry(worker, token as usize) };
+    if let Some((result, tag, len)) = worker.engine.test_numbered(number)
+        && let Some(&mut Recipient { request: Some(request), callback, user_data }) =
+            worker.operations.numbered_slot(number)
+    {
+        complete(worker, request, callback, user_data, Completion { status: status_of(result), tag, len });
+    }
+}
+
+#[inline(never)]
+fn deliver_entry(worker: &mut Guard, index: usize) {
+    let Parts { engine, operations, .. } = &mut **worker;
+    let Some((outcome, kind, cursor, recipient)) = operations.take_finished(engine, index) else { return };
+    let completion = store_results(worker, kind, cursor, outcome);
+    if completion.status != UCS_OK
+        && let Kind::Transfer(endpoint) | Kind::Atomic(endpoint, ..) = kind
+        // SAFETY: the request is still in progress.
+        && recipient.request.is_none_or(|request| unsafe { request.is_released() })
+    {
+        worker.endpoints.note_unreported(endpoint, completion.status);
+    }
+    if let Some(request) = recipient.request {
+        complete(worker, request, recipient.callback, recipient.user_data, completion);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn deliver_completions(worker: &mut Guard) -> usize {
+    let mut count = 0;
+    while let Some(token) = worker.engine.next_finished() {
+        deliver(worker, token);
+        count += 1;
+    }
+    count
+}
+
+/// Ends a tagged receive that has not matched, and calls back at once.
+pub(crate) fn cancel(worker: &mut Guard, token: u64) {
+    let Parts { engine, operations, .. } = &mut **worker;
+    if operations.cancel(engine, token) {
+        deliver(worker, token);
+    }
+}
+
+/// Gives a request back. Its operation goes on. Doing so twice is harmless until it is reused.
+///
+/// # Safety
+/// The request has begun on this worker.
+#[inline]
+pub(crate) unsafe fn release(worker: &mut Guard, request: Request, keep_callback: bool) {
+    // SAFETY: the caller's promise; the lock guards all of the header but its status.
+    unsafe {
+        if worker.requests.take_back_completed(request) || !request.release() {
+            return;
+        }
+        let token = request.token();
+        if !keep_callback {
+            worker.operations.drop_callback(token);
+        }
+        // Nobody will make progress on its behalf, so it must not be held back.
+        if worker.operations.is_coalescing(token) {
+            worker.engine.transmit();
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Starting an operation, and what the posting call returns.
+
+use super::complete::{complete, store_results};
+use super::lock::{Guard, Parts};
+use crate::abi::*;
+use crate::state::datatype::Cursor;
+use crate::state::operations::{Kind, Recipient};
+use crate::state::options::{Callback, Options, immediately};
+use crate::state::request::{Completion, Request};
+use crate::status::{Result, status_pointer};
+
+/// Starts an operation, and gives what the posting call returns.
+#[inline(always)]
+pub(crate) fn post(
+    worker: &mut Guard,
+    options: &Options,
+    kind: Kind,
+    cursor: Option<Box<Cursor>>,
+    start: impl FnOnce(&mut ucp::Operations) -> ucp::Request,
+) -> Result<Opaque> {
+    if options.only_immediate() && !matches!(kind, Kind::Flush(_)) {
+        return immediately(None);
+    }
+    reserve_request(worker)?;
+    // A flush covers the results that delivery writes, so it must not overtake undelivered completions.
+    let deferred =
+        matches!(kind, Kind::DataReceive) || (matches!(kind, Kind::Flush(_)) && worker.engine.has_finished());
+    let Parts { engine, operations, .. } = &mut **worker;
+    if let Some(outcome) = operations.start(engine, !deferred, start) {
+        let completion = store_results(worker, kind, cursor, outcome);
+        return Ok(finish_now(worker, options, kind, completion));
+    }
+    let request = (!options.is_implicit()).then(|| begin_request(worker, options));
+    let recipient = Recipient { request, callback: options.callback, user_data: options.user_data };
+    let token = worker.operations.keep(kind, cursor, recipient);
+    // SAFETY: it has just begun.
+    request.inspect(|request| unsafe { request.set_token(token) });
+    Ok(request.map_or(status_pointer(UCS_INPROGRESS), Request::pointer))
+}
+
+/// Once an operation has started it is too late to run out of memory.
+#[inline]
+pub(crate) fn reserve_request(worker: &mut Guard) -> Result<()> {
+    if worker.requests.is_empty() { add_request(worker) } else { Ok(()) }
+}
+
+#[cold]
+fn add_request(worker: &mut Guard) -> Result<()> {
+    // The client's hook runs, so the pool is not borrowed.
+    let request = worker.requests.area().allocate()?;
+    // SAFETY: it is new, and of the pool's area.
+    unsafe { worker.requests.add(request) };
+    Ok(())
+}
+
+#[inline]
+fn begin_request(worker: &mut Guard, options: &Options) -> Request {
+    let handle = worker.worker().handle();
+    // SAFETY: by the C contract, the client has lent an external request for this operation.
+    unsafe { worker.requests.begin(handle, options.external) }
+}
+
+/// What a posting call returns for an operation that has ended already. A request has been reserved.
+#[inline(always)]
+pub(crate) fn finish_now(worker: &mut Guard, options: &Options, kind: Kind, completion: Completion) -> Opaque {
+    let is_receive = matches!(kind, Kind::TagReceive | Kind::MessageReceive | Kind::DataReceive | Kind::StreamReceive);
+    if !options.may_skip_request() && (is_receive || completion.status == UCS_OK) {
+        let request = begin_request(worker, options);
+        complete(worker, request, options.callback, options.user_data, completion);
+        return request.pointer();
+    }
+    // Open MPI ignores what the call returns, and asks its own storage.
+    if options.external.is_some() {
+        let request = begin_request(worker, options);
+        complete(worker, request, Callback::None, options.user_data, completion);
+    }
+    if is_receive && !options.recv_info.is_null() {
+        // SAFETY: the C contract gives the member of the union by the kind of call.
+        unsafe {
+            match kind {
+                Kind::TagReceive | Kind::MessageReceive => (options.recv_info.cast::<ucp_tag_recv_info_t>())
+                    .write(ucp_tag_recv_info_t { sender_tag: completion.tag, length: completion.len }),
+                _ => options.recv_info.cast::<usize>().write(completion.len),
+            }
+        }
+    }
+    status_pointer(completion.status)
+}
+
+/// What a posting call returns for an operation that had nothing to do.
+#[cold]
+pub(crate) fn finish_empty(worker: &mut Guard, options: &Options, kind: Kind) -> Result<Opaque> {
+    reserve_request(worker)?;
+    Ok(finish_now(worker, options, kind, Completion::of(UCS_OK)))
+}

@@ -1,0 +1,167 @@
+//! Progress, and the handlers that it runs: for connections, active messages and errors.
+
+use std::ptr;
+
+use ucp::{AmMessage, ErrorKind};
+
+use super::complete::{deliver_completions, release};
+use super::lock::{Guard, Parts, Worker};
+use crate::abi::*;
+use crate::convert::into_handle;
+use crate::state::listeners::ConnectionHandler;
+use crate::state::messages::{AmHandler, WANTS_REPLY};
+use crate::state::polling::end_round;
+use crate::state::request::Request;
+use crate::status::{Failure, Result, guarded, pointer_status};
+
+/// Lets the engine work, then tells the client what came of it.
+#[inline(always)]
+pub(crate) fn poll(worker: &Worker) -> usize {
+    let mut guard = worker.lock();
+    let mut count = guard.engine.progress_in_full();
+    // A connection request counts as the engine's work.
+    if count > 0 && !guard.listeners.is_empty() {
+        run_connection_handlers(&mut guard);
+    }
+    count += deliver_completions(&mut guard);
+    if !guard.am_queue().is_empty() {
+        count += run_am_handlers(&mut guard);
+    }
+    if has_failures(&mut guard) {
+        count += run_error_handlers(&mut guard);
+    }
+    let ended_round = guard.polls.record(count);
+    drop(guard);
+    if let Some(was_busy) = ended_round {
+        end_round(was_busy);
+    }
+    count
+}
+
+/// The blocking form of a call. `post` gives a status, or a request of this worker that nobody else holds.
+pub(crate) fn blocking(worker: &Worker, post: impl FnOnce() -> Result<Opaque>) -> Status {
+    let waited = guarded(|| {
+        let returned = post()?;
+        // SAFETY: the request has just been made for us.
+        Ok(Request::from_returned(returned)
+            .map_or(pointer_status(returned), |request| unsafe { wait(worker, request) }))
+    });
+    waited.unwrap_or_else(Failure::status)
+}
+
+/// # Safety
+/// The request is this worker's, and nobody else holds it.
+#[inline(never)]
+unsafe fn wait(worker: &Worker, request: Request) -> Status {
+    // SAFETY: the caller's promise.
+    unsafe {
+        while request.status() == UCS_INPROGRESS {
+            poll(worker);
+        }
+        let status = request.status();
+        release(&mut worker.lock(), request, false);
+        status
+    }
+}
+
+/// True if nothing is to be done until the descriptor is readable.
+pub(crate) fn arm(worker: &mut Guard) -> Result<bool> {
+    let is_idle = !worker.engine.has_finished()
+        && worker.am_queue().is_empty()
+        && !has_failures(worker)
+        && worker.engine.arm()?;
+    worker.set_armed(is_idle);
+    Ok(is_idle)
+}
+
+#[inline(never)]
+fn run_connection_handlers(worker: &mut Guard) {
+    let handle = worker.worker().handle();
+    // A handler may destroy any listener, so each search starts afresh.
+    while let Some((request, handler)) = worker.listeners.next_request() {
+        match handler {
+            // SAFETY: the client's handler, with the handle that its kind takes.
+            ConnectionHandler::Request(call, arg) => unsafe { call(into_handle(request).cast(), arg) },
+            ConnectionHandler::Accept(call, arg) => {
+                // The cause is logged, and the client is rejected.
+                let Ok(id) = worker.engine.accept(request).map_err(Failure::from) else { continue };
+                let endpoint = worker.endpoints.add(handle, id, "accepted");
+                // SAFETY: as above.
+                unsafe { call(endpoint.cast(), arg) }
+            }
+        }
+    }
+}
+
+#[inline(never)]
+fn run_am_handlers(worker: &mut Guard) -> usize {
+    let mut count = 0;
+    while let Some(message) = worker.am_queue().pop() {
+        // Short data lies inside the message, which must not move once C has seen it.
+        run_am_handler(worker, Box::new(message));
+        count += 1;
+    }
+    // What handlers have sent must not wait for a call that may never come.
+    worker.engine.transmit();
+    count
+}
+
+fn run_am_handler(worker: &mut Guard, mut message: Box<AmMessage>) {
+    let (id, handle) = (message.id() & !WANTS_REPLY, worker.worker().handle());
+    let Parts { engine, endpoints, active_messages, .. } = &mut **worker;
+    let Some(handler) = active_messages.handler(id) else {
+        return tracing::warn!("an active message with id {id} was dropped, because that id has no handler");
+    };
+    let reply_ep: Opaque = match message.id() & WANTS_REPLY {
+        0 => ptr::null_mut(),
+        _ => endpoints.for_reply(handle, engine, message.source()).cast(),
+    };
+    let mut copy = Vec::new();
+    let (data, len, is_rendezvous) = active_messages.enter(&mut message, &mut copy);
+    let status = match handler {
+        AmHandler::Legacy(..) if is_rendezvous => {
+            tracing::error!("the legacy handler of id {id} cannot take a rendezvous; send with UCP_AM_SEND_FLAG_EAGER");
+            UCS_OK
+        }
+        // SAFETY: the client's handler, with bytes that `message` and `copy` keep.
+        AmHandler::Legacy(call, arg) => unsafe { call(arg, data, len, reply_ep, UCP_CB_PARAM_FLAG_DATA) },
+        AmHandler::Nbx(call, arg) => {
+            let recv_attr = if is_rendezvous { UCP_AM_RECV_ATTR_FLAG_RNDV } else { UCP_AM_RECV_ATTR_FLAG_DATA }
+                | if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP };
+            let (header, param) = (message.header(), ucp_am_recv_param_t { recv_attr, reply_ep });
+            // SAFETY: as above.
+            unsafe { call(arg, header.as_ptr().cast(), header.len(), data, len, &raw const param) }
+        }
+    };
+    if let Some(descriptor) = worker.active_messages.leave().filter(|_| status == UCS_INPROGRESS) {
+        worker.active_messages.keep(descriptor, (message, copy));
+    }
+}
+
+/// Takes note of the peers that have ended, and tells whether an error handler is due.
+#[inline]
+fn has_failures(parts: &mut Parts) -> bool {
+    while let Some((id, error)) = parts.engine.next_ended() {
+        note_end(parts, id, error);
+    }
+    parts.endpoints.has_failed()
+}
+
+#[cold]
+fn note_end(Parts { engine, endpoints, .. }: &mut Parts, id: ucp::Endpoint, error: ucp::Error) {
+    let is_handled = endpoints.note_end(engine, id, Failure::from(error.clone()).status());
+    if !is_handled && error.kind() != ErrorKind::PeerClosed {
+        tracing::warn!("an endpoint without an error handler has ended: {error}");
+    }
+}
+
+#[cold]
+fn run_error_handlers(worker: &mut Guard) -> usize {
+    let mut count = 0;
+    while let Some((endpoint, status)) = worker.endpoints.next_failed() {
+        // SAFETY: the endpoint is open, and the handler is the client's.
+        unsafe { (*endpoint).error_handler().inspect(|call| call((*endpoint).user_data(), endpoint.cast(), status)) };
+        count += 1;
+    }
+    count
+}

@@ -13,6 +13,9 @@ mod options;
 #[path = "../../perftest/src/params.rs"]
 #[allow(dead_code)]
 mod params;
+#[path = "../../perftest/src/plan.rs"]
+#[allow(dead_code)]
+mod plan;
 
 use std::fs::File;
 use std::io::Write;
@@ -37,8 +40,8 @@ fn batch(bytes: &[u8]) {
     let mut file = File::from(memfd_create("batch", MemfdFlags::CLOEXEC).unwrap());
     file.write_all(bytes).unwrap();
     let words = ["rucx-perftest", "-l", "-b", &format!("/proc/self/fd/{}", file.as_raw_fd())].map(str::to_owned);
-    if let Ok(plan) = Options::parse_from(&words).plan(&words) {
-        plan.entries.into_iter().for_each(|entry| check(entry.params));
+    if let Ok(plan) = plan::Plan::new(&Options::parse_from(&words), &words) {
+        plan.entries().for_each(|entry| check(entry.expect("each line has been parsed once").params));
     }
 }
 

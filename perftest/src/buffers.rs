@@ -19,6 +19,33 @@ const SLOT_BYTES: usize = 8 << 20;
 const MAX_SLOT_BYTES: usize = 256 << 20;
 const MAX_SLOTS: usize = 4096;
 
+/// How each of a test's buffers is divided. Both have one step, so an offset means the same on either side.
+pub struct Slots {
+    step: usize,
+    count: usize,
+    validate: bool,
+}
+
+impl Slots {
+    pub fn of(job: &Job) -> Self {
+        let pieces = [job.send_layout, job.receive_layout].into_iter().flat_map(|layout| job.pieces(layout));
+        let step = pieces.map(|piece| piece.end).fold(1, usize::max).next_multiple_of(64);
+        let wanted = (SLOT_BYTES / step).min(MAX_SLOTS).max(job.window).next_power_of_two();
+        let count = if job.validate { wanted.min(1 << (MAX_SLOT_BYTES / step).max(1).ilog2()) } else { 1 };
+        Self { step, count, validate: job.validate }
+    }
+
+    /// The length of one buffer.
+    pub fn bytes(&self) -> usize {
+        self.step * self.count
+    }
+
+    /// The most iterations of one round.
+    pub fn round_limit(&self) -> u64 {
+        if self.validate { self.count as u64 } else { u64::MAX }
+    }
+}
+
 /// A region, divided into slots.
 #[derive(Clone)]
 pub struct Buffer {
@@ -143,6 +170,7 @@ pub struct Buffers<'a> {
     pub source: Buffer,
     /// Where messages, puts and gets land, and the words of atomic operations.
     pub sink: Buffer,
+    round_limit: u64,
     job: &'a Job,
     role: Role,
 }
@@ -150,24 +178,21 @@ pub struct Buffers<'a> {
 impl<'a> Buffers<'a> {
     pub fn new(allocate: impl Fn(usize) -> uct::Result<Region>, job: &'a Job, role: Role) -> Result<Self> {
         let pieces = [job.pieces(job.send_layout), job.pieces(job.receive_layout)];
-        // Both buffers have one step, so an offset means the same on either side.
-        let step = pieces.iter().flatten().map(|piece| piece.end).fold(1, usize::max).next_multiple_of(64);
-        let wanted = (SLOT_BYTES / step).min(MAX_SLOTS).max(job.window).next_power_of_two();
-        let slots = if job.validate { wanted.min(1 << (MAX_SLOT_BYTES / step).max(1).ilog2()) } else { 1 };
-        let len = step * slots;
+        let slots = Slots::of(job);
+        let len = slots.bytes();
         let [source, sink] = pieces.map(|pieces| -> Result<_> {
             let region = allocate(len)?;
             if !job.lazy_pages {
                 (0..len).step_by(rustix::param::page_size()).try_for_each(|at| region.write(at, &[0]))?;
             }
-            Ok(Buffer { region, pieces, step, slots })
+            Ok(Buffer { region, pieces, step: slots.step, slots: slots.count })
         });
-        Ok(Self { source: source?, sink: sink?, job, role })
+        Ok(Self { source: source?, sink: sink?, round_limit: slots.round_limit(), job, role })
     }
 
     /// The most iterations of one round.
     pub fn round_limit(&self) -> u64 {
-        if self.job.validate { self.source.slots as u64 } else { u64::MAX }
+        self.round_limit
     }
 
     /// The buffer that the peer's one-sided operations reach.

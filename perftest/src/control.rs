@@ -24,6 +24,10 @@ const VERSION: &str = "1";
 const MAX_LINE: u64 = 1 << 20;
 /// A well-behaved peer has a few messages waiting for each thread.
 const MAX_WAITING: usize = 4096;
+/// Of those, the ones that start or end a test, each of which may fill a line.
+const MAX_WAITING_LONG: usize = 8;
+/// The longest address or key.
+const MAX_BYTES: usize = 16 << 10;
 /// How long a peer may take to answer a call or a greeting.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -106,9 +110,13 @@ impl Mailbox {
     fn fill(&self, reader: &mut impl BufRead) -> Result<()> {
         while let Some(line) = read_line(reader)? {
             let message = serde_json::from_slice(&line).context("it sent a bad message")?;
+            if let Message::Step(_, Step::Bytes(bytes)) = &message {
+                ensure!(bytes.len() <= MAX_BYTES, "it sent an address or key of {} bytes", bytes.len());
+            }
             self.change(|mail| {
                 mail.messages.push_back(message);
-                ensure!(mail.messages.len() <= MAX_WAITING, "it sent too many messages");
+                let long = mail.messages.iter().filter(|message| !matches!(message, Message::Step(..))).count();
+                ensure!(mail.messages.len() <= MAX_WAITING && long <= MAX_WAITING_LONG, "it sent too many messages");
                 Ok(())
             })?;
         }
@@ -255,5 +263,22 @@ impl Control {
 
     pub fn is_closed(&self) -> bool {
         lock(&self.mailbox.mail).closed.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waiting_messages_are_bounded_in_number_and_length() {
+        let bytes = |len| Message::Step(0, Step::Bytes(vec![0; len]));
+        for (message, most) in
+            [(bytes(0), MAX_WAITING), (bytes(MAX_BYTES + 1), 0), (Message::Ended(Ok(())), MAX_WAITING_LONG)]
+        {
+            let line = serde_json::to_string(&message).unwrap() + "\n";
+            let fill = |count| Mailbox::default().fill(&mut line.repeat(count).as_bytes());
+            assert!(fill(most).is_ok() && fill(most + 1).is_err(), "{most}");
+        }
     }
 }

@@ -3,10 +3,12 @@
 mod buffers;
 mod catalog;
 mod control;
+mod footprint;
 mod meter;
 mod options;
 mod output;
 mod params;
+mod plan;
 mod plot;
 mod rounds;
 mod session;
@@ -28,9 +30,10 @@ use ucs::Settings;
 
 use crate::control::Control;
 use crate::meter::Reading;
-use crate::options::{Entry, Options, Plan};
+use crate::options::Options;
 use crate::output::Output;
 use crate::params::Job;
+use crate::plan::{Entry, Plan};
 use crate::plot::{Line, Point};
 use crate::rounds::Role;
 use crate::session::Session;
@@ -39,6 +42,8 @@ use crate::tour::Tour;
 /// The exit statuses of `ucx_perftest`.
 const BAD_ARGUMENTS: u8 = 129;
 const FAILED: u8 = 255;
+/// The most characters of a name in a plot, which keeps one for each test.
+const MAX_LEGEND: usize = 200;
 
 fn main() -> ExitCode {
     let words: Vec<_> = std::env::args_os().map(|word| options::spell(&word.to_string_lossy())).collect();
@@ -91,13 +96,13 @@ fn prepare(options: &Options, words: &[String]) -> Result<(Settings, Task)> {
     if options.local && options.params.test.is_none() && options.batches.is_empty() && options.sweep.is_none() {
         return Ok((settings, Task::Tour(Tour::new(&options.params)?)));
     }
-    let plan = options.plan(words)?;
+    let plan = Plan::new(options, words)?;
     if let Some(path) = &options.plot {
         // Found out now, and not after the sweep. An earlier plot stays until there is a new one.
         File::options().append(true).create(true).open(path).with_context(|| format!("--plot {}", path.display()))?;
     }
     if options.batches.is_empty() {
-        plan.entries.iter().try_for_each(|entry| entry.params.clone().check().map(drop))?;
+        plan.entries().try_for_each(|entry| entry?.params.check().map(drop))?;
     }
     Ok((settings, Task::Measure(plan)))
 }
@@ -177,12 +182,13 @@ fn serve(options: &Options, settings: Settings) -> Result<()> {
 
 fn measure(options: &Options, session: &Session, plan: &Plan) -> Result<()> {
     let (output, mut failures, mut ignored) = (Output(options), 0, BTreeSet::new());
-    let (first, mut lines) = (&plan.entries[0].params, Vec::new());
-    if output.is_table() && options.address.is_none() && plan.columns.is_empty() {
+    let (first, mut lines) = (&plan.entry(0)?.params, Vec::new());
+    if output.is_table() && options.address.is_none() && plan.columns().is_empty() {
         output::describe(&first.clone().check()?)?;
     }
-    output.header(&plan.columns, first)?;
-    for Entry { names, params } in &plan.entries {
+    output.header(plan.columns(), first)?;
+    for entry in plan.entries() {
+        let Entry { names, params } = &entry?;
         output.begin(names)?;
         let outcome = params.clone().check().and_then(|job| {
             for flag in job.ignored().into_iter().filter(|&flag| ignored.insert(flag)) {
@@ -194,7 +200,9 @@ fn measure(options: &Options, session: &Session, plan: &Plan) -> Result<()> {
         match outcome {
             Ok((job, reading)) => {
                 output.result(&job, names, &reading)?;
-                add_point(&mut lines, &job, names, &reading);
+                if options.plot.is_some() {
+                    add_point(&mut lines, &job, names, &reading);
+                }
             }
             Err(error) => {
                 output.failure(params, names, &error)?;
@@ -209,16 +217,19 @@ fn measure(options: &Options, session: &Session, plan: &Plan) -> Result<()> {
     if let Some(path) = options.plot.as_ref().filter(|_| !lines.is_empty()) {
         plot::draw(path, "rucx-perftest", &lines, &lines)?;
     }
-    ensure!(failures == 0, "{failures} of {} tests failed", plan.entries.len());
+    ensure!(failures == 0, "{failures} of {} tests failed", plan.count());
     Ok(())
 }
 
 /// Adds a result to its line. In a sweep, the last of `names` is the size.
 fn add_point(lines: &mut Vec<Line>, job: &Job, names: &[String], reading: &Reading) {
-    let name = match names {
+    let mut name = match names {
         [] | [_] => job.definition.name.to_owned(),
         [batches @ .., _] => batches.join("/"),
     };
+    if let Some((end, _)) = name.char_indices().nth(MAX_LEGEND) {
+        name = format!("{}…", &name[..end]);
+    }
     let point = Point { size: job.size, latency: reading.overall.latency, bandwidth: reading.overall.bandwidth };
     match lines.last_mut() {
         Some((last, points)) if *last == name && points.iter().all(|earlier| earlier.size < point.size) => {

@@ -209,7 +209,7 @@ mod tests {
 
     #[test]
     fn each_iteration_is_one_sample_wherever_a_report_falls() {
-        let job = crate::options::parse_params(["-t", "tag_bw"]).unwrap().check().unwrap();
+        let job = crate::plan::parse_params(["-t", "tag_bw"]).unwrap().check().unwrap();
         let mut meter = Meter::new(&job, &|_| Ok(()));
         for ticks in [1, RECENT - 2, 1, RECENT, 3, 3 * RECENT] {
             (0..ticks).for_each(|_| meter.tick().unwrap());
@@ -220,7 +220,7 @@ mod tests {
 
     #[test]
     fn percentiles_cover_the_whole_run() {
-        let job = crate::options::parse_params(["-t", "tag_bw"]).unwrap().check().unwrap();
+        let job = crate::plan::parse_params(["-t", "tag_bw"]).unwrap().check().unwrap();
         let mut meter = Meter::new(&job, &|_| Ok(()));
         meter.slow += 1_000_000;
         meter.quick[100] = 99_999;

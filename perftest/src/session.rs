@@ -14,7 +14,7 @@ use crate::control::{Control, Failure, Interrupted, Message};
 use crate::meter::Reading;
 use crate::params::Job;
 use crate::rounds::{Lane, Role};
-use crate::{ucp_tests, uct_tests};
+use crate::{footprint, ucp_tests, uct_tests};
 
 /// Takes a thread's reading while a test runs.
 pub type Report<'a> = &'a (dyn Fn(usize, &Reading) -> Result<()> + Sync);
@@ -91,6 +91,7 @@ impl Session {
             anyhow::ensure!(matches!(&**name, "UCX_TLS" | "UCX_NET_DEVICES"), "a test may not set {name:?}");
             settings.set(name, value)?;
         }
+        footprint::check(job, self.role)?;
         let warm = AtomicUsize::new(0);
         let lane = |index| Lane { job, role: self.role, index, control: &self.control, warm: &warm, report };
         if job.definition.api == Api::Uct {

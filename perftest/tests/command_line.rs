@@ -5,7 +5,7 @@ mod common;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 
-use common::{run, serve, start, write};
+use common::{run, run_capped, serve, start, write};
 
 const SHM: &str = "-x posix -d memory -w 10";
 const CSV: &str = "iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr";
@@ -87,6 +87,73 @@ fn a_bad_batch_file_is_refused_before_any_test() {
     }
     run("-l -b absent").fails(129, "batch file absent");
     run("-l -b /dev/zero").fails(129, "longer than 1 MiB");
+}
+
+#[test]
+fn the_last_of_each_flag_counts_across_files() {
+    write("first", "a -t tag_lat -ttag_bw -VV -s 1,2 -s=3:2 --heap -D iov,iov -epeer -O 2 --seconds 100\n");
+    write("second", "b -O 9 -O5 -e\n");
+    let row = &run("-l -n 3 -w 0 -s 99 -b first -b second --json").succeeds().json()[0];
+    let found = ["test", "size", "window", "validated", "heap", "iterations"].map(|key| row[key].to_string());
+    assert_eq!(found, ["\"tag_bw\"", "6", "5", "true", "true", "3"]);
+}
+
+/// The cap, in MiB, for batch files. Each case would need more if every test kept a copy of the long part.
+const CAP: usize = 256;
+
+#[test]
+fn tests_do_not_multiply_the_memory_of_a_line() {
+    // Each is refused when its turn comes, which takes less time than to run it.
+    write("refused", "a -m cuda\n".repeat(600));
+    let long = "x".repeat(1 << 19);
+    for line in ["list -s 1:65536".to_owned(), format!("value -d {long}"), long] {
+        write("long", line);
+        run_capped(CAP, "-l -q -t tag_lat -f -b long -b refused").fails(255, "");
+    }
+    write("long", "list -s 1:65536");
+    run_capped(CAP, "-l -t tag_lat -f -b long -b refused").fails(255, "600 of 600 tests failed");
+    write("long", "list -s 1:65536 -m cuda\n".repeat(600));
+    run_capped(CAP, "-l -t tag_lat -f -b long").fails(255, "600 of 600 tests failed");
+}
+
+#[test]
+fn too_many_tests_are_refused_before_the_other_files_are_read() {
+    write("hundred", "a\n".repeat(101));
+    run("-l -t tag_lat -b hundred -b hundred -b absent").fails(129, "10201 tests");
+}
+
+#[test]
+fn a_plot_cuts_long_names() {
+    write("wordy", "é".repeat(1000));
+    write("twice", "a\nb");
+    run("-l -t tag_lat -n 2 -w 0 -b wordy -b twice --sweep 8:16 --plot wordy.svg").succeeds();
+    let svg = std::fs::read_to_string(concat!(env!("CARGO_TARGET_TMPDIR"), "/wordy.svg")).unwrap();
+    assert_eq!(svg.matches(&format!("\n{}…\n", "é".repeat(200))).count(), 2 * 2, "two panels of two lines");
+}
+
+#[test]
+fn a_test_that_cannot_have_its_memory_fails_and_the_rest_still_run() {
+    write(
+        "greedy",
+        "heap --heap -s 1G\n\
+         checked -V -s 300M\n\
+         parts -D iov,iov -s 1:65536 -O 10000 -n 10000\n\
+         headers -t ucp_am_bw -H 1M -s 1M -O 10000 -n 10000\n\
+         threads -O 1048576 -n 0 -T 64\n\
+         brief -D iov,iov -s 1:1024 -O 1048576\n",
+    );
+    let rows = run_capped(1024, "-l -t tag_bw -n 2 -w 0 -b greedy --json").fails(255, "5 of 6").json();
+    assert!(rows[..5].iter().all(|row| row["error"].as_str().unwrap().contains("MiB of memory")), "{rows:?}");
+}
+
+#[test]
+fn a_server_does_not_hoard_a_clients_messages() {
+    let (ended, bytes) = (r#"{"Ended":{"Ok":null}}"#, format!(r#"{{"Step":[0,{{"Bytes":{:?}}}]}}"#, [0; 30_000]));
+    let (server, port) = serve("");
+    let mut client = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    // The server may hang up before the last byte.
+    _ = write!(client, "rucx-perftest protocol 1\n{bytes}\n{ended}\n");
+    server.finish().fails(255, "it sent an address or key of");
 }
 
 #[test]

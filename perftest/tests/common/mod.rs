@@ -42,13 +42,17 @@ pub struct Running {
 
 /// Starts `program`. Leading words such as `UCX_TLS=tcp` go to its environment.
 pub fn start_program(program: &str, line: &str) -> Running {
-    let mut command = Command::new(program);
+    spawn(Command::new(program), line)
+}
+
+fn spawn(mut command: Command, line: &str) -> Running {
     command.env_clear().env("UCX_NET_DEVICES", "lo").current_dir(env!("CARGO_TARGET_TMPDIR"));
     let mut words = line.split_whitespace().peekable();
     while let Some(setting) = words.next_if(|word| word.contains("UCX_")) {
         command.envs(setting.split_once('='));
     }
-    let mut child = command.args(words).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child =
+        command.args(words).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     Running { stdout: child.stdout.take().map(BufReader::new), child }
 }
 
@@ -58,6 +62,15 @@ pub fn start(line: &str) -> Running {
 
 pub fn run(line: &str) -> Outcome {
     start(line).finish()
+}
+
+/// Runs with at most this many MiB of address space.
+pub fn run_capped(mib: usize, line: &str) -> Outcome {
+    let mut shell = Command::new("/bin/sh");
+    // The allocator would otherwise reserve 64 MiB for each thread.
+    let script = format!("ulimit -v {} && MALLOC_ARENA_MAX=1 exec \"$0\" \"$@\"", mib << 10);
+    shell.args(["-c", &script, env!("CARGO_BIN_EXE_rucx-perftest")]);
+    spawn(shell, line).finish()
 }
 
 /// Starts a server on a free port.

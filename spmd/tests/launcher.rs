@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use common::{DEADLINE, Outcome, finish, launcher, run};
+use common::{DEADLINE, Outcome, finish, launcher, run, set_disposition};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// `pmi REQUEST` sends a request and leaves the answer in `$answer`. `meet` joins the job and
@@ -42,12 +42,18 @@ fn is_running(pid: &str) -> bool {
 /// Starts a job and returns its first `count` lines.
 fn start(command: &mut Command, count: usize) -> (Child, String) {
     let mut child = command.spawn().unwrap();
+    let lines = read_lines(&mut child, count);
+    (child, lines)
+}
+
+fn read_lines(child: &mut Child, count: usize) -> String {
+    let _watchdog = common::kill_at_deadline(child);
     let mut reader = BufReader::with_capacity(1, child.stdout.as_mut().unwrap());
     let mut lines = String::new();
     for _ in 0..count {
         reader.read_line(&mut lines).unwrap();
     }
-    (child, lines)
+    lines
 }
 
 #[test]
@@ -150,6 +156,23 @@ fn signals_reach_every_rank() {
         kill_process(Pid::from_child(&child), signal).unwrap();
         assert_eq!(finish(child).stdout, "got\ngot\n");
     }
+}
+
+#[test]
+fn a_signal_that_the_launcher_inherits_ignored_does_not_end_or_stop_the_job() {
+    let ignored = [Signal::HUP, Signal::INT, Signal::TERM, Signal::TSTP];
+    let script = "trap 'echo alive' USR1; trap 'exit 0' USR2; echo ready; while :; do read -t 0.05 <&$PMI_FD; done";
+    let mut command = job(1, &[], script);
+    set_disposition(&mut command, ignored.map(Signal::as_raw).into(), libc::SIG_IGN);
+    let (mut child, _) = start(&mut command, 1);
+    let pid = Pid::from_child(&child);
+    for signal in ignored.repeat(2) {
+        kill_process(pid, signal).unwrap();
+        kill_process(pid, Signal::USR1).unwrap();
+        assert_eq!(read_lines(&mut child, 1), "alive\n", "after {signal:?}");
+    }
+    kill_process(pid, Signal::USR2).unwrap();
+    assert_ends(&finish(child), 0, "");
 }
 
 #[test]

@@ -230,6 +230,12 @@ static inline void close_window(struct window window)
 static inline int run_pairs(const struct test_case *cases, size_t count, int argc, char **argv)
 {
     int failed = 0, ran = 0;
+    /* The deadline, the waits and the cases about signals must not depend on what was inherited. */
+    sigset_t none;
+    sigemptyset(&none);
+    OK(sigprocmask(SIG_SETMASK, &none, NULL));
+    signal(SIGALRM, SIG_DFL);
+    signal(SIGCHLD, SIG_DFL);
     for (size_t i = 0; i < count; i++) {
         if (!selected(cases[i].name, argc, argv))
             continue;

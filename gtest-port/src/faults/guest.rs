@@ -43,6 +43,8 @@ fn dispositions() -> Vec<(usize, libc::c_int, bool)> {
 fn become_unkind() {
     // SAFETY: the handler only counts, and zeros are valid for the rest.
     unsafe {
+        // Whoever started the tests may have left signals blocked.
+        check(libc::sigprocmask(libc::SIG_SETMASK, &zeroed(), null_mut()));
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
         let action = libc::sigaction { sa_sigaction: tick as *const () as usize, ..zeroed() };
         check(libc::sigaction(libc::SIGALRM, &action, null_mut()));

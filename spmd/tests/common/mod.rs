@@ -1,6 +1,7 @@
 //! Runs child processes, and jobs of threads, under a deadline.
 #![allow(dead_code, reason = "each test binary uses a part")]
 
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::thread;
@@ -17,10 +18,25 @@ pub struct Outcome {
     pub stderr: String,
 }
 
-/// A command whose output is captured and whose traffic stays on loopback.
+/// Gives the command's process this disposition for each of `signals`. A later call overrides an earlier one.
+#[allow(unsafe_code)]
+pub fn set_disposition(command: &mut Command, signals: Vec<i32>, disposition: libc::sighandler_t) {
+    assert!([libc::SIG_DFL, libc::SIG_IGN].contains(&disposition));
+    // SAFETY: the closure only makes system calls, and installs no handler.
+    unsafe {
+        command.pre_exec(move || {
+            signals.iter().for_each(|&signal| _ = libc::signal(signal, disposition));
+            Ok(())
+        })
+    };
+}
+
+/// A command whose output is captured, whose traffic stays on loopback, and which ignores no signal.
 pub fn command(program: &str) -> Command {
     let mut command = Command::new(program);
     command.env("UCX_NET_DEVICES", "lo");
+    // `nohup` and a shell's `&` leave signals ignored, and a script cannot trap those.
+    set_disposition(&mut command, (1..libc::SIGRTMIN()).collect(), libc::SIG_DFL);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -31,17 +47,22 @@ pub fn launcher(ranks: usize) -> Command {
     command
 }
 
-/// Waits for the child, and kills it at the deadline.
-pub fn finish(child: Child) -> Outcome {
-    let pid = Pid::from_child(&child);
+/// Kills the child at the deadline, unless the result has been dropped by then.
+pub fn kill_at_deadline(child: &Child) -> mpsc::Sender<()> {
+    let pid = Pid::from_child(child);
     let (done, watched) = mpsc::channel::<()>();
     thread::spawn(move || {
         if watched.recv_timeout(DEADLINE) == Err(mpsc::RecvTimeoutError::Timeout) {
             let _ = kill_process(pid, Signal::KILL);
         }
     });
+    done
+}
+
+/// Waits for the child, and kills it at the deadline.
+pub fn finish(child: Child) -> Outcome {
+    let _watchdog = kill_at_deadline(&child);
     let output = child.wait_with_output().unwrap();
-    drop(done);
     Outcome {
         code: output.status.code(),
         stdout: String::from_utf8_lossy(&output.stdout).into(),

@@ -48,6 +48,15 @@ fn set_blocked(set: &libc::sigset_t) {
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, set, ptr::null_mut()) };
 }
 
+/// Whether the launcher was started with this signal ignored, as by `nohup`. The ranks inherit that.
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: a `sigaction` is plain bits, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal.as_raw(), ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 /// The signals that the launcher acts on, as a descriptor to read.
 pub struct Signals(File);
 

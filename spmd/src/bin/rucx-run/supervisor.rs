@@ -125,6 +125,8 @@ impl Supervisor {
                     }
                 }
             }
+            // A rank may have installed a handler for it, but it is no reason to stop or kill the job.
+            _ if process::is_ignored(signal) => self.group.signal(signal),
             Signal::TSTP => {
                 self.group.signal(signal);
                 let _ = kill_process(getpid(), Signal::STOP);

@@ -1,57 +1,52 @@
 //! `ucp_config_t`, which is rucx's [`Settings`].
 
+mod names;
+
 use std::ffi::{c_char, c_uint};
-use std::{env, fs, io};
+use std::path::Path;
 
 use libc::FILE;
 use ucp::Settings;
+use ucs::settings::full_name;
 
 use crate::abi::*;
 use crate::convert::{from_handle, into_handle, print, print_comment, string};
 use crate::status::{Failure, Result, invalid, or_default, to_status};
 
-/// The settings from a file, then the environment, then the variables that begin with `prefix`.
+/// The settings from each `ucx.conf`, then the file at `path`, then the environment, then the variables that begin with `prefix`.
 pub(crate) fn read(prefix: Option<&str>, path: Option<&str>) -> Result<Settings> {
-    let settings = gather(prefix, path);
+    let settings = Settings::gather(path.map(Path::new), prefix);
     // Also on failure, so that its cause is seen.
     settings.as_ref().unwrap_or(&Settings::default()).log_to_stderr();
     Ok(settings?)
 }
 
-fn gather(prefix: Option<&str>, path: Option<&str>) -> ucp::Result<Settings> {
-    let mut settings = Settings::default();
-    let text = match path.map(|path| (path, fs::read_to_string(path))) {
-        // UCX's header says that a missing file is ignored.
-        Some((path, Err(error))) if error.kind() != io::ErrorKind::NotFound => {
-            return Err(ucp::Error::system(format_args!("reading {path}"), error));
+fn modify(settings: &mut Settings, name: &str, value: &str) -> Result<()> {
+    if let Some(name) = full_name(name) {
+        settings.set(name, value)?;
+        if name == "UCX_LOG_LEVEL" {
+            settings.apply_log_level();
         }
-        Some((_, Ok(text))) => text,
-        _ => String::new(),
-    };
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
-    for line in lines.filter(|line| !line.is_empty() && !line.starts_with(['#', ';', '['])) {
-        let (name, value) = line.split_once('=').ok_or_else(|| {
-            ucs::error!(InvalidSetting, "{}: expected NAME=value, not {line:?}", path.unwrap_or_default())
-        })?;
-        modify(&mut settings, name, value)?;
+        return Ok(());
     }
-    let prefix = prefix.filter(|prefix| !prefix.is_empty()).map(|prefix| format!("{prefix}_"));
-    for prefix in [""].into_iter().chain(prefix.as_deref()) {
-        for setting in Settings::ALL {
-            if let Some(value) = env::var_os(format!("{prefix}{}", setting.name)) {
-                settings.set(setting.name, &value.to_string_lossy())?;
-            }
+    let name = name.trim().to_ascii_uppercase();
+    if name.starts_with("RUCX_") {
+        // It fails, with the nearest name.
+        _ = settings.set(&name, value).map_err(Failure::from);
+        return Err(Failure::new(UCS_ERR_NO_ELEM));
+    }
+    let name = name.strip_prefix("UCX_").unwrap_or(&name);
+    if !names::ucx_has(name) {
+        match names::misspelling_of(name) {
+            Some(known) => tracing::warn!("UCX 1.22 has no setting {name:?}; the nearest is {known}"),
+            // Clients try the names of later versions, and go on without them.
+            None => tracing::info!("UCX 1.22 has no setting {name:?}"),
         }
+        return Err(Failure::new(UCS_ERR_INVALID_PARAM));
     }
-    Ok(settings)
-}
-
-/// Clients tune UCX's own machinery by name and give up if refused, so only our names are checked.
-fn modify(settings: &mut Settings, name: &str, value: &str) -> ucp::Result<()> {
-    if settings.get(name).is_some() || name.trim().to_ascii_uppercase().starts_with("RUCX_") {
-        return settings.set(name, value);
-    }
+    // Clients tune UCX's own machinery by name, and give up if refused.
     tracing::info!("the setting {name:?} has no effect on rucx");
+    settings.set_foreign(format!("UCX_{name}"), value);
     Ok(())
 }
 
@@ -75,10 +70,7 @@ unsafe extern "C" fn ucp_config_modify(config: &mut Settings, name: *const c_cha
     to_status(|| {
         // SAFETY: the C contract.
         let (name, value) = unsafe { string(name).zip(string(value)) }.ok_or_else(|| invalid("a null string"))?;
-        modify(config, &name, &value).map_err(|error| {
-            let failure = Failure::from(error);
-            if config.get(&name).is_some() { failure } else { Failure::new(UCS_ERR_NO_ELEM) }
-        })
+        modify(config, &name, &value)
     })
 }
 
@@ -89,13 +81,18 @@ unsafe extern "C" fn ucp_config_print(config: &Settings, stream: *mut FILE, titl
         if flags & UCS_CONFIG_PRINT_HEADER != 0 {
             print_comment(stream, &string(title).unwrap_or_default());
         }
-        for setting in Settings::ALL.iter().filter(|_| flags & UCS_CONFIG_PRINT_CONFIG != 0) {
-            if flags & UCS_CONFIG_PRINT_DOC != 0 {
-                print_comment(stream, setting.meaning);
-            }
+        let ours = Settings::ALL.iter().map(|setting| {
             let value = config.get(setting.name).unwrap_or_default();
-            let as_comment = flags & UCS_CONFIG_PRINT_COMMENT_DEFAULT != 0 && value == setting.default;
-            print(stream, &format!("{}{}={value}\n", if as_comment { "# " } else { "" }, setting.name));
+            (setting.name, value, setting.meaning, value == setting.default)
+        });
+        let foreign = config.foreign().iter().filter(|(name, _)| name.strip_prefix("UCX_").is_some_and(names::ucx_has));
+        let foreign = foreign.map(|(name, value)| (&**name, &**value, "It has no effect on rucx.", false));
+        for (name, value, meaning, is_default) in ours.chain(foreign).filter(|_| flags & UCS_CONFIG_PRINT_CONFIG != 0) {
+            if flags & UCS_CONFIG_PRINT_DOC != 0 {
+                print_comment(stream, meaning);
+            }
+            let as_comment = flags & UCS_CONFIG_PRINT_COMMENT_DEFAULT != 0 && is_default;
+            print(stream, &format!("{}{name}={value}\n", if as_comment { "# " } else { "" }));
         }
     });
 }

@@ -82,7 +82,7 @@ enum Task {
 /// Finds every mistake that needs no peer to be found.
 fn prepare(options: &Options, words: &[String]) -> Result<(Settings, Task)> {
     options.check()?;
-    let settings = Settings::from_env()?;
+    let settings = Settings::from_files_and_env()?;
     if !options.quiet {
         settings.log_to_stderr();
     }

@@ -111,7 +111,7 @@ pub struct Params {
     #[arg(short = 'm', value_name = "SEND[,RECV]", default_value = "host")]
     pub memory: String,
 
-    /// Transport: shm (posix), tcp, self or verbs
+    /// Transport: shm (posix), tcp, self or verbs; cma is shm with --heap
     #[arg(short = 'x', value_name = "TRANSPORT", help_heading = "UCT tests")]
     pub transport: Option<String>,
     /// Device: memory, or a network device
@@ -246,7 +246,9 @@ impl Deref for Job {
 
 impl Params {
     /// Checks that the flags make a test.
-    pub fn check(self) -> Result<Job> {
+    pub fn check(mut self) -> Result<Job> {
+        // UCX's cma works on ordinary memory, so mapped memory would be no fair comparison.
+        self.heap |= self.transport.as_ref().is_some_and(|name| name.trim().eq_ignore_ascii_case("cma"));
         let definition = self.test.context("name a test with -t; -h lists them")?.definition();
         self.refuse_what_is_absent()?;
         self.check_ranges()?;

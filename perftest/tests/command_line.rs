@@ -25,6 +25,12 @@ fn a_server_needs_no_flags_and_ends_with_its_client() {
 }
 
 #[test]
+fn cma_is_shm_on_the_heap() {
+    let rows = run("--local -t get -x cma -d memory -D zcopy -s 64k -n 10 -w 0 -V --json").succeeds().json();
+    assert_eq!((&rows[0]["validated"], &rows[0]["heap"]), (&true.into(), &true.into()));
+}
+
+#[test]
 fn the_table_has_the_columns_of_ucx_perftest() {
     let table = run(&format!("-l -t am_bw {SHM} -n 12345 -R 99.9 -N -X")).succeeds().stdout;
     let heading =

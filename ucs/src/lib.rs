@@ -6,7 +6,7 @@
 //! | [`Completion`] | Counts operations, keeps the first error, calls back at zero |
 //! | [`AsyncContext`] | Descriptor events and timers, served by a thread or by polling |
 //! | [`Error`] | A kind to match on, and the cause in words |
-//! | [`Settings`] | `UCX_*` and `RUCX_*` settings, from the environment or from code |
+//! | [`Settings`] | `UCX_*` and `RUCX_*` settings, from the environment, from files or from code |
 //! | [`Ticks`] | A clock that is cheap enough to read for every message |
 //! | [`View`], [`ViewMut`] | Bytes that a peer may change at any time |
 

@@ -130,6 +130,7 @@ fn the_settings_page_is_in_step_with_the_code() {
         let default = if setting.default.is_empty() { "unset".to_owned() } else { format!("`{}`", setting.default) };
         format!("| `{}` | {default} | {} |", setting.name, setting.meaning)
     };
-    let rows: Vec<_> = page.lines().filter(|line| line.starts_with("| `")).collect();
+    let rows: Vec<_> =
+        page.lines().filter(|line| line.starts_with("| `UCX_") || line.starts_with("| `RUCX_")).collect();
     assert_eq!(rows, Settings::ALL.iter().map(row).collect::<Vec<_>>());
 }

@@ -86,9 +86,12 @@ unsafe extern "C" fn ucp_context_print_info(context: &Context, stream: *mut FILE
     // SAFETY: the C contract.
     or_default(|| unsafe {
         print(stream, concat!("# UCP context of rucx ", env!("CARGO_PKG_VERSION"), "\n"));
-        for (index, device) in context.engine().devices().iter().enumerate() {
-            let (transport, name) = (device.transport, &device.name);
-            print(stream, &format!("# resource {index} : md 0 dev {index} flags -- {transport}/{name}\n"));
+        // Open MPI looks here for the names in `pml_ucx_tls`, so a transport is listed under UCX's names too.
+        let resources = context.engine().devices().iter().enumerate().flat_map(|(number, device)| {
+            ucs::settings::transport_names(device.transport.name()).map(move |name| (number, name, &device.name))
+        });
+        for (index, (number, transport, device)) in resources.enumerate() {
+            print(stream, &format!("# resource {index} : md 0 dev {number} flags -- {transport}/{device}\n"));
         }
     });
 }

@@ -62,7 +62,7 @@ fn main() -> ExitCode {
 
 fn print(options: &Options) -> Result<()> {
     let all = !(options.version || options.devices || options.protocols || options.settings || options.full);
-    let settings = Settings::from_env()?;
+    let settings = Settings::from_files_and_env()?;
     settings.log_to_stderr();
     let mut sections = Vec::new();
     if all || options.version {

@@ -27,8 +27,22 @@ pub(super) struct TransportList {
 /// The transport that a name of ours or of UCX's stands for.
 pub fn transport_alias(name: &str) -> Option<&'static str> {
     let name = name.trim().to_ascii_lowercase();
+    // In a list it only adds to another transport, but alone it can mean nothing else.
+    if name == "cma" {
+        return Some("shm");
+    }
     let found = TRANSPORTS.iter().find(|(_, whole, variants)| whole.contains(&&*name) || variants.contains(&&*name));
     found.map(|&(transport, ..)| transport)
+}
+
+/// A transport's own name, and then those under which UCX lists its counterparts.
+pub fn transport_names(transport: &'static str) -> impl Iterator<Item = &'static str> {
+    let theirs: &[_] = match transport {
+        "shm" => &["posix", "sysv"],
+        "verbs" => &["rc_verbs"],
+        _ => &[],
+    };
+    std::iter::once(transport).chain(theirs.iter().copied())
 }
 
 pub(super) fn parse(text: &str) -> Parsed<TransportList> {

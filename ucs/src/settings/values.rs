@@ -136,3 +136,7 @@ pub(super) fn directory(text: &str) -> Parsed<Option<PathBuf>> {
 pub(super) fn number(text: &str) -> Parsed<u64> {
     text.parse().map_err(|_| "a whole number".into())
 }
+
+pub(super) fn text(text: &str) -> Parsed<String> {
+    Ok(text.to_owned())
+}

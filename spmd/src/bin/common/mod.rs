@@ -14,9 +14,9 @@ pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Sen
 
 /// Joins the job, runs `body`, and finishes. `body` returns how many errors this rank counted.
 pub fn main(options: Options, body: impl FnOnce(&Job) -> Result<u64>) -> ExitCode {
-    // Bad settings are reported by `init`.
-    spmd::Settings::from_env().iter().for_each(spmd::Settings::log_to_stderr);
-    let outcome = options.init().and_then(|job| {
+    let settings = spmd::Settings::from_files_and_env().inspect(spmd::Settings::log_to_stderr);
+    let job = settings.map_err(spmd::Error::from).and_then(|settings| options.settings(settings).init());
+    let outcome = job.and_then(|job| {
         let errors = body(&job).unwrap_or_else(|error| fail(&job, error));
         job.finish().map(|()| errors)
     });

@@ -1,13 +1,13 @@
 //! PMI-1 lines: as a launcher's answers to a rank, and as ranks' requests to `rucx-run`.
 #![no_main]
 
-#[path = "../../spmd/src/pmi/mod.rs"]
+#[path = "../../spmd/src/launcher/pmi/mod.rs"]
 #[allow(dead_code)]
 mod pmi;
 #[path = "../../spmd/src/bin/rucx-run/server.rs"]
 #[allow(dead_code)]
 mod server;
-#[path = "../../spmd/src/pmi/wire.rs"]
+#[path = "../../spmd/src/launcher/pmi/wire.rs"]
 #[allow(dead_code, clippy::duplicate_mod)]
 mod wire;
 
@@ -17,14 +17,16 @@ use std::os::unix::net::UnixStream;
 use server::{Action, Server};
 
 /// What `pmi` needs of its crate.
-#[allow(dead_code)]
-#[derive(Debug)]
-enum Error {
-    Launcher(String),
-    Misuse(&'static str),
-}
+mod error {
+    #[allow(dead_code)]
+    #[derive(Debug)]
+    pub enum Error {
+        Launcher(String),
+        Misuse(&'static str),
+    }
 
-type Result<T> = std::result::Result<T, Error>;
+    pub type Result<T> = std::result::Result<T, Error>;
+}
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (ours, mut launcher) = UnixStream::pair().unwrap();
@@ -32,7 +34,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     launcher.shutdown(std::net::Shutdown::Write).unwrap();
     // Nobody reads the requests, so a full socket has to be an error.
     ours.set_nonblocking(true).unwrap();
-    _ = pmi::Client::greet(ours, 0, 2).and_then(|mut client| client.exchange(&[1; 40]).and(client.finalize()));
+    _ = pmi::Client::handshake(ours, 0, 2).and_then(|mut client| client.exchange(&[1; 40]).and(client.finalize()));
 
     let mut server = Server::new(2);
     for (number, line) in String::from_utf8_lossy(bytes).lines().enumerate() {

@@ -3,7 +3,9 @@
 use ucp::{Span, View};
 use zerocopy::IntoBytes;
 
-use crate::{Error, Event, Plain};
+use crate::error::Error;
+use crate::event::Event;
+use crate::op::Plain;
 
 /// What a put or a message carries: a slice, array or vector of [`Plain`] values, or a [`Span`].
 ///
@@ -11,8 +13,19 @@ use crate::{Error, Event, Plain};
 /// [`Release`].
 #[derive(Clone, Copy, Debug)]
 pub struct Data<'a> {
-    pub(crate) bytes: View<'a>,
-    pub(crate) span: Option<&'a Span>,
+    bytes: View<'a>,
+    span: Option<&'a Span>,
+}
+
+impl<'a> Data<'a> {
+    pub(crate) fn bytes(self) -> View<'a> {
+        self.bytes
+    }
+
+    /// The span, if the bytes are one's.
+    pub(crate) fn span(self) -> Option<&'a Span> {
+        self.span
+    }
 }
 
 impl<'a, T: Plain> From<&'a [T]> for Data<'a> {
@@ -47,8 +60,9 @@ pub enum Release<'a> {
     Now,
     /// When the put is finished. Not for messages.
     Defer,
-    /// After an implicit wait on [`Implicit::SOURCE`] for a put, or [`Implicit::MESSAGE`] for a
-    /// request. Not for puts with an event, nor for replies.
+    /// After an implicit wait on [`Implicit::SOURCE`](crate::Implicit::SOURCE) for a put, or
+    /// [`Implicit::MESSAGE`](crate::Implicit::MESSAGE) for a request.
+    /// Not for puts with an event, nor for replies.
     Group,
     /// When the event that the call stores here is done. Not for implicit puts.
     Event(&'a mut Event),
@@ -63,22 +77,5 @@ impl Release<'_> {
             Release::Event(_) => "Event",
         };
         Error::BadArgument(format!("Release::{name} is not for {call}"))
-    }
-}
-
-bitflags::bitflags! {
-    /// Kinds of operation that have no event, for [`Job::wait_implicit`](crate::Job::wait_implicit).
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-    pub struct Implicit: u8 {
-        /// Gets.
-        const GET = 1;
-        /// Puts.
-        const PUT = 1 << 1;
-        /// The sources of requests with [`Release::Group`].
-        const MESSAGE = 1 << 2;
-        /// The sources of puts with [`Release::Group`].
-        const SOURCE = 1 << 3;
-        /// Atomic operations.
-        const ATOMIC = 1 << 4;
     }
 }

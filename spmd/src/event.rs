@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use crate::Result;
-use crate::runtime::{Outcome, Runtime, Ticket};
+use crate::error::{Error, Result};
+use crate::runtime::{CounterId, Outcome, Runtime};
 use sealed::Awaitable;
 
 /// Makes an operation's value. It owns the operation's buffers until then.
 type Finish<T> = Box<dyn FnOnce(&Arc<Runtime>, Outcome) -> Result<T> + Send>;
 
 enum Stage<T> {
-    Pending(Arc<Runtime>, Ticket, Finish<T>),
+    Pending(Arc<Runtime>, CounterId, Finish<T>),
     Done(Result<T>),
     /// Seen only by `drop`.
     Taken,
@@ -30,14 +30,14 @@ impl<T> Event<T> {
         Event(Stage::Done(result))
     }
 
-    /// With no ticket, the operation has already succeeded.
+    /// With no counter, the operation has already succeeded.
     pub(crate) fn new(
         runtime: &Arc<Runtime>,
-        ticket: Option<Ticket>,
+        counter: Option<CounterId>,
         finish: impl FnOnce(&Arc<Runtime>, Outcome) -> Result<T> + Send + 'static,
     ) -> Event<T> {
-        match ticket {
-            Some(ticket) => Event(Stage::Pending(runtime.clone(), ticket, Box::new(finish))),
+        match counter {
+            Some(counter) => Event(Stage::Pending(runtime.clone(), counter, Box::new(finish))),
             None => Event::done(finish(runtime, Outcome::default())),
         }
     }
@@ -66,8 +66,8 @@ impl<T: Default> Default for Event<T> {
 
 impl<T> Drop for Event<T> {
     fn drop(&mut self) {
-        if let Stage::Pending(runtime, ticket, finish) = mem::replace(&mut self.0, Stage::Taken) {
-            runtime.abandon(ticket, Box::new(finish));
+        if let Stage::Pending(runtime, counter, finish) = mem::replace(&mut self.0, Stage::Taken) {
+            runtime.detach(counter, Box::new(finish));
         }
     }
 }
@@ -89,23 +89,23 @@ mod sealed {
     use super::*;
 
     pub trait Awaitable {
-        fn pending(&self) -> Option<(&Arc<Runtime>, Ticket)>;
+        fn pending(&self) -> Option<(&Arc<Runtime>, CounterId)>;
         /// Takes the operation's result if it has ended, and tells whether it has.
         fn settle(&mut self, block: bool) -> Result<bool>;
         fn status(&self) -> Result<()>;
     }
 
     impl<T> Awaitable for Event<T> {
-        fn pending(&self) -> Option<(&Arc<Runtime>, Ticket)> {
+        fn pending(&self) -> Option<(&Arc<Runtime>, CounterId)> {
             match &self.0 {
-                Stage::Pending(runtime, ticket, _) => Some((runtime, *ticket)),
+                Stage::Pending(runtime, counter, _) => Some((runtime, *counter)),
                 _ => None,
             }
         }
 
         fn settle(&mut self, block: bool) -> Result<bool> {
-            let Some((runtime, ticket)) = self.pending() else { return Ok(true) };
-            let Some(result) = runtime.collect(ticket, block)? else { return Ok(false) };
+            let Some((runtime, counter)) = self.pending() else { return Ok(true) };
+            let Some(result) = runtime.collect(counter, block)? else { return Ok(false) };
             if let Stage::Pending(runtime, _, finish) = mem::replace(&mut self.0, Stage::Taken) {
                 self.0 = Stage::Done(result.and_then(|outcome| finish(&runtime, outcome)));
             }
@@ -121,7 +121,7 @@ mod sealed {
     }
 
     impl<E: Awaitable + ?Sized> Awaitable for &mut E {
-        fn pending(&self) -> Option<(&Arc<Runtime>, Ticket)> {
+        fn pending(&self) -> Option<(&Arc<Runtime>, CounterId)> {
             (**self).pending()
         }
 
@@ -153,12 +153,12 @@ pub fn test_all(events: &mut [impl AnyEvent]) -> Result<bool> {
 /// Waits until at least one pending event is done, and returns the indices of those that newly
 /// are. With none pending it returns none, at once.
 pub fn wait_some(events: &mut [impl AnyEvent]) -> Result<Vec<usize>> {
-    let (runtimes, tickets): (Vec<_>, Vec<_>) = events.iter().filter_map(Awaitable::pending).unzip();
+    let (runtimes, counters): (Vec<_>, Vec<_>) = events.iter().filter_map(Awaitable::pending).unzip();
     if let Some(runtime) = runtimes.first() {
         if !runtimes.iter().all(|other| Arc::ptr_eq(runtime, other)) {
-            return Err(crate::Error::Misuse("the events belong to different ranks"));
+            return Err(Error::Misuse("the events belong to different ranks"));
         }
-        runtime.wait_any(&tickets)?;
+        runtime.wait_any(&counters)?;
     }
     test_some(events)
 }

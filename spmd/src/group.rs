@@ -2,16 +2,19 @@
 
 use std::collections::HashSet;
 
-use crate::Result;
-use crate::error::require;
+use crate::error::{Result, require};
 
 /// An ordered set of the job's ranks. It is a local value: making one involves no other rank.
 ///
 /// Methods take *positions* in the group, as a team's ranks are.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Group(pub(crate) Vec<usize>);
+pub struct Group(Vec<usize>);
 
 impl Group {
+    pub(crate) fn new(members: Vec<usize>) -> Group {
+        Group(members)
+    }
+
     /// The members, as ranks of the job.
     pub fn members(&self) -> &[usize] {
         &self.0

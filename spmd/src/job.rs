@@ -5,16 +5,21 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use ucp::{Access, Context, Role, Settings, Span, WaitMode};
+use ucp::{Access, Context, Settings, Span, WaitMode};
 
-use crate::am::{self, Handlers};
-use crate::runtime::{Boards, Launcher, Runtime, context, lock};
-use crate::segment::Directory;
-use crate::team::roster::{Member, Roster};
-use crate::{
-    Error, Event, Handler, Implicit, Message, NamedBarrier, Options, ProgressThread, Result, Roles, Segment, Team,
-    page_size,
-};
+use crate::am::{self, Handler, Handlers, Message};
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::launcher::Launcher;
+use crate::membership::{Member, Membership, context};
+use crate::named::NamedBarrier;
+use crate::op;
+use crate::progress::{ProgressThread, Roles};
+use crate::runtime::{Implicit, Runtime, ShmRounds};
+use crate::segment::Segment;
+use crate::segment_table::{SegmentTable, page_size};
+use crate::sync::lock;
+use crate::team::Team;
 
 /// How long a clean [`Job::exit`] lets the other ranks catch up.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
@@ -39,30 +44,37 @@ pub struct Job {
     requests: AtomicUsize,
 }
 
+/// Sets up [`ShmRounds`] if they suit the job. Collective over all ranks: all get them, or none does.
+fn share_memory_for_collectives(team: &Team) -> Result<()> {
+    let (runtime, size) = (team.runtime(), team.size());
+    if !ShmRounds::suit(size) || runtime.local_size() != size {
+        return Ok(());
+    }
+    let pages = SegmentTable::gather(team, page_size())?;
+    let key = |rank| runtime.enter(|worker, _| pages.key(worker, runtime.peers(), rank).cloned());
+    let rounds = ShmRounds::new(team.rank(), pages.local().clone(), (0..size).map(key).collect::<Result<_>>()?);
+    let mut mapped = [u8::from(rounds.is_some())];
+    team.allreduce(&mut mapped, op::all)?;
+    runtime.enter(|_, state| {
+        rounds.into_iter().filter(|_| mapped == [1]).for_each(|rounds| state.use_shm_rounds(rounds));
+        Ok(())
+    })
+}
+
 impl Job {
-    pub(crate) fn join(options: &Options, launcher: Launcher) -> Result<Job> {
-        let settings = options.settings.clone().map_or_else(Settings::from_env, Ok)?;
-        let (rank, size) = (launcher.rank, launcher.size);
+    pub(crate) fn join(launcher: Launcher, settings: Settings, roles: Roles, defer: bool) -> Result<Job> {
+        let (rank, size) = (launcher.rank(), launcher.size());
         let runtime = Arc::new(Runtime::new(Context::new(settings)?, launcher)?);
         let team = |ranks: std::ops::Range<usize>, context| {
             let members = ranks.map(|rank| Member { rank: rank as u32, context }).collect();
-            Team::new(&runtime, Roster::new(rank, [members, Vec::new()]))
+            Team::new(&runtime, Membership::new(rank, [members, Vec::new()]))
         };
-        let mut devices: Vec<_> = runtime.context.devices().iter().map(|device| &device.name[..]).collect();
-        devices.dedup();
-        let mut threads = Vec::new();
-        for (wanted, role) in [(Roles::RECEIVE, Role::Receive), (Roles::SEND, Role::Send)] {
-            if options.roles.contains(wanted) {
-                threads.push(ProgressThread { body: runtime.worker.progress_thread(role), devices: devices.join(",") });
-            }
-        }
+        let mut threads = ProgressThread::for_roles(&runtime, roles);
         let handlers = Handlers::install(&runtime);
         let attaching = team(0..size, context::ATTACH);
-        if let Some(boards) = Boards::open(&attaching)? {
-            runtime.peers.boards.get_or_init(|| boards);
-        }
-        if !options.defer {
-            threads.drain(..).try_for_each(|thread| thread.body.spawn())?;
+        share_memory_for_collectives(&attaching)?;
+        if !defer {
+            threads.drain(..).try_for_each(ProgressThread::spawn)?;
         }
         Ok(Job {
             handlers,
@@ -71,8 +83,8 @@ impl Job {
             named_barrier: NamedBarrier::new(team(0..size, context::NAMED_BARRIER)),
             attaching,
             finishing: team(0..size, context::FINISH),
-            roles: options.roles,
-            threads: options.defer.then(|| Mutex::new(Some(threads))),
+            roles,
+            threads: defer.then(|| Mutex::new(Some(threads))),
             requests: AtomicUsize::new(0),
             runtime,
         })
@@ -90,7 +102,7 @@ impl Job {
 
     /// The number of ranks whose host has this one's name.
     pub fn local_size(&self) -> usize {
-        self.runtime.local_size
+        self.runtime.local_size()
     }
 
     /// The team of all ranks.
@@ -112,14 +124,16 @@ impl Job {
     /// once per job. `len` is a positive multiple of [`page_size`], and may differ between ranks.
     pub fn attach(&self, len: usize) -> Result<Segment> {
         let again = Error::Misuse("the job has a segment already");
-        if self.handlers.directory.get().is_some() {
+        if self.handlers.segments().is_some() {
             return Err(again);
         }
-        let directory = Arc::new(Directory::gather(&self.attaching, len)?);
-        self.handlers.directory.set(directory.clone()).map_err(|_| again)?;
+        let segments = Arc::new(SegmentTable::gather(&self.attaching, len)?);
+        if !self.handlers.attach(segments.clone()) {
+            return Err(again);
+        }
         // No long message may come before its handler can reply in kind.
         self.attaching.barrier()?;
-        Ok(Segment { runtime: self.runtime.clone(), directory })
+        Ok(Segment::new(self.runtime.clone(), segments))
     }
 
     /// Page-aligned zeros on the heap, to be the local side of operations that outlast their calls.
@@ -128,7 +142,7 @@ impl Job {
         bytes.try_reserve_exact(padded).map_err(|_| Error::Resource("the heap has no room"))?;
         bytes.resize(padded, 0);
         let start = bytes.as_ptr().addr().wrapping_neg() % page_size();
-        Ok(self.runtime.context.register(bytes, Access::empty())?.span(start..start + len)?)
+        Ok(self.runtime.context().register(bytes, Access::empty())?.span(start..start + len)?)
     }
 
     /// Installs handlers on this rank, and gives their indices. Those with no fixed index take, in
@@ -157,13 +171,13 @@ impl Job {
         if self.requests.fetch_add(1, Ordering::Relaxed) % REQUESTS_PER_POLL == REQUESTS_PER_POLL - 1 {
             self.poll()?;
         }
-        am::request(&self.runtime, self.handlers.directory.get().map(Arc::as_ref), to, message, true).map(drop)
+        am::request(&self.runtime, self.handlers.segments(), to, message, true).map(drop)
     }
 
     /// A [`request`](Self::request), if it can leave at once and in one piece, which a long one
     /// never does. Otherwise it does nothing, and gives `false`.
     pub fn try_request(&self, to: usize, message: Message<'_>) -> Result<bool> {
-        am::request(&self.runtime, self.handlers.directory.get().map(Arc::as_ref), to, message, false)
+        am::request(&self.runtime, self.handlers.segments(), to, message, false)
     }
 
     /// Serves the network once: runs handlers, and advances every operation.
@@ -180,16 +194,16 @@ impl Job {
     /// Chooses what this rank's waits do while nothing happens.
     pub fn set_wait_mode(&self, mode: WaitMode) -> Result<()> {
         self.runtime.check()?;
-        self.runtime.worker.lock().set_wait_mode(mode);
+        self.runtime.worker().lock().set_wait_mode(mode);
         Ok(())
     }
 
     /// Waits for the calling thread's implicit operations of these kinds, and gives the first error.
     pub fn wait_implicit(&self, kinds: Implicit) -> Result<()> {
-        let tickets: Vec<_> = self
+        let counters: Vec<_> = self
             .runtime
-            .enter(|_, state| Ok(kinds.iter().filter_map(|kind| state.find_implicit(kind, true)).collect()))?;
-        let results: Vec<_> = tickets.into_iter().map(|ticket| self.runtime.finish(ticket).map(drop)).collect();
+            .enter(|_, state| Ok(kinds.iter().filter_map(|kind| state.counters().take_implicit(kind)).collect()))?;
+        let results: Vec<_> = counters.into_iter().map(|counter| self.runtime.finish(counter).map(drop)).collect();
         results.into_iter().collect()
     }
 
@@ -197,7 +211,8 @@ impl Job {
     /// does not serve the network.
     pub fn test_implicit(&self, kinds: Implicit) -> Result<bool> {
         let done = self.runtime.enter(|_, state| {
-            Ok(kinds.iter().all(|kind| state.find_implicit(kind, false).is_none_or(|ticket| state.is_done(ticket))))
+            let counters = state.counters();
+            Ok(kinds.iter().all(|kind| counters.find_implicit(kind).is_none_or(|counter| counters.is_done(counter))))
         })?;
         if done { self.wait_implicit(kinds).map(|()| true) } else { Ok(false) }
     }
@@ -205,16 +220,16 @@ impl Job {
     /// Gathers the implicit operations that this thread starts in `body` into one event. Implicit
     /// waits do not cover them. Regions do not nest.
     pub fn access_region(&self, body: impl FnOnce() -> Result<()>) -> Result<Event> {
-        let ticket = self.runtime.enter(|_, state| match state.find_implicit(Implicit::empty(), false) {
+        let counter = self.runtime.enter(|_, state| match state.counters().find_implicit(Implicit::empty()) {
             Some(_) => Err(Error::Misuse("this thread is in an access region already")),
-            None => Ok(state.implicit_tally(Implicit::empty())),
+            None => Ok(state.counters().implicit(Implicit::empty())),
         })?;
-        // Made first and dropped last, so that the region closes before its tally goes, even in a panic.
-        let event = Event::new(&self.runtime, Some(ticket), |_, _| Ok(()));
+        // Made first and dropped last, so that the region closes before its counter goes, even in a panic.
+        let event = Event::new(&self.runtime, Some(counter), |_, _| Ok(()));
         struct Close<'a>(&'a Runtime);
         impl Drop for Close<'_> {
             fn drop(&mut self) {
-                let _ = self.0.enter(|_, state| Ok(state.find_implicit(Implicit::empty(), true)));
+                let _ = self.0.enter(|_, state| Ok(state.counters().take_implicit(Implicit::empty())));
             }
         }
         let close = Close(&self.runtime);
@@ -223,7 +238,7 @@ impl Job {
         Ok(event)
     }
 
-    /// The threads that [`Options::defer_threads`] left to the program, which should start each.
+    /// The threads that [`Options::defer_threads`](crate::Options::defer_threads) left to the program, which should start each.
     /// It fails without that option, and the second time.
     pub fn take_progress_threads(&self) -> Result<Vec<ProgressThread>> {
         let threads = self.threads.as_ref().ok_or(Error::Resource("progress threads were not deferred"))?;
@@ -241,21 +256,24 @@ impl Job {
     /// has called it. Tagged messages and requests that nobody has waited for may be lost.
     pub fn finish(self) -> Result<()> {
         let met = self.runtime.leave(None).and_then(|_| self.finishing.barrier());
-        let departed = self.runtime.launcher.depart(met.is_ok());
-        met.and(departed)
+        let finalized = self.runtime.launcher().finalize(met.is_ok());
+        met.and(finalized)
     }
 
     /// Ends the whole job, from one rank, and makes `code` the launcher's. Stdout is flushed.
     ///
     /// With code 0, the other ranks first get a second to reach their own end.
     pub fn exit(&self, code: u8) -> ! {
-        if code == 0 && self.meet_soon().is_ok_and(|met| met) && self.runtime.launcher.depart(true).is_ok() {
+        if code == 0
+            && self.final_barrier_within_grace().is_ok_and(|met| met)
+            && self.runtime.launcher().finalize(true).is_ok()
+        {
             std::process::exit(0);
         }
-        self.runtime.launcher.abort(code)
+        self.runtime.launcher().abort(code)
     }
 
-    fn meet_soon(&self) -> Result<bool> {
+    fn final_barrier_within_grace(&self) -> Result<bool> {
         let deadline = Instant::now() + EXIT_GRACE;
         if !self.runtime.leave(Some(deadline))? {
             return Ok(false);

@@ -23,31 +23,50 @@
 //! | [`NamedBarrier`] | A barrier that compares ids |
 //! | [`Event`] | Operations in flight |
 
-mod am;
-mod data;
+// From the bottom up: a module imports only from the groups before its own.
 mod error;
-mod event;
-mod group;
-mod job;
-mod named;
 pub mod op;
-mod options;
-mod pmi;
-mod runtime;
 mod schedule;
-mod segment;
+
+mod group;
+mod membership;
+mod sync;
+
+mod launcher;
+
+mod runtime;
+
+mod event;
+
+mod data;
+mod lend;
+
 mod team;
 
+mod named;
+mod progress;
+mod segment_table;
+
+mod am;
+mod segment;
+
+mod job;
+
+mod options;
+
 pub use am::{Category, FIRST_HANDLER, Handler, MAX_ARGUMENTS, Message, Payload, Token};
-pub use data::{Data, Implicit, Release};
+pub use data::{Data, Release};
 pub use error::{Error, Result};
 pub use event::{AnyEvent, Event, test_all, test_some, wait_all, wait_some};
 pub use group::Group;
 pub use job::Job;
 pub use named::{BarrierId, NamedBarrier};
 pub use op::Plain;
-pub use options::{HIDDEN_CONCURRENCY, Options, ProgressThread, Roles, init};
+pub use options::{Options, init};
+pub use progress::{HIDDEN_CONCURRENCY, ProgressThread, Roles};
+pub use runtime::Implicit;
 pub use schedule::Root;
-pub use segment::{Segment, page_size};
+pub use segment::Segment;
+pub use segment_table::page_size;
 pub use team::{Bridge, Status, Team};
 pub use ucp::{Atomic, Region, Settings, Span, WaitMode};

@@ -2,7 +2,9 @@
 
 use std::sync::{Mutex, MutexGuard};
 
-use crate::{Error, Event, Result, Team};
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::team::Team;
 
 /// What a rank tells the [`NamedBarrier`], or expects of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,51 +3,12 @@
 use std::sync::Arc;
 use std::{panic, thread};
 
-use ucp::{Role, Settings};
+use ucp::Settings;
 
-use crate::error::require;
-use crate::runtime::{Crew, Launcher};
-use crate::{Error, Job, Result};
-
-/// Whether handlers can ever run on a thread that is not the program's.
-/// [`Job::has_hidden_concurrency`] tells whether they do.
-pub const HIDDEN_CONCURRENCY: bool = true;
-
-bitflags::bitflags! {
-    /// What progress threads do.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Roles: u8 {
-        /// Answers gets and atomics, runs handlers and advances collectives.
-        const RECEIVE = 1;
-        /// Advances outgoing data, and never runs a handler.
-        const SEND = 1 << 1;
-    }
-}
-
-/// A progress thread that the program starts itself. See [`Options::defer_threads`].
-#[derive(Debug)]
-#[must_use = "it does nothing until it runs"]
-pub struct ProgressThread {
-    pub(crate) body: ucp::ProgressThread,
-    pub(crate) devices: String,
-}
-
-impl ProgressThread {
-    /// What it does.
-    pub fn roles(&self) -> Roles {
-        if self.body.role() == Role::Send { Roles::SEND } else { Roles::RECEIVE }
-    }
-
-    /// The devices that it serves, parted by commas.
-    pub fn devices(&self) -> &str {
-        &self.devices
-    }
-
-    /// Runs it on the calling thread, until the job and its teams, segments and events are dropped.
-    pub fn run(self) {
-        self.body.run();
-    }
-}
+use crate::error::{Error, Result, require};
+use crate::job::Job;
+use crate::launcher::{Launcher, ThreadGroup};
+use crate::progress::Roles;
 
 /// Joins the job with the default [`Options`].
 pub fn init() -> Result<Job> {
@@ -58,9 +19,9 @@ pub fn init() -> Result<Job> {
 #[derive(Clone, Debug, Default)]
 #[must_use = "options do nothing until a job is made from them"]
 pub struct Options {
-    pub(crate) settings: Option<Settings>,
-    pub(crate) roles: Roles,
-    pub(crate) defer: bool,
+    settings: Option<Settings>,
+    roles: Roles,
+    defer: bool,
 }
 
 impl Options {
@@ -88,7 +49,11 @@ impl Options {
     /// Joins the job that the launcher started, and returns when every rank is ready. With no
     /// launcher, this process is a job of one rank.
     pub fn init(self) -> Result<Job> {
-        Job::join(&self, Launcher::from_env()?)
+        self.join(Launcher::from_env()?)
+    }
+
+    fn join(&self, launcher: Launcher) -> Result<Job> {
+        Job::join(launcher, self.settings.clone().map_or_else(Settings::from_env, Ok)?, self.roles, self.defer)
     }
 
     /// Runs a whole job of `size` ranks on threads of this process, and gives their results in rank
@@ -97,27 +62,27 @@ impl Options {
     /// When a rank fails or panics, the others' calls fail, and the first failure is passed on.
     pub fn run_on_threads<R: Send>(self, size: usize, body: impl Fn(&Job) -> Result<R> + Sync) -> Result<Vec<R>> {
         require!(size > 0, "a job needs a rank");
-        let crew = Arc::new(Crew::default());
+        let group = Arc::new(ThreadGroup::new(size));
         let run = |rank| {
             let mut job = None;
             let outcome = panic::catch_unwind(panic::AssertUnwindSafe(|| {
-                let value = body(job.insert(Job::join(&self, Launcher::of_threads(crew.clone(), rank, size))?))?;
+                let value = body(job.insert(self.join(Launcher::of_threads(group.clone(), rank))?))?;
                 job.take().map_or(Ok(()), Job::finish).map(|()| value)
             }));
             // Before the job is dropped, so that the cause is known ahead of its effects.
             if !matches!(outcome, Ok(Ok(_))) {
-                crew.fail(rank);
+                group.fail(rank);
             }
             outcome
         };
         let mut outcomes: Vec<_> = thread::scope(|scope| {
             let start =
-                |rank| thread::Builder::new().spawn_scoped(scope, move || run(rank)).inspect_err(|_| crew.fail(rank));
+                |rank| thread::Builder::new().spawn_scoped(scope, move || run(rank)).inspect_err(|_| group.fail(rank));
             let threads: Vec<_> = (0..size).map(start).collect();
             let refused = || Ok(Err(Error::Resource("the system refused a thread")));
             threads.into_iter().map(|thread| thread.map_or_else(|_| refused(), |thread| thread.join()?)).collect()
         });
-        outcomes.swap(0, crew.failed().unwrap_or(0));
+        outcomes.swap(0, group.failed().unwrap_or(0));
         outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))).collect()
     }
 }

@@ -1,140 +1,21 @@
 //! Segments, and one-sided access to them.
 
 use std::fmt;
-use std::sync::atomic::{Ordering, fence};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use ucp::{Access, Atomic, Buffer, Endpoint, ErrorKind, Operations, Region, RemoteKey, Request, Span, View, ViewMut};
+use ucp::{Atomic, Operations, Region, Span};
 use zerocopy::IntoBytes;
 
-use crate::error::require;
-use crate::runtime::{Peers, Purpose, Runtime, State, Ticket};
-use crate::{Data, Error, Event, Implicit, Plain, Release, Result, Team, op};
-
-/// The size of a page. A segment is a whole number of them.
-pub fn page_size() -> usize {
-    rustix::param::page_size()
-}
+use crate::data::{Data, Release};
+use crate::error::{Result, require};
+use crate::event::Event;
+use crate::lend;
+use crate::op::Plain;
+use crate::runtime::{CounterId, Counters, Implicit, Purpose, Runtime, peer_error};
+use crate::segment_table::{SegmentTable, Target};
 
 /// The longest source that is copied rather than waited for.
 const SHORT: usize = 256;
-
-/// Every rank's segment.
-pub(crate) struct Directory {
-    region: Region,
-    entries: Vec<Entry>,
-}
-
-struct Entry {
-    len: usize,
-    packed: Vec<u8>,
-    /// Unpacked on first use, since that connects.
-    key: OnceLock<RemoteKey>,
-}
-
-impl Directory {
-    /// Collective. A failure on any rank is one on all.
-    pub fn gather(team: &Team, len: usize) -> Result<Directory> {
-        let allocate = || {
-            require!(
-                len != 0 && len.is_multiple_of(page_size()),
-                "{len} bytes on rank {} are not a whole number of pages",
-                team.rank()
-            );
-            Ok(team.runtime().context.allocate(len, Access::all())?)
-        };
-        let region = allocate();
-        let mut packed = region.as_ref().map_or(Vec::new(), Region::pack_key);
-        let sizes = team.start_allgather(vec![[len, packed.len()]])?.wait()?;
-        let region = region?;
-        if let Some(rank) = sizes.iter().position(|&[_, key]| key == 0) {
-            return Err(Error::BadArgument(format!(
-                "rank {rank} could not make a segment of {} bytes",
-                sizes[rank][0]
-            )));
-        }
-        let longest = sizes.iter().map(|&[_, key]| key).fold(0, op::max);
-        packed.resize(longest, 0);
-        let keys = team.start_allgather(packed)?.wait()?;
-        let entry = |(&[len, key], packed): (&[usize; 2], &[u8])| Entry {
-            len,
-            packed: packed[..key].to_vec(),
-            key: OnceLock::new(),
-        };
-        Ok(Directory { region, entries: sizes.iter().zip(keys.chunks(longest)).map(entry).collect() })
-    }
-
-    fn len_of(&self, rank: usize) -> Result<usize> {
-        require!(rank < self.entries.len(), "rank {rank} is not in a job of {}", self.entries.len());
-        Ok(self.entries[rank].len)
-    }
-
-    pub fn check(&self, rank: usize, offset: usize, len: usize) -> Result<()> {
-        let size = self.len_of(rank)?;
-        require!(
-            offset <= size && len <= size - offset,
-            "{len} bytes at {offset} do not lie in the segment of rank {rank}, which has {size}"
-        );
-        Ok(())
-    }
-
-    pub fn key(&self, worker: &mut Operations, peers: &Peers, rank: usize) -> Result<&RemoteKey> {
-        let Entry { packed, key, .. } = &self.entries[rank];
-        if let Some(key) = key.get() {
-            return Ok(key);
-        }
-        let unpacked =
-            worker.unpack_key(peers.endpoints[rank], packed).map_err(|error| peers.blame(Some(rank), error))?;
-        Ok(key.get_or_init(|| unpacked))
-    }
-}
-
-/// A place in a segment, within its bounds.
-#[derive(Clone, Copy)]
-pub(crate) struct Target<'a> {
-    pub endpoint: Endpoint,
-    pub key: &'a RemoteKey,
-    pub offset: usize,
-}
-
-impl<'a> Target<'a> {
-    /// The whole segment, if this process maps it. Access then takes no lock.
-    fn mapped(self) -> Option<ViewMut<'a>> {
-        self.key.is_mapped().then(|| self.key.view().ok())?
-    }
-
-    pub fn write_mapped(self, bytes: View<'_>) -> bool {
-        let Some(memory) = self.mapped() else { return false };
-        memory.part(self.offset, bytes.len()).copy_from(bytes);
-        // The put counts as finished, so even a later load must not overtake it.
-        fence(Ordering::SeqCst);
-        true
-    }
-
-    fn read_mapped(self, mut into: ViewMut<'_>) -> bool {
-        let Some(memory) = self.mapped() else { return false };
-        into.copy_from(memory.into_view().part(self.offset, into.len()));
-        // Acquire: pairs with the fence after the put that wrote these bytes.
-        fence(Ordering::Acquire);
-        true
-    }
-
-    pub fn put(self, worker: &mut Operations, source: Buffer) -> Request {
-        worker.put(self.endpoint, source, self.key, self.offset as u64)
-    }
-
-    fn get(self, worker: &mut Operations, into: Buffer) -> Request {
-        worker.get(self.endpoint, into, self.key, self.offset as u64)
-    }
-
-    /// Tells whether the worker took the bytes.
-    fn try_put(self, worker: &mut Operations, bytes: View<'_>) -> ucp::Result<bool> {
-        match worker.try_put(self.endpoint, bytes, self.key, self.offset as u64) {
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TooLarge) => Ok(false),
-            sent => sent.map(|()| true),
-        }
-    }
-}
 
 /// The low `width` bytes of a native-endian integer.
 fn low_bytes(width: usize) -> Result<std::ops::Range<usize>> {
@@ -163,75 +44,68 @@ fn low_bytes(width: usize) -> Result<std::ops::Range<usize>> {
 /// ```
 #[derive(Clone)]
 pub struct Segment {
-    pub(crate) runtime: Arc<Runtime>,
-    pub(crate) directory: Arc<Directory>,
+    runtime: Arc<Runtime>,
+    segments: Arc<SegmentTable>,
 }
 
 impl Segment {
+    pub(crate) fn new(runtime: Arc<Runtime>, segments: Arc<SegmentTable>) -> Segment {
+        Segment { runtime, segments }
+    }
+
     /// This rank's own segment. Peers may write it at any time, so it is never a slice.
     pub fn local(&self) -> &Region {
-        &self.directory.region
+        self.segments.local()
     }
 
     /// The length of a rank's segment.
     pub fn len_of(&self, rank: usize) -> Result<usize> {
-        self.directory.len_of(rank)
+        self.segments.len_of(rank)
     }
 
     fn target(&self, rank: usize, offset: usize, len: usize) -> Result<Target<'_>> {
-        let Segment { runtime, directory } = self;
-        runtime.check()?;
-        directory.check(rank, offset, len)?;
-        let endpoint = runtime.peers.endpoint(rank)?;
-        let key = match directory.entries[rank].key.get() {
-            Some(key) => key,
-            None => runtime.enter(|worker, _| directory.key(worker, &runtime.peers, rank))?,
-        };
-        Ok(Target { endpoint, key, offset })
+        self.segments.target(&self.runtime, rank, offset, len)
     }
 
-    fn event(&self, ticket: Option<Ticket>) -> Event {
-        Event::new(&self.runtime, ticket, |_, _| Ok(()))
+    fn event(&self, counter: Option<CounterId>) -> Event {
+        Event::new(&self.runtime, counter, |_, _| Ok(()))
     }
 
-    /// Starts a put, whose arrival becomes a part of the tally that `arrival` picks. With no
-    /// ticket, it has arrived.
+    /// Starts a put, whose arrival becomes a part of the counter that `arrival` picks. With no
+    /// counter, it has arrived.
     fn begin_put(
         &self,
         rank: usize,
         offset: usize,
         data: Data<'_>,
         release: Release<'_>,
-        arrival: fn(&mut State) -> Ticket,
-    ) -> Result<Option<Ticket>> {
-        let (runtime, target) = (&self.runtime, self.target(rank, offset, data.bytes.len())?);
+        arrival: fn(&mut Counters) -> CounterId,
+    ) -> Result<Option<CounterId>> {
+        let (runtime, target) = (&self.runtime, self.target(rank, offset, data.bytes().len())?);
         let (mut arrived, mut released) = (None, None);
-        if !target.write_mapped(data.bytes) {
-            let span = data.span.filter(|_| !matches!(release, Release::Now));
+        if !target.write_mapped(data.bytes()) {
+            let span = data.span().filter(|_| !matches!(release, Release::Now));
             // A short source is copied, so that a burst can leave in one write.
             let owned = span.map(|span| span.clone().into());
-            let owned = owned.or_else(|| (data.bytes.len() <= SHORT).then(|| data.bytes.to_vec().into()));
+            let owned = owned.or_else(|| (data.bytes().len() <= SHORT).then(|| data.bytes().to_vec().into()));
             if owned.is_none() {
-                runtime.lend_source(
-                    Purpose::Served,
-                    rank,
-                    data.bytes,
-                    |worker, source| [target.put(worker, source)],
-                )?;
+                lend::source(runtime, Purpose::OneSided, rank, data.bytes(), |worker, source| {
+                    [target.put(worker, source)]
+                })?;
             }
             arrived = Some(runtime.enter(|worker, state| {
-                let ticket = arrival(state);
+                let counter = arrival(state.counters());
                 if let Some(source) = owned {
-                    let tally = match release {
-                        Release::Group => state.implicit_tally(Implicit::SOURCE),
-                        Release::Event(_) => *released.insert(state.tally()),
-                        _ => ticket,
+                    let on_release = match release {
+                        Release::Group => state.counters().implicit(Implicit::SOURCE),
+                        Release::Event(_) => *released.insert(state.counters().create()),
+                        _ => counter,
                     };
                     let request = target.put(worker, source);
-                    state.track(worker, request, Purpose::Served, Some(rank), Some(tally));
+                    state.track(worker, request, Purpose::OneSided, Some(rank), on_release);
                 }
-                state.track_arrival(rank, ticket);
-                Ok(ticket)
+                state.track_arrival(rank, counter);
+                Ok(counter)
             })?);
         }
         if let Release::Event(event) = release {
@@ -256,7 +130,7 @@ impl Segment {
         if matches!(release, Release::Group) {
             return Err(release.refuse("a put with an event"));
         }
-        Ok(self.event(self.begin_put(rank, offset, data.into(), release, State::tally)?))
+        Ok(self.event(self.begin_put(rank, offset, data.into(), release, Counters::create)?))
     }
 
     /// Starts a [`put`](Self::put) of the kind [`Implicit::PUT`].
@@ -270,22 +144,22 @@ impl Segment {
         if matches!(release, Release::Event(_)) {
             return Err(release.refuse("an implicit put"));
         }
-        self.begin_put(rank, offset, data.into(), release, |state| state.implicit_tally(Implicit::PUT)).map(drop)
+        self.begin_put(rank, offset, data.into(), release, |counters| counters.implicit(Implicit::PUT)).map(drop)
     }
 
     /// [`start_put`](Self::start_put) with [`Release::Now`], unless that would have to wait. Then
     /// it does nothing, and gives `None`.
     pub fn try_put<'a>(&self, rank: usize, offset: usize, data: impl Into<Data<'a>>) -> Result<Option<Event>> {
-        let bytes = data.into().bytes;
+        let bytes = data.into().bytes();
         let target = self.target(rank, offset, bytes.len())?;
         if target.write_mapped(bytes) {
             return Ok(Some(Event::default()));
         }
-        let ticket = self.runtime.enter(|worker, state| {
-            let taken = target.try_put(worker, bytes).map_err(|error| self.runtime.peers.blame(Some(rank), error))?;
-            Ok(taken.then(|| state.tally()).inspect(|&ticket| state.track_arrival(rank, ticket)))
+        let counter = self.runtime.enter(|worker, state| {
+            let taken = target.try_put(worker, bytes).map_err(|error| peer_error(Some(rank), error))?;
+            Ok(taken.then(|| state.counters().create()).inspect(|&counter| state.track_arrival(rank, counter)))
         })?;
-        Ok(ticket.map(|ticket| self.event(Some(ticket))))
+        Ok(counter.map(|counter| self.event(Some(counter))))
     }
 
     /// Fills `into` from `offset` of a rank's segment.
@@ -293,7 +167,7 @@ impl Segment {
         let into = into.as_mut_bytes();
         let target = self.target(rank, offset, into.len())?;
         if !target.read_mapped(into.into()) {
-            self.runtime.lend_target(Purpose::Served, Some(rank), into, |worker, into| target.get(worker, into))?;
+            lend::target(&self.runtime, Purpose::OneSided, Some(rank), into, |worker, into| target.get(worker, into))?;
         }
         Ok(())
     }
@@ -303,16 +177,16 @@ impl Segment {
         rank: usize,
         offset: usize,
         into: &Span,
-        tally: fn(&mut State) -> Ticket,
-    ) -> Result<Option<Ticket>> {
+        pick: fn(&mut Counters) -> CounterId,
+    ) -> Result<Option<CounterId>> {
         let target = self.target(rank, offset, into.len())?;
         if target.read_mapped(into.view()) {
             return Ok(None);
         }
         self.runtime.enter(|worker, state| {
-            let (request, ticket) = (target.get(worker, into.clone().into()), tally(state));
-            state.track(worker, request, Purpose::Served, Some(rank), Some(ticket));
-            Ok(Some(ticket))
+            let (request, counter) = (target.get(worker, into.clone().into()), pick(state.counters()));
+            state.track(worker, request, Purpose::OneSided, Some(rank), counter);
+            Ok(Some(counter))
         })
     }
 
@@ -323,12 +197,12 @@ impl Segment {
 
     /// Starts a [`get_into`](Self::get_into). Many operations may share a span.
     pub fn start_get(&self, rank: usize, offset: usize, into: &Span) -> Result<Event> {
-        Ok(self.event(self.begin_get(rank, offset, into, State::tally)?))
+        Ok(self.event(self.begin_get(rank, offset, into, Counters::create)?))
     }
 
     /// Starts a [`get_into`](Self::get_into) of the kind [`Implicit::GET`].
     pub fn get_implicit(&self, rank: usize, offset: usize, into: &Span) -> Result<()> {
-        self.begin_get(rank, offset, into, |state| state.implicit_tally(Implicit::GET)).map(drop)
+        self.begin_get(rank, offset, into, |counters| counters.implicit(Implicit::GET)).map(drop)
     }
 
     /// Puts the low `width` bytes of `value`, 1 to 8, as a native-endian integer of that width.
@@ -369,9 +243,9 @@ impl Segment {
         if let Some(memory) = target.mapped() {
             return Ok(Event::done(Ok(atomic.apply(memory, offset)?)));
         }
-        let fetch = |worker: &mut Operations| [worker.atomic_fetch(target.endpoint, atomic, target.key, offset as u64)];
-        let ticket = self.runtime.post(Purpose::Served, Some(rank), fetch)?;
-        Ok(Event::new(&self.runtime, Some(ticket), |_, outcome| Ok(outcome.value)))
+        let fetch = |worker: &mut Operations| [target.atomic_fetch(worker, atomic)];
+        let counter = self.runtime.post(Purpose::OneSided, Some(rank), fetch)?;
+        Ok(Event::new(&self.runtime, Some(counter), |_, outcome| Ok(outcome.value)))
     }
 
     /// Starts an [`atomic`](Self::atomic) of the kind [`Implicit::ATOMIC`], which gives no value.
@@ -381,10 +255,10 @@ impl Segment {
             return Ok(atomic.apply(memory, offset).map(drop)?);
         }
         self.runtime.enter(|worker, state| {
-            let request = worker.atomic_post(target.endpoint, atomic, target.key, offset as u64);
-            let ticket = state.implicit_tally(Implicit::ATOMIC);
-            state.track(worker, request, Purpose::Served, Some(rank), Some(ticket));
-            state.track_arrival(rank, ticket);
+            let request = target.atomic_post(worker, atomic);
+            let counter = state.counters().implicit(Implicit::ATOMIC);
+            state.track(worker, request, Purpose::OneSided, Some(rank), counter);
+            state.track_arrival(rank, counter);
             Ok(())
         })
     }

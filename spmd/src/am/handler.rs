@@ -6,27 +6,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ucp::{AmMessage, Operations};
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::IntoBytes;
 
-use super::{FIRST_HANDLER, Header, MAX_ARGUMENTS, Message};
-use crate::error::require;
-use crate::runtime::{Callback, Launcher, Peers, Runtime, am_id, lock};
-use crate::segment::Directory;
-use crate::{Error, Result};
-
-/// The kinds of message that a handler accepts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
-pub enum Category {
-    /// [`Message::short`].
-    Short = 1,
-    /// [`Message::medium`].
-    Medium = 2,
-    /// [`Message::long`].
-    Long = 4,
-    /// Either of the last two.
-    MediumOrLong = 2 | 4,
-}
+use super::message::{self, Category, FIRST_HANDLER, Header, MAX_ARGUMENTS, Message};
+use crate::error::{Error, Result, require};
+use crate::launcher::Launcher;
+use crate::runtime::{Peers, Runtime, am_id};
+use crate::segment_table::SegmentTable;
+use crate::sync::{Callback, lock};
 
 /// What a message carries besides its arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,17 +127,17 @@ impl<'a> Token<'a> {
 
     /// The handler's own index.
     pub fn index(&self) -> u8 {
-        self.header.index
+        self.header.index()
     }
 
     /// Whether the message is a reply.
     pub fn is_reply(&self) -> bool {
-        self.header.is_reply != 0
+        self.header.is_reply()
     }
 
     /// The arguments.
     pub fn arguments(&self) -> &'a [i32] {
-        &self.header.arguments[..self.header.count.into()]
+        self.header.arguments()
     }
 
     /// The payload.
@@ -166,8 +153,7 @@ impl<'a> Token<'a> {
         if self.replied {
             return Err(Error::Misuse("a request has only one reply"));
         }
-        let Handlers { peers, directory, .. } = self.handlers;
-        super::reply(self.worker, peers, directory.get().map(Arc::as_ref), self.source, message)?;
+        message::reply(self.worker, &self.handlers.peers, self.handlers.segments(), self.source, message)?;
         self.replied = true;
         Ok(())
     }
@@ -188,7 +174,7 @@ impl fmt::Debug for Token<'_> {
 pub(crate) struct Handlers {
     /// By index.
     table: Mutex<Vec<Option<Handler>>>,
-    pub directory: OnceLock<Arc<Directory>>,
+    segments: OnceLock<Arc<SegmentTable>>,
     peers: Arc<Peers>,
     launcher: Arc<Launcher>,
 }
@@ -197,19 +183,29 @@ impl Handlers {
     pub fn install(runtime: &Runtime) -> Arc<Handlers> {
         let handlers = Arc::new(Handlers {
             table: Mutex::new((0..=u8::MAX).map(|_| None).collect()),
-            directory: OnceLock::new(),
-            peers: runtime.peers.clone(),
-            launcher: runtime.launcher.clone(),
+            segments: OnceLock::new(),
+            peers: runtime.peers().clone(),
+            launcher: runtime.launcher().clone(),
         });
         let (own, mut aligned) = (handlers.clone(), Vec::new());
-        runtime.worker.lock().set_am_handler(am_id::USER, move |worker, message| {
+        runtime.worker().lock().set_am_handler(am_id::USER, move |worker, message| {
             if let Err(reason) = own.dispatch(worker, &message, &mut aligned) {
                 // Nobody is there to take an error, and the sender may be waiting for the effect.
-                _ = writeln!(io::stderr(), "rank {}: ERROR: {reason}", own.peers.rank);
+                _ = writeln!(io::stderr(), "rank {}: ERROR: {reason}", own.peers.rank());
                 own.launcher.abort(1);
             }
         });
         handlers
+    }
+
+    /// The job's segments, once it has attached them.
+    pub fn segments(&self) -> Option<&SegmentTable> {
+        self.segments.get().map(Arc::as_ref)
+    }
+
+    /// False if the job has segments already.
+    pub fn attach(&self, segments: Arc<SegmentTable>) -> bool {
+        self.segments.set(segments).is_ok()
     }
 
     pub fn register<const N: usize>(&self, handlers: [Handler; N]) -> Result<[u8; N]> {
@@ -234,38 +230,35 @@ impl Handlers {
 
     /// Drops the handlers, which may hold teams and so keep the worker, and themselves, alive.
     pub fn clear(&self, runtime: &Runtime) {
-        runtime.worker.lock().set_am_handler(am_id::USER, |_, _| ());
+        runtime.worker().lock().set_am_handler(am_id::USER, |_, _| ());
         let table = std::mem::take(&mut *lock(&self.table));
         drop(table);
     }
 
     fn dispatch(&self, worker: &mut Operations, message: &AmMessage, aligned: &mut Vec<u128>) -> Result<(), String> {
-        let mut header = Header::new_zeroed();
-        let room = header.as_mut_bytes().get_mut(..message.header().len());
-        room.ok_or("a message is malformed")?.copy_from_slice(message.header());
-        let source = *self.peers.ranks.get(&message.source()).ok_or("a message came from outside the job")?;
-        let Header { index, category, count, .. } = header;
+        let header = Header::read(message.header()).ok_or("a message is malformed")?;
+        let source = self.peers.rank_of(message.source()).ok_or("a message came from outside the job")?;
+        let (index, category, count) = (header.index(), header.category(), header.arguments().len());
 
         let mut table = lock(&self.table);
         let handler = table[usize::from(index)].as_mut();
         let handler = handler.ok_or_else(|| format!("no handler has index {index}, which rank {source} sent to"))?;
-        let is_reply = header.is_reply != 0;
-        if handler.category as u8 & category == 0
+        let is_reply = header.is_reply();
+        if handler.category as u8 & category as u8 == 0
             || !handler.takes[usize::from(is_reply)]
-            || handler.arguments != count.into()
+            || handler.arguments != count
         {
-            let category = [Category::Short, Category::Medium].into_iter().find(|&known| known as u8 == category);
-            let (category, direction) =
-                (category.unwrap_or(Category::Long), if is_reply { "reply" } else { "request" });
+            let direction = if is_reply { "reply" } else { "request" };
             return Err(format!(
                 "rank {source} sent a {category:?} {direction} with {count} arguments to index {index}, the {handler:?}"
             ));
         }
         let bytes = message.data();
         let payload = match category {
-            _ if category == Category::Short as u8 => Payload::None,
-            _ if category == Category::Long as u8 => {
-                Payload::Long { offset: header.offset as usize, len: header.len as usize }
+            Category::Short => Payload::None,
+            Category::Long => {
+                let (offset, len) = header.extent();
+                Payload::Long { offset, len }
             }
             _ if bytes.as_ptr().cast::<u128>().is_aligned() => Payload::Medium(bytes),
             _ => {

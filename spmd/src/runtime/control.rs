@@ -1,232 +1,174 @@
-//! The notices by which ranks turn a wait that cannot end into an error.
+//! The control messages by which ranks turn a wait that cannot end into an error.
 //!
 //! A member whose collective fails *revokes* it, and all later ones of the team, at every member:
 //! most of them wait for a live peer, who will now never send.
 //!
-//! A wait that has stalled *asks* the peers that it waits for. One who started a different
-//! collective answers with a revocation. One who is finishing the job says that it has *left*; that
-//! notice follows all its messages, so whatever is still unmatched never will be.
-
-use std::collections::HashMap;
-use std::mem;
-use std::time::{Duration, Instant};
+//! A wait that has stalled *queries* the peers that it waits for. One who started a different
+//! collective says that it *differs*. One who is finishing the job says that it has *left*; that
+//! message follows all its others, so whatever is still unmatched never will be.
 
 use ucp::{Buffer, Operations};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::state::{Purpose, State};
-use super::{Peers, am_id};
-use crate::Error;
-use crate::team::roster::{Lane, Roster};
-
-/// How often a wait looks for stalled operations.
-pub(super) const SWEEP: Duration = Duration::from_millis(500);
-/// How many collectives a rank remembers after they have ended.
-const HISTORY: usize = 256;
+use super::peers::{Peers, am_id};
+use crate::error::Error;
+use crate::membership::Traffic;
 
 /// Names one collective at one member.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Label {
+pub(super) struct CollectiveId {
     pub sequence: u64,
     pub channel: u32,
     pub signature: u32,
 }
 
-impl Label {
+impl CollectiveId {
     /// What all members of one collective have in common.
+    #[inline]
     pub fn digest(self) -> u64 {
         self.sequence << 32 | u64::from(self.signature)
     }
 
-    /// Whether revoking `self` also fails `other`. Subsets' sequence numbers have no order.
-    fn covers(self, other: Label) -> bool {
-        let ordered = self.channel & 3 == Lane::Collective as u32;
-        self.channel == other.channel && (self.sequence == other.sequence || ordered && self.sequence < other.sequence)
+    /// Whether the sequence number is a place in its team's order. Those of subsets are not.
+    pub fn is_ordered(self) -> bool {
+        self.channel & 3 == Traffic::Collective as u32
+    }
+
+    /// Whether both are one call of one team, whatever the arguments.
+    pub fn is_same_call(self, other: CollectiveId) -> bool {
+        (self.channel, self.sequence) == (other.channel, other.sequence)
+    }
+
+    /// Whether revoking `self` also fails `other`.
+    pub fn covers(self, other: CollectiveId) -> bool {
+        self.is_same_call(other) || self.is_ordered() && self.channel == other.channel && self.sequence < other.sequence
     }
 }
 
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+/// Collectives are named in the receiver's terms.
+#[derive(Clone, Debug)]
+pub(super) enum Control {
+    /// `reply_to` is the sender's own channel. A query about a tagged message has the default id.
+    Query {
+        id: CollectiveId,
+        from: usize,
+        reply_to: u32,
+    },
+    Left(usize),
+    Differs(CollectiveId),
+    Revoke(CollectiveId, Error),
+    /// Only ends a sleep.
+    Wake,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Notice {
-    /// In the receiver's terms.
-    label: Label,
+struct Header {
+    id: CollectiveId,
     kind: u32,
     /// The sender, or in a revocation the rank at fault.
     rank: u32,
-    /// In a question, the sender's own channel.
     reply_to: u64,
 }
 
+const _: () = assert!(size_of::<Header>() == 32);
+
 mod kind {
-    pub const ASK: u32 = 0;
+    pub const QUERY: u32 = 0;
     pub const LEFT: u32 = 1;
-    /// The answer to a question about a collective that differs here.
     pub const DIFFERS: u32 = 2;
     pub const REVOKE_MISMATCH: u32 = 3;
     pub const REVOKE_PANIC: u32 = 4;
     pub const REVOKE_LEFT: u32 = 5;
     pub const REVOKE_FAILED: u32 = 6;
-    /// Only ends a sleep.
     pub const WAKE: u32 = 7;
 }
 
-#[derive(Default)]
-pub(super) struct Control {
-    pub inbox: Vec<Notice>,
-    /// Whether this rank will make no more calls.
-    pub leaving: bool,
-    revoked: HashMap<u32, Vec<(Label, Error)>>,
-    history: Vec<Label>,
-    started: usize,
-    swept: Option<Instant>,
-}
-
-fn send(worker: &mut Operations, peers: &Peers, to: usize, notice: Notice) {
-    // If the peer is dead, it needs no notice.
-    let request = worker.am_send(peers.endpoints[to], am_id::NOTICE, notice.as_bytes(), Buffer::empty());
-    worker.release(request);
-}
-
-pub(super) fn wake(worker: &mut Operations, peers: &Peers, to: usize) {
-    send(worker, peers, to, Notice { label: Label::default(), kind: kind::WAKE, rank: 0, reply_to: 0 });
-}
-
-/// Counts a sweep. Asks come after 2, 4, 8 and so on, then every 64, so that a rank that computes
-/// for hours does not come back to a flood of them.
-fn is_time_to_ask(age: &mut u32) -> bool {
-    *age += 1;
-    *age >= 2 && (age.is_power_of_two() || age.is_multiple_of(64))
-}
-
 impl Control {
-    /// Remembers a collective, and says why it must fail if it is revoked already.
-    #[inline]
-    pub fn note_start(&mut self, label: Label) -> Option<Error> {
-        match self.history.get_mut(self.started % HISTORY) {
-            Some(oldest) => *oldest = label,
-            None => self.history.push(label),
-        }
-        self.started += 1;
-        let revoked = self.revoked.get(&label.channel)?;
-        revoked.iter().find(|(from, _)| from.covers(label)).map(|(_, reason)| reason.clone())
-    }
-
-    pub fn revoke(&mut self, worker: &mut Operations, peers: &Peers, roster: &Roster, label: Label, reason: &Error) {
-        let (kind, rank) = match *reason {
-            Error::CollectiveMismatch => (kind::REVOKE_MISMATCH, 0),
-            Error::OperationPanicked(rank) => (kind::REVOKE_PANIC, rank),
-            Error::RankLeft(rank) => (kind::REVOKE_LEFT, rank),
-            Error::RankFailed(rank) => (kind::REVOKE_FAILED, rank),
-            _ => (kind::REVOKE_FAILED, peers.rank),
+    fn encode(&self, sender: usize) -> Header {
+        let none = CollectiveId::default();
+        let (kind, id, rank, reply_to) = match *self {
+            Control::Query { id, from, reply_to } => (kind::QUERY, id, from, reply_to),
+            Control::Left(rank) => (kind::LEFT, none, rank, 0),
+            Control::Differs(id) => (kind::DIFFERS, id, sender, 0),
+            Control::Revoke(id, Error::CollectiveMismatch) => (kind::REVOKE_MISMATCH, id, sender, 0),
+            Control::Revoke(id, Error::OperationPanicked(rank)) => (kind::REVOKE_PANIC, id, rank, 0),
+            Control::Revoke(id, Error::RankLeft(rank)) => (kind::REVOKE_LEFT, id, rank, 0),
+            Control::Revoke(id, Error::RankFailed(rank)) => (kind::REVOKE_FAILED, id, rank, 0),
+            Control::Revoke(id, _) => (kind::REVOKE_FAILED, id, sender, 0),
+            Control::Wake => (kind::WAKE, none, sender, 0),
         };
-        self.remember(label, reason);
-        for member in &roster.members {
-            let label = Label { channel: member.channel(roster.lane), ..label };
-            let notice = Notice { label, kind, rank: rank as u32, reply_to: 0 };
-            match member.rank as usize {
-                to if to == peers.rank => self.inbox.push(notice),
-                to => send(worker, peers, to, notice),
-            }
-        }
+        Header { id, kind, rank: rank as u32, reply_to: reply_to.into() }
     }
 
-    fn remember(&mut self, label: Label, reason: &Error) {
-        let known = self.revoked.entry(label.channel).or_default();
-        if !known.iter().any(|(from, _)| from.covers(label)) {
-            known.push((label, reason.clone()));
-        }
+    /// Reads a message of a job of `size` ranks.
+    pub fn decode(bytes: &[u8], size: usize) -> Option<Control> {
+        let Header { id, kind, rank, reply_to } = Header::read_from_bytes(bytes).ok()?;
+        let rank = Some(rank as usize).filter(|&rank| rank < size)?;
+        Some(match kind {
+            kind::QUERY => Control::Query { id, from: rank, reply_to: reply_to as u32 },
+            kind::LEFT => Control::Left(rank),
+            kind::DIFFERS => Control::Differs(id),
+            kind::WAKE => Control::Wake,
+            kind::REVOKE_MISMATCH => Control::Revoke(id, Error::CollectiveMismatch),
+            kind::REVOKE_PANIC => Control::Revoke(id, Error::OperationPanicked(rank)),
+            kind::REVOKE_LEFT => Control::Revoke(id, Error::RankLeft(rank)),
+            _ => Control::Revoke(id, Error::RankFailed(rank)),
+        })
+    }
+
+    pub fn send(&self, worker: &mut Operations, peers: &Peers, to: usize) {
+        let header = self.encode(peers.rank());
+        // If the peer is dead, it needs no message.
+        let request = worker.am_send(peers.endpoint(to), am_id::CONTROL, header.as_bytes(), Buffer::empty());
+        worker.release(request);
     }
 }
 
-impl State {
-    /// Tells whether there were any.
-    pub(super) fn read_notices(&mut self, worker: &mut Operations) -> bool {
-        if self.control.inbox.is_empty() {
-            return false;
+/// Counts the checks for stalls that an operation has lived through.
+#[derive(Default)]
+pub(super) struct Backoff(u32);
+
+impl Backoff {
+    /// Counts a check. Queries come after 2, 4, 8 and so on, then every 64, so that a rank that
+    /// computes for hours does not come back to a flood of them.
+    pub fn is_time_to_query(&mut self) -> bool {
+        self.0 += 1;
+        self.0 >= 2 && (self.0.is_power_of_two() || self.0.is_multiple_of(64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ID: CollectiveId = CollectiveId { sequence: 7, channel: 5, signature: 9 };
+
+    #[test]
+    fn each_message_survives_the_wire() {
+        let reasons =
+            [Error::CollectiveMismatch, Error::OperationPanicked(2), Error::RankLeft(2), Error::RankFailed(2)];
+        let others =
+            [Control::Query { id: ID, from: 1, reply_to: 13 }, Control::Left(1), Control::Differs(ID), Control::Wake];
+        for message in reasons.map(|reason| Control::Revoke(ID, reason)).into_iter().chain(others) {
+            let decoded = Control::decode(message.encode(1).as_bytes(), 3).unwrap();
+            assert_eq!(format!("{decoded:?}"), format!("{message:?}"));
         }
-        for notice in mem::take(&mut self.control.inbox) {
-            if (notice.rank as usize) < self.peers.endpoints.len() {
-                self.read(worker, notice);
-            }
-        }
-        true
     }
 
-    fn read(&mut self, worker: &mut Operations, notice: Notice) {
-        let (label, rank) = (notice.label, notice.rank as usize);
-        let same = |other: &Label| (other.channel, other.sequence) == (label.channel, label.sequence);
-        let mut runs = self.collectives.active.iter_mut().map(|(_, run)| run);
-        let reason = match notice.kind {
-            kind::ASK => {
-                let mine = runs.map(|run| run.label).chain(self.control.history.iter().copied()).find(same);
-                let kind = match mine.filter(|_| label.channel & 3 == Lane::Collective as u32) {
-                    Some(mine) if mine.signature != label.signature => kind::DIFFERS,
-                    _ if self.control.leaving && !self.collectives.active.iter().any(|(_, run)| same(&run.label)) => {
-                        kind::LEFT
-                    }
-                    _ => return,
-                };
-                let label = Label { channel: notice.reply_to as u32, ..label };
-                return send(
-                    worker,
-                    &self.peers,
-                    rank,
-                    Notice { label, kind, rank: self.peers.rank as u32, reply_to: 0 },
-                );
-            }
-            kind::DIFFERS => {
-                return runs.find(|run| same(&run.label)).map_or((), |run| run.fail(worker, Error::CollectiveMismatch));
-            }
-            kind::LEFT => {
-                // The barrier that ends the job is the one call that it still makes.
-                runs.filter(|run| run.roster.me().context != super::context::FINISH)
-                    .for_each(|run| run.desert(worker, &self.peers, rank));
-                let matched = |purpose| matches!(purpose, Purpose::Send | Purpose::Receive);
-                let reason = Error::RankLeft(rank);
-                return self.stop_flights(
-                    worker,
-                    |flight| flight.peer == Some(rank) && matched(flight.purpose),
-                    Some(&reason),
-                );
-            }
-            kind::WAKE => return,
-            kind::REVOKE_MISMATCH => Error::CollectiveMismatch,
-            kind::REVOKE_PANIC => Error::OperationPanicked(rank),
-            kind::REVOKE_LEFT => Error::RankLeft(rank),
-            _ => Error::RankFailed(rank),
-        };
-        runs.filter(|run| label.covers(run.label)).for_each(|run| run.stop(worker, &reason));
-        self.control.remember(label, &reason);
+    #[test]
+    fn any_other_reason_names_the_sender() {
+        let header = Control::Revoke(ID, Error::Finished).encode(1);
+        assert!(matches!(Control::decode(header.as_bytes(), 2), Some(Control::Revoke(ID, Error::RankFailed(1)))));
+        assert!(Control::decode(header.as_bytes(), 1).is_none(), "that rank is outside the job");
+        assert!(Control::decode(&header.as_bytes()[1..], 2).is_none());
     }
 
-    /// Asks about the operations that have stalled, unless that was done lately.
-    pub(super) fn sweep(&mut self, worker: &mut Operations) {
-        let now = Instant::now();
-        if self.control.swept.is_some_and(|last| now - last < SWEEP * 9 / 10) {
-            return;
-        }
-        self.control.swept = Some(now);
-        let ask = Notice { label: Label::default(), kind: kind::ASK, rank: self.peers.rank as u32, reply_to: 0 };
-        for (_, run) in &mut self.collectives.active {
-            if is_time_to_ask(&mut run.age) {
-                for member in run.awaited(&self.peers).map(|peer| run.roster.members[peer]) {
-                    let label = Label { channel: member.channel(run.roster.lane), ..run.label };
-                    send(
-                        worker,
-                        &self.peers,
-                        member.rank as usize,
-                        Notice { label, reply_to: run.label.channel.into(), ..ask },
-                    );
-                }
-            }
-        }
-        let matched =
-            self.flights.iter_mut().filter(|(_, flight)| matches!(flight.purpose, Purpose::Send | Purpose::Receive));
-        let mut ranks: Vec<_> =
-            matched.filter_map(|(_, flight)| flight.peer.filter(|_| is_time_to_ask(&mut flight.age))).collect();
-        ranks.sort_unstable();
-        ranks.dedup();
-        ranks.into_iter().for_each(|rank| send(worker, &self.peers, rank, ask));
+    #[test]
+    fn queries_become_rare() {
+        let mut backoff = Backoff::default();
+        let queries: Vec<_> = (1..=200).filter(|_| backoff.is_time_to_query()).collect();
+        assert_eq!(queries, [2, 4, 8, 16, 32, 64, 128, 192]);
     }
 }

@@ -64,7 +64,7 @@ impl Planner<'_> {
                     }
                 }
             }
-            Kind::Barrier | Kind::Census | Kind::Scan => unreachable!("{kind:?} is not planned by sides"),
+            Kind::Barrier | Kind::AllgatherBoth | Kind::Scan => unreachable!("{kind:?} is not planned by sides"),
         }
     }
 

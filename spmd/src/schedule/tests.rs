@@ -155,7 +155,7 @@ fn check(sizes: [usize; 2], which: usize, root: usize, count: usize, large: bool
             Kind::Gather(_) if root == me => collect(0),
             Kind::Scatter(_) if served => data(root, place.rank, count),
             Kind::Barrier | Kind::Gather(_) | Kind::Scatter(_) => Vec::new(),
-            Kind::Allgather | Kind::Census => collect(0),
+            Kind::Allgather | Kind::AllgatherBoth => collect(0),
             Kind::Alltoall => collect(place.rank),
         };
         let input: Vec<_> = (0..peers.len()).flat_map(|block| data(me, block, count)).collect();

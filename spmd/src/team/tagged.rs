@@ -1,12 +1,10 @@
-//! Tagged messages between two members.
+//! What a tagged receive matches, and what it reports.
 
-use zerocopy::IntoBytes;
+use ucp::Selector;
 
-use super::Team;
-use super::roster::{Lane, Roster};
-use crate::op::Plain;
-use crate::runtime::{Outcome, Pattern};
-use crate::{Error, Event, Result};
+use crate::error::{Error, Result};
+use crate::membership::{Membership, Traffic};
+use crate::runtime::{Outcome, Peers};
 
 /// What a receive got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,63 +18,41 @@ pub struct Status {
     pub count: usize,
 }
 
-fn status<T>(roster: &Roster, outcome: Outcome, room: &[T]) -> Result<Status> {
+pub(super) fn status<T>(membership: &Membership, outcome: Outcome, room: &[T]) -> Result<Status> {
     let (sent, room, unit) = (outcome.len, size_of_val(room), size_of::<T>().max(1));
     if sent > room || !sent.is_multiple_of(unit) {
         return Err(Error::Truncated { sent, room, unit });
     }
-    let mut peers = roster.side(roster.place.peers()).iter();
+    let mut peers = membership.peers().iter();
     let source = peers.position(|member| member.rank as usize == outcome.source);
     let source = source.ok_or(Error::Misuse("a message came from outside the team"))?;
     Ok(Status { source, tag: outcome.value as u32, count: sent / unit })
 }
 
-impl Team {
-    /// Sends `data` to the member `to`, and returns once `data` may be reused. That can be as late
-    /// as the matching receive. Messages to one member match in the order sent.
-    pub fn send<T: Plain>(&self, to: usize, tag: u32, data: &[T]) -> Result<()> {
-        let to = self.peer(to)?;
-        self.runtime.send(to.rank as usize, to.tag(Lane::Tagged, tag), data.as_bytes())
-    }
+/// What a receive matches, and the job's rank of its source if it names one.
+pub(super) fn selector(
+    membership: &Membership,
+    peers: &Peers,
+    from: Option<usize>,
+    tag: Option<u32>,
+) -> Result<(Selector, Option<usize>)> {
+    let from = from.map(|rank| membership.peer(rank)).transpose()?.map(|member| member.rank as usize);
+    let mask = if tag.is_some() { u64::MAX } else { u64::MAX << 32 };
+    let selector = Selector::masked(membership.me().tag(Traffic::Tagged, tag.unwrap_or(0)), mask);
+    Ok((from.map_or(selector, |rank| selector.sent_by(peers.endpoint(rank))), from))
+}
 
-    /// Starts a [`send`](Self::send), which gives `data` back.
-    pub fn start_send<T: Plain>(&self, to: usize, tag: u32, data: Vec<T>) -> Result<Event<Vec<T>>> {
-        let to = self.peer(to)?;
-        self.runtime.start_send(to.rank as usize, to.tag(Lane::Tagged, tag), data)
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::membership::example;
 
-    /// Receives a message into the start of `data`. `None` for `from` or `tag` matches any, but
-    /// never the traffic of collectives or of other teams.
-    pub fn receive<T: Plain>(
-        &self,
-        from: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
-        data: &mut [T],
-    ) -> Result<Status> {
-        let outcome = self.runtime.receive(self.pattern(from.into(), tag.into())?, data.as_mut_bytes())?;
-        status(&self.roster, outcome, data)
-    }
-
-    /// Starts a [`receive`](Self::receive). It gives `data` back, cut to the message's length.
-    pub fn start_receive<T: Plain>(
-        &self,
-        from: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
-        data: Vec<T>,
-    ) -> Result<Event<(Vec<T>, Status)>> {
-        let roster = self.roster.clone();
-        self.runtime.start_receive(self.pattern(from.into(), tag.into())?, data, move |outcome, mut data| {
-            let status = status(&roster, outcome, &data)?;
-            data.truncate(status.count);
-            Ok((data, status))
-        })
-    }
-
-    fn pattern(&self, from: Option<usize>, tag: Option<u32>) -> Result<Pattern> {
-        Ok(Pattern {
-            from: from.map(|rank| self.peer(rank)).transpose()?.map(|member| member.rank as usize),
-            tag: self.roster.me().tag(Lane::Tagged, tag.unwrap_or(0)),
-            mask: if tag.is_some() { u64::MAX } else { u64::MAX << 32 },
-        })
+    #[test]
+    fn a_status_counts_whole_elements_and_names_the_teams_rank() {
+        let team = example(5, [&[7, 5], &[]]);
+        let of = |len, source| status(&team, Outcome { len, source, value: 1 << 32 | 9 }, &[0u32; 3]);
+        assert_eq!(of(8, 7).unwrap(), Status { source: 0, tag: 9, count: 2 });
+        assert!([of(6, 7), of(16, 7)].iter().all(|status| matches!(status, Err(Error::Truncated { .. }))));
+        assert!(matches!(of(8, 0), Err(Error::Misuse(_))));
     }
 }

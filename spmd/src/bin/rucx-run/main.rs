@@ -4,7 +4,7 @@ mod output;
 mod process;
 mod server;
 mod supervisor;
-#[path = "../../pmi/wire.rs"]
+#[path = "../../launcher/pmi/wire.rs"]
 mod wire;
 
 use std::ffi::OsString;

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 use wire::{MAX_LINE, field};
 
 /// Changes whenever ranks of two builds could misunderstand each other.
@@ -22,8 +22,8 @@ const ABORT_GRACE: Duration = Duration::from_secs(5);
 #[derive(Debug)]
 pub(crate) struct Client {
     stream: BufReader<UnixStream>,
-    pub rank: usize,
-    pub size: usize,
+    rank: usize,
+    size: usize,
     store: String,
     /// The most characters in one value.
     max_value: usize,
@@ -79,10 +79,10 @@ impl Client {
         if rank >= size {
             return Err(fail(format!("PMI_RANK={rank} is not below PMI_SIZE={size}")));
         }
-        Client::greet(adopt(number("PMI_FD")?)?, rank, size).map(Some)
+        Client::handshake(adopt(number("PMI_FD")?)?, rank, size).map(Some)
     }
 
-    pub(crate) fn greet(stream: UnixStream, rank: usize, size: usize) -> Result<Client> {
+    pub(crate) fn handshake(stream: UnixStream, rank: usize, size: usize) -> Result<Client> {
         // The flag is shared with whoever made the socket.
         stream.set_nonblocking(false).map_err(|error| fail(format!("the launcher's socket: {error}")))?;
         let mut client = Client { stream: BufReader::new(stream), rank, size, store: String::new(), max_value: 0 };
@@ -97,6 +97,14 @@ impl Client {
         };
         client.store = client.ask("get_my_kvsname", "my_kvsname", "kvsname")?;
         Ok(client)
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
     }
 
     fn send(&mut self, command: &str) -> Result<()> {
@@ -197,7 +205,7 @@ mod tests {
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         theirs.write_all(answers.as_bytes()).unwrap();
         theirs.shutdown(std::net::Shutdown::Write).unwrap();
-        (Client::greet(ours, 0, 1), theirs)
+        (Client::handshake(ours, 0, 1), theirs)
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! Addresses with their TCP routes, keys, and the introductions that carry addresses to a listener.
 #![no_main]
 
+#[path = "../../uct/src/fields.rs"]
+mod fields;
 #[path = "../../uct/src/transport/tcp/routes.rs"]
 #[allow(dead_code)]
 mod routes;

@@ -72,19 +72,20 @@ impl Rig {
             (&ends[1 - from]).write_all(&said).unwrap();
             said
         };
-        let [hello, welcome, go] = [0, 1, 0].map(|from| relay(from, &|_| {}));
+        let [hello, welcome, go, ack] = [0, 1, 0, 1].map(|from| relay(from, &|_| {}));
         let requests = relay(0, &|interface| {
             ask(interface, endpoint, &key);
             interface.get_short(endpoint, &mut [0; 8], &read_only, 0, Token(4)).unwrap();
         });
         let answers = relay(1, &|_| {});
-        let (caller, callee) = ([[hello, go].concat(), requests], [welcome, answers]);
+        let (caller, callee) = ([[hello, go].concat(), requests], [[welcome, ack].concat(), answers]);
         Self { interface, listener, knocks, fake, regions, key, caller, callee }
     }
 
     fn run(&mut self, input: &Input) {
-        let (mut socket, [handshake, frames]) = if input.to_caller {
-            let endpoint = self.interface.connect_to(self.fake.local_addr().unwrap(), &[]).unwrap();
+        let endpoint =
+            input.to_caller.then(|| self.interface.connect_to(self.fake.local_addr().unwrap(), &[]).unwrap());
+        let (mut socket, [handshake, frames]) = if let Some(endpoint) = endpoint {
             ask(&mut self.interface, endpoint, &self.key);
             (self.fake.accept().unwrap().0, &self.callee)
         } else {
@@ -129,6 +130,13 @@ impl Rig {
                     }
                 }
                 _ => break,
+            }
+        }
+        // A caller that was dropped in its handshake has dialled again.
+        if let Some(endpoint) = endpoint {
+            _ = self.interface.abort(endpoint);
+            while poll(&mut [PollFd::new(&self.fake, PollFlags::IN)], Some(&Default::default())) == Ok(1) {
+                _ = self.fake.accept();
             }
         }
         assert!(self.regions[1].view().into_view().to_vec() == [0; 4096], "a region without the right was written");

@@ -1,10 +1,12 @@
-//! Addresses, and the greeting that proves one is held.
+//! Addresses.
 //!
 //! ```text
-//! 0      2         3        4        6          38
-//! | "rA" | version | sleeps | length | identity | routes: (transport, length, bytes) ... |
+//! 0      2         3          4        6          38         42
+//! | "rA" | version | reserved | length | identity | features | fields ... |
 //! ```
-//! Numbers are little-endian. The identity is four 64-bit words: host, domain, id and token.
+//! Numbers are little-endian. The identity is four 64-bit words: host, domain, id and token. A [field](crate::fields)
+//! whose kind is a transport's number is that transport's route. What this release does not know is kept, so that an
+//! address can be passed on.
 
 use std::fmt;
 
@@ -12,10 +14,28 @@ use ucs::{Result, error};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{Transport, limits};
+use crate::{Transport, fields, limits};
 
-/// The version of addresses, keys, greetings, rings and frames.
-pub(crate) const VERSION: u8 = 1;
+/// The version of addresses, keys, greetings, rings and frames. Later releases keep it, and add [`Features`] and fields.
+pub(crate) const VERSION: u8 = 2;
+
+bitflags::bitflags! {
+    /// What an interface says of itself in its address and greetings. Bits that the reader does not know are ignored.
+    ///
+    /// A frame id or a ring layout that is new may be used only towards a peer that has set the bit which stands for it.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Features: u32 {
+        /// [`Identity::sleeps`].
+        const SLEEPS = 1;
+    }
+}
+
+impl Features {
+    /// Those of an interface of this release.
+    pub fn own(sleeps: bool) -> Self {
+        if sleeps { Self::SLEEPS } else { Self::empty() }
+    }
+}
 
 /// Who an interface is. Interfaces opened as siblings share one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,18 +54,20 @@ pub(crate) struct Identity {
 struct Header {
     magic: [u8; 2],
     version: u8,
-    sleeps: u8,
+    reserved: u8,
     len: U16,
     identity: [U64; 4],
+    features: U32,
 }
 
-const _: () = assert!(size_of::<Header>() == 38);
+const _: () = assert!(size_of::<Header>() == 42);
 
 /// How to reach an interface, or several siblings. It holds the token that admits a peer, so give it only to peers.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Address {
     pub(crate) identity: Identity,
-    routes: Vec<(u8, Vec<u8>)>,
+    features: Features,
+    fields: Vec<(u8, Vec<u8>)>,
 }
 
 impl Address {
@@ -53,7 +75,7 @@ impl Address {
     pub const PREFIX: usize = 6;
 
     pub(crate) fn new(identity: Identity, transport: Transport, route: Vec<u8>) -> Self {
-        Self { identity, routes: vec![(transport as u8, route)] }
+        Self { identity, features: Features::own(identity.sleeps), fields: vec![(transport as u8, route)] }
     }
 
     /// A random number that names the interface. [`Event::Accepted`](crate::Event::Accepted) gives the same one.
@@ -71,38 +93,35 @@ impl Address {
         if sibling.identity != self.identity {
             return Err(error!(InvalidArgument, "the two addresses are not of sibling interfaces"));
         }
-        self.routes.retain(|(own, _)| sibling.routes.iter().all(|(other, _)| other != own));
-        self.routes.extend_from_slice(&sibling.routes);
+        self.fields.retain(|(own, _)| sibling.fields.iter().all(|(other, _)| other != own));
+        self.fields.extend_from_slice(&sibling.fields);
         Ok(())
     }
 
     /// The same address without the routes of the transports that `keep` refuses.
     pub(crate) fn filtered(&self, keep: impl Fn(Transport) -> bool) -> Self {
         let kept = |code| Transport::ALL.iter().any(|&transport| transport as u8 == code && keep(transport));
-        Self { identity: self.identity, routes: self.routes.iter().filter(|(code, _)| kept(*code)).cloned().collect() }
+        Self { fields: self.fields.iter().filter(|(code, _)| kept(*code)).cloned().collect(), ..*self }
     }
 
     pub(crate) fn route(&self, transport: Transport) -> Option<&[u8]> {
-        self.routes.iter().find(|(code, _)| *code == transport as u8).map(|(_, route)| &route[..])
+        self.fields.iter().find(|(code, _)| *code == transport as u8).map(|(_, route)| &route[..])
     }
 
     /// The bytes to give to a peer.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let Identity { host, domain, id, token, sleeps } = self.identity;
-        let mut routes = Vec::new();
-        for (transport, route) in &self.routes {
-            routes.push(*transport);
-            routes.extend((route.len() as u16).to_le_bytes());
-            routes.extend(route);
-        }
+        let Identity { host, domain, id, token, .. } = self.identity;
+        let mut rest = Vec::new();
+        self.fields.iter().for_each(|(kind, body)| fields::push(&mut rest, *kind, body));
         let header = Header {
             magic: *b"rA",
             version: VERSION,
-            sleeps: sleeps.into(),
-            len: U16::new((size_of::<Header>() + routes.len()) as u16),
+            reserved: 0,
+            len: U16::new((size_of::<Header>() + rest.len()) as u16),
             identity: [host, domain, id, token].map(U64::new),
+            features: self.features.bits().into(),
         };
-        [header.as_bytes(), &routes].concat()
+        [header.as_bytes(), &rest].concat()
     }
 
     /// The length of the address that begins with `prefix`, for callers that were not told it.
@@ -114,17 +133,15 @@ impl Address {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let len = Self::packed_len(bytes)?;
         let cut = || error!(InvalidAddress, "it is cut short: {} bytes of {len}", bytes.len());
-        let (header, mut rest) = Header::read_from_prefix(bytes.get(..len).ok_or_else(cut)?).map_err(|_| cut())?;
-        let mut routes = Vec::new();
-        while !rest.is_empty() {
-            let damaged = || error!(InvalidAddress, "a route runs past its end");
-            let (&[transport, low, high], after) = rest.split_first_chunk().ok_or_else(damaged)?;
-            let (route, after) = after.split_at_checked(u16::from_le_bytes([low, high]).into()).ok_or_else(damaged)?;
-            routes.push((transport, route.to_vec()));
-            rest = after;
-        }
+        let (header, rest) = Header::read_from_prefix(bytes.get(..len).ok_or_else(cut)?).map_err(|_| cut())?;
+        let fields = fields::split(rest).ok_or_else(|| error!(InvalidAddress, "a route runs past its end"))?;
         let [host, domain, id, token] = header.identity.map(U64::get);
-        Ok(Self { identity: Identity { host, domain, id, token, sleeps: header.sleeps != 0 }, routes })
+        let features = Features::from_bits_retain(header.features.get());
+        Ok(Self {
+            identity: Identity { host, domain, id, token, sleeps: features.contains(Features::SLEEPS) },
+            features,
+            fields: fields.into_iter().map(|(kind, body)| (kind, body.to_vec())).collect(),
+        })
     }
 }
 
@@ -154,48 +171,6 @@ pub(crate) fn packed_len(
         Err(format!("it claims a length of only {len} bytes"))
     } else {
         Ok(len)
-    }
-}
-
-/// The first bytes on a new connection, on every transport.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-pub(crate) struct Hello {
-    magic: [u8; 4],
-    version: u8,
-    pub sleeps: u8,
-    pub introduction_len: U16,
-    /// The id and token from the address. Both are zero towards a listener.
-    target: [U64; 2],
-    pub id: U64,
-    pub domain: U64,
-    /// The size of each data ring, where there are rings.
-    pub ring_size: U32,
-}
-
-const _: () = assert!(size_of::<Hello>() == 44);
-
-impl Hello {
-    pub(crate) const MAGIC: [u8; 4] = *b"rucx";
-
-    pub(crate) fn new(from: &Identity, to: &Identity, introduction: &[u8]) -> Self {
-        Self {
-            magic: Self::MAGIC,
-            version: VERSION,
-            sleeps: from.sleeps.into(),
-            introduction_len: U16::new(introduction.len() as u16),
-            target: [to.id, to.token].map(U64::new),
-            id: from.id.into(),
-            domain: from.domain.into(),
-            ring_size: U32::ZERO,
-        }
-    }
-
-    /// Whether the sender speaks our version and holds the address of `own`.
-    pub(crate) fn is_for(&self, own: &Identity) -> bool {
-        (self.magic, self.version) == (Self::MAGIC, VERSION)
-            && self.target.map(U64::get) == [own.id, own.token]
-            && usize::from(self.introduction_len.get()) <= limits::INTRODUCTION
     }
 }
 
@@ -231,6 +206,6 @@ mod tests {
         let mut bytes = sample().to_bytes();
         bytes[2] = 7;
         let error = Address::from_bytes(&bytes).unwrap_err();
-        assert!(error.cause().contains("version 7") && error.cause().contains("version 1"), "{error}");
+        assert!(error.cause().contains("version 7") && error.cause().contains("version 2"), "{error}");
     }
 }

@@ -26,6 +26,8 @@
 mod acceptor;
 mod address;
 mod attributes;
+mod fields;
+mod greeting;
 mod inbox;
 mod interface;
 pub mod limits;

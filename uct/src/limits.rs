@@ -8,6 +8,8 @@ pub const AM_IDS: u8 = 128;
 pub const INTRODUCTION: usize = 8192;
 /// The longest address, in bytes.
 pub const ADDRESS: usize = 1024;
+/// The longest greeting of a peer that connects or answers, in bytes.
+pub const GREETING: usize = 1024;
 /// The longest packed key, in bytes.
 pub const KEY: usize = 1024;
 /// Network addresses on which one TCP interface listens.
@@ -15,7 +17,8 @@ pub const TCP_ADDRESSES: usize = 16;
 /// Unfinished handshakes at one listening socket, and never more than a quarter of `ulimit -n`. Further callers
 /// wait in the kernel's queue.
 pub const HANDSHAKES: usize = 1024;
-/// How long a handshake may take while other callers wait for its place. Otherwise `RUCX_TCP_TIMEOUT` bounds it.
+/// How long a TCP handshake may take while other callers wait for its place; its caller then dials again. Otherwise
+/// `RUCX_TCP_TIMEOUT` bounds it.
 pub const CROWDED_HANDSHAKE: Duration = Duration::from_secs(2);
 /// Gets, fetching atomics and flushes that one endpoint has waiting for the target's answer.
 pub const AWAITED_REPLIES: usize = 512;

@@ -13,6 +13,10 @@ use crate::{
 
 /// More of [`Operations`]: the short paths, offers, and reads in place.
 pub trait RawOperations {
+    /// Whether the connection's set-up is over, so that a send with no token goes straight to the ring, the kernel or
+    /// the device. It stays true, and holds too for an endpoint that has ended, whose sends fail.
+    fn is_established(&mut self, endpoint: Endpoint) -> bool;
+
     /// The quickest way to send: into a ring that has room. If it says false, it has sent nothing. With `SHORT` it
     /// makes no call, and so declines more. The caller sees to it that the endpoint is open and has no pending sends.
     fn am_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, id: u8, header: u64, payload: View<'_>) -> bool;
@@ -70,6 +74,10 @@ pub trait RawOperations {
 }
 
 impl RawOperations for Operations {
+    fn is_established(&mut self, endpoint: Endpoint) -> bool {
+        self.is_established(endpoint)
+    }
+
     #[inline(always)]
     fn am_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, id: u8, header: u64, payload: View<'_>) -> bool {
         self.am_in_ring::<SHORT>(endpoint, id, header, payload)

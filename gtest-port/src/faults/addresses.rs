@@ -5,6 +5,7 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 
 use ucp::{Destination, ErrorKind, Selector, Transport};
 
+use super::handshakes::welcome;
 use super::host::*;
 use super::traffic::*;
 use crate::harness::{Channel, Child, Driven, Run, assert_error, suites};
@@ -46,8 +47,10 @@ fn impostor(listener: TcpListener, version: u8) -> std::thread::JoinHandle<()> {
     std::thread::spawn(move || {
         let mut caller = listener.accept().unwrap().0;
         caller.read_exact(&mut [0; 44]).unwrap();
+        let mut answer = welcome(7, [0; 4], &[]);
+        answer[4] = version;
         // Another address may have won already.
-        _ = caller.write_all(&[&b"rucx"[..], &[version], &[7; 8]].concat());
+        _ = caller.write_all(&answer);
         assert_eq!(caller.read(&mut [0; 1]).unwrap_or(0), 0, "data went to the wrong peer");
     })
 }
@@ -79,7 +82,7 @@ fn bridge_dead_route_and_wrong_answer(run: &Run) {
     ip(&run, &format!("address add {DECOY}/32 dev lo"));
     let mut far = far.spawn();
     plug(&run, &mut far);
-    let impostor = impostor(TcpListener::bind(socket_address(&far.receive(&mut ()))).unwrap(), 1);
+    let impostor = impostor(TcpListener::bind(socket_address(&far.receive(&mut ()))).unwrap(), 2);
     let mut near = worker(&run);
     let peer = connect(&mut near, &far.receive(&mut ()));
     // Connecting now, so that the far host's own connection cannot spare us the search.

@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use rustix::process::Resource;
 use ucp::{Context, ErrorKind, Selector};
 
+use super::handshakes::hello;
 use super::host::*;
 use super::traffic::*;
 use crate::harness::{Driven, Run, pattern, suites};
@@ -27,7 +28,7 @@ fn is_dropped(mut stranger: &TcpStream) -> bool {
 
 /// A greeting that a listener answers, which announces an introduction of `len` bytes.
 fn greeting(len: u16) -> Vec<u8> {
-    [&b"rucx\x01\0"[..], &len.to_le_bytes(), &[0; 36]].concat()
+    [&hello([0; 4], &[])[..], b"G", &len.to_le_bytes()].concat()
 }
 
 /// At a listener's port and at the worker's own.
@@ -51,8 +52,9 @@ fn strangers_are_dropped_during_traffic(run: &Run) {
         pattern(1, 1),
         pattern(2, 5000),
         vec![0xFF; 64],
+        b"rucx\x02\0\xFF\xFF".to_vec(),
         [greeting(u16::MAX), pattern(3, 1000)].concat(),
-        [greeting(8000), b"Ghalf an introduction".to_vec()].concat(),
+        [greeting(8000), b"half an introduction".to_vec()].concat(),
         Vec::new(),
     ];
     let arrive = |(port, opening): (_, &Vec<u8>)| {

@@ -7,10 +7,12 @@ mod containers;
 #[allow(unsafe_code)]
 mod data;
 mod death;
+mod delivery;
 mod descriptors;
 mod fork;
 #[allow(unsafe_code)]
 mod guest;
+mod handshakes;
 #[allow(unsafe_code)]
 pub mod host;
 mod limits;
@@ -23,8 +25,10 @@ pub const SUITES: &[&[crate::harness::Suite]] = &[
     descriptors::SUITES,
     addresses::SUITES,
     listeners::SUITES,
+    handshakes::SUITES,
     outage::SUITES,
     death::SUITES,
+    delivery::SUITES,
     data::SUITES,
     guest::SUITES,
     fork::SUITES,

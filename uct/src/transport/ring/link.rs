@@ -11,7 +11,7 @@ use super::queue::{ALIGNED_FROM, Baton, Consumer, INLINE, MAX_FRAME, Producer};
 use super::segment::Half;
 use super::trial::Trial;
 use crate::transport::{Notice, Notices, Payload};
-use crate::{Token, sys};
+use crate::{Status, Token, sys};
 
 /// A stream of sends fetches its slots this far ahead, which hides the transfer between distant cores.
 const LOOK_AHEAD: u32 = 8;
@@ -30,6 +30,8 @@ pub(super) struct Link {
     /// Its data ring has yet to be mapped whole.
     pub populates: bool,
     pub peer_sleeps: bool,
+    /// It is connected and its peer never sleeps, so a frame in a slot needs nothing more.
+    pub takes_short: bool,
     /// Whether the last frame was one that we sent.
     pub sent_last: bool,
     /// It has been polled by itself, just before a round.
@@ -49,6 +51,21 @@ pub(super) struct Link {
 }
 
 impl Link {
+    /// Whether the peer has been given the memory. Until then, our exit would take the frames away.
+    #[inline]
+    pub fn is_connected(&self) -> bool {
+        self.watcher.is_some()
+    }
+
+    #[inline]
+    pub fn await_connection(&mut self, token: Token) -> Status {
+        if self.is_connected() {
+            return Status::Done(());
+        }
+        self.draining.push(token);
+        Status::InProgress
+    }
+
     pub fn finish_draining(&mut self, result: Result<()>, notices: &mut Notices) {
         notices.extend(self.draining.drain(..).map(|token| Notice::Completed(token, result.clone())));
     }
@@ -56,7 +73,7 @@ impl Link {
     /// Sends a frame that fits a slot, if that takes no call.
     #[inline(always)]
     pub fn send_short(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
-        let sent = !self.peer_sleeps && self.producer.push_short(&mut self.consumer.baton, id, word, payload);
+        let sent = self.takes_short && self.producer.push_short(&mut self.consumer.baton, id, word, payload);
         if sent {
             self.look_ahead();
         }
@@ -65,6 +82,9 @@ impl Link {
 
     #[inline(always)]
     pub fn send_word(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
+        if !self.is_connected() {
+            return false;
+        }
         // Knowing the range, the compiler leaves out half of `send`.
         if (INLINE + 1..ALIGNED_FROM).contains(&(8 + payload.len())) {
             return self.send(id, &word.to_le_bytes(), Payload::Bytes(payload)).is_ok();

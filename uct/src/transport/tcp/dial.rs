@@ -1,75 +1,79 @@
-//! The calling side of the handshake, run by the async thread over several addresses at once.
+//! Connecting, which the async thread does: over several addresses at once, and again if the callee hangs up.
 
 use std::collections::VecDeque;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
 use rustix::net;
 use ucs::{AsyncContext, Error, ErrorKind, HandlerId, Interest, Result, error, lock};
-use zerocopy::IntoBytes;
 
-use super::Destination;
-use super::handshake::{Welcome, new_socket, read_up_to};
-use crate::address::{Hello, VERSION};
-use crate::sys;
+use super::destination::Destination;
+use super::handshake::{Call, Calling, Step};
+use super::socket;
+use crate::{limits, sys};
 
 /// The head start of each address over the next.
 const STAGGER: Duration = Duration::from_millis(100);
-/// A listener whose backlog overflows resets some callers. So many resets are taken as that.
-const RESETS: u32 = 8;
+/// A listener whose backlog overflows resets some callers. So many quick hang-ups are taken as that.
+const QUICK_HANG_UPS: u32 = 8;
 /// An attempt that the peer's host ignores is made anew after half to all of this time, which then doubles.
 const FIRST_PATIENCE: Duration = Duration::from_secs(1);
 const DOUBLINGS: u32 = 2;
 
 type Report = Box<dyn FnOnce(Result<Arc<OwnedFd>>) + Send>;
 
+/// A connection that is being made. Dropping this does not end it.
+pub(super) struct Dialling(Weak<Dial>);
+
 struct Dial {
+    /// Keeps the thread running: frames may be waiting for this connection.
     events: AsyncContext,
     local: Option<SocketAddr>,
-    hello: Hello,
-    expected: Welcome,
+    call: Call,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     untried: VecDeque<SocketAddr>,
-    /// The timers, and the attempts under way.
+    deadline: Option<HandlerId>,
+    /// The other timers, and the attempts under way.
     handlers: Vec<HandlerId>,
     attempts: usize,
-    resets: u32,
+    quick_hang_ups: u32,
     renewals: u32,
     failures: Vec<String>,
     /// A failure that is ours and not the peer's.
     local_failure: Option<Error>,
     /// The system's code for the latest of `failures`.
     errno: Option<i32>,
+    /// Absent once it is over.
     report: Option<Report>,
 }
 
-/// Connects, and reports a socket on which `expected` came, or why there is none.
-pub(super) fn dial(
-    events: &AsyncContext,
-    to: Destination,
-    hello: Hello,
-    expected: Welcome,
-    timeout: Duration,
-    report: Report,
-) {
+/// One socket's try at one address.
+struct Attempt {
+    address: SocketAddr,
+    socket: Arc<OwnedFd>,
+    handshake: Calling,
+    began: Instant,
+}
+
+/// Connects, and reports a socket whose handshake has finished, or why there is none.
+pub(super) fn dial(events: &AsyncContext, to: Destination, call: Call, timeout: Duration, report: Report) -> Dialling {
     let state = Mutex::new(State { report: Some(report), ..State::default() });
     let local = if let Destination::Bound { local, .. } = to { Some(local) } else { None };
-    let dial = Arc::new(Dial { events: events.clone(), local, hello, expected, state });
+    let dial = Arc::new(Dial { events: events.clone(), local, call, state });
     let late = dial.clone();
     let deadline = events.after(timeout, move |_| {
         let mut state = lock(&late.state);
         let failures = state.failures.iter().map(|failure| format!("; {failure}")).collect::<String>();
         late.finish(&mut state, Err(error!(Unreachable, "no answer within {timeout:?} (RUCX_TCP_TIMEOUT){failures}")));
     });
-    lock(&dial.state).handlers.push(deadline);
+    lock(&dial.state).deadline = Some(deadline);
     match to {
         Destination::Addresses(addresses) => dial.start(addresses),
         Destination::Bound { remote, .. } => dial.start(vec![remote]),
@@ -87,6 +91,7 @@ pub(super) fn dial(
             }
         }
     }
+    Dialling(Arc::downgrade(&dial))
 }
 
 /// The standard library leaves the brackets on an IPv6 address whose zone is a device's name.
@@ -94,14 +99,13 @@ fn resolve(name: &str) -> io::Result<Vec<SocketAddr>> {
     Ok(name.replace(['[', ']'], "").to_socket_addrs()?.collect())
 }
 
-fn bind(socket: &OwnedFd, local: SocketAddr) -> Result<()> {
-    // An earlier attempt or connection from the same port may linger.
-    net::sockopt::set_socket_reuseaddr(socket, true).and_then(|()| net::bind(socket, &local)).map_err(|error| {
-        match error {
-            Errno::ADDRNOTAVAIL => error!(InvalidArgument, "{local} is not an address of this host"),
-            _ => Error::system(format_args!("binding to {local}"), error),
+impl Dialling {
+    /// Gives up, unless it is over.
+    pub fn cancel(self) {
+        if let Some(dial) = self.0.upgrade() {
+            dial.finish(&mut lock(&dial.state), Err(ErrorKind::Cancelled.into()));
         }
-    })
+    }
 }
 
 impl Dial {
@@ -117,17 +121,8 @@ impl Dial {
 
     fn try_next(self: &Arc<Self>, state: &mut State) {
         while let Some(address) = state.untried.pop_front().filter(|_| state.report.is_some()) {
-            match self.attempt(address) {
-                Ok((handler, socket)) => {
-                    let patience = FIRST_PATIENCE * (1 << state.renewals.min(DOUBLINGS));
-                    let share = 500 + (ucs::random().unwrap_or(0) % 500) as u32;
-                    let dial = self.clone();
-                    let renewal =
-                        self.events.after(patience * share / 1000, move |_| dial.renew(address, handler, &socket));
-                    state.handlers.extend([handler, renewal]);
-                    state.attempts += 1;
-                    return;
-                }
+            match self.begin_attempt(state, address) {
+                Ok(()) => return,
                 Err(error) if error.kind() != ErrorKind::System => state.local_failure = Some(error),
                 Err(error) => {
                     state.errno = error.errno();
@@ -142,6 +137,21 @@ impl Dial {
         }
     }
 
+    fn begin_attempt(self: &Arc<Self>, state: &mut State, address: SocketAddr) -> Result<()> {
+        tracing::debug!("dialling {address}");
+        let (socket, began) = (Arc::new(socket::connect(self.local, address)?), Instant::now());
+        let (dial, weak) = (self.clone(), Arc::downgrade(&socket));
+        let mut attempt = Attempt { address, socket: socket.clone(), handshake: Calling::default(), began };
+        let handler =
+            self.events.add_descriptor(socket, Interest::Both, move |_, id| dial.advance(&mut attempt, id))?;
+        let patience = FIRST_PATIENCE * (1 << state.renewals.min(DOUBLINGS));
+        let (dial, share) = (self.clone(), 500 + (ucs::random().unwrap_or(0) % 500) as u32);
+        let renewal = self.events.after(patience * share / 1000, move |_| dial.renew(address, handler, &weak));
+        state.handlers.extend([handler, renewal]);
+        state.attempts += 1;
+        Ok(())
+    }
+
     /// A full backlog drops packets. The kernel would resend them ever more rarely, and for a whole crowd of callers
     /// at the same moments, so that each time only a backlog's worth gets in.
     fn renew(self: &Arc<Self>, address: SocketAddr, attempt: HandlerId, socket: &Weak<OwnedFd>) {
@@ -151,7 +161,7 @@ impl Dial {
         if let Some(socket) = socket.upgrade().filter(is_ignored)
             && self.events.remove(attempt)
         {
-            // Or the kernel would go on trying to deliver the greeting.
+            // Or the kernel would go on trying to deliver the hello.
             _ = net::sockopt::set_socket_linger(socket, Some(Duration::ZERO));
             (state.attempts, state.renewals) = (state.attempts - 1, state.renewals + 1);
             state.untried.push_back(address);
@@ -159,60 +169,72 @@ impl Dial {
         }
     }
 
-    fn attempt(self: &Arc<Self>, address: SocketAddr) -> Result<(HandlerId, Weak<OwnedFd>)> {
-        let socket = Arc::new(new_socket(&address).map_err(|error| Error::system(address, error))?);
-        self.local.map_or(Ok(()), |local| bind(&socket, local))?;
-        match net::connect(&socket, &address) {
-            Ok(()) | Err(Errno::INPROGRESS) => {}
-            Err(error) => return Err(Error::system(address, error)),
-        }
-        let (dial, mut greeted, mut answer) = (self.clone(), false, Vec::new());
-        let weak = Arc::downgrade(&socket);
-        let handler = self.events.add_descriptor(socket.clone(), Interest::Both, move |events, id| {
-            let result = dial.advance(&socket, &mut greeted, &mut answer);
-            let state = &mut *lock(&dial.state);
-            match result {
-                Ok(()) => dial.finish(state, Ok(socket.clone())),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+    fn advance(self: &Arc<Self>, attempt: &mut Attempt, id: HandlerId) {
+        let (state, address) = (&mut *lock(&self.state), attempt.address);
+        while state.report.is_some() {
+            match attempt.handshake.advance(&attempt.socket, &self.call) {
+                // The callee must hear of one connection only, so nothing else goes on from here.
+                Ok(Step::Welcomed) => {
+                    state.handlers.extract_if(.., |other| *other != id).for_each(|other| _ = self.events.remove(other));
+                    (state.untried, state.attempts) = (VecDeque::new(), 1);
+                }
+                Ok(Step::Acknowledged) => self.finish(state, Ok(attempt.socket.clone())),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) => {
-                    events.remove(id);
-                    state.attempts -= 1;
-                    if error.kind() == io::ErrorKind::ConnectionReset && state.resets < RESETS {
-                        state.resets += 1;
-                        state.untried.push_back(address);
-                    } else {
-                        state.errno = error.raw_os_error();
-                        state.failures.push(format!("{address}: {error}"));
-                    }
-                    dial.try_next(state);
+                    tracing::debug!("dialling {address} failed: {error}");
+                    self.events.remove(id);
+                    state.note_failure(address, &error, attempt.began.elapsed());
+                    return self.try_next(state);
                 }
             }
-        })?;
-        Ok((handler, weak))
-    }
-
-    fn advance(&self, socket: &OwnedFd, greeted: &mut bool, answer: &mut Vec<u8>) -> io::Result<()> {
-        if !*greeted {
-            // An empty socket takes so few bytes whole.
-            sys::send(socket, self.hello.as_bytes())?;
-            *greeted = true;
-        }
-        read_up_to(socket, answer, self.expected.len())?;
-        if *answer == self.expected {
-            Ok(())
-        } else if !answer.starts_with(&Hello::MAGIC) {
-            Err(io::Error::other("something other than rucx listens there"))
-        } else if answer[4] != VERSION {
-            Err(io::Error::other(format!("it speaks version {}, and this library version {VERSION}", answer[4])))
-        } else {
-            Err(io::Error::other("another worker or listener than the one wanted listens there"))
         }
     }
 
     fn finish(&self, state: &mut State, result: Result<Arc<OwnedFd>>) {
-        state.handlers.drain(..).for_each(|handler| _ = self.events.remove(handler));
+        state.handlers.drain(..).chain(state.deadline.take()).for_each(|handler| _ = self.events.remove(handler));
         if let Some(report) = state.report.take() {
             report(result);
+        }
+    }
+}
+
+impl State {
+    /// Ends an attempt that has failed at this age, and queues its address again if another try may succeed.
+    fn note_failure(&mut self, address: SocketAddr, error: &io::Error, age: Duration) {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+
+        let has_hung_up = matches!(error.kind(), ConnectionReset | BrokenPipe | UnexpectedEof);
+        // A crowded callee drops those that take long, which says nothing against it. The deadline bounds these.
+        let is_quick = age < limits::CROWDED_HANDSHAKE / 2;
+        self.attempts -= 1;
+        self.quick_hang_ups += u32::from(has_hung_up && is_quick);
+        if has_hung_up && (!is_quick || self.quick_hang_ups <= QUICK_HANG_UPS) {
+            self.untried.push_back(address);
+        } else {
+            self.errno = error.raw_os_error();
+            self.failures.push(format!("{address}: {error}"));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How often in 100 such failures the address is tried again.
+    fn retries(kind: io::ErrorKind, age: Duration) -> usize {
+        let mut state = State { attempts: 100, ..State::default() };
+        (0..100).for_each(|_| state.note_failure(([127, 0, 0, 1], 1).into(), &kind.into(), age));
+        state.untried.len()
+    }
+
+    #[test]
+    fn only_hang_ups_are_retried_and_quick_ones_a_few_times() {
+        for kind in [io::ErrorKind::ConnectionReset, io::ErrorKind::BrokenPipe, io::ErrorKind::UnexpectedEof] {
+            assert_eq!([Duration::ZERO, limits::CROWDED_HANDSHAKE].map(|age| retries(kind, age)), [8, 100]);
+        }
+        for kind in [io::ErrorKind::ConnectionRefused, io::ErrorKind::Unsupported, io::ErrorKind::InvalidData] {
+            assert_eq!([Duration::ZERO, limits::CROWDED_HANDSHAKE].map(|age| retries(kind, age)), [0, 0]);
         }
     }
 }

@@ -1,46 +1,28 @@
-//! The accepting side of a connection's first bytes.
+//! A connection's first bytes, on both sides.
 //!
 //! ```text
-//! caller: Hello  ->            -> GO, introduction, frames ...
-//! callee:           Welcome
+//! caller: hello ->         -> GO (the introduction) ->     -> frames ...
+//! callee:          welcome                             ACK    frames ...
 //! ```
-//! A caller may try several addresses at once. The welcome shows it which of them leads to the right
-//! peer, and the callee hears of a connection only when the caller has chosen it.
+//! A caller may try several addresses at once. The welcome shows it which of them leads to the right peer, and the
+//! callee hears of a connection only when the caller has chosen it. Until its ACK the callee may drop the connection
+//! to make room for others. So the caller sends no frame before that, and can start again.
 
 use std::io;
-use std::net::SocketAddr;
-use std::ops::RangeInclusive;
+use std::mem;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SocketType, sockopt};
-use ucs::{Error, Result, fork};
-use zerocopy::FromBytes;
+use rustix::net::{self, RecvFlags};
 
-use crate::acceptor::{self, Acceptor, Handshake};
-use crate::address::{Hello, Identity, VERSION};
-use crate::{MemoryDomain, sys};
+use crate::acceptor::Handshake;
+use crate::address::Identity;
+use crate::greeting::{self, Hello, Welcome};
+use crate::{fields, limits, sys};
 
-pub(super) const GO: u8 = b'G';
-
-/// The magic number, the version and the callee's id.
-pub(super) type Welcome = [u8; 13];
-
-pub(super) fn welcome(id: u64) -> Welcome {
-    let mut bytes = [VERSION; 13];
-    bytes[..4].copy_from_slice(&Hello::MAGIC);
-    bytes[5..].copy_from_slice(&id.to_le_bytes());
-    bytes
-}
-
-pub(super) fn new_socket(address: &SocketAddr) -> io::Result<OwnedFd> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = fork::private_socket(|| net::socket_with(family, SocketType::STREAM, acceptor::FLAGS, None))?;
-    // Accepted sockets inherit it.
-    sockopt::set_tcp_nodelay(&socket, true)?;
-    Ok(socket)
-}
+/// The kind of the field that holds the introduction.
+const GO: u8 = b'G';
+const ACK: u8 = b'A';
 
 /// Reads until `bytes` holds `len` bytes, and no further.
 pub(crate) fn read_up_to(socket: &OwnedFd, bytes: &mut Vec<u8>, len: usize) -> io::Result<()> {
@@ -56,6 +38,73 @@ pub(crate) fn read_up_to(socket: &OwnedFd, bytes: &mut Vec<u8>, len: usize) -> i
     Ok(())
 }
 
+/// Reads a hello or a welcome. A stranger or another version shows in the first bytes, however few follow.
+fn read_greeting(socket: &OwnedFd, bytes: &mut Vec<u8>, shortest: usize) -> io::Result<()> {
+    let read = read_up_to(socket, bytes, shortest);
+    let len = greeting::message_len(bytes)?;
+    read.and_then(|()| read_up_to(socket, bytes, len.unwrap_or(shortest)))
+}
+
+fn unexpected() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "it does not follow the handshake")
+}
+
+/// What a caller says, and whom it wants.
+pub(super) struct Call {
+    hello: Vec<u8>,
+    go: Vec<u8>,
+    welcome: Welcome,
+}
+
+impl Call {
+    /// `to` is the default identity for a listener.
+    pub fn new(from: &Identity, to: &Identity, introduction: &[u8]) -> Self {
+        let mut go = Vec::new();
+        fields::push(&mut go, GO, introduction);
+        Self { hello: Hello::new(from, to, 0).to_bytes(), go, welcome: Welcome { id: to.id } }
+    }
+}
+
+/// The calling side on one socket.
+#[derive(Default)]
+pub(super) struct Calling {
+    is_welcomed: bool,
+    /// Of the present exchange: the count of bytes sent, and the answer so far.
+    sent: usize,
+    answer: Vec<u8>,
+}
+
+/// How far the calling side has come.
+#[derive(Debug, PartialEq)]
+pub(super) enum Step {
+    /// The right peer has answered. Going on chooses this socket.
+    Welcomed,
+    Acknowledged,
+}
+
+impl Calling {
+    /// Goes on to the next step, or fails with `WouldBlock`.
+    pub fn advance(&mut self, socket: &OwnedFd, call: &Call) -> io::Result<Step> {
+        let message = if self.is_welcomed { &call.go } else { &call.hello };
+        while self.sent < message.len() {
+            self.sent += sys::send(socket, &message[self.sent..])?;
+        }
+        if self.is_welcomed {
+            read_up_to(socket, &mut self.answer, 1)?;
+            return if self.answer == [ACK] { Ok(Step::Acknowledged) } else { Err(unexpected()) };
+        }
+        read_greeting(socket, &mut self.answer, Welcome::SHORTEST).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidInput => io::Error::other("something other than rucx listens there"),
+            _ => error,
+        })?;
+        if Welcome::from_bytes(&self.answer)? != call.welcome {
+            return Err(io::Error::other("another worker or listener than the one wanted listens there"));
+        }
+        *self = Self { is_welcomed: true, ..Self::default() };
+        Ok(Step::Welcomed)
+    }
+}
+
 /// A caller whose handshake has finished.
 pub(crate) struct Caller {
     pub socket: Arc<OwnedFd>,
@@ -64,73 +113,106 @@ pub(crate) struct Caller {
     pub introduction: Vec<u8>,
 }
 
-struct Host<F> {
+/// The answering side, for callers that hold `identity`.
+pub(super) struct Callee<F> {
     identity: Identity,
     admit: F,
 }
 
-impl<F: Fn(Caller) + Send + Sync + 'static> Handshake for Host<F> {
-    type State = Vec<u8>;
+/// The answering side on one socket.
+#[derive(Default)]
+pub(super) struct Answering {
+    /// Present once it has been welcomed.
+    hello: Option<Hello>,
+    /// What has come of the caller's present message.
+    bytes: Vec<u8>,
+}
 
-    fn advance(&self, socket: &OwnedFd, bytes: &mut Vec<u8>) -> io::Result<()> {
-        let greeted = bytes.len() >= size_of::<Hello>();
-        read_up_to(socket, bytes, Hello::MAGIC.len())?;
-        if !bytes.starts_with(&Hello::MAGIC) {
-            return Err(io::Error::other("it does not speak this protocol"));
-        }
-        read_up_to(socket, bytes, size_of::<Hello>())?;
-        let hello =
-            Hello::read_from_prefix(bytes).ok().map(|(hello, _)| hello).filter(|hello| hello.is_for(&self.identity));
-        if !greeted {
-            // A refusal still shows our version, so that the caller can name it.
-            sys::send(socket, &welcome(if hello.is_some() { self.identity.id } else { u64::MAX }))?;
-        }
-        let hello = hello.ok_or_else(|| io::Error::other("it has another version, or does not hold our address"))?;
-        read_up_to(socket, bytes, size_of::<Hello>() + 1 + usize::from(hello.introduction_len.get()))?;
-        if bytes[size_of::<Hello>()] == GO { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+impl<F> Callee<F> {
+    pub fn new(identity: Identity, admit: F) -> Self {
+        Self { identity, admit }
     }
 
-    fn admit(&self, socket: Arc<OwnedFd>, bytes: Vec<u8>) {
-        if let Ok((hello, [_go, introduction @ ..])) = Hello::read_from_prefix(&bytes) {
-            (self.admit)(Caller {
-                socket,
-                id: hello.id.get(),
-                domain: hello.domain.get(),
-                introduction: introduction.to_vec(),
-            });
+    fn read_hello(&self, socket: &OwnedFd, bytes: &mut Vec<u8>) -> io::Result<Hello> {
+        read_greeting(socket, bytes, Hello::SHORTEST)?;
+        let (hello, _) = Hello::from_bytes(&mem::take(bytes))?;
+        if !hello.is_for(&self.identity) {
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it does not hold our address"));
+        }
+        Ok(hello)
+    }
+}
+
+impl<F: Fn(Caller) + Send + Sync + 'static> Handshake for Callee<F> {
+    type State = Answering;
+
+    fn advance(&self, socket: &OwnedFd, Answering { hello, bytes }: &mut Answering) -> io::Result<()> {
+        // A socket takes the few bytes of these answers whole.
+        if hello.is_none() {
+            *hello = Some(self.read_hello(socket, bytes).inspect_err(|error| {
+                // So that the caller can name the cause.
+                if matches!(error.kind(), io::ErrorKind::Unsupported | io::ErrorKind::PermissionDenied) {
+                    _ = sys::send(socket, &Welcome::REFUSAL.to_bytes());
+                }
+            })?);
+            sys::send(socket, &Welcome { id: self.identity.id }.to_bytes())?;
+        }
+        read_up_to(socket, bytes, fields::HEADER)?;
+        let Some((GO, len @ ..=limits::INTRODUCTION)) = fields::peek(bytes) else { return Err(unexpected()) };
+        read_up_to(socket, bytes, fields::HEADER + len)?;
+        sys::send(socket, &[ACK]).map(drop)
+    }
+
+    fn admit(&self, socket: Arc<OwnedFd>, Answering { hello, mut bytes }: Answering) {
+        if let Some(Hello { id, domain, .. }) = hello {
+            (self.admit)(Caller { socket, id, domain, introduction: bytes.split_off(fields::HEADER) });
         }
     }
 }
 
-/// Listens at `address`, on the first free one of `ports`, for callers that hold `identity`.
-pub(super) fn listen(
-    domain: &MemoryDomain,
-    mut address: SocketAddr,
-    ports: RangeInclusive<u16>,
-    identity: Identity,
-    admit: impl Fn(Caller) + Send + Sync + 'static,
-) -> Result<(Acceptor, SocketAddr)> {
-    let mut bind = |port| -> io::Result<(OwnedFd, SocketAddr)> {
-        address.set_port(port);
-        let socket = new_socket(&address)?;
-        // A restarted server must not wait for its old connections to time out.
-        sockopt::set_socket_reuseaddr(&socket, true)?;
-        if address.is_ipv6() {
-            sockopt::set_ipv6_v6only(&socket, false)?;
-        }
-        net::bind(&socket, &address)?;
-        // With address reuse, it is listening that finds the port taken.
-        net::listen(&socket, i32::MAX)?;
-        let bound = net::getsockname(&socket)?.try_into()?;
-        Ok((socket, bound))
-    };
-    let taken = |result: &io::Result<_>| result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
-    let bound = ports.clone().map(&mut bind).find(|result| !taken(result)).unwrap_or(Err(Errno::ADDRINUSE.into()));
-    let (socket, bound) = bound.map_err(|error| match ports.into_inner() {
-        (first, last) if first == last => Error::system(format_args!("listening at {address}"), error),
-        (first, last) => {
-            Error::system(format_args!("listening at {} on UCX_TCP_PORT_RANGE={first}-{last}", address.ip()), error)
-        }
-    })?;
-    Ok((Acceptor::open(domain, socket, Host { identity, admit })?, bound))
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+    use std::sync::mpsc;
+
+    use super::*;
+
+    const CALLER: Identity = Identity { host: 0, domain: 1, id: 2, token: 3, sleeps: false };
+    const CALLEE: Identity = Identity { host: 0, domain: 4, id: 5, token: 6, sleeps: false };
+
+    fn pair() -> [OwnedFd; 2] {
+        <[_; 2]>::from(UnixStream::pair().unwrap()).map(OwnedFd::from)
+    }
+
+    fn kind<T>(result: io::Result<T>) -> Result<T, io::ErrorKind> {
+        result.map_err(|error| error.kind())
+    }
+
+    #[test]
+    fn the_callee_admits_only_a_caller_that_has_chosen_it() {
+        let ([near, far], (tell, told)) = (pair(), mpsc::channel());
+        let (call, callee) =
+            (Call::new(&CALLER, &CALLEE, b"me"), Callee::new(CALLEE, move |caller| _ = tell.send(caller)));
+        let (mut calling, mut answering) = (Calling::default(), Answering::default());
+        assert_eq!(kind(calling.advance(&near, &call)), Err(io::ErrorKind::WouldBlock));
+        assert_eq!(kind(callee.advance(&far, &mut answering)), Err(io::ErrorKind::WouldBlock));
+        assert_eq!(kind(calling.advance(&near, &call)), Ok(Step::Welcomed));
+        assert_eq!(kind(callee.advance(&far, &mut answering)), Err(io::ErrorKind::WouldBlock));
+        assert_eq!(kind(calling.advance(&near, &call)), Err(io::ErrorKind::WouldBlock));
+        callee.advance(&far, &mut answering).unwrap();
+        assert_eq!(kind(calling.advance(&near, &call)), Ok(Step::Acknowledged));
+        callee.admit(Arc::new(far), answering);
+        let Caller { id, domain, introduction, .. } = told.try_recv().unwrap();
+        assert_eq!((id, domain, &introduction[..]), (CALLER.id, CALLER.domain, &b"me"[..]));
+    }
+
+    #[test]
+    fn a_wrong_token_is_refused_and_the_caller_is_told() {
+        let ([near, far], mut calling) = (pair(), Calling::default());
+        let call = Call::new(&CALLER, &Identity { token: 7, ..CALLEE }, &[]);
+        assert_eq!(kind(calling.advance(&near, &call)), Err(io::ErrorKind::WouldBlock));
+        let refusal = Callee::new(CALLEE, drop).advance(&far, &mut Answering::default());
+        assert_eq!(kind(refusal), Err(io::ErrorKind::PermissionDenied));
+        assert!(calling.advance(&near, &call).unwrap_err().to_string().contains("another worker"));
+    }
 }

@@ -5,62 +5,15 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
-use ucs::{Result, error, lock};
+use ucs::{Result, lock};
 
-use super::courier::Courier;
-use super::frame::{REJECTED, header};
-use super::handshake::{Caller, listen};
+use super::frame::REJECTED;
+use super::handshake::Caller;
+use super::linger::Linger;
+use super::socket::listen;
 use crate::acceptor::Acceptor;
 use crate::address::Identity;
 use crate::{MemoryDomain, limits};
-
-/// Where a [`Listener`] is.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Destination {
-    /// Socket addresses, of which the first to answer is used.
-    Addresses(Vec<SocketAddr>),
-    /// `HOST:PORT`. The name is resolved in the background.
-    Name(String),
-    /// One socket address, called from a given address of this host.
-    Bound {
-        /// The caller's own address; port 0 lets the system choose.
-        local: SocketAddr,
-        /// The listener's.
-        remote: SocketAddr,
-    },
-}
-
-impl From<SocketAddr> for Destination {
-    fn from(address: SocketAddr) -> Self {
-        Self::Addresses(vec![address])
-    }
-}
-
-impl From<&str> for Destination {
-    fn from(text: &str) -> Self {
-        text.trim().parse::<SocketAddr>().map_or_else(|_| Self::Name(text.trim().to_owned()), Self::from)
-    }
-}
-
-impl Destination {
-    pub(super) fn check(&self) -> Result<()> {
-        match self {
-            Self::Addresses(addresses) if addresses.is_empty() => {
-                Err(error!(InvalidArgument, "there is no address to connect to"))
-            }
-            Self::Name(name)
-                if name.rsplit_once(':').is_none_or(|(host, port)| host.is_empty() || port.parse::<u16>().is_err()) =>
-            {
-                Err(error!(InvalidArgument, "{name:?} is not of the form HOST:PORT"))
-            }
-            Self::Bound { local, remote } if local.is_ipv4() != remote.is_ipv4() => {
-                Err(error!(InvalidArgument, "{local} and {remote} are of different address families"))
-            }
-            _ => Ok(()),
-        }
-    }
-}
 
 /// A TCP port at which anyone may ask for a connection. Dropping it frees the port and rejects those who wait.
 pub struct Listener {
@@ -136,9 +89,8 @@ impl Drop for ConnectionRequest {
     fn drop(&mut self) {
         let events = self.domain.async_context();
         if let Some(caller) = self.caller.take().filter(|_| !events.is_inherited()) {
-            let courier = Courier::new(events, *self.domain.settings().tcp_timeout(), Vec::new(), || {});
-            courier.close(&header(REJECTED, 0));
-            courier.start(caller.socket);
+            tracing::debug!("the caller from {} is rejected", self.peer);
+            Linger::new(Vec::new(), REJECTED, *self.domain.settings().tcp_timeout(), None).start(events, caller.socket);
         }
     }
 }

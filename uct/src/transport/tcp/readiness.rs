@@ -13,7 +13,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use ucs::{AsyncContext, HandlerId};
 
-use super::News;
+use super::event::AsyncEvent;
 use crate::inbox::Inbox;
 
 const INBOX: Token = Token(usize::MAX);
@@ -22,7 +22,7 @@ const PATIENCE: u32 = 1 << 16;
 /// Reads in a row from one link that make it the hot one.
 const STREAK: u32 = 4;
 /// While there is a hot link, one round in this many looks at the others.
-const SURVEY_PERIOD: u64 = 8;
+const POLL_PERIOD: u64 = 8;
 
 pub(super) struct Readiness {
     poll: Poll,
@@ -32,11 +32,11 @@ pub(super) struct Readiness {
     quiet_rounds: u32,
     watcher: Option<HandlerId>,
     context: AsyncContext,
-    inbox: Arc<Inbox<News>>,
+    inbox: Arc<Inbox<AsyncEvent>>,
 }
 
 impl Readiness {
-    pub fn new(context: &AsyncContext, inbox: &Arc<Inbox<News>>) -> io::Result<Self> {
+    pub fn new(context: &AsyncContext, inbox: &Arc<Inbox<AsyncEvent>>) -> io::Result<Self> {
         let poll = Poll::new()?;
         poll.registry().register(&mut SourceFd(&inbox.as_fd().as_raw_fd()), INBOX, Interest::READABLE)?;
         let (events, context, inbox) = (Events::with_capacity(256), context.clone(), inbox.clone());
@@ -77,13 +77,13 @@ impl Readiness {
         self.streak = (link, if self.streak.0 == link { self.streak.1.saturating_add(1) } else { 1 });
     }
 
-    /// The link to read directly in this round, in place of a survey.
+    /// The link to read directly in this round, in place of a poll.
     pub fn hot_link(&self, round: u64, links: usize) -> Option<u32> {
-        (self.streak.1 >= STREAK && (links == 1 || !round.is_multiple_of(SURVEY_PERIOD))).then_some(self.streak.0)
+        (self.streak.1 >= STREAK && (links == 1 || !round.is_multiple_of(POLL_PERIOD))).then_some(self.streak.0)
     }
 
-    /// Calls `found` with each link that has news, and whether it is readable and writable.
-    pub fn survey(&mut self, mut found: impl FnMut(u32, bool, bool)) {
+    /// Calls `found` with each link that has an event, and whether it is readable and writable.
+    pub fn poll(&mut self, mut found: impl FnMut(u32, bool, bool)) {
         if self.poll.poll(&mut self.events, Some(Duration::ZERO)).is_ok() {
             for event in self.events.iter().filter(|event| event.token() != INBOX) {
                 let readable = event.is_readable() || event.is_read_closed() || event.is_error();
@@ -101,12 +101,12 @@ impl Readiness {
     /// Leaves the watch to the async thread. If that fails, we only go on polling.
     pub fn park(&mut self) {
         let inbox = self.inbox.clone();
-        let stirred = move |context: &AsyncContext, id| {
+        let on_readable = move |context: &AsyncContext, id| {
             context.remove(id);
-            inbox.post(News::Stirred);
+            inbox.post(AsyncEvent::Readable);
         };
         self.watcher = (self.descriptor().try_clone_to_owned().ok())
-            .and_then(|set| self.context.add_descriptor(Arc::new(set), ucs::Interest::Readable, stirred).ok());
+            .and_then(|set| self.context.add_descriptor(Arc::new(set), ucs::Interest::Readable, on_readable).ok());
     }
 }
 

@@ -1,14 +1,15 @@
 //! Which addresses an interface listens on, and which of a peer's are worth trying.
 //!
 //! ```text
-//! | network namespace (8) | (4 or 6, port (2), address (4 or 16)) ... |
+//! | network namespace (8) | fields ... |
 //! ```
+//! A field of kind 4 or 6 holds a port (2) and an address of that IP version.
 
 use std::net::{IpAddr, SocketAddr};
 
 use ucs::{Error, Result, Settings, error};
 
-use crate::{limits, sys};
+use crate::{fields, limits, sys};
 
 /// Each usable device with its first address of each allowed family, the preferred family first.
 fn local_addresses(settings: &Settings) -> Result<Vec<(String, IpAddr)>> {
@@ -57,7 +58,7 @@ pub(super) fn addresses_of(settings: &Settings, devices: &[String]) -> Result<Ve
 /// Where an interface listens.
 pub(super) struct Route {
     network: u64,
-    pub addresses: Vec<SocketAddr>,
+    addresses: Vec<SocketAddr>,
 }
 
 impl Route {
@@ -68,28 +69,22 @@ impl Route {
     pub fn pack(&self) -> Vec<u8> {
         let mut bytes = self.network.to_le_bytes().to_vec();
         for address in &self.addresses {
-            bytes.push(if address.is_ipv4() { 4 } else { 6 });
-            bytes.extend(address.port().to_le_bytes());
-            match address.ip() {
-                IpAddr::V4(ip) => bytes.extend(ip.octets()),
-                IpAddr::V6(ip) => bytes.extend(ip.octets()),
-            }
+            let (kind, ip) = match address.ip() {
+                IpAddr::V4(ip) => (4, ip.octets().to_vec()),
+                IpAddr::V6(ip) => (6, ip.octets().to_vec()),
+            };
+            fields::push(&mut bytes, kind, &[&address.port().to_le_bytes()[..], &ip].concat());
         }
         bytes
     }
 
     fn unpack(bytes: &[u8]) -> Option<Self> {
-        let (network, mut rest) = bytes.split_first_chunk()?;
+        let (network, rest) = bytes.split_first_chunk()?;
         let mut addresses = Vec::new();
-        while !rest.is_empty() {
-            let (&[family, low, high], after) = rest.split_first_chunk()?;
-            let ip: IpAddr;
-            (ip, rest) = match family {
-                4 => after.split_first_chunk::<4>().map(|(ip, rest)| ((*ip).into(), rest))?,
-                6 => after.split_first_chunk::<16>().map(|(ip, rest)| ((*ip).into(), rest))?,
-                _ => return None,
-            };
-            addresses.push(SocketAddr::new(ip, u16::from_le_bytes([low, high])));
+        for (kind, body) in fields::split(rest)?.into_iter().filter(|(kind, _)| matches!(kind, 4 | 6)) {
+            let (port, ip) = body.split_first_chunk()?;
+            let ip = if kind == 4 { IpAddr::from(*ip.first_chunk::<4>()?) } else { (*ip.first_chunk::<16>()?).into() };
+            addresses.push(SocketAddr::new(ip, u16::from_le_bytes(*port)));
         }
         Some(Self { network: u64::from_le_bytes(*network), addresses })
     }

@@ -1,17 +1,24 @@
-//! The sending half of a link.
+//! The sending half of a link: when to write, and when a send is done.
 //!
-//! A lone frame is written at once. Frames behind it, until the next round, are held back and written
-//! together. A long frame is written from the caller's memory, and only what the socket refuses is copied.
+//! A lone frame is written at once. Frames behind it are held back and written together: by the next round, or by
+//! the async thread if none comes. A long frame is written from the caller's memory, and only what the socket refuses
+//! is copied. A token is reported once its frame is in the kernel.
 
-use std::io;
+use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
-use ucs::{Block, Error, ErrorKind, Pool, Result, View, ViewMut};
+use ucs::{AsyncContext, Error, ErrorKind, Pool, Result, View};
 
-use super::courier::{Courier, Hold};
+use super::event::AsyncEvent;
 use super::frame::{self, GOODBYE, HEADER, WINDOW};
-use super::{News, Tcp};
+use super::linger::{Linger, OnWritten};
+use super::send_buffer::SendBuffer;
+use super::writer::BackgroundWriter;
+use crate::inbox::Inbox;
+use crate::transport::links::LinkName;
+use crate::transport::send_timer::SendTimer;
 use crate::transport::{Notice, Notices, Payload};
 use crate::{Status, Token, sys};
 
@@ -20,276 +27,346 @@ const COPY_LIMIT: usize = 32 * 1024 + 64;
 /// After a batch of this many frames the next is likely a batch too, so its first frame waits as well.
 const STREAMING: u32 = 8;
 
-#[derive(Default)]
-pub(super) struct Outbound {
-    /// Present while it holds unwritten bytes, which are `start..end`.
-    block: Option<Block>,
-    start: usize,
-    end: usize,
-    /// Done when the block is empty.
+/// What the senders of an interface share.
+pub(super) struct Resources {
+    /// Receivers take their blocks here too.
+    pub pool: Pool,
+    pub timer: SendTimer,
+    /// Counts calls of progress.
+    pub round: u64,
+}
+
+pub(super) struct Sender {
+    /// Absent until the handshake has finished.
+    socket: Option<Arc<OwnedFd>>,
+    /// Between calls, its bytes are shared with `writer`.
+    buffer: SendBuffer,
+    writer: Arc<BackgroundWriter>,
+    /// Done when the buffer is empty.
     waiting: Vec<Token>,
     /// Done when the peer's host has acknowledged everything.
     draining: Vec<Token>,
-    /// Frames sent in this round. The link is in the driver's `sending` list while this is not zero.
+    /// Frames sent since the last flush.
     batch: u32,
     /// The round in which a stream's next frame is expected.
     streaming_until: u64,
-    /// The socket refused bytes and has not reported room since.
-    pub full: bool,
+    /// There is no socket yet, or it refused bytes and has not reported room since.
+    is_blocked: bool,
     /// A frame was refused, and no sleeper has been told of room since.
-    pub refused: bool,
-    pub courier: Option<Arc<Courier>>,
+    has_refused: bool,
 }
 
-impl Outbound {
-    fn unwritten(&self) -> &[u8] {
-        self.block.as_ref().map_or(&[], |block| &block[self.start..self.end])
-    }
-
-    /// The next `len` bytes of the block, which the caller then adds to `end`.
-    fn space(&mut self, pool: &mut Pool, len: usize) -> Result<&mut [u8]> {
-        let block = match &mut self.block {
-            Some(block) => block,
-            empty => empty.insert(pool.get()?),
-        };
-        Ok(&mut block[self.end..self.end + len])
-    }
-
-    /// Notes the result of a write of `len` bytes, and gives the count. A broken socket stays full: the
-    /// reader finds out whether the peer said goodbye first.
-    fn wrote(&mut self, result: io::Result<usize>, len: usize) -> usize {
-        let count = result.unwrap_or(0);
-        self.full = count < len;
-        count
-    }
-
-    fn write(&mut self, socket: &OwnedFd) {
-        if !self.full && self.start < self.end {
-            self.start += self.wrote(sys::send(socket, self.unwritten()), self.end - self.start);
-        }
-        if self.start == self.end {
-            (self.start, self.end) = (0, 0);
-        }
-    }
-
-    /// Writes what is held back and then `parts`, and keeps what the socket does not take.
-    fn write_through(&mut self, socket: &OwnedFd, pool: &mut Pool, parts: [View<'_>; 4]) -> Result<()> {
-        // The block is taken first: half a frame cannot be unsent.
-        self.space(pool, 0)?;
-        let (held, len) = (self.end - self.start, parts.iter().map(|part| part.len()).sum::<usize>());
-        let result = sys::send_views(socket.as_fd(), [self.unwritten().into(), parts[0], parts[1], parts[2], parts[3]]);
-        let count = self.wrote(result, held + len);
-        self.start += count.min(held);
-        if self.start == self.end {
-            (self.start, self.end) = (0, 0);
-        }
-        let mut skip = count.saturating_sub(held);
-        for part in parts {
-            let rest = part.part(skip, usize::MAX);
-            skip = skip.saturating_sub(part.len());
-            self.end += ViewMut::from(self.space(pool, rest.len())?).copy_from(rest);
-        }
-        Ok(())
-    }
-
-    /// Takes the unwritten bytes, for a courier.
-    fn take_unwritten(&mut self) -> Vec<u8> {
-        let bytes = self.unwritten().to_vec();
-        (self.start, self.end) = (0, 0);
-        bytes
-    }
-
-    fn refuse(&mut self) -> Result<Status> {
-        self.refused = true;
-        Err(ErrorKind::WouldBlock.into())
-    }
-
-    /// Whether only room in the socket can move things on.
-    pub fn is_stuck(&self) -> bool {
-        self.full && self.end > 0
-    }
-
-    pub fn fail(&mut self, error: &Error, notices: &mut Notices) {
-        // Bytes that reached the kernel have been sent, whatever happens after.
-        let written = if self.end == 0 { Ok(()) } else { Err(error.clone()) };
-        notices.extend(self.waiting.drain(..).map(|token| Notice::Completed(token, written.clone())));
-        notices.extend(self.draining.drain(..).map(|token| Notice::Completed(token, Err(error.clone()))));
-    }
+/// What [`Sender::flush`] came to.
+#[derive(Debug, PartialEq)]
+pub(super) enum Flushed {
+    Blocked,
+    Written,
+    /// Also, a frame that was refused would be taken now.
+    Relieved,
 }
 
-impl Tcp {
-    /// The common case of [`send_frame`](Self::send_frame) in a stream: the frame is held back behind others.
+fn report(tokens: &mut Vec<Token>, result: &Result<()>, notices: &mut Notices) {
+    notices.extend(tokens.drain(..).map(|token| Notice::Completed(token, result.clone())));
+}
+
+impl Sender {
+    pub fn new(name: LinkName, socket: Option<Arc<OwnedFd>>, inbox: Arc<Inbox<AsyncEvent>>) -> Self {
+        let (buffer, consumer) = SendBuffer::new();
+        let on_written = Box::new(move || inbox.post(AsyncEvent::Written(name)));
+        Self {
+            writer: BackgroundWriter::new(consumer, socket.clone(), on_written),
+            is_blocked: socket.is_none(),
+            socket,
+            buffer,
+            waiting: Vec::new(),
+            draining: Vec::new(),
+            batch: 0,
+            streaming_until: 0,
+            has_refused: false,
+        }
+    }
+
+    /// What the dialler gives the socket to, before the owner hears of it.
+    pub fn writer(&self) -> Arc<BackgroundWriter> {
+        self.writer.clone()
+    }
+
+    pub fn socket(&self) -> Option<&Arc<OwnedFd>> {
+        self.socket.as_ref()
+    }
+
+    pub fn connect(&mut self, socket: Arc<OwnedFd>) {
+        (self.socket, self.is_blocked) = (Some(socket), false);
+    }
+
+    /// Whether only the handshake, or room in the socket, can move things on.
+    pub fn is_blocked(&self) -> bool {
+        self.is_blocked
+    }
+
+    /// Notes that the socket may have room.
+    pub fn unblock(&mut self) {
+        self.is_blocked = self.socket.is_none();
+    }
+
+    /// The common case of [`send`](Self::send) in a stream: the frame is held back behind others.
     /// If it says false, it has done nothing.
     #[inline(always)]
-    pub(super) fn join_batch(&mut self, number: u32, id: u8, header: &[u8], bytes: View<'_>, token: Token) -> bool {
-        let Some(super::Link { out, .. }) = self.links.get(number) else { return false };
-        let (len, Some(block)) = (header.len() + bytes.len(), &mut out.block) else { return false };
-        let end = out.end + HEADER + len;
-        if out.end == 0 || len > COPY_LIMIT || end >= WINDOW || out.courier.is_some() {
+    pub fn join_batch(&mut self, timer: &mut SendTimer, id: u8, header: &[u8], bytes: View<'_>, token: Token) -> bool {
+        let (used, len) = (self.buffer.used(), header.len() + bytes.len());
+        if used == 0 || len > COPY_LIMIT || used + HEADER + len >= WINDOW {
             return false;
         }
-        let (head, rest) = block[out.end..end].split_at_mut(HEADER);
-        head.copy_from_slice(&frame::header(id, len));
-        _ = Payload::Bytes(bytes).write(header, rest);
-        (out.end, out.batch) = (end, out.batch.saturating_add(1));
-        if token != Token::IGNORED {
-            out.waiting.push(token);
+        _ = self.append(id, header, Payload::Bytes(bytes));
+        if !self.buffer.is_watched() {
+            self.writer.schedule(timer);
         }
+        self.batch = self.batch.saturating_add(1);
+        self.await_write(token);
         true
     }
 
-    #[inline(never)]
-    pub(super) fn send_frame(
+    #[inline(always)]
+    fn append(&mut self, id: u8, header: &[u8], payload: Payload<'_>) -> Result<()> {
+        let len = header.len() + payload.len();
+        self.buffer.append(
+            HEADER + len,
+            #[inline(always)]
+            |out| {
+                let (head, rest) = out.split_at_mut(HEADER);
+                head.copy_from_slice(&frame::header(id, len));
+                payload.write(header, rest)
+            },
+        )
+    }
+
+    #[inline]
+    fn await_write(&mut self, token: Token) {
+        if token != Token::IGNORED {
+            self.waiting.push(token);
+        }
+    }
+
+    /// Takes a frame. A call of [`flush`](Self::flush) must follow in the next round, whatever this gives.
+    pub fn send(
         &mut self,
-        number: u32,
+        resources: &mut Resources,
         id: u8,
         header: &[u8],
         payload: Payload<'_>,
         token: Option<Token>,
     ) -> Result<Status> {
-        self.readiness.wake();
-        let link = self.links.get(number).ok_or(ErrorKind::WouldBlock)?;
-        let (out, len) = (&mut link.out, header.len() + payload.len());
-        let head = frame::header(id, len);
-        if let Some(courier) = &out.courier {
-            match courier.hold() {
-                Hold::Open(mut bytes) => {
-                    let mut frame = vec![0; len];
-                    payload.write(header, &mut frame)?;
-                    bytes.add(&[&head[..], &frame].concat());
-                    return Ok(Status::Done(()));
+        let is_small = header.len() + payload.len() <= COPY_LIMIT;
+        let may_wait = (is_small && token.is_some()) || self.socket.is_none();
+        if self.buffer.used() >= WINDOW || (self.is_blocked && !may_wait) {
+            self.has_refused = true;
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        // Before any write: half a frame cannot be unsent.
+        self.buffer.reserve(&mut resources.pool)?;
+        let holds = may_wait && (self.batch > 0 || self.streaming_until >= resources.round);
+        self.batch = self.batch.saturating_add(1);
+        match payload {
+            Payload::Bytes(bytes) if !is_small && !self.is_blocked => self.write_through(id, header, bytes),
+            payload => {
+                self.append(id, header, payload)?;
+                if !holds || self.buffer.used() >= WINDOW {
+                    self.write();
                 }
-                Hold::Finished if link.socket.is_some() => {}
-                _ => {
-                    out.refused = true;
-                    return Err(ErrorKind::WouldBlock.into());
-                }
-            }
-            out.courier = None;
-        }
-        let Some(socket) = &link.socket else { return out.refuse() };
-        let small = len <= COPY_LIMIT;
-        if out.end >= WINDOW || (out.full && !(small && token.is_some())) {
-            return out.refuse();
-        }
-        let hold = small && token.is_some() && (out.batch > 0 || out.streaming_until >= self.round);
-        if out.batch == 0 {
-            self.sending.push(number);
-        }
-        out.batch = out.batch.saturating_add(1);
-        if let (false, Payload::Bytes(bytes)) = (small, &payload) {
-            let (padding, padded) = frame::padding(HEADER + header.len());
-            let parts = [(&padding[..padded]).into(), (&head).into(), header.into(), *bytes];
-            out.write_through(socket, &mut self.pool, parts)?;
-        } else {
-            let frame = out.space(&mut self.pool, HEADER + len)?;
-            frame[..HEADER].copy_from_slice(&head);
-            payload.write(header, &mut frame[HEADER..])?;
-            out.end += HEADER + len;
-            if !hold || out.end >= WINDOW {
-                out.write(socket);
             }
         }
-        match token {
-            _ if out.end == 0 => Ok(Status::Done(())),
-            Some(token) => {
-                out.waiting.extend((token != Token::IGNORED).then_some(token));
-                Ok(Status::InProgress)
-            }
-            None => {
-                let (bytes, socket) = (out.take_unwritten(), socket.clone());
-                self.hire_courier(number, bytes).start(socket);
-                Ok(Status::Done(()))
-            }
+        if self.buffer.used() == 0 {
+            return Ok(Status::Done(()));
+        }
+        self.buffer.share();
+        resources.timer.note_use();
+        if !self.buffer.is_watched() {
+            self.writer.schedule(&mut resources.timer);
+        }
+        let Some(token) = token else { return Ok(Status::Done(())) };
+        self.await_write(token);
+        Ok(Status::InProgress)
+    }
+
+    /// A broken socket stays blocked: the reader finds out whether the peer said goodbye first.
+    fn write(&mut self) {
+        if let Some(socket) = self.socket.as_ref().filter(|_| !self.is_blocked && self.buffer.used() > 0) {
+            let write = |bytes: &[u8]| if bytes.is_empty() { 0 } else { sys::send(socket, bytes).unwrap_or(0) };
+            self.is_blocked = !self.buffer.consume(write);
         }
     }
 
-    pub(super) fn hire_courier(&mut self, number: u32, bytes: Vec<u8>) -> Arc<Courier> {
-        let (inbox, name) = (self.inbox.clone(), self.links.name(number));
-        let courier =
-            Courier::new(self.domain.async_context(), self.timeout(), bytes, move || inbox.post(News::Delivered(name)));
-        if let Some(link) = self.links.get(number) {
-            link.out.courier = Some(courier.clone());
+    /// Writes what is held back and then a long frame, and keeps what the socket does not take.
+    fn write_through(&mut self, id: u8, header: &[u8], bytes: View<'_>) {
+        let (padding, padded) = frame::padding(HEADER + header.len());
+        let head = frame::header(id, header.len() + bytes.len());
+        let parts: [View<'_>; 4] = [(&padding[..padded]).into(), (&head).into(), header.into(), bytes];
+        let mut taken = 0;
+        if let Some(socket) = &self.socket {
+            self.buffer.consume(|held| {
+                let all = [held.into(), parts[0], parts[1], parts[2], parts[3]];
+                let count = sys::send_views(socket.as_fd(), all).unwrap_or(0);
+                taken = count.saturating_sub(held.len());
+                count
+            });
         }
-        courier
+        for part in parts {
+            let rest = part.part(taken, usize::MAX);
+            taken = taken.saturating_sub(part.len());
+            _ = self.buffer.append(rest.len(), |out| Payload::Bytes(rest).write(&[], out));
+        }
+        self.is_blocked = self.buffer.used() > 0;
     }
 
     /// Writes what was held back, and reports what has been written.
-    pub(super) fn write_all(&mut self, notices: &mut Notices) {
-        self.sending.retain(|&number| {
-            let Some(link) = self.links.get(number) else { return false };
-            let out = &mut link.out;
-            link.socket.iter().for_each(|socket| out.write(socket));
-            if out.end > 0 {
-                return true;
-            }
-            notices.extend(out.waiting.drain(..).map(|token| Notice::Completed(token, Ok(()))));
-            out.block.take().into_iter().for_each(|block| self.pool.put(block));
-            out.streaming_until = if out.batch >= STREAMING { self.round + 1 } else { 0 };
-            out.batch = 0;
-            false
-        });
+    pub fn flush(&mut self, resources: &mut Resources, notices: &mut Notices) -> Flushed {
+        self.write();
+        if self.is_blocked {
+            resources.timer.note_use();
+            return Flushed::Blocked;
+        }
+        report(&mut self.waiting, &Ok(()), notices);
+        self.buffer.release(&mut resources.pool);
+        self.streaming_until = if mem::take(&mut self.batch) >= STREAMING { resources.round + 1 } else { 0 };
+        if mem::take(&mut self.has_refused) { Flushed::Relieved } else { Flushed::Written }
     }
 
-    pub(super) fn drain_link(&mut self, number: u32, delivered: bool, token: Token) -> Status {
-        let Some(link) = self.links.get(number) else { return Status::Done(()) };
-        if delivered && !link.is_delivered() {
-            link.out.draining.push(token);
-            self.schedule_tick();
-            _ = self.send_frame(number, frame::HURRY, &[], Payload::Bytes(View::EMPTY), Some(Token::IGNORED));
-        } else if link.out.end > 0 {
-            link.out.waiting.push(token);
-        } else {
+    /// Reports `token` from a flush, unless the link is connected and all its sends are done.
+    pub fn await_sends(&mut self, token: Token) -> Status {
+        if !self.is_blocked && self.buffer.used() == 0 && self.waiting.is_empty() {
             return Status::Done(());
         }
+        self.await_write(token);
         Status::InProgress
     }
 
-    /// The kernel gives no event for an acknowledgement, so a timer asks.
-    fn schedule_tick(&mut self) {
-        if !std::mem::replace(&mut self.tick_due, true) {
-            let inbox = self.inbox.clone();
-            self.domain.async_context().after(std::time::Duration::from_millis(1), move |_| inbox.post(News::Tick));
+    /// Reports `token` from [`check_delivery`](Self::check_delivery), unless nothing is undelivered.
+    pub fn await_delivery(&mut self, token: Token) -> Status {
+        if self.is_delivered() {
+            return Status::Done(());
         }
+        self.draining.push(token);
+        Status::InProgress
     }
 
-    pub(super) fn check_deliveries(&mut self, notices: &mut Notices) {
-        self.tick_due = false;
-        let mut unfinished = false;
-        for (_, link) in self.links.iter().filter(|(_, link)| !link.out.draining.is_empty()) {
-            if link.is_delivered() {
-                notices.extend(link.out.draining.drain(..).map(|token| Notice::Completed(token, Ok(()))));
-            } else {
-                unfinished = true;
-            }
+    /// Tells whether the peer's host has acknowledged everything, and if so reports those that wait for it.
+    pub fn check_delivery(&mut self, notices: &mut Notices) -> bool {
+        let is_delivered = self.is_delivered();
+        if is_delivered {
+            report(&mut self.draining, &Ok(()), notices);
         }
-        if unfinished {
-            self.schedule_tick();
-        }
+        is_delivered
     }
 
-    /// Leaves a closed link's unwritten bytes and its goodbye to a courier.
-    pub(super) fn say_goodbye(&self, link: &mut super::Link) {
-        let last = [link.out.take_unwritten(), frame::header(GOODBYE, 0).to_vec()].concat();
-        match (link.out.courier.take(), link.socket.take()) {
-            (Some(courier), _) => courier.close(&last),
-            (None, socket) => {
-                let courier = Courier::new(self.domain.async_context(), self.timeout(), Vec::new(), || {});
-                courier.close(&last);
-                socket.into_iter().for_each(|socket| courier.start(socket));
+    fn is_delivered(&self) -> bool {
+        let is_acknowledged = |socket: &Arc<OwnedFd>| sys::tcp_unacknowledged(socket.as_fd()) == 0;
+        self.buffer.used() == 0 && self.socket.as_ref().is_some_and(is_acknowledged)
+    }
+
+    /// Ends the link in good order. The async thread writes what is left, and then has its tokens reported.
+    pub fn close(
+        mut self,
+        events: &AsyncContext,
+        patience: Duration,
+        inbox: &Arc<Inbox<AsyncEvent>>,
+        notices: &mut Notices,
+    ) {
+        self.writer.close(events, |unwritten| {
+            if unwritten.is_none() {
+                report(&mut self.waiting, &Ok(()), notices);
             }
-        }
+            let on_written = (!self.waiting.is_empty()).then(|| {
+                let (inbox, tokens) = (inbox.clone(), mem::take(&mut self.waiting));
+                Box::new(move |result| inbox.post(AsyncEvent::Lingered(tokens, result))) as OnWritten
+            });
+            Linger::new(unwritten.unwrap_or_default(), GOODBYE, patience, on_written)
+        });
+        report(&mut self.draining, &Err(ErrorKind::Cancelled.into()), notices);
+    }
+
+    /// Ends the link by force. Bytes that reached the kernel have been sent, whatever happens after.
+    pub fn abort(mut self, events: &AsyncContext, error: &Error, notices: &mut Notices) {
+        let failed = Err(error.clone());
+        report(&mut self.waiting, if self.writer.abort(events) { &Ok(()) } else { &failed }, notices);
+        report(&mut self.draining, &failed, notices);
     }
 }
 
-impl super::Link {
-    fn is_delivered(&self) -> bool {
-        let written = self.out.end == 0 && self.out.courier.as_ref().is_none_or(|courier| courier.is_finished());
-        written && self.socket.as_ref().is_some_and(|socket| sys::tcp_unacknowledged(socket.as_fd()) == 0)
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::transport::links::Links;
+
+    /// A sender whose async context runs only when the test polls it.
+    struct Rig {
+        sender: Sender,
+        resources: Resources,
+        events: AsyncContext,
+        peer: UnixStream,
     }
 
-    /// Whether a frame would be taken now, if one was refused before.
-    pub(super) fn has_room(&self) -> bool {
-        self.socket.is_some() && !self.out.full && self.out.courier.as_ref().is_none_or(|courier| courier.is_finished())
+    impl Rig {
+        fn new() -> Self {
+            let (events, (near, peer)) = (AsyncContext::polled().unwrap(), UnixStream::pair().unwrap());
+            peer.set_nonblocking(true).unwrap();
+            let (pool, timer) = (Pool::new(frame::BUFFER, 64).unwrap(), SendTimer::new(&events).unwrap());
+            let sender = Sender::new(Links::default().insert(()), Some(Arc::new(near.into())), Inbox::new().unwrap());
+            Self { sender, resources: Resources { pool, timer, round: 1 }, events, peer }
+        }
+
+        fn send(&mut self, len: usize, token: u64) -> Result<Status> {
+            self.sender.send(&mut self.resources, 0, &[], Payload::Bytes((&vec![0; len]).into()), Some(Token(token)))
+        }
+
+        fn arrived(&mut self) -> usize {
+            std::iter::from_fn(|| self.peer.read(&mut [0; 4096]).ok().filter(|&count| count > 0)).sum()
+        }
+    }
+
+    fn results(notices: Notices) -> Vec<(u64, bool)> {
+        let result = |notice| match notice {
+            Notice::Completed(token, result) => (token.0, result.is_ok()),
+            _ => unreachable!("a sender reports only tokens"),
+        };
+        notices.into_iter().map(result).collect()
+    }
+
+    #[test]
+    fn the_first_frame_goes_at_once_and_the_rest_together() {
+        let (mut rig, mut notices) = (Rig::new(), Notices::new());
+        let statuses = [1, 2, 3].map(|token| rig.send(8, token).unwrap());
+        assert_eq!((statuses, rig.arrived()), ([Status::Done(()), Status::InProgress, Status::InProgress], 12));
+        assert_eq!(rig.sender.flush(&mut rig.resources, &mut notices), Flushed::Written);
+        assert_eq!((results(notices), rig.arrived()), (vec![(2, true), (3, true)], 24));
+    }
+
+    #[test]
+    fn an_abort_fails_only_what_is_unwritten() {
+        for timer_fires in [false, true] {
+            let (mut rig, mut notices) = (Rig::new(), Notices::new());
+            (1..3).for_each(|token| _ = rig.send(8, token).unwrap());
+            if timer_fires {
+                rig.events.poll(Some(Duration::from_secs(60))).unwrap();
+            }
+            assert_eq!(rig.arrived(), if timer_fires { 24 } else { 12 });
+            rig.sender.abort(&rig.events, &ErrorKind::Cancelled.into(), &mut notices);
+            assert_eq!(results(notices), [(2, timer_fires)]);
+        }
+    }
+
+    #[test]
+    fn a_refusal_is_followed_by_one_relief() {
+        let (mut rig, notices) = (Rig::new(), &mut Notices::new());
+        while rig.send(100_000, 1).is_ok() {}
+        assert_eq!(rig.sender.flush(&mut rig.resources, notices), Flushed::Blocked);
+        rig.arrived();
+        rig.sender.unblock();
+        assert_eq!(
+            [(); 2].map(|()| rig.sender.flush(&mut rig.resources, notices)),
+            [Flushed::Relieved, Flushed::Written]
+        );
     }
 }

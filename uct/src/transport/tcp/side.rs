@@ -1,17 +1,18 @@
 //! TCP connections for another transport's set-up, with the same greeting, routes and dialling as TCP's own.
 
-use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use ucs::{Error, Result, error};
+use ucs::{Result, error};
 
+use super::destination::Destination;
+use super::handshake::Call;
 pub(crate) use super::handshake::{Caller, read_up_to};
 use super::routes::{self, Route};
-use super::{Destination, dial, handshake};
+use super::{dial, socket};
+use crate::MemoryDomain;
 use crate::acceptor::Acceptor;
-use crate::address::{Hello, Identity};
-use crate::{MemoryDomain, sys};
+use crate::address::Identity;
 
 /// Listens until dropped.
 pub(crate) struct Side {
@@ -33,29 +34,18 @@ impl Side {
         if devices.iter().any(|name| settings.net_devices().allows(name)) {
             devices.retain(|name| settings.net_devices().allows(name));
         }
-        let (mut acceptors, mut addresses) = (Vec::new(), Vec::new());
-        let mut failure = error!(Unsupported, "setting up connections needs a network device with an IP address");
-        for ip in routes::addresses_of(settings, &devices)? {
-            let ports = settings.tcp_port_range().clone();
-            match handshake::listen(domain, SocketAddr::new(ip, 0), ports, identity, admit.clone()) {
-                Ok((acceptor, address)) => {
-                    acceptors.push(acceptor);
-                    addresses.push(address);
-                }
-                Err(error) => failure = error,
-            }
-        }
+        let (acceptors, route) = socket::listen_on(domain, &devices, identity, admit)?;
         if acceptors.is_empty() {
-            return Err(failure);
+            return Err(error!(Unsupported, "setting up connections needs a network device with an IP address"));
         }
-        Ok(Self { _acceptors: acceptors, route: Route::new(addresses), identity, domain: domain.clone() })
+        Ok(Self { _acceptors: acceptors, route, identity, domain: domain.clone() })
     }
 
     pub fn route(&self) -> Vec<u8> {
         self.route.pack()
     }
 
-    /// Starts to connect. `report` gets a socket whose greeting and introduction have been sent.
+    /// Starts to connect. `report` gets a socket whose handshake has finished.
     pub fn call(
         &self,
         peer: &Identity,
@@ -64,15 +54,8 @@ impl Side {
         report: impl FnOnce(Result<Arc<OwnedFd>>) + Send + 'static,
     ) -> Result<()> {
         let to = Destination::Addresses(self.route.candidates(route, peer.host == self.identity.host)?);
-        let opening = [&[handshake::GO], introduction].concat();
-        let introduce = move |socket: Arc<OwnedFd>| match sys::send(&socket, &opening) {
-            Ok(count) if count == opening.len() => Ok(socket),
-            Ok(_) => Err(error!(Exhausted, "a new socket's buffer is too small (net.ipv4.tcp_wmem)")),
-            Err(error) => Err(Error::new(ucs::ErrorKind::Unreachable, error)),
-        };
-        let (hello, timeout) = (Hello::new(&self.identity, peer, introduction), *self.domain.settings().tcp_timeout());
-        let report = Box::new(move |socket: Result<_>| report(socket.and_then(introduce)));
-        dial::dial(self.domain.async_context(), to, hello, handshake::welcome(peer.id), timeout, report);
+        let (call, timeout) = (Call::new(&self.identity, peer, introduction), *self.domain.settings().tcp_timeout());
+        dial::dial(self.domain.async_context(), to, call, timeout, Box::new(report));
         Ok(())
     }
 }

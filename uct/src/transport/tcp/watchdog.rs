@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use rustix::net::sockopt;
-use ucs::{AsyncContext, HandlerId, lock};
+use ucs::{AsyncContext, HandlerId, error, lock};
 
-use super::News;
+use super::event::AsyncEvent;
 use crate::inbox::Inbox;
 use crate::sys;
 use crate::transport::links::LinkName;
@@ -25,7 +25,7 @@ pub(super) struct Watchdog {
 }
 
 impl Watchdog {
-    pub fn start(events: &AsyncContext, timeout: Duration, inbox: Arc<Inbox<News>>) -> Self {
+    pub fn start(events: &AsyncContext, timeout: Duration, inbox: Arc<Inbox<AsyncEvent>>) -> Self {
         let watched = Arc::new(Mutex::new(Watched::new()));
         let sockets = watched.clone();
         let period = timeout / 16;
@@ -35,7 +35,8 @@ impl Watchdog {
                 // The next look would be too late.
                 let silent = sys::tcp_silence(socket.as_fd()) > timeout - period;
                 if silent {
-                    inbox.post(News::Silent(*link));
+                    let error = error!(PeerFailed, "its host has not answered for {timeout:?} (RUCX_TCP_TIMEOUT)");
+                    inbox.post(AsyncEvent::Failed(*link, error));
                 }
                 !silent
             });

@@ -1,21 +1,21 @@
 //! A listening socket, served by the async thread: it accepts, and bounds handshakes in number and time.
 
+mod local;
+
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{self, Shutdown};
 use rustix::process::{Resource, getrlimit};
 use ucs::{AsyncContext, Error, ErrorKind, HandlerId, Interest, Result, fork, lock};
 
-use crate::{MemoryDomain, limits};
-
-/// The flags of every socket.
-pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+pub(crate) use self::local::{FLAGS, local_address, local_socket};
+use crate::{MemoryDomain, limits, sys};
 
 /// How often an acceptor looks at what no event announces: the age of handshakes, and descriptors that became free.
 const TICK: Duration = Duration::from_millis(100);
@@ -45,7 +45,8 @@ struct Shared<H: Handshake> {
     /// Handshakes and the timer outlast the acceptor, and must not keep its descriptor.
     socket: Weak<OwnedFd>,
     protocol: H,
-    patience: Duration,
+    callers: Callers,
+    timeout: Duration,
     /// Only the async thread uses it.
     waiting: Mutex<Waiting<H::State>>,
 }
@@ -69,35 +70,50 @@ struct Pending<S> {
     is_starved: bool,
 }
 
+/// Who may call.
+#[derive(Clone, Copy, PartialEq)]
+enum Callers {
+    /// A slow one is dropped when others wait, so the handshake must let it find that out and try again.
+    Anyone,
+    /// Processes of our user, who are trusted, and so are never hurried.
+    SameUser,
+}
+
+impl Callers {
+    /// How long a handshake may take.
+    fn patience(self, timeout: Duration, is_crowded: bool) -> Duration {
+        if is_crowded && self == Self::Anyone { timeout.min(limits::CROWDED_HANDSHAKE) } else { timeout }
+    }
+}
+
 impl Acceptor {
-    /// Listens on a socket that is bound already.
-    pub fn open<H: Handshake>(domain: &MemoryDomain, socket: OwnedFd, protocol: H) -> Result<Self> {
+    /// Listens on a network socket that is bound already.
+    pub fn open(domain: &MemoryDomain, socket: OwnedFd, protocol: impl Handshake) -> Result<Self> {
+        Self::listen(domain, socket, None, Callers::Anyone, protocol)
+    }
+
+    /// Listens for processes of our user, on the Unix socket that [`local_address`] gives for `id`.
+    pub fn open_local(domain: &MemoryDomain, id: u64, protocol: impl Handshake) -> Result<Self> {
+        let (socket, file) = local::bind(domain, id)?;
+        Self::listen(domain, socket, file, Callers::SameUser, protocol)
+    }
+
+    fn listen(
+        domain: &MemoryDomain,
+        socket: OwnedFd,
+        file: Option<PathBuf>,
+        callers: Callers,
+        protocol: impl Handshake,
+    ) -> Result<Self> {
         // The kernel cuts the backlog to its own limit.
         net::listen(&socket, i32::MAX).map_err(|error| Error::system("listening", error))?;
         let (socket, events) = (Arc::new(socket), domain.async_context().clone());
-        let patience = *domain.settings().tcp_timeout();
-        let shared =
-            Arc::new(Shared { socket: Arc::downgrade(&socket), protocol, patience, waiting: Mutex::default() });
+        let (timeout, waiting) = (*domain.settings().tcp_timeout(), Mutex::default());
+        let shared = Arc::new(Shared { socket: Arc::downgrade(&socket), protocol, callers, timeout, waiting });
         let handler = events.add_descriptor(socket.clone(), Interest::Readable, move |events, _| {
             shared.accept(events, &mut lock(&shared.waiting))
         })?;
-        Ok(Self { events, handler, socket, file: None })
-    }
-
-    /// Listens on the Unix socket that [`local_address`] gives for `id`.
-    pub fn open_local<H: Handshake>(domain: &MemoryDomain, id: u64, protocol: H) -> Result<Self> {
-        let directory = domain.settings().shm_directory().as_deref();
-        let bind = || match directory {
-            Some(directory) => sweep(directory).and_then(|()| bind_in(directory, id)),
-            None => {
-                local_socket().and_then(|socket| Ok(net::bind(&socket, &local_address(domain, id)?).map(|()| socket)?))
-            }
-        };
-        let place = directory.map(|path| format!(" in RUCX_SHM_DIR={}", path.display())).unwrap_or_default();
-        let socket = bind().map_err(|error| Error::system(format_args!("making a Unix socket{place}"), error))?;
-        let mut acceptor = Self::open(domain, socket, protocol)?;
-        acceptor.file = directory.map(|directory| directory.join(socket_name(id)));
-        Ok(acceptor)
+        Ok(Self { events, handler, socket, file })
     }
 }
 
@@ -147,6 +163,11 @@ impl<H: Handshake> Shared<H> {
     }
 
     fn begin(self: &Arc<Self>, events: &AsyncContext, waiting: &mut Waiting<H::State>, socket: Arc<OwnedFd>) {
+        if self.callers == Callers::SameUser
+            && let Err(error) = sys::trusted_peer(socket.as_fd())
+        {
+            return tracing::debug!("a caller was turned away: {error}");
+        }
         let shared = self.clone();
         let handler = events.add_descriptor(socket.clone(), Interest::Readable, move |events, id| {
             let waiting = &mut lock(&shared.waiting);
@@ -192,8 +213,11 @@ impl<H: Handshake> Shared<H> {
     fn tick(self: &Arc<Self>, events: &AsyncContext) {
         let waiting = &mut *lock(&self.waiting);
         let is_closed = self.socket.strong_count() == 0;
-        let hurried = waiting.is_behind || is_closed;
-        let patience = if hurried { self.patience.min(limits::CROWDED_HANDSHAKE) } else { self.patience };
+        let patience = if is_closed {
+            self.timeout.min(limits::CROWDED_HANDSHAKE)
+        } else {
+            self.callers.patience(self.timeout, waiting.is_behind)
+        };
         let is_due = |handshake: &Pending<_>| handshake.is_starved || handshake.since.elapsed() > patience;
         let due: Vec<_> =
             waiting.handshakes.iter().filter(|(_, handshake)| is_due(handshake)).map(|(&id, _)| id).collect();
@@ -201,6 +225,7 @@ impl<H: Handshake> Shared<H> {
             // If the delay was ours, the caller's bytes are there by now.
             self.advance(events, waiting, id);
             if waiting.handshakes.get(&id).is_some_and(|handshake| !handshake.is_starved || is_closed) {
+                tracing::debug!("a caller was dropped: its handshake has taken more than {patience:?}");
                 waiting.handshakes.remove(&id);
                 events.remove(id);
             }
@@ -218,48 +243,15 @@ impl<S> Waiting<S> {
     }
 }
 
-fn socket_name(id: u64) -> String {
-    format!("rucx-{id:016x}")
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-pub(crate) fn local_socket() -> io::Result<OwnedFd> {
-    Ok(fork::private_socket(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))?)
-}
-
-/// Where the interface or domain `id` listens: in the configured directory, or else under an abstract name.
-pub(crate) fn local_address(domain: &MemoryDomain, id: u64) -> io::Result<SocketAddrUnix> {
-    Ok(match domain.settings().shm_directory() {
-        Some(directory) => SocketAddrUnix::new(directory.join(socket_name(id)))?,
-        None => SocketAddrUnix::new_abstract_name(socket_name(id).as_bytes())?,
-    })
-}
-
-/// Removes the sockets of dead processes.
-fn sweep(directory: &Path) -> io::Result<()> {
-    use std::os::unix::fs::FileTypeExt;
-
-    for entry in std::fs::read_dir(directory)?.flatten() {
-        if entry.file_name().to_string_lossy().starts_with("rucx-")
-            && entry.file_type().is_ok_and(|kind| kind.is_socket())
-            && let Ok(address) = SocketAddrUnix::new(entry.path())
-            && net::connect(local_socket()?, &address) == Err(Errno::CONNREFUSED)
-        {
-            _ = std::fs::remove_file(entry.path());
-        }
-    }
-    Ok(())
-}
-
-/// A socket that is bound and not yet listening looks dead to a sweeper, so it gets its name only afterwards.
-/// A lock would do too, but then a stopped process could keep all others from starting.
-fn bind_in(directory: &Path, id: u64) -> io::Result<OwnedFd> {
-    loop {
-        let (socket, draft) = (local_socket()?, directory.join(socket_name(ucs::random()?)));
-        net::bind(&socket, &SocketAddrUnix::new(&draft)?)?;
-        net::listen(&socket, i32::MAX)?;
-        match std::fs::rename(&draft, directory.join(socket_name(id))) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            renamed => return renamed.map(|()| socket),
-        }
+    #[test]
+    fn only_network_callers_in_a_crowd_are_hurried() {
+        let timeout = 10 * limits::CROWDED_HANDSHAKE;
+        let patience = |callers: Callers| [false, true].map(|is_crowded| callers.patience(timeout, is_crowded));
+        assert_eq!(patience(Callers::Anyone), [timeout, limits::CROWDED_HANDSHAKE]);
+        assert_eq!(patience(Callers::SameUser), [timeout; 2]);
     }
 }

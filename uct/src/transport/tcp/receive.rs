@@ -1,0 +1,174 @@
+//! The receiving half of a link, and the order in which links are read.
+
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags};
+use ucs::{Block, ErrorKind, Pool, Result, error};
+
+use super::frame::{Deframer, GOODBYE, HURRY, PADDING, REJECTED};
+use super::link_set::LinkSet;
+use crate::transport::BATCH;
+
+/// One link's share of a round: one read, and a number of frames.
+#[derive(Default)]
+pub(super) struct Turn {
+    frames: u32,
+    has_read: bool,
+}
+
+/// What [`Receiver::next`] found.
+#[derive(Debug, PartialEq)]
+pub(super) enum Received {
+    /// Its id and bytes, which stay until the receiver's next call.
+    Frame(u8, NonNull<[u8]>),
+    /// The turn is over, and more may be waiting.
+    Paused,
+    /// The socket will report when there is more.
+    Drained,
+}
+
+#[derive(Default)]
+pub(super) struct Receiver {
+    /// Present while it holds bytes that have not been handed on.
+    block: Option<Block>,
+    deframer: Deframer,
+}
+
+impl Receiver {
+    /// Gives the next frame of this turn, or the error that ends the link. It calls `on_read` if it has read bytes.
+    #[inline]
+    pub fn next(
+        &mut self,
+        socket: &OwnedFd,
+        pool: &mut Pool,
+        turn: &mut Turn,
+        mut on_read: impl FnMut(),
+    ) -> Result<Received> {
+        let block = match &mut self.block {
+            Some(block) => block,
+            empty => empty.insert(pool.get()?),
+        };
+        let end = loop {
+            if turn.frames == 2 * BATCH {
+                break Received::Paused;
+            }
+            match self.deframer.next(block)? {
+                Some((GOODBYE, _)) => return Err(ErrorKind::PeerClosed.into()),
+                Some((REJECTED, _)) => return Err(error!(Rejected, "the listener's owner declined it")),
+                Some((HURRY, _)) => _ = net::sockopt::set_tcp_quickack(socket, true),
+                Some((PADDING, _)) => {}
+                Some((id, bytes)) => {
+                    // A short read does not show that nothing else is waiting, but the next round will do for that.
+                    (turn.frames, turn.has_read) = (turn.frames + 1, true);
+                    return Ok(Received::Frame(id, NonNull::from(&block[bytes])));
+                }
+                None if std::mem::replace(&mut turn.has_read, true) => break Received::Paused,
+                None => match net::recv(socket, self.deframer.space(block), RecvFlags::DONTWAIT) {
+                    Ok((0, _)) => {
+                        return Err(error!(PeerFailed, "its process ended, or it closed the connection by force"));
+                    }
+                    Ok((count, _)) => {
+                        self.deframer.filled(count);
+                        on_read();
+                    }
+                    Err(Errno::AGAIN) => break Received::Drained,
+                    Err(Errno::INTR) => {}
+                    Err(error) => return Err(error!(PeerFailed, "{error}")),
+                },
+            }
+        };
+        if self.deframer.is_empty() {
+            self.deframer = Deframer::default();
+            self.block.take().into_iter().for_each(|block| pool.put(block));
+        }
+        Ok(end)
+    }
+}
+
+/// The links to read until they would block, since readiness is edge-triggered. A round gives each one turn.
+#[derive(Default)]
+pub(super) struct ReadQueue {
+    links: LinkSet,
+    cursor: usize,
+    turn: Turn,
+}
+
+impl ReadQueue {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.links.is_empty()
+    }
+
+    pub fn insert(&mut self, link: u32) {
+        self.links.insert(link);
+    }
+
+    #[inline]
+    pub fn begin_round(&mut self) {
+        (self.cursor, self.turn) = (0, Turn::default());
+    }
+
+    /// The link whose turn it is, unless the round is over.
+    pub fn current(&mut self) -> Option<(u32, &mut Turn)> {
+        Some((*self.links.numbers().get(self.cursor)?, &mut self.turn))
+    }
+
+    /// Goes on to the next link. This one has a turn in the next round if it `stays`.
+    pub fn end_turn(&mut self, stays: bool) {
+        if stays {
+            self.cursor += 1;
+        } else {
+            self.links.swap_remove(self.cursor);
+        }
+        self.turn = Turn::default();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::net::UnixStream;
+
+    use super::super::frame::{BUFFER, header};
+    use super::*;
+
+    #[test]
+    fn a_round_visits_each_link_once_whichever_leave() {
+        for leavers in 0..32u32 {
+            let (mut queue, mut visited) = (ReadQueue::default(), Vec::new());
+            (0..5).for_each(|link| queue.insert(link));
+            while let Some((link, _)) = queue.current() {
+                visited.push(link);
+                queue.end_turn(leavers >> link & 1 == 0);
+            }
+            visited.sort_unstable();
+            assert_eq!(
+                (visited, queue.links.numbers().len()),
+                (vec![0, 1, 2, 3, 4], 5 - leavers.count_ones() as usize)
+            );
+        }
+    }
+
+    #[test]
+    fn a_flood_is_taken_in_turns_and_padding_is_dropped() {
+        let ((near, mut far), mut pool) = (UnixStream::pair().unwrap(), Pool::new(BUFFER, 64).unwrap());
+        let (socket, mut receiver) = (near.into(), Receiver::default());
+        far.write_all(&[header(PADDING, 0), header(7, 0)].concat().repeat(2 * BATCH as usize + 1)).unwrap();
+        let mut take_turn = || {
+            let (mut turn, mut count) = (Turn::default(), 0);
+            loop {
+                match receiver.next(&socket, &mut pool, &mut turn, || {}) {
+                    Ok(Received::Frame(7, _)) => count += 1,
+                    end => return (count, end),
+                }
+            }
+        };
+        assert_eq!(take_turn(), (2 * BATCH, Ok(Received::Paused)));
+        assert_eq!(take_turn(), (1, Ok(Received::Paused)));
+        assert_eq!(take_turn(), (0, Ok(Received::Drained)));
+        far.write_all(&header(GOODBYE, 0)).unwrap();
+        assert_eq!(take_turn(), (0, Err(ErrorKind::PeerClosed.into())));
+    }
+}

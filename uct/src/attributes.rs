@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use ucs::{Error, Result, error};
 
+use crate::limits;
+
 /// A way to reach peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
@@ -184,7 +186,7 @@ pub struct DeviceCounters {
 impl Attributes {
     /// The attributes of a transport that carries frames of up to `frame` bytes, and nothing else.
     pub(crate) fn of_messages(transport: Transport, short: usize, frame: usize, latency: f64, message: Cost) -> Self {
-        let rma = frame - crate::interface::RMA_OVERHEAD;
+        let rma = frame - limits::RMA_OVERHEAD;
         Self {
             transport,
             devices: vec![Self::MEMORY.to_owned()],
@@ -201,10 +203,4 @@ impl Attributes {
 
     /// The device of the transports that need none.
     pub(crate) const MEMORY: &str = "memory";
-
-    /// Whether it reaches only this host, having no network device.
-    #[doc(hidden)]
-    pub fn is_intra_node(&self) -> bool {
-        self.devices == [Self::MEMORY]
-    }
 }

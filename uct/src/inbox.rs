@@ -1,4 +1,4 @@
-//! News from other threads to an interface, which costs progress one load while there is none.
+//! Events from other threads to an interface, which costs progress one load while there is none.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -22,12 +22,17 @@ impl<T> Inbox<T> {
 
     /// Adds an item, or drops it if the owner is gone.
     pub fn post(&self, item: T) {
+        _ = self.try_post(item);
+    }
+
+    /// Adds an item, or gives it back if the owner is gone.
+    pub fn try_post(&self, item: T) -> Result<(), T> {
         let mut guard = lock(&self.items);
-        if let Some(items) = &mut *guard {
-            items.push(item);
-            self.filled.store(true, Ordering::Relaxed);
-            self.bell.ring();
-        }
+        let Some(items) = &mut *guard else { return Err(item) };
+        items.push(item);
+        self.filled.store(true, Ordering::Relaxed);
+        self.bell.ring();
+        Ok(())
     }
 
     #[inline]

@@ -38,12 +38,12 @@ pub mod raw;
 #[allow(unsafe_code)]
 mod sys;
 mod transport;
+mod types;
 
 pub use address::Address;
 pub use attributes::{Attributes, Capabilities, Cost, Device, DeviceCounters, Limits, Transport};
-pub use interface::{
-    Endpoint, Event, Interface, InterfaceBuilder, Operations, Reply, Served, ServedGuard, Status, Token,
-};
+pub use interface::{Interface, InterfaceBuilder, Operations, Served, ServedGuard};
 pub use memory::{Access, Atomic, AtomicOp, MemoryDomain, Region, RemoteKey, Span, Word};
 pub use transport::tcp::{ConnectionRequest, Destination, Listener};
+pub use types::{Endpoint, Event, Reply, Status, Token};
 pub use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut};

@@ -28,3 +28,6 @@ pub const AWAITED_BYTES: usize = 1 << 20;
 pub const SERVED_BACKLOG: usize = 16 << 20;
 /// Callers that wait at one listener for its owner's decision. A further one is rejected.
 pub const WAITING_CALLERS: usize = 4096;
+
+/// The bytes of a frame that a put needs besides its data.
+pub(crate) const RMA_OVERHEAD: usize = 24;

@@ -5,10 +5,11 @@
 
 use ucs::{AsyncContext, Result, Settings, View, ViewMut};
 
-pub use crate::interface::{Offer, Reading, Taken};
-pub use crate::transport::Run;
+pub use crate::interface::Reading;
+pub use crate::transport::{Offer, Run, Taken};
 use crate::{
-    Address, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, RemoteKey, Span, Token, Transport,
+    Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, RemoteKey, Span,
+    Token, Transport,
 };
 
 /// More of [`Operations`]: the short paths, offers, and reads in place.
@@ -38,7 +39,8 @@ pub trait RawOperations {
     /// [withdrawn](Self::withdraw). If they are a span's, pass it too, so that the peer can map them.
     /// Gives `None` if the transport has no offers, or the endpoint too many.
     ///
-    /// The taker reads through the kernel or a mapping of its own, so bytes that are freed too soon only arrive garbled.
+    /// The taker reads through the kernel or a mapping of its own, so bytes that are freed too soon only arrive
+    /// garbled.
     fn offer(&mut self, endpoint: Endpoint, bytes: View<'_>, span: Option<&Span>) -> Option<Offer>;
 
     /// Ends an offer; call it once for each. Gives false if the peer has taken the bytes already. Otherwise
@@ -90,7 +92,8 @@ impl RawOperations for Operations {
         id: u8,
         take: impl FnOnce(&[u8]) -> bool,
     ) -> Option<bool> {
-        self.take_from_ring::<SHORT>(endpoint, id, take)
+        // SAFETY: the caller's promise.
+        unsafe { self.take_from_ring::<SHORT>(endpoint, id, take) }
     }
 
     fn offer(&mut self, endpoint: Endpoint, bytes: View<'_>, span: Option<&Span>) -> Option<Offer> {
@@ -126,7 +129,7 @@ impl RawOperations for Operations {
     }
 }
 
-/// More of [`Interface`]: other forms of progress.
+/// More of [`Interface`]: other forms of progress. They end an arming, so their caller arms again before it sleeps.
 pub trait RawInterface {
     /// [`Interface::progress`] that never ends at one answer.
     fn progress_in_full(&mut self, handler: impl FnMut(&mut Operations, Event<'_>)) -> usize;
@@ -174,6 +177,18 @@ pub trait RawInterfaceBuilder {
 impl RawInterfaceBuilder for InterfaceBuilder {
     fn no_devices(self) -> Self {
         self.no_devices()
+    }
+}
+
+/// More of [`Attributes`].
+pub trait RawAttributes {
+    /// Whether the interface reaches only this host, having no network device.
+    fn is_intra_node(&self) -> bool;
+}
+
+impl RawAttributes for Attributes {
+    fn is_intra_node(&self) -> bool {
+        self.devices == [Self::MEMORY]
     }
 }
 

@@ -15,8 +15,8 @@ mod ring;
 mod words;
 
 pub use real_std::prelude;
-use real_std::{fmt, mem, os, time};
-use real_ucs::{Error, Result, View, ViewMut, error, fork};
+use real_std::{fmt, mem, os, ptr, time};
+use real_ucs::{Error, Result, ViewMut, error, fork};
 
 use self::bell::Bell;
 use self::ring::crate_root::*;

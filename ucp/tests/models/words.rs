@@ -27,8 +27,4 @@ impl AtomicU64 {
     pub fn compare_exchange(&self, old: u64, new: u64, success: Ordering, failure: Ordering) -> Result<u64, u64> {
         self.0.compare_exchange(old, new, success, failure)
     }
-
-    pub fn as_ptr(&self) -> *const Self {
-        self
-    }
 }

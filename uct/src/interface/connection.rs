@@ -5,89 +5,164 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use ucs::{Error, ErrorKind, Result, error};
 
-use super::emulation::Awaited;
-use super::{Core, Endpoint, Operations, Token};
-use crate::transport::{Driver, Notice, dispatch};
+use super::one_sided::{Answers, Requests};
+use crate::types::{Endpoint, Token};
 
-/// A send that is retried until it no longer would block.
-pub(super) type Pending = Box<dyn FnMut(&mut Operations) -> Result<()> + Send>;
-
-#[derive(Default)]
-pub(super) struct Connection {
+/// `P` is a pending send: one that is retried until it no longer would block.
+pub(super) struct Connection<P> {
     /// Zero while the record is unused.
-    pub generation: u32,
+    generation: u32,
     /// Equals the generation while sends may go at once, so that one comparison admits them.
-    pub gate: u32,
+    gate: u32,
     /// Equals `domain` while mapped memory may be used at once.
-    pub direct_domain: u64,
+    direct_domain: u64,
     /// The peer's domain, or zero if that is not known.
-    pub domain: u64,
-    pub failure: Option<Error>,
-    pub pending: VecDeque<Pending>,
-    /// Requests that the target has not answered, oldest first.
-    pub awaited: VecDeque<Awaited>,
-    pub awaited_bytes: usize,
-    /// Puts or posted atomics went by message since the last flush.
-    pub unflushed: bool,
-    /// Fences that wait for the target's answer.
-    pub fences: u32,
-    /// The first refusal that no flush has reported yet.
-    pub unreported: Option<Error>,
-    /// As a target: answers that found no room, and the first refusal since the peer's last flush.
-    pub answers: VecDeque<(u8, Vec<u8>)>,
-    pub answer_bytes: usize,
-    pub refusal: Option<ErrorKind>,
-    /// In the interface's `stalled` list.
-    pub listed: bool,
+    domain: u64,
+    failure: Option<Error>,
+    pending: VecDeque<P>,
+    requests: Requests,
+    answers: Answers,
+    /// In the list of stalled connections.
+    is_listed: bool,
 }
 
-impl Connection {
-    pub fn set_gates(&mut self, open: bool, maps: bool) {
+impl<P> Connection<P> {
+    fn new(generation: u32, domain: u64) -> Self {
+        let (pending, requests, answers) = Default::default();
+        Self {
+            generation,
+            gate: 0,
+            direct_domain: 0,
+            domain,
+            failure: None,
+            pending,
+            requests,
+            answers,
+            is_listed: false,
+        }
+    }
+
+    fn set_gates(&mut self, open: bool, maps: bool) {
         let open = open && self.failure.is_none();
         self.gate = if open { self.generation } else { 0 };
-        self.direct_domain = if open && maps && self.fences == 0 { self.domain } else { 0 };
+        self.direct_domain = if open && maps && !self.requests.is_fenced() { self.domain } else { 0 };
+    }
+
+    pub fn domain(&self) -> u64 {
+        self.domain
+    }
+
+    /// Why it has ended, if it has.
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// After a change to its fences, [`Connections::refresh`] must follow.
+    pub fn requests(&mut self) -> &mut Requests {
+        &mut self.requests
+    }
+
+    /// If one is left queued, [`Connections::refresh`] must follow.
+    pub fn answers(&mut self) -> &mut Answers {
+        &mut self.answers
     }
 }
 
-impl Core {
-    pub(super) fn add_connection(&mut self, link: u32, domain: u64) -> Endpoint {
+pub(super) struct Connections<P> {
+    /// By link number.
+    records: Vec<Connection<P>>,
+    /// Links with answers or pending sends to retry.
+    stalled: Vec<u32>,
+    /// A pending send has not been tried yet, so the driver knows of no reason to wake for it.
+    has_untried: bool,
+    /// Whether the transport maps peers' regions.
+    maps: bool,
+}
+
+impl<P> Connections<P> {
+    pub fn new(maps: bool) -> Self {
+        Self { records: Vec::new(), stalled: Vec::new(), has_untried: false, maps }
+    }
+
+    pub fn maps(&self) -> bool {
+        self.maps
+    }
+
+    /// One more than the highest link number so far.
+    pub fn link_count(&self) -> u32 {
+        self.records.len() as u32
+    }
+
+    pub fn add(&mut self, link: u32, domain: u64) -> Endpoint {
         // Shared by all interfaces, so that one's endpoint is refused by another. Relaxed: only a counter.
         static GENERATIONS: AtomicU32 = AtomicU32::new(0);
         let generation = GENERATIONS.fetch_add(2, Ordering::Relaxed) | 1;
-        if self.connections.len() <= link as usize {
-            self.connections.resize_with(link as usize + 1, Connection::default);
+        if self.records.len() <= link as usize {
+            self.records.resize_with(link as usize + 1, || Connection::new(0, 0));
         }
-        self.connections[link as usize] = Connection { generation, domain, ..Connection::default() };
+        *self.at(link) = Connection::new(generation, domain);
         self.refresh(link);
         Endpoint { link, generation }
     }
 
-    /// Sets a connection's gates from its state, and lists it if it has something to retry.
-    pub(super) fn refresh(&mut self, link: u32) {
-        let connection = &mut self.connections[link as usize];
-        connection.set_gates(connection.pending.is_empty(), self.maps);
-        let stalled = !connection.pending.is_empty() || !connection.answers.is_empty();
-        if stalled && !std::mem::replace(&mut connection.listed, true) {
-            self.stalled.push(link);
-        }
+    /// Forgets an endpoint, and tells whether it was there.
+    pub fn remove(&mut self, endpoint: Endpoint) -> bool {
+        let Ok(connection) = self.find(endpoint) else { return false };
+        *connection = Connection::new(0, 0);
+        self.stalled.retain(|&link| link != endpoint.link);
+        true
+    }
+
+    /// Ends a connection with `error`, unless an earlier one has. Gives the error that holds, the tokens of its
+    /// unanswered requests, and its pending sends.
+    pub fn fail(&mut self, link: u32, error: Error) -> (Error, Vec<Token>, VecDeque<P>) {
+        let connection = self.at(link);
+        let error = connection.failure.get_or_insert(error).clone();
+        connection.set_gates(false, false);
+        connection.answers = Answers::default();
+        (error, connection.requests.abandon(), std::mem::take(&mut connection.pending))
+    }
+
+    #[inline]
+    pub fn at(&mut self, link: u32) -> &mut Connection<P> {
+        &mut self.records[link as usize]
+    }
+
+    /// The endpoint of a link that the driver has reported, unless its connection has ended.
+    #[inline]
+    pub fn live(&self, link: u32) -> Option<Endpoint> {
+        let connection = &self.records[link as usize];
+        connection.failure.is_none().then_some(Endpoint { link, generation: connection.generation })
     }
 
     /// The connection of an endpoint that has not been closed.
-    pub(super) fn find(&mut self, endpoint: Endpoint) -> Result<&mut Connection> {
-        (self.connections.get_mut(endpoint.index()).filter(|connection| connection.generation == endpoint.generation))
+    pub fn find(&mut self, endpoint: Endpoint) -> Result<&mut Connection<P>> {
+        (self.records.get_mut(endpoint.index()).filter(|connection| connection.generation == endpoint.generation))
             .ok_or_else(|| error!(InvalidArgument, "the endpoint is closed, or is another interface's"))
     }
 
-    #[inline(always)]
-    pub(super) fn is_open(&self, endpoint: Endpoint) -> bool {
-        self.connections.get(endpoint.index()).is_some_and(|connection| connection.gate == endpoint.generation)
+    /// Whether the endpoint may send now.
+    #[inline]
+    pub fn is_open(&self, endpoint: Endpoint) -> bool {
+        self.records.get(endpoint.index()).is_some_and(|connection| connection.gate == endpoint.generation)
+    }
+
+    /// Whether the endpoint may use the mapped memory of `domain` now.
+    #[inline]
+    pub fn is_direct(&self, endpoint: Endpoint, domain: u64) -> bool {
+        let is_direct = |found: &Connection<P>| found.gate == endpoint.generation && found.direct_domain == domain;
+        self.records.get(endpoint.index()).is_some_and(is_direct)
     }
 
     /// The connection of an endpoint that may send now.
-    #[inline(always)]
-    pub(super) fn admit(&mut self, endpoint: Endpoint) -> Result<&mut Connection> {
+    #[inline]
+    pub fn admit(&mut self, endpoint: Endpoint) -> Result<&mut Connection<P>> {
         if self.is_open(endpoint) {
-            return Ok(&mut self.connections[endpoint.index()]);
+            return Ok(self.at(endpoint.link));
         }
         Err(self.why_not(endpoint))
     }
@@ -98,57 +173,95 @@ impl Core {
             .map_or_else(|error| error, |found| found.failure.clone().unwrap_or(ErrorKind::WouldBlock.into()))
     }
 
-    pub(super) fn complete(&mut self, token: Token, result: Result<()>) {
-        self.notices.push_back(Notice::Completed(token, result));
+    /// Sets a connection's gates from its state, and lists it if it has something to retry.
+    pub fn refresh(&mut self, link: u32) {
+        let connection = &mut self.records[link as usize];
+        connection.set_gates(connection.pending.is_empty(), self.maps);
+        let is_stalled = connection.has_pending() || connection.answers.has_queued();
+        if is_stalled && !std::mem::replace(&mut connection.is_listed, true) {
+            self.stalled.push(link);
+        }
     }
 
-    pub(super) fn close_link(&mut self, link: u32, orderly: bool) {
-        dispatch!(&mut self.driver, driver => driver.close(link, orderly, &mut self.notices));
-        // The number may be used again before these would be read.
-        self.notices.retain(|notice| !matches!(notice, Notice::Ended(other, _) if *other == link));
+    /// Queues a send that has not been tried, behind the link's others.
+    pub fn add_pending(&mut self, link: u32, send: P) {
+        self.at(link).pending.push_back(send);
+        self.refresh(link);
+        self.has_untried = true;
+    }
+
+    /// Queues a send that has just found no room, before the link's others.
+    pub fn add_blocked(&mut self, link: u32, send: P) {
+        self.at(link).pending.push_front(send);
+        self.refresh(link);
+    }
+
+    #[inline]
+    pub fn has_untried(&self) -> bool {
+        self.has_untried
+    }
+
+    /// Not zero if progress has something to retry.
+    #[inline]
+    pub fn retry_count(&self) -> usize {
+        self.stalled.len() + usize::from(self.has_untried)
+    }
+
+    /// Begins to retry, and gives the count of stalled links.
+    pub fn begin_retries(&mut self) -> usize {
+        self.has_untried = false;
+        self.stalled.len()
+    }
+
+    /// The next stalled endpoint. It stays listed until [`end_retry`](Self::end_retry), so that a panic in a pending
+    /// send loses no other.
+    pub fn next_stalled(&mut self) -> Option<Endpoint> {
+        let link = *self.stalled.first()?;
+        self.stalled.rotate_left(1);
+        Some(Endpoint { link, generation: self.at(link).generation })
+    }
+
+    /// Takes an endpoint's oldest pending send, and opens the gates for it.
+    pub fn next_pending(&mut self, endpoint: Endpoint) -> Option<P> {
+        let maps = self.maps;
+        let connection = self.find(endpoint).ok()?;
+        connection.pending.pop_front().inspect(|_| connection.set_gates(true, maps))
+    }
+
+    pub fn end_retry(&mut self, link: u32) {
+        self.stalled.retain(|&other| other != link);
+        self.at(link).is_listed = false;
+        self.refresh(link);
     }
 }
 
-impl Operations {
-    /// Ends everything that a connection has outstanding. Its pending sends see the error.
-    pub(super) fn fail(&mut self, link: u32, error: Error) {
-        let connection = &mut self.core.connections[link as usize];
-        let error = connection.failure.get_or_insert(error).clone();
-        connection.set_gates(false, false);
-        connection.answers.clear();
-        let (awaited, pending) = (std::mem::take(&mut connection.awaited), std::mem::take(&mut connection.pending));
-        awaited.iter().for_each(|request| self.core.complete(request.token, Err(error.clone())));
-        pending.into_iter().for_each(|mut send| _ = send(self));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pending_sends_close_the_gates_to_all_but_themselves() {
+        let mut connections = Connections::new(true);
+        let endpoint = connections.add(3, 7);
+        assert!(connections.is_direct(endpoint, 7) && !connections.is_direct(endpoint, 8));
+        connections.add_pending(3, "second");
+        connections.add_blocked(3, "first");
+        assert!(connections.admit(endpoint).is_err_and(|error| error.would_block()));
+        assert_eq!((connections.begin_retries(), connections.next_stalled()), (1, Some(endpoint)));
+        assert_eq!(connections.next_pending(endpoint), Some("first"));
+        assert!(connections.is_direct(endpoint, 7));
+        connections.end_retry(3);
+        assert!(!connections.is_open(endpoint) && connections.retry_count() == 1);
     }
 
-    /// Retries answers and pending sends, and counts those that went.
-    #[inline(never)]
-    pub(super) fn retry_stalled(&mut self) -> usize {
-        let mut sent = 0;
-        self.core.untried = false;
-        // One at a time, so that a panic in a pending send loses no other.
-        for _ in 0..self.core.stalled.len() {
-            let Some(link) = (!self.core.stalled.is_empty()).then(|| self.core.stalled.remove(0)) else { break };
-            let generation = self.core.connections[link as usize].generation;
-            self.core.stalled.push(link);
-            sent += self.core.send_answers(link);
-            while let Some(mut send) = self.core.connections[link as usize].pending.pop_front() {
-                self.core.connections[link as usize].set_gates(true, self.core.maps);
-                let blocked = send(self).is_err_and(|error| error.would_block());
-                let connection = &mut self.core.connections[link as usize];
-                if connection.generation != generation {
-                    break;
-                }
-                if blocked {
-                    connection.pending.push_front(send);
-                    break;
-                }
-                sent += 1;
-            }
-            self.core.stalled.retain(|&other| other != link);
-            self.core.connections[link as usize].listed = false;
-            self.core.refresh(link);
-        }
-        sent
+    #[test]
+    fn the_first_failure_holds_until_the_endpoint_is_removed() {
+        let mut connections = Connections::<()>::new(false);
+        let endpoint = connections.add(0, 7);
+        connections.fail(0, ErrorKind::PeerFailed.into());
+        assert_eq!(connections.fail(0, ErrorKind::Cancelled.into()).0.kind(), ErrorKind::PeerFailed);
+        assert!(connections.live(0).is_none() && connections.remove(endpoint));
+        let successor = connections.add(0, 7);
+        assert!(connections.is_open(successor) && !connections.remove(endpoint));
     }
 }

@@ -11,54 +11,13 @@ use std::time::Duration;
 use ucs::fork::Origin;
 use ucs::{Error, Result, lock};
 
-use super::{Endpoint, Event, Interface, Reply, Token};
+use super::progress::Interface;
 use crate::inbox::Inbox;
+use crate::types::Event;
 use crate::{limits, sys};
 
 /// The thread stays out of the way for this long after the owner's last call.
 const COURTESY: Duration = Duration::from_millis(1);
-
-/// An event that owns its bytes.
-pub(super) enum Stored {
-    Message(Endpoint, u8, Vec<u8>),
-    Data(Token, Vec<u8>),
-    Completed(Token, Result<Reply<'static>>),
-    Accepted(Endpoint, u64, Vec<u8>),
-    Ended(Endpoint, Error),
-}
-
-impl Stored {
-    fn new(event: Event<'_>) -> Self {
-        match event {
-            Event::Message { endpoint, id, bytes } => Self::Message(endpoint, id, bytes.to_vec()),
-            Event::Completed { token, result } => match result {
-                Ok(Reply::Data(bytes)) => Self::Data(token, bytes.to_vec()),
-                Ok(Reply::Value(value)) => Self::Completed(token, Ok(Reply::Value(value))),
-                other => Self::Completed(token, other.map(|_| Reply::None)),
-            },
-            Event::Accepted { endpoint, peer, introduction } => Self::Accepted(endpoint, peer, introduction.to_vec()),
-            Event::Ended { endpoint, error } => Self::Ended(endpoint, error),
-        }
-    }
-
-    pub fn event(&self) -> Event<'_> {
-        match *self {
-            Self::Message(endpoint, id, ref bytes) => Event::Message { endpoint, id, bytes },
-            Self::Data(token, ref bytes) => Event::Completed { token, result: Ok(Reply::Data(bytes)) },
-            Self::Completed(token, ref result) => Event::Completed { token, result: result.clone() },
-            Self::Accepted(endpoint, peer, ref introduction) => Event::Accepted { endpoint, peer, introduction },
-            Self::Ended(endpoint, ref error) => Event::Ended { endpoint, error: error.clone() },
-        }
-    }
-
-    fn size(&self) -> usize {
-        size_of::<Self>()
-            + match self {
-                Self::Message(.., bytes) | Self::Data(_, bytes) | Self::Accepted(.., bytes) => bytes.len(),
-                _ => 0,
-            }
-    }
-}
 
 /// An [`Interface`] with a thread that answers puts, gets and atomics whenever the owner is not using it.
 ///
@@ -80,10 +39,9 @@ struct Shared {
 
 struct State {
     interface: Interface,
-    backlog_bytes: usize,
     /// The owner has used the interface since the thread last looked.
     touched: bool,
-    /// The thread relies on an arming, which any use of the interface voids.
+    /// The thread relies on an arming, and is woken when the owner uses the interface.
     asleep: bool,
     stopped: bool,
 }
@@ -94,7 +52,7 @@ impl Interface {
     pub fn serve(self) -> Result<Served> {
         let descriptor =
             self.descriptor()?.try_clone_to_owned().map_err(|error| Error::system("copying a descriptor", error))?;
-        let state = State { interface: self, backlog_bytes: 0, touched: false, asleep: false, stopped: false };
+        let state = State { interface: self, touched: false, asleep: false, stopped: false };
         let shared = Arc::new(Shared { state: Mutex::new(state), stored: Condvar::new(), kick: Inbox::new()? });
         let served = shared.clone();
         let thread = ucs::spawn_thread("rucx-serve", move || served.serve(&descriptor))?;
@@ -106,30 +64,26 @@ impl Shared {
     fn serve(&self, descriptor: &OwnedFd) {
         loop {
             let mut guard = lock(&self.state);
-            let State { interface, backlog_bytes, touched, asleep, stopped } = &mut *guard;
+            let State { interface, touched, asleep, stopped } = &mut *guard;
             if self.kick.is_filled() {
                 self.kick.take();
             }
             if *stopped {
                 return;
             }
-            if interface.backlog.is_empty() {
-                *backlog_bytes = 0;
-            }
-            let full = *backlog_bytes >= limits::SERVED_BACKLOG;
-            let Interface { operations, backlog } = interface;
-            let operations: &mut super::Operations = operations;
+            let (operations, backlog) = interface.parts();
+            let full = backlog.bytes() >= limits::SERVED_BACKLOG;
             let mut store = |_: &mut _, event: Event<'_>| {
-                let stored = Stored::new(event);
-                *backlog_bytes += stored.size();
-                backlog.push_back(stored);
+                backlog.push(event);
                 self.stored.notify_all();
             };
             // A pending send that panics must not end the service.
             let idle =
                 full || catch_unwind(AssertUnwindSafe(|| operations.run(&mut store))).is_ok_and(|count| count == 0);
             let owner_is_active = std::mem::take(touched);
-            *asleep = !owner_is_active && idle && (full || operations.core.arm());
+            *asleep = !owner_is_active && idle && (full || operations.arm(true));
+            // The owner's guard wakes the thread, whatever the owner does.
+            operations.end_arming();
             let asleep = *asleep;
             drop(guard);
             match (asleep, full) {
@@ -150,7 +104,7 @@ impl Served {
 
     /// Sleeps until progress has events to give, or the time is up. Tells which.
     pub fn wait(&self, timeout: Duration) -> bool {
-        let idle = |state: &mut State| state.interface.backlog.is_empty();
+        let idle = |state: &mut State| state.interface.parts().1.is_empty();
         let waited = self.shared.stored.wait_timeout_while(lock(&self.shared.state), timeout, idle);
         !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }

@@ -1,83 +1,36 @@
 //! Keys: what a peer needs to reach a region.
-//!
-//! ```text
-//! 0      2         3        4        6           7        15            31       39      47
-//! | "rK" | version | rights | length | allocated | domain | region name | length | start | verbs' grants ... |
-//! ```
 
-use std::fmt;
-use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::task::Poll;
+use std::time::Duration;
+use std::{fmt, ptr};
 
 use ucs::{Result, ViewMut, error};
-use zerocopy::little_endian::{U16, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::sharing::PeerRegion;
-use super::table::{check, revoked};
-use super::{Access, MemoryDomain, Region, RegionName};
-use crate::address::{VERSION, packed_len};
-use crate::limits;
-#[cfg(feature = "verbs")]
-use crate::transport::verbs::Grant;
+use super::access::{Access, check, revoked};
+use super::file::Location;
+use super::packed_key::PackedKey;
+use super::peers::{Mapped, PeerRegion, Sleeper};
+use super::table::RegionName;
 
-#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-struct Packed {
-    magic: [u8; 2],
-    version: u8,
-    access: u8,
-    packed_len: U16,
-    allocated: u8,
-    domain: U64,
-    name: RegionName,
-    len: U64,
-    start: U64,
-}
-
-const _: () = assert!(size_of::<Packed>() == 47);
-
-pub(super) fn pack(domain: u64, region: &Region, mappable: bool, grants: &[u8]) -> Vec<u8> {
-    let key = Packed {
-        magic: *b"rK",
-        version: VERSION,
-        access: region.access().bits(),
-        packed_len: U16::new((size_of::<Packed>() + grants.len()) as u16),
-        allocated: (mappable && region.is_allocated()).into(),
-        domain: domain.into(),
-        name: region.name(),
-        len: U64::new(region.len() as u64),
-        start: U64::new(region.view().as_ptr().addr() as u64),
-    };
-    [key.as_bytes(), grants].concat()
-}
+/// How long [`RemoteKey::view`] waits for an owner whose whole process is stopped.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A peer's region, as [`Operations::unpack_key`](crate::Operations::unpack_key) gives it.
-#[derive(Clone)]
 pub struct RemoteKey {
     domain: u64,
     name: RegionName,
     len: u64,
     start: u64,
     access: Access,
-    mapped: Option<Mapped>,
-    #[cfg(feature = "verbs")]
-    grants: Option<Arc<[Grant]>>,
+    /// Pointers into the mapping of `region`, kept here to save the short path some loads. Null until it is mapped.
+    data: AtomicPtr<u8>,
+    token: AtomicPtr<AtomicU64>,
+    /// Present if the region is mapped, or may yet be.
+    region: Option<Arc<PeerRegion>>,
+    grants: Option<Arc<[u8]>>,
 }
-
-/// Pointers into `_region`, kept here to save the fast path a load each.
-#[derive(Clone)]
-struct Mapped {
-    data: NonNull<u8>,
-    token: NonNull<AtomicU64>,
-    _region: Arc<PeerRegion>,
-}
-
-// SAFETY: the pointers lead into a mapping that is `Send` and `Sync`, and that `_region` keeps.
-unsafe impl Send for Mapped {}
-// SAFETY: as above.
-unsafe impl Sync for Mapped {}
 
 impl RemoteKey {
     /// How many leading bytes [`packed_len`](Self::packed_len) needs.
@@ -85,34 +38,57 @@ impl RemoteKey {
 
     /// The length of the packed key that begins with `prefix`, for callers that were not told it.
     pub fn packed_len(prefix: &[u8]) -> Result<usize> {
-        packed_len(prefix, *b"rK", size_of::<Packed>()..=limits::KEY).map_err(|why| error!(InvalidKey, "{why}"))
+        PackedKey::measure(prefix)
     }
 
-    /// Reads a key that belongs to the domain `owner` (zero if unknown), and maps its region through `mapper`.
-    pub(crate) fn unpack(bytes: &[u8], owner: u64, mapper: Option<&MemoryDomain>) -> Result<Self> {
-        let len = Self::packed_len(bytes)?;
-        let (packed, _grants) = (bytes.get(..len).and_then(|bytes| Packed::read_from_prefix(bytes).ok()))
-            .ok_or_else(|| error!(InvalidKey, "it is cut short: {} bytes of {len}", bytes.len()))?;
-        let mut key = Self {
-            domain: packed.domain.get(),
-            name: packed.name,
-            len: packed.len.get(),
-            start: packed.start.get(),
-            access: Access::from_bits_truncate(packed.access),
-            mapped: None,
-            #[cfg(feature = "verbs")]
-            grants: <[Grant]>::ref_from_bytes(_grants).ok().filter(|grants| !grants.is_empty()).map(Arc::from),
-        };
+    /// Reads a key that belongs to the domain `owner` (zero if unknown). `attach` may map its region, given its
+    /// domain, location and token.
+    pub(crate) fn unpack(
+        bytes: &[u8],
+        owner: u64,
+        attach: impl FnOnce(u64, Location, u64) -> Option<Arc<PeerRegion>>,
+    ) -> Result<Self> {
+        let PackedKey { domain, name, access, len, start, location, grants } = PackedKey::from_bytes(bytes)?;
+        let (data, token, grants) =
+            (AtomicPtr::default(), AtomicPtr::default(), (!grants.is_empty()).then(|| grants.into()));
+        let mut key = Self { domain, name, len, start, access, data, token, region: None, grants };
         key.check_owner(owner)?;
-        if let Some(region) =
-            mapper.filter(|_| packed.allocated != 0).and_then(|own| own.borrow_now(key.domain, key.name))
-        {
-            if (region.len as u64, region.access) != (key.len, key.access) {
+        let Some(region) = location.and_then(|location| attach(domain, location, name.token.get())) else {
+            return Ok(key);
+        };
+        match region.poll(None) {
+            Poll::Ready(None) => return Ok(key),
+            Poll::Ready(Some(mapped)) if !key.adopt(mapped) => {
                 return Err(error!(InvalidKey, "its length or rights are not those of its region"));
             }
-            key.mapped = Some(Mapped { data: region.mapping.start(), token: region.token().into(), _region: region });
+            _ => {}
         }
+        key.region = Some(region);
         Ok(key)
+    }
+
+    /// Starts to use the mapping of `region`, if the key describes that truly.
+    fn adopt(&self, mapped: &Mapped) -> bool {
+        let is_true = (mapped.view().len() as u64, mapped.access()) == (self.len, self.access);
+        if is_true {
+            self.token.store(ptr::from_ref(mapped.token()).cast_mut(), Ordering::Relaxed);
+            // Release: pairs with the loads in `direct` and `clone`, and publishes `token` and the mapping.
+            self.data.store(mapped.view().as_ptr(), Ordering::Release);
+        }
+        is_true
+    }
+
+    /// Maps the region if its file has come, and tells whether it is mapped. Otherwise `sleeper` hears of that later.
+    #[inline(never)]
+    pub(crate) fn poll_mapping(&self, sleeper: Option<&Sleeper>) -> Poll<bool> {
+        let Some(region) = &self.region else { return Poll::Ready(false) };
+        region.poll(sleeper).map(|mapped| mapped.is_some_and(|mapped| self.adopt(mapped)))
+    }
+
+    /// Whether the region is mapped, or may yet be.
+    #[inline]
+    pub(crate) fn is_mappable(&self) -> bool {
+        self.region.is_some()
     }
 
     /// The region's length.
@@ -137,18 +113,35 @@ impl RemoteKey {
         self.start
     }
 
-    /// Whether the region is mapped here, so that operations need nothing of the target.
+    /// Whether the region is mapped here, so that operations need nothing of the target. It never waits.
+    ///
+    /// If the owner had to be [asked](crate::Operations::unpack_key) for the region, it turns true with the answer.
     #[inline]
     pub fn is_mapped(&self) -> bool {
-        self.mapped.is_some()
+        // Relaxed: nothing is read through the pointer here.
+        !self.data.load(Ordering::Relaxed).is_null()
+            || self.is_mappable() && self.poll_mapping(None) == Poll::Ready(true)
     }
 
     /// The region's memory itself, if it is mapped and grants reading and writing.
     ///
+    /// If the owner had to be [asked](crate::Operations::unpack_key) for the region, this waits for the answer, and
+    /// after five seconds fails with `TimedOut`. It never waits once [`is_mapped`](Self::is_mapped) holds.
+    ///
     /// Access through the view is not ordered by fences, and does not notice a later revocation.
+    #[inline]
     pub fn view(&self) -> Result<ViewMut<'_>> {
-        self.direct(0, self.len as usize, Access::READ | Access::WRITE)?
-            .ok_or_else(|| error!(Unsupported, "only allocated regions of peers on this host are mapped"))
+        self.direct(0, self.len as usize, Access::READ | Access::WRITE)?.map_or_else(|| self.await_view(), Ok)
+    }
+
+    #[cold]
+    fn await_view(&self) -> Result<ViewMut<'_>> {
+        self.region.iter().for_each(|region| region.wait(PATIENCE));
+        match self.poll_mapping(None) {
+            Poll::Ready(true) => self.view(),
+            Poll::Ready(false) => Err(error!(Unsupported, "only allocated regions of peers on this host are mapped")),
+            Poll::Pending => Err(error!(TimedOut, "the region's owner has not sent its memory within {PATIENCE:?}")),
+        }
     }
 
     /// Checks a range against the region's length and rights.
@@ -161,18 +154,32 @@ impl RemoteKey {
     #[inline(always)]
     pub(crate) fn direct(&self, offset: u64, len: usize, needed: Access) -> Result<Option<ViewMut<'_>>> {
         self.check(offset, len, needed)?;
-        let Some(mapped) = &self.mapped else { return Ok(None) };
-        // SAFETY: the word is in the mapping, which `mapped` keeps.
-        // Relaxed: see `Registration::revoke`.
-        if unsafe { mapped.token.as_ref() }.load(Ordering::Relaxed) != self.name.token.get() {
+        // Acquire: pairs with the store in `adopt`.
+        let data = self.data.load(Ordering::Acquire);
+        if data.is_null() {
+            return Ok(None);
+        }
+        // SAFETY: `adopt` set the pointer before `data`, to a word in the mapping that `region` keeps.
+        // Relaxed: see `Record::revoke`.
+        if unsafe { &*self.token.load(Ordering::Relaxed) }.load(Ordering::Relaxed) != self.name.token.get() {
             return Err(revoked());
         }
-        // SAFETY: the range is within `self.len`, which `unpack` checked against the mapping's true size.
-        Ok(Some(unsafe { ViewMut::from_raw(mapped.data.as_ptr().add(offset as usize), len) }))
+        // SAFETY: the range is within `self.len`, which `adopt` checked against the mapping's true size.
+        Ok(Some(unsafe { ViewMut::from_raw(data.add(offset as usize), len) }))
     }
 
-    #[cfg(feature = "verbs")]
-    pub(crate) fn grants(&self) -> &[Grant] {
+    /// A range of the mapped memory, cut at its end, for a caller who has made the checks of [`direct`](Self::direct).
+    #[inline]
+    pub(crate) fn mapped_range(&self, offset: u64, len: usize) -> Option<ViewMut<'_>> {
+        // Acquire: pairs with the store in `adopt`.
+        let data = self.data.load(Ordering::Acquire);
+        // SAFETY: `adopt` checked `self.len` against the mapping's true size.
+        (!data.is_null()).then(|| unsafe { ViewMut::from_raw(data, self.len as usize) }.part(offset as usize, len))
+    }
+
+    /// What the owner's devices let peers do.
+    #[allow(dead_code, reason = "a build may have no transport whose devices register memory")]
+    pub(crate) fn grants(&self) -> &[u8] {
         self.grants.as_deref().unwrap_or_default()
     }
 
@@ -191,6 +198,14 @@ impl RemoteKey {
     #[inline]
     pub(crate) fn name(&self) -> RegionName {
         self.name
+    }
+}
+
+impl Clone for RemoteKey {
+    fn clone(&self) -> Self {
+        // Acquire: pairs with the store in `adopt`, so `token` is set if `data` is.
+        let (data, token) = (self.data.load(Ordering::Acquire).into(), self.token.load(Ordering::Relaxed).into());
+        Self { data, token, region: self.region.clone(), grants: self.grants.clone(), ..*self }
     }
 }
 

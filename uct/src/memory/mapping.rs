@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
@@ -11,10 +10,22 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 use ucs::ViewMut;
 
+/// The longest file that this process may make. Growing one past that raises SIGXFSZ, which ends the process.
+pub fn longest_file() -> u64 {
+    getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
+}
+
+/// The true length of a file, which must be sealed against shrinking.
+pub fn sealed_len(file: BorrowedFd<'_>) -> io::Result<u64> {
+    if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+        return Err(io::Error::other("the peer's memory is not sealed"));
+    }
+    Ok(fs::fstat(file)?.st_size as u64)
+}
+
 /// A file of `len` zeros that has no name and cannot shrink, so that no mapping of it can raise SIGBUS.
-pub fn create_file(label: &str, len: usize) -> io::Result<OwnedFd> {
-    // Growing a file past this limit raises SIGXFSZ, which ends the process.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+pub fn create_file(label: &str, len: u64) -> io::Result<OwnedFd> {
+    if len > longest_file() {
         return Err(Errno::FBIG.into());
     }
     // `vm.memfd_noexec` may demand the flag, and kernels before 6.3 do not know it.
@@ -23,7 +34,7 @@ pub fn create_file(label: &str, len: usize) -> io::Result<OwnedFd> {
         Err(Errno::INVAL) => create(MemfdFlags::empty()),
         created => created,
     }?;
-    fs::ftruncate(&file, len as u64)?;
+    fs::ftruncate(&file, len)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
 }
@@ -42,11 +53,11 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Maps part of a file that [`create_file`] made, at `address` if one is given and free.
-    pub fn part(file: BorrowedFd<'_>, offset: usize, len: usize, address: Option<usize>) -> io::Result<Self> {
+    pub fn part(file: BorrowedFd<'_>, offset: u64, len: usize, address: Option<usize>) -> io::Result<Self> {
         let flags = MapFlags::SHARED | if address.is_some() { MapFlags::FIXED_NOREPLACE } else { MapFlags::empty() };
         let wanted = ptr::without_provenance_mut(address.unwrap_or(0));
         // SAFETY: without MAP_FIXED, the call replaces no mapping.
-        let start = unsafe { mm::mmap(wanted, len, ProtFlags::READ | ProtFlags::WRITE, flags, file, offset as u64) }?;
+        let start = unsafe { mm::mmap(wanted, len, ProtFlags::READ | ProtFlags::WRITE, flags, file, offset) }?;
         let mapping = Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::InvalidInput)?, len };
         // Valgrind and old kernels take the address as a hint.
         if address.is_some_and(|address| address != start.addr()) {
@@ -57,10 +68,7 @@ impl Mapping {
 
     /// Maps all of a peer's file, whose true size and seal are checked first.
     pub fn whole(file: BorrowedFd<'_>) -> io::Result<Self> {
-        if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
-            return Err(io::Error::other("the peer's memory is not sealed"));
-        }
-        Self::part(file, 0, fs::fstat(file)?.st_size as usize, None)
+        Self::part(file, 0, sealed_len(file)? as usize, None)
     }
 
     #[inline]
@@ -77,11 +85,6 @@ impl Mapping {
     pub fn view(&self) -> ViewMut<'_> {
         // SAFETY: the range stays mapped while `self` lives, and we make no reference to it.
         unsafe { ViewMut::from_raw(self.start.as_ptr(), self.len) }
-    }
-
-    /// The word at an aligned offset inside the mapping.
-    pub fn word(&self, offset: usize) -> &AtomicU64 {
-        self.view().word64(offset).expect("the layout puts the word inside the mapping")
     }
 }
 

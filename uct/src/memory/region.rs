@@ -1,93 +1,28 @@
 //! Regions and spans.
-//!
-//! An allocated region is a file that local peers map. A page follows its data:
-//! ```text
-//! | data, padded to whole pages | token (0 once revoked) | length | rights | ... |
-//! ```
 
+use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::{Bound, RangeBounds};
-use std::os::fd::{AsFd, OwnedFd};
-use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::{fmt, io};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use rustix::fs::{FallocateFlags, fallocate};
-use rustix::param::page_size;
-use ucs::{Error, Result, View, ViewMut, error};
+use ucs::{Result, View, ViewMut, error};
 
-use super::table::check;
-use super::{Access, Atomic, Mapping, MemoryDomain, RegionName, create_file, key};
-use crate::sys;
-#[cfg(feature = "verbs")]
-use crate::transport::verbs::Pins;
-
-/// Offsets in the page that follows an allocated region's data.
-pub(super) mod trailer {
-    pub const TOKEN: usize = 0;
-    pub const LEN: usize = 8;
-    pub const ACCESS: usize = 16;
-}
-
-/// A region's memory.
-pub(super) struct Backing {
-    start: NonNull<u8>,
-    len: usize,
-    /// Before the owner, so that devices lose the memory before it is freed.
-    #[cfg(feature = "verbs")]
-    pins: Pins,
-    owner: Owner,
-}
-
-enum Owner {
-    File { file: OwnedFd, data: Mapping, trailer: Mapping },
-    Heap(Vec<u8>),
-    User,
-}
-
-// SAFETY: the memory is reached only through views and atomics, which allow concurrent use.
-unsafe impl Send for Backing {}
-// SAFETY: as above.
-unsafe impl Sync for Backing {}
-
-impl Backing {
-    fn new(start: NonNull<u8>, len: usize, owner: Owner) -> Self {
-        Self {
-            start,
-            len,
-            #[cfg(feature = "verbs")]
-            pins: Pins::default(),
-            owner,
-        }
-    }
-
-    #[inline]
-    pub fn apply(&self, atomic: Atomic, offset: usize) -> Result<u64> {
-        #[cfg(feature = "verbs")]
-        return self.pins.apply(atomic, self.view(), offset);
-        #[cfg(not(feature = "verbs"))]
-        atomic.apply(self.view(), offset)
-    }
-
-    #[inline]
-    pub fn view(&self) -> ViewMut<'_> {
-        // SAFETY: `owner` keeps the memory, or the caller of `register_raw` does; we make no reference to it.
-        unsafe { ViewMut::from_raw(self.start.as_ptr(), self.len) }
-    }
-
-    pub fn file(&self) -> Option<&OwnedFd> {
-        match &self.owner {
-            Owner::File { file, .. } => Some(file),
-            _ => None,
-        }
-    }
-}
+use super::access::{Access, check};
+use super::atomic::Atomic;
+use super::backing::{Backing, Storage};
+use super::exports::Exports;
+use super::file::Location;
+use super::packed_key::PackedKey;
+use super::pins::Pins;
+use super::table::RegionName;
 
 struct Registration {
-    domain: MemoryDomain,
+    exports: Arc<Exports>,
     name: RegionName,
     access: Access,
-    backing: Arc<Backing>,
+    /// Shared with the table until the region is revoked.
+    backing: ManuallyDrop<Arc<Backing>>,
 }
 
 /// Memory that peers can reach with a key.
@@ -103,73 +38,17 @@ struct Registration {
 #[derive(Clone)]
 pub struct Region(Arc<Registration>);
 
-impl MemoryDomain {
-    /// Allocates a region of zeros, aligned to a page. Local peers map it, which is the fastest way
-    /// to reach it. It takes one descriptor.
-    pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
-        self.allocate_region(len, access, None)
-    }
-
-    /// [`allocate`](Self::allocate), at a page-aligned address where nothing is mapped yet.
-    pub fn allocate_at(&self, address: usize, len: usize, access: Access) -> Result<Region> {
-        self.allocate_region(len, access, Some(address))
-    }
-
-    fn allocate_region(&self, len: usize, access: Access, address: Option<usize>) -> Result<Region> {
-        let page = page_size();
-        let allocate = || -> io::Result<Backing> {
-            let padded = len.max(1).checked_next_multiple_of(page).filter(|&padded| padded < 1 << 62);
-            let padded = padded.ok_or(rustix::io::Errno::NOMEM)?;
-            let file = create_file("rucx-region", padded + page)?;
-            let data = Mapping::part(file.as_fd(), 0, padded, address)?;
-            let trailer = Mapping::part(file.as_fd(), padded, page, None)?;
-            Ok(Backing::new(data.start(), len, Owner::File { file, data, trailer }))
-        };
-        let backing = allocate().map_err(|error| Error::system(format_args!("allocating {len} bytes"), error))?;
-        self.start_lending()?;
-        self.add_region(backing, access)
-    }
-
-    /// Makes a region of a vector's bytes, where they are. [`Region::into_vec`] gives the vector back.
-    ///
-    /// Peers reach it through the owner's interface, which must make progress or be
-    /// [served](crate::Interface::serve).
-    pub fn register(&self, mut bytes: Vec<u8>, access: Access) -> Result<Region> {
-        let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
-        self.add_region(Backing::new(start, bytes.len(), Owner::Heap(bytes)), access)
-    }
-
-    /// [`register`](Self::register), for memory whose lifetime the caller manages.
-    ///
-    /// # Safety
-    /// `len` bytes at `start` must stay valid for whatever is done through the region, its spans and
-    /// its keys, and no Rust reference may cover bytes that are being changed that way. Peers' access
-    /// ends when [`Region::revoke`] returns, or the last handle is dropped.
-    pub unsafe fn register_raw(&self, start: *mut u8, len: usize, access: Access) -> Result<Region> {
-        let start = NonNull::new(start).or((len == 0).then(NonNull::dangling));
-        let start = start.ok_or_else(|| error!(InvalidArgument, "{len} bytes at a null address"))?;
-        self.add_region(Backing::new(start, len, Owner::User), access)
-    }
-
-    fn add_region(&self, backing: Backing, access: Access) -> Result<Region> {
-        let token = sys::random()?;
-        if let Owner::File { trailer, .. } = &backing.owner {
-            // Relaxed: a peer gets the file through the table's lock and a socket.
-            trailer.word(trailer::TOKEN).store(token, Ordering::Relaxed);
-            trailer.word(trailer::LEN).store(backing.len as u64, Ordering::Relaxed);
-            trailer.word(trailer::ACCESS).store(access.bits().into(), Ordering::Relaxed);
-        }
-        let backing = Arc::new(backing);
-        let name = self.table().insert(token, access, backing.clone());
-        Ok(Region(Arc::new(Registration { domain: self.clone(), name, access, backing })))
-    }
-}
-
 impl Region {
+    pub(super) fn new(exports: Arc<Exports>, backing: Backing, access: Access, token: u64) -> Self {
+        let backing = Arc::new(backing);
+        let name = exports.table().insert(token, access, backing.clone());
+        Self(Arc::new(Registration { exports, name, access, backing: ManuallyDrop::new(backing) }))
+    }
+
     /// The number of bytes.
     #[inline]
     pub fn len(&self) -> usize {
-        self.0.backing.len
+        self.view().len()
     }
 
     /// Whether there are no bytes.
@@ -185,7 +64,7 @@ impl Region {
     /// Whether the library allocated it, so that local peers can map it.
     #[inline]
     pub fn is_allocated(&self) -> bool {
-        matches!(self.0.backing.owner, Owner::File { .. })
+        matches!(self.0.backing.storage(), Storage::Allocated(_))
     }
 
     /// All the bytes.
@@ -254,19 +133,21 @@ impl Region {
     /// The bytes that a peer needs to reach this region. It registers the region with the RDMA devices on
     /// which the domain has opened interfaces.
     pub fn pack_key(&self) -> Vec<u8> {
-        #[cfg(feature = "verbs")]
+        let Registration { exports, name, access, backing } = &*self.0;
+        let (pins, bytes) = (backing.pins(), self.view().into_view());
+        pins.settle(|| access.contains(Access::ATOMIC) && exports.confines_atomics());
         // SAFETY: the bytes are this region's.
-        let (grants, mappable) = unsafe {
-            self.pins().expose(
-                self.0.domain.adapters(),
-                self.view().into_view(),
-                self.name().token.get(),
-                self.access(),
-            )
-        };
-        #[cfg(not(feature = "verbs"))]
-        let (grants, mappable) = ([], true);
-        key::pack(self.0.domain.id(), self, mappable, &grants)
+        let grants = exports.devices().map(|devices| unsafe { devices.expose(pins, bytes, name.token.get(), *access) });
+        PackedKey {
+            domain: exports.id(),
+            name: *name,
+            access: *access,
+            len: bytes.len() as u64,
+            start: bytes.as_ptr().addr() as u64,
+            location: self.location().filter(|_| !pins.is_confined()),
+            grants: &grants.unwrap_or_default(),
+        }
+        .to_bytes()
     }
 
     /// Makes every key fail from now on. The memory stays. A mapped peer's operation that has already
@@ -278,26 +159,29 @@ impl Region {
     /// Revokes the region and gives back the vector that was registered. Fails if it was not made from
     /// one, or while another handle exists.
     pub fn into_vec(self) -> Result<Vec<u8>, Self> {
-        if !matches!(self.0.backing.owner, Owner::Heap(_)) {
+        if !matches!(self.0.backing.storage(), Storage::Vector(_)) || self.0.exports.is_inherited() {
             return Err(self);
         }
         let registration = Arc::try_unwrap(self.0).map_err(Self)?;
-        let mut backing = registration.backing.clone();
+        let backing = Arc::clone(&registration.backing);
         drop(registration);
-        loop {
-            match Arc::try_unwrap(backing) {
-                Ok(Backing { owner: Owner::Heap(bytes), .. }) => return Ok(bytes),
-                Ok(_) => unreachable!("the owner was checked above"),
-                // The async thread is finding out that there is no file to lend.
-                Err(shared) => backing = shared,
-            }
-            std::thread::yield_now();
+        match Arc::into_inner(backing).map(Backing::into_storage) {
+            Some(Storage::Vector(bytes)) => Ok(bytes),
+            _ => unreachable!("the storage was checked above, and the table has let go of it"),
         }
     }
 
-    #[cfg(feature = "verbs")]
+    #[allow(dead_code, reason = "a build may have no transport whose devices register memory")]
     pub(crate) fn pins(&self) -> &Pins {
-        &self.0.backing.pins
+        self.0.backing.pins()
+    }
+
+    /// Where local peers find it, if it is allocated.
+    pub(crate) fn location(&self) -> Option<Location> {
+        match self.0.backing.storage() {
+            Storage::Allocated(allocation) => Some(allocation.location()),
+            _ => None,
+        }
     }
 
     pub(crate) fn name(&self) -> RegionName {
@@ -305,21 +189,15 @@ impl Region {
     }
 
     pub(crate) fn domain_id(&self) -> u64 {
-        self.0.domain.id()
+        self.0.exports.id()
     }
 }
 
 impl Registration {
     fn revoke(&self) {
-        if self.domain.async_context().is_inherited() {
-            return;
-        }
-        self.domain.table().remove(self.name);
-        #[cfg(feature = "verbs")]
-        self.backing.pins.revoke();
-        if let Owner::File { trailer, .. } = &self.backing.owner {
-            // Release: a peer that finds the region revoked can, after a fence, read what was last written there.
-            trailer.word(trailer::TOKEN).store(0, Ordering::Release);
+        if !self.exports.is_inherited() {
+            self.exports.table().remove(self.name);
+            self.backing.revoke();
         }
     }
 }
@@ -327,11 +205,13 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         self.revoke();
-        if let Owner::File { file, data, .. } = &self.backing.owner
-            && !self.domain.async_context().is_inherited()
+        // SAFETY: the field is not used again.
+        let backing = unsafe { ManuallyDrop::take(&mut self.backing) };
+        // A forked child shares the pages with its parent.
+        if let Some(Storage::Allocated(allocation)) = Arc::into_inner(backing).map(Backing::into_storage)
+            && !self.exports.is_inherited()
         {
-            // Peers may keep their mappings for long; the pages need not stay for that.
-            _ = fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, data.len() as u64);
+            allocation.free();
         }
     }
 }
@@ -378,11 +258,16 @@ impl Span {
     #[inline]
     pub fn view(&self) -> ViewMut<'_> {
         // SAFETY: `Region::span` checked the range, and `self` keeps the region.
-        unsafe { ViewMut::from_raw(self.region.0.backing.start.as_ptr().add(self.offset), self.len) }
+        unsafe { ViewMut::from_raw(self.region.view().as_ptr().add(self.offset), self.len) }
+    }
+
+    /// The `len` bytes at `offset` of this span.
+    pub(crate) fn part(&self, offset: usize, len: usize) -> Result<Self> {
+        self.region.span(self.offset + offset..self.offset + offset + len)
     }
 
     /// Takes it apart, for UCP's compact buffers: its region, offset and length.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn into_raw(self) -> (*const (), usize, usize) {
         (Arc::into_raw(self.region.0).cast(), self.offset, self.len)
     }
@@ -391,7 +276,7 @@ impl Span {
     ///
     /// # Safety
     /// The parts must be those that `into_raw` gave, and only one span that is made of them may be dropped.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn from_raw(region: *const (), offset: usize, len: usize) -> Self {
         // SAFETY: the caller's promise.
         Self { region: Region(unsafe { Arc::from_raw(region.cast()) }), offset, len }

@@ -3,12 +3,13 @@
 use std::sync::{Arc, PoisonError, RwLock};
 
 use slab::Slab;
-use ucs::{Error, Result, ViewMut, error};
+use ucs::{Result, ViewMut};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::region::Backing;
-use super::{Access, Atomic};
+use super::access::{Access, check, revoked};
+use super::atomic::Atomic;
+use super::backing::Backing;
 
 /// Names a region on the wire. The generation tells apart the users of a slot; the token cannot be guessed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -55,10 +56,6 @@ impl Table {
         action(entries.get(name.slot.get() as usize).filter(|entry| entry.name == name).ok_or_else(revoked)?)
     }
 
-    pub(super) fn backing(&self, name: RegionName) -> Result<Arc<Backing>> {
-        self.with_entry(name, |entry| Ok(entry.backing.clone()))
-    }
-
     /// Runs `action` on a range of a region, if the name, the rights and the bounds allow it.
     pub fn access<T>(
         &self,
@@ -82,26 +79,4 @@ impl Table {
             entry.backing.apply(atomic, offset as usize)
         })
     }
-}
-
-#[cold]
-pub(super) fn revoked() -> Error {
-    error!(InvalidKey, "its region was dropped or revoked, or is another peer's")
-}
-
-/// Checks an access of `len` bytes at `offset` against a region's size and rights.
-#[inline(always)]
-pub(super) fn check(offset: u64, len: usize, needed: Access, size: u64, granted: Access) -> Result<()> {
-    #[cold]
-    fn refusal(offset: u64, len: usize, needed: Access, size: u64, granted: Access) -> Error {
-        if granted.contains(needed) {
-            error!(OutOfBounds, "{len} bytes at offset {offset} of a region of {size} bytes")
-        } else {
-            error!(AccessDenied, "the operation needs {needed:?}, and the region grants {granted:?}")
-        }
-    }
-    if granted.contains(needed) && offset <= size && len as u64 <= size - offset {
-        return Ok(());
-    }
-    Err(refusal(offset, len, needed, size, granted))
 }

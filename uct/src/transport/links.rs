@@ -1,6 +1,6 @@
 //! A driver's links, by number.
 
-/// Names a link in news from another thread, which may come after its number was reused.
+/// Names a link in an event from another thread, which may come after its number was reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct LinkName {
     pub number: u32,

@@ -1,18 +1,29 @@
 //! One connection: a queue each way, and the socket that wakes a sleeper.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
-use ucs::{HandlerId, Result, View};
+use rustix::event::epoll;
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, Shutdown};
+use ucs::{Error, ErrorKind, HandlerId, Interest, Result, View, ViewMut, error};
 
 use super::offers::Offers;
-use super::queue::{ALIGNED_FROM, Baton, Consumer, INLINE, MAX_FRAME, Producer};
+use super::queue::{ALIGNED_FROM, Consumer, INLINE, MAX_FRAME, Producer, ReplyBuffer};
+use super::run::Run;
 use super::segment::Half;
-use super::trial::Trial;
-use crate::transport::{Notice, Notices, Payload};
-use crate::{Status, Token, sys};
+use super::setup::End;
+use super::tuner::ReplyPathTuner;
+use crate::memory::{MemoryDomain, Span};
+use crate::sys;
+use crate::transport::{BATCH, Notice, Notices, Offer, Payload, Taken};
+use crate::types::{Status, Token};
 
+/// The most frames of a [`Run`].
+const RUN: u32 = 2 * BATCH;
 /// A stream of sends fetches its slots this far ahead, which hides the transfer between distant cores.
 const LOOK_AHEAD: u32 = 8;
 /// From this length on, a frame for a distant core is written past the cache.
@@ -22,35 +33,106 @@ const TIMED_FRAMES: u32 = 128;
 /// Once this much of a data ring has been used, the rest is mapped in one call. Faults would cost many times as much.
 const POPULATED_AFTER: u32 = 16 * 1024;
 
-pub(super) struct Link {
-    pub producer: Producer<Half>,
-    pub consumer: Consumer<Half>,
-    /// On the connecting side: with the time and the count of frames at which the lap began.
-    pub trial: Option<(Trial, Instant, u32)>,
-    /// Its data ring has yet to be mapped whole.
-    pub populates: bool,
-    pub peer_sleeps: bool,
-    /// It is connected and its peer never sleeps, so a frame in a slot needs nothing more.
-    pub takes_short: bool,
-    /// Whether the last frame was one that we sent.
-    pub sent_last: bool,
-    /// It has been polled by itself, just before a round.
-    pub was_empty: bool,
-    /// The peer's end is closed, so the link ends once its queue is empty.
-    pub gone: bool,
-    pub hot: bool,
-    pub last_active: u32,
-    /// The length of a frame that was refused, until a sleeper has been told of room for it.
-    pub refused: Option<usize>,
-    pub socket: Arc<OwnedFd>,
-    pub watcher: Option<HandlerId>,
-    pub peer_domain: u64,
-    pub offers: Offers,
-    /// Waiting for the socket to connect.
-    pub draining: Vec<Token>,
+/// Which end of its link a driver has.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Caller,
+    Acceptor,
 }
 
+/// What a link knows of its peer.
+#[derive(Clone, Copy)]
+pub(super) struct Peer {
+    pub domain: u64,
+    pub sleeps: bool,
+}
+
+pub(super) struct Link {
+    producer: Producer<Half>,
+    consumer: Consumer<Half>,
+    /// The caller's: with the time and the count of frames at which the lap began.
+    tuner: Option<(ReplyPathTuner, Instant, u32)>,
+    /// Its data ring has yet to be mapped whole.
+    populates: bool,
+    peer_sleeps: bool,
+    /// It is connected and its peer never sleeps, so a frame in a slot needs nothing more.
+    takes_short: bool,
+    /// Whether the last frame was one that we sent.
+    sent_last: bool,
+    /// It has been polled by itself, just before a round.
+    was_empty: bool,
+    /// The peer's end is closed, so the link ends once its queue is empty.
+    gone: bool,
+    /// Whether each round polls it.
+    hot: bool,
+    /// The round in which it last had a frame.
+    last_active: u32,
+    /// The length of a frame that was refused, until a sleeper has been told of room for it.
+    refused: Option<usize>,
+    socket: Arc<OwnedFd>,
+    /// Present once the socket is connected.
+    watcher: Option<HandlerId>,
+    peer_domain: u64,
+    offers: Offers,
+    /// Waiting for the socket to connect.
+    draining: Vec<Token>,
+}
+
+/// Its beginning and end.
 impl Link {
+    /// A hot link. If it `populates`, its data ring is mapped whole once it is in use.
+    pub fn new(end: End, role: Role, peer: Peer, populates: bool, round: u32) -> Self {
+        let is_caller = role == Role::Caller;
+        let [outbound, inbound] = [!is_caller, is_caller].map(|half| end.segment.half(half.into()));
+        let offers = Offers::new(&outbound);
+        let mut producer = Producer::new(outbound);
+        // The acceptor hands the reply buffer back whenever it can, so the caller decides.
+        producer.use_reply_buffer_for_short(!is_caller);
+        Self {
+            producer,
+            consumer: Consumer::new(inbound, if is_caller { ReplyBuffer::Held } else { ReplyBuffer::Away }),
+            tuner: is_caller.then(|| (ReplyPathTuner::default(), Instant::now(), 0)),
+            populates,
+            peer_sleeps: peer.sleeps,
+            takes_short: false,
+            sent_last: false,
+            was_empty: false,
+            gone: false,
+            hot: true,
+            last_active: round,
+            refused: None,
+            socket: end.socket,
+            watcher: None,
+            peer_domain: peer.domain,
+            offers,
+            draining: Vec::new(),
+        }
+    }
+
+    /// Starts to listen to its socket, which is connected: for the hang-up, and in the epoll set `bells` for a ring.
+    pub fn watch(
+        &mut self,
+        domain: &MemoryDomain,
+        bells: Option<&OwnedFd>,
+        number: u32,
+        on_hang_up: impl Fn() + Send + 'static,
+    ) -> Result<()> {
+        if let (true, Ok(process @ 1..)) = (*domain.settings().shm_cma(), sys::trusted_peer(self.socket.as_fd())) {
+            self.offers.pull_from(process);
+        }
+        self.takes_short = !self.peer_sleeps;
+        let events = domain.async_context();
+        self.watcher = Some(events.add_descriptor(self.socket.clone(), Interest::HangUp, move |_, _| on_hang_up())?);
+        let data = epoll::EventData::new_u64(number.into());
+        let added = bells.map_or(Ok(()), |set| epoll::add(set, &self.socket, data, epoll::EventFlags::IN));
+        added.map_err(|error| Error::system("watching a doorbell", error))
+    }
+
+    /// Changes to the socket on which the greeting has gone at last.
+    pub fn set_socket(&mut self, socket: Arc<OwnedFd>) {
+        self.socket = socket;
+    }
+
     /// Whether the peer has been given the memory. Until then, our exit would take the frames away.
     #[inline]
     pub fn is_connected(&self) -> bool {
@@ -70,10 +152,48 @@ impl Link {
         notices.extend(self.draining.drain(..).map(|token| Notice::Completed(token, result.clone())));
     }
 
+    /// Notes that the peer has hung up.
+    pub fn set_gone(&mut self) {
+        self.gone = true;
+    }
+
+    #[inline]
+    pub fn is_gone(&self) -> bool {
+        self.gone
+    }
+
+    /// Why the peer has hung up.
+    pub fn cause_of_end(&self) -> Error {
+        let peer = self.consumer.memory();
+        if peer.is_closed() {
+            ErrorKind::PeerClosed.into()
+        } else if peer.is_present() {
+            error!(PeerFailed, "its process ended, or it closed the connection by force")
+        } else {
+            error!(Unreachable, "the peer ended, or refused the connection, before taking it up")
+        }
+    }
+
+    /// Lets the peer know that the link has ended, and undoes [`watch`](Self::watch).
+    pub fn shut(&mut self, domain: &MemoryDomain, bells: Option<&OwnedFd>, orderly: bool) {
+        self.offers.withdraw_all(self.producer.memory());
+        self.producer.memory().set_closed(orderly);
+        if let Some(watcher) = self.watcher {
+            domain.async_context().remove(watcher);
+            _ = bells.map(|set| epoll::delete(set, &self.socket));
+            // Closing would not do: a forked child may hold the descriptor too.
+            _ = net::shutdown(&self.socket, Shutdown::Both);
+        }
+        domain.forget_regions_of(self.peer_domain);
+    }
+}
+
+/// Sending.
+impl Link {
     /// Sends a frame that fits a slot, if that takes no call.
     #[inline(always)]
     pub fn send_short(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
-        let sent = self.takes_short && self.producer.push_short(&mut self.consumer.baton, id, word, payload);
+        let sent = self.takes_short && self.producer.push_short(self.consumer.reply_buffer(), id, word, payload);
         if sent {
             self.look_ahead();
         }
@@ -100,10 +220,10 @@ impl Link {
     #[inline(always)]
     pub fn send(&mut self, id: u8, header: &[u8], payload: Payload<'_>) -> Result<()> {
         let len = header.len() + payload.len();
-        let in_data_ring = len > INLINE && self.consumer.baton != Baton::Held;
+        let in_data_ring = len > INLINE && *self.consumer.reply_buffer() != ReplyBuffer::Held;
         let uncached = in_data_ring && len >= UNCACHED_FROM && self.producer.is_far();
         if let Err(error) = self.producer.push(
-            &mut self.consumer.baton,
+            self.consumer.reply_buffer(),
             id,
             len,
             #[inline(always)]
@@ -123,14 +243,15 @@ impl Link {
         let (frames, data) = self.producer.counts();
         if self.populates && data > POPULATED_AFTER {
             self.populates = false;
-            self.producer.memory.populate();
+            self.producer.memory().populate();
         }
         // Short frames come this way once in a lap.
-        if let Some((trial, began, first)) = self.trial.as_mut().filter(|_| len <= INLINE)
+        if let Some((tuner, began, first)) = self.tuner.as_mut().filter(|_| len <= INLINE)
             && let count @ TIMED_FRAMES.. = frames.wrapping_sub(*first)
         {
             let now = Instant::now();
-            self.producer.short_by_baton = trial.end_lap((now - *began).as_nanos() as u64 / u64::from(count));
+            let time = (now - *began).as_nanos() as u64 / u64::from(count);
+            self.producer.use_reply_buffer_for_short(tuner.end_lap(time));
             (*began, *first) = (now, frames);
         }
         Ok(())
@@ -141,6 +262,76 @@ impl Link {
         if std::mem::replace(&mut self.sent_last, true) {
             self.producer.look_ahead(LOOK_AHEAD);
         }
+    }
+}
+
+/// Receiving. A *turn* is the time in which the frames that the link gives in one round are in use.
+impl Link {
+    #[inline]
+    pub fn has_frame(&self) -> bool {
+        !self.consumer.is_empty()
+    }
+
+    /// Takes the next frame's id and bytes, and begins a turn or goes on with it.
+    #[inline(always)]
+    pub fn pop(&mut self) -> Result<Option<(u8, NonNull<[u8]>)>> {
+        let Some(frame) = self.consumer.pop()? else { return Ok(None) };
+        let in_reply_buffer = *self.consumer.reply_buffer() == ReplyBuffer::InUse;
+        self.begin_turn(in_reply_buffer);
+        Ok(Some(frame))
+    }
+
+    /// [`pop`](Self::pop), if the frame is short and may answer one of ours.
+    #[inline(always)]
+    pub fn pop_answer(&mut self) -> Option<(u8, NonNull<[u8]>)> {
+        // Now and then the other links must have their turn.
+        if !self.sent_last || self.consumer.count().is_multiple_of(BATCH) {
+            return None;
+        }
+        let frame = self.consumer.pop_short()?;
+        let in_reply_buffer = *self.consumer.reply_buffer() == ReplyBuffer::InUse;
+        self.begin_turn(in_reply_buffer);
+        Some(frame)
+    }
+
+    /// A turn in which `reader` takes frames by itself. Gives their count, or `None` if none has come.
+    #[inline(always)]
+    pub fn take_run(&mut self, round: u32, reader: impl FnOnce(Run<'_>)) -> Option<u32> {
+        if std::mem::take(&mut self.was_empty) {
+            return None;
+        }
+        let (id, len, in_reply_buffer) = self.consumer.fetch_next()?;
+        self.begin_turn(in_reply_buffer);
+        let before = self.consumer.count();
+        reader(Run::new(&mut self.consumer, RUN, id, len));
+        let taken = self.consumer.count().wrapping_sub(before);
+        self.end_turn(round);
+        if taken == RUN {
+            self.consumer.look_ahead(RUN);
+        }
+        Some(taken)
+    }
+
+    /// A turn of one frame, which `take` may decline. If there is no frame it gives `None`, and the next
+    /// [`take_run`](Self::take_run) does not look again.
+    #[inline(always)]
+    pub fn take_one<const SHORT: bool>(&mut self, round: u32, take: impl FnOnce(u8, &[u8]) -> bool) -> Option<bool> {
+        let Self { producer, consumer, sent_last, .. } = self;
+        let is_taken = consumer.take_one::<SHORT>(
+            #[inline(always)]
+            |id, bytes, in_reply_buffer| {
+                if *sent_last && !in_reply_buffer && producer.is_far() {
+                    producer.look_ahead(0);
+                }
+                take(id, bytes)
+            },
+        );
+        match is_taken {
+            Some(true) => self.end_turn(round),
+            Some(false) => {}
+            None => self.was_empty = true,
+        }
+        is_taken
     }
 
     /// Gives back the room of the frames taken, if it is owed.
@@ -153,8 +344,8 @@ impl Link {
 
     /// A frame has come. In a dialogue a reply is likely, and its slot can travel meanwhile.
     #[inline(always)]
-    pub fn begin_turn(&mut self, by_baton: bool) {
-        if self.sent_last && !by_baton && self.producer.is_far() {
+    fn begin_turn(&mut self, in_reply_buffer: bool) {
+        if self.sent_last && !in_reply_buffer && self.producer.is_far() {
             self.producer.look_ahead(0);
         }
     }
@@ -164,39 +355,103 @@ impl Link {
     pub fn end_turn(&mut self, round: u32) {
         // Any earlier, and a near peer's polling would take the line back before the reply is written.
         if std::mem::take(&mut self.sent_last) {
-            if self.consumer.baton == Baton::InUse { self.producer.claim_baton() } else { self.producer.look_ahead(0) }
+            if *self.consumer.reply_buffer() == ReplyBuffer::InUse {
+                self.producer.claim_reply_buffer()
+            } else {
+                self.producer.look_ahead(0)
+            }
         }
         self.last_active = round;
         self.return_room();
     }
 
-    /// A turn of one frame, which `take` may decline. Gives `None` if there is no frame.
-    #[inline(always)]
-    pub fn take_one<const SHORT: bool>(&mut self, round: u32, take: impl FnOnce(u8, &[u8]) -> bool) -> Option<bool> {
-        let Self { producer, consumer, sent_last, .. } = self;
-        let is_taken = consumer.take_one::<SHORT>(
-            #[inline(always)]
-            |id, bytes, by_baton| {
-                if *sent_last && !by_baton && producer.is_far() {
-                    producer.look_ahead(0);
-                }
-                take(id, bytes)
-            },
-        )?;
-        if is_taken {
-            self.end_turn(round);
-        }
-        Some(is_taken)
+    /// Fetches the slots of the next turn.
+    #[inline]
+    pub fn expect_more(&self) {
+        self.consumer.look_ahead(BATCH);
     }
 
+    #[inline]
+    pub fn is_hot(&self) -> bool {
+        self.hot
+    }
+
+    pub fn mark_hot(&mut self, round: u32) {
+        (self.hot, self.was_empty, self.last_active) = (true, false, round);
+    }
+
+    /// Marks it cold if it has had no frame in the last `quiet` rounds, and tells whether it did.
+    pub fn cool(&mut self, round: u32, quiet: u32) -> bool {
+        self.hot = self.gone || round.wrapping_sub(self.last_active) < quiet;
+        !self.hot
+    }
+}
+
+/// Sleeping.
+impl Link {
     /// Whether a frame has come, or room for one that was refused.
     pub fn is_ready(&mut self) -> bool {
         !self.consumer.is_empty() || self.refused.is_some_and(|len| self.producer.fits(len))
+    }
+
+    /// Asks to be woken by a frame, and by room for one that was refused. A full fence, and then
+    /// [`take_readiness`](Self::take_readiness), must follow.
+    pub fn announce_sleep(&self) {
+        self.consumer.announce_sleep();
+        if self.refused.is_some() {
+            self.producer.announce_sleep();
+        }
+    }
+
+    /// Whether there is something to do. Room for a refused frame counts once.
+    pub fn take_readiness(&mut self) -> bool {
+        let room = self.refused.take_if(|&mut len| self.producer.fits(len)).is_some();
+        room || self.gone || self.consumer.owes_room() || self.has_frame()
+    }
+
+    /// Takes a ring out of the doorbell. One that is left there, or a hang-up, only ends the sleep early.
+    pub fn silence_bell(&mut self) {
+        let read = net::recv(&self.socket, &mut [0; 1], RecvFlags::DONTWAIT);
+        self.gone |= !matches!(read, Ok((1, _)) | Err(Errno::AGAIN | Errno::INTR));
     }
 
     #[cold]
     fn ring_bell(&self) {
         // A full socket has rung enough, and a closed one is noticed elsewhere.
         _ = sys::send(&self.socket, &[0]);
+    }
+}
+
+/// Offers.
+impl Link {
+    /// Offers `bytes`. If they are a span's that the peer can map, it is given too.
+    pub fn offer(&mut self, bytes: View<'_>, span: Option<&Span>) -> Option<Offer> {
+        let id = self.offers.open(self.producer.memory())?.into();
+        let mappable = span.and_then(|span| {
+            Some((span.region().location()?, span.region().name().token, (span.offset() as u64).into()))
+        });
+        let (location, token, offset) = mappable.unwrap_or_default();
+        Some(Offer { id, address: (bytes.as_ptr().addr() as u64).into(), location, token, offset })
+    }
+
+    pub fn withdraw(&mut self, offer: &Offer) -> bool {
+        self.offers.withdraw(self.producer.memory(), offer.id.get())
+    }
+
+    /// Copies through a mapping if the offer's region has one, or can have at once, and otherwise by cross-memory
+    /// attach.
+    pub fn take(&mut self, domain: &MemoryDomain, offer: &Offer, mut to: ViewMut<'_>, closes: bool) -> Result<Taken> {
+        let (inbound, token) = (self.consumer.memory(), offer.token.get());
+        self.offers.take(inbound, offer.id.get(), closes, |offers| {
+            let region = (token != 0).then(|| domain.attach(self.peer_domain, offer.location, token, false));
+            let Some(Poll::Ready(Some(mapped))) = region.as_ref().map(|region| region.poll(None)) else {
+                return Ok(offers.pull(inbound, offer.address.get(), to));
+            };
+            let from = mapped.view().into_view().part(offer.offset.get() as usize, to.len());
+            if to.copy_from(from) != to.len() {
+                return Err(error!(Protocol, "the peer offered more than its region holds"));
+            }
+            Ok(Taken::Mapped)
+        })
     }
 }

@@ -1,121 +1,117 @@
 //! Buffers that the peer copies out by itself, through a mapping or by cross-memory attach.
 //!
-//! A ticket in shared memory decides each offer's fate. The taker copies first and then clears the
-//! ticket; the owner clears it to withdraw. Whoever finds it still set has won. So the owner can take
+//! A word of shared memory holds an offer's id while it is open. The taker copies first and then clears the
+//! word; the owner clears it to withdraw. Whoever finds it still set has won. So the owner can take
 //! its buffer back at any moment, even from a stopped peer, and a copy that raced with that is void.
 
 use std::sync::atomic::Ordering;
 
-use ucs::{Result, View, ViewMut, error};
+use ucs::{Result, ViewMut};
 use zerocopy::IntoBytes;
 
-use super::Rings;
-use super::segment::{Half, TICKETS};
-use crate::interface::{Offer, Taken};
-use crate::memory::RegionName;
-use crate::{Span, sys};
+use super::segment::{Half, OFFERS};
+use crate::sys;
+use crate::transport::Taken;
 
 /// The kernel copies at most 2 GiB in one call.
 const LONGEST_COPY: usize = 1 << 30;
 
 pub(super) struct Offers {
+    /// A random word that no other process has. A peer that finds it knows that it is copying from this one.
+    /// Shared memory could prove nothing: a forked worker may have the segment at the same address.
+    _secret: Option<Box<u64>>,
     /// The peer's process, while cross-memory attach may work.
-    pub peer_process: Option<i32>,
-    /// Tickets that were used and are free again. Each use of a word has a higher number than the last.
+    peer_process: Option<i32>,
+    /// Ids whose words are free again. Each use of a word has a higher id than the last.
     free: Vec<u64>,
     issued: usize,
 }
 
 impl Offers {
     pub fn new(outbound: &Half) -> Self {
-        // Relaxed: the peer reads these after a frame of ours, or after our hang-up.
-        outbound.nonce().store(sys::random().unwrap_or(1), Ordering::Relaxed);
-        outbound.address().store(outbound.nonce().as_ptr().addr() as u64, Ordering::Relaxed);
-        Self { peer_process: None, free: Vec::new(), issued: 0 }
+        let secret = sys::random().ok().map(Box::new);
+        if let Some(secret) = secret.as_deref() {
+            let proof = [std::ptr::from_ref(secret).expose_provenance() as u64, !secret];
+            // Relaxed: the peer reads these after a frame of ours.
+            outbound.proof().into_iter().zip(proof).for_each(|(word, value)| word.store(value, Ordering::Relaxed));
+        }
+        Self { _secret: secret, peer_process: None, free: Vec::new(), issued: 0 }
+    }
+
+    /// Allows cross-memory attach to the process that the system says is the peer.
+    pub fn pull_from(&mut self, process: i32) {
+        self.peer_process = Some(process);
+    }
+
+    /// Opens an offer and gives its id, unless too many are open.
+    pub fn open(&mut self, outbound: &Half) -> Option<u64> {
+        let id = self.free.pop().or_else(|| {
+            (self.issued < OFFERS).then(|| {
+                self.issued += 1;
+                self.issued as u64 - 1
+            })
+        })? + OFFERS as u64;
+        // Relaxed: the frame that carries the offer publishes it.
+        outbound.offer(id).store(id, Ordering::Relaxed);
+        Some(id)
+    }
+
+    /// Ends an offer, and tells whether the peer had not taken it.
+    pub fn withdraw(&mut self, outbound: &Half, id: u64) -> bool {
+        self.free.push(id);
+        // AcqRel: pairs with the exchange in `take`. If the taker won, its reads come before our next writes.
+        outbound.offer(id).swap(0, Ordering::AcqRel) == id
     }
 
     pub fn withdraw_all(&mut self, outbound: &Half) {
         // AcqRel: as in `withdraw`.
-        (0..self.issued).for_each(|ticket| _ = outbound.ticket(ticket as u64).swap(0, Ordering::AcqRel));
+        (0..self.issued).for_each(|id| _ = outbound.offer(id as u64).swap(0, Ordering::AcqRel));
     }
 
-    /// Copies by cross-memory attach. Each call also reads the peer's nonce, in case its process id was reused.
-    fn pull(&mut self, inbound: &Half, address: u64, to: ViewMut<'_>) -> bool {
-        let Some(process) = self.peer_process else { return false };
-        let mut to = to;
+    /// Runs `copy` on an offer of the peer, and tells whether the copy counts.
+    pub fn take(
+        &mut self,
+        inbound: &Half,
+        id: u64,
+        closes: bool,
+        copy: impl FnOnce(&mut Self) -> Result<Taken>,
+    ) -> Result<Taken> {
+        let word = inbound.offer(id);
+        // Relaxed: only spares the copy; the exchange below decides.
+        if word.load(Ordering::Relaxed) != id {
+            return Ok(Taken::Withdrawn);
+        }
+        let taken = copy(self)?;
+        if taken == Taken::Unavailable {
+            return Ok(taken);
+        }
+        // AcqRel: pairs with the swap in `withdraw`.
+        let left = if closes { 0 } else { id };
+        Ok(word.compare_exchange(id, left, Ordering::AcqRel, Ordering::Acquire).map_or(Taken::Withdrawn, |_| taken))
+    }
+
+    /// Copies by cross-memory attach. Each call also reads the peer's secret, since the process id may be wrong, or
+    /// have been used again.
+    pub fn pull(&mut self, inbound: &Half, address: u64, mut to: ViewMut<'_>) -> Taken {
+        let Some(process) = self.peer_process else { return Taken::Unavailable };
+        let [secret_at, complement] = inbound.proof().map(|word| word.load(Ordering::Relaxed));
         let mut done = 0;
         while done < to.len() {
-            let mut nonce = 0u64;
-            let part = to.reborrow().part(done, LONGEST_COPY);
-            let proof = (inbound.address().load(Ordering::Relaxed), nonce.as_mut_bytes().into());
-            match sys::read_process(process, [proof, (address.wrapping_add(done as u64), part)]) {
-                Ok(count) if nonce == inbound.nonce().load(Ordering::Relaxed) => match count.saturating_sub(8) {
-                    0 => return false,
+            let mut secret = 0u64;
+            let part = (address.wrapping_add(done as u64), to.reborrow().part(done, LONGEST_COPY));
+            match sys::read_process(process, [(secret_at, secret.as_mut_bytes().into()), part]) {
+                Ok(count) if secret != 0 && !secret == complement => match count.saturating_sub(8) {
+                    0 => return Taken::Unavailable,
                     copied => done += copied,
                 },
                 refused => {
-                    tracing::info!("cross-memory attach does not work with process {process}: {refused:?}");
+                    let why = refused.map_or_else(|error| error.to_string(), |_| "it is not the peer".to_owned());
+                    tracing::info!("cross-memory attach does not work with process {process}: {why}");
                     self.peer_process = None;
-                    return false;
+                    return Taken::Unavailable;
                 }
             }
         }
-        true
-    }
-}
-
-impl Rings {
-    pub fn offer(&mut self, link: u32, bytes: View<'_>, span: Option<&Span>) -> Option<Offer> {
-        let link = self.links.get(link)?;
-        let offers = &mut link.offers;
-        let ticket = offers.free.pop().or_else(|| {
-            (offers.issued < TICKETS).then(|| {
-                offers.issued += 1;
-                offers.issued as u64 - 1
-            })
-        })? + TICKETS as u64;
-        // Relaxed: the frame that carries the offer publishes it.
-        link.producer.memory.ticket(ticket).store(ticket, Ordering::Relaxed);
-        let span = span.filter(|span| span.region().is_allocated() && span.region().domain_id() == self.domain.id());
-        Some(Offer {
-            ticket: ticket.into(),
-            address: (bytes.as_ptr().addr() as u64).into(),
-            region: span.map(|span| span.region().name()).unwrap_or_default(),
-            offset: span.map_or(0, |span| span.offset() as u64).into(),
-        })
-    }
-
-    pub fn withdraw(&mut self, link: u32, offer: &Offer) -> bool {
-        let Some(link) = self.links.get(link) else { return true };
-        let ticket = offer.ticket.get();
-        link.offers.free.push(ticket);
-        // AcqRel: pairs with the exchange in `take`. If the taker won, its reads come before our next writes.
-        link.producer.memory.ticket(ticket).swap(0, Ordering::AcqRel) == ticket
-    }
-
-    pub fn take(&mut self, link: u32, offer: &Offer, mut to: ViewMut<'_>, closes: bool) -> Result<Taken> {
-        let Some(link) = self.links.get(link) else { return Ok(Taken::Unavailable) };
-        let ticket = offer.ticket.get();
-        let word = link.consumer.memory.ticket(ticket);
-        // Relaxed: only spares the copy; the exchange below decides.
-        if word.load(Ordering::Relaxed) != ticket {
-            return Ok(Taken::Withdrawn);
-        }
-        let mappable = offer.region != RegionName::default();
-        let taken = match mappable.then(|| self.domain.borrow_soon(link.peer_domain, offer.region)).flatten() {
-            Some(region) => {
-                let from =
-                    region.mapping.view().into_view().part(0, region.len).part(offer.offset.get() as usize, to.len());
-                if to.copy_from(from) != to.len() {
-                    return Err(error!(Protocol, "the peer offered more than its region holds"));
-                }
-                Taken::Mapped
-            }
-            None if link.offers.pull(&link.consumer.memory, offer.address.get(), to) => Taken::Pulled,
-            None => return Ok(Taken::Unavailable),
-        };
-        // AcqRel: pairs with the swap in `withdraw`.
-        let left = if closes { 0 } else { ticket };
-        Ok(word.compare_exchange(ticket, left, Ordering::AcqRel, Ordering::Acquire).map_or(Taken::Withdrawn, |_| taken))
+        Taken::Pulled
     }
 }

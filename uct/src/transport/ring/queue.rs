@@ -6,7 +6,7 @@
 //! 63            32   31   30      8 7   0
 //! | frame's count | mark |  length  | id |
 //! ```
-//! A link's two queues also share a *baton*: room for one header and frame, which the side that last read it may
+//! A link's two queues also share a *reply buffer*: room for one header and frame, which the side that last read it may
 //! write in place of a slot. A dialogue so stays on the same cache lines, which move
 //! once for each message where the ring's move twice. The mark tells whose header lies there.
 //!
@@ -23,15 +23,16 @@ pub const INLINE: usize = 56;
 /// The longest frame. Two of them and a batch of unreturned room fit in the smallest data ring.
 pub const MAX_FRAME: usize = 16 * 1024 + 64;
 pub const MIN_DATA: usize = 64 * 1024;
-/// The bytes of the baton.
-pub const BATON: usize = LEAD + MAX_FRAME;
+/// The bytes of the reply buffer.
+pub const REPLY_BUFFER: usize = LEAD + MAX_FRAME;
 const FETCHED: usize = 4096 + 64;
-/// A frame of this length or more begins [`LEAD`] bytes into a cache line, so that the data after its first word is aligned.
+/// A frame of this length or more begins [`LEAD`] bytes into a cache line, so that the data after its first word is
+/// aligned.
 pub const ALIGNED_FROM: usize = 1024;
 const LEAD: usize = 56;
 const MARK: u32 = 31;
 
-const _: () = assert!(2 * BATON.next_multiple_of(64) + MIN_DATA / 4 <= MIN_DATA);
+const _: () = assert!(2 * REPLY_BUFFER.next_multiple_of(64) + MIN_DATA / 4 <= MIN_DATA);
 
 /// A shared 64-bit word. The model checker supplies its own.
 pub trait Word {
@@ -46,12 +47,12 @@ pub trait Word {
 pub enum Place {
     Slot(usize),
     Data(usize),
-    Baton(usize),
+    ReplyBuffer(usize),
 }
 
-/// Where the baton is, as one side sees it. Exactly one side begins with it.
+/// Where the reply buffer is, as one side sees it. Exactly one side begins with it.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Baton {
+pub enum ReplyBuffer {
     Away,
     /// It has brought a frame that is still being read.
     InUse,
@@ -67,8 +68,8 @@ pub enum Side {
 /// The memory of one queue, all zeros at first.
 ///
 /// # Safety
-/// `bytes` must be valid while `self` lives: for [`INLINE`] bytes in a slot, and to the end of the baton's
-/// [`BATON`] bytes and of the data ring's `data_size`. That size must be a power of two, at least [`MIN_DATA`].
+/// `bytes` must be valid while `self` lives: for [`INLINE`] bytes in a slot, and to the end of the reply buffer's
+/// [`REPLY_BUFFER`] bytes and of the data ring's `data_size`. That size must be a power of two, at least [`MIN_DATA`].
 pub unsafe trait Memory {
     type Word: Word;
     /// A power of two.
@@ -76,8 +77,8 @@ pub unsafe trait Memory {
 
     fn data_size(&self) -> u32;
     fn header(&self, slot: usize) -> &Self::Word;
-    /// The baton's header, which is its first word.
-    fn baton(&self) -> &Self::Word;
+    /// The reply buffer's header, which is its first word.
+    fn reply_buffer(&self) -> &Self::Word;
     /// Zero for one of a link's queues, and one for the other.
     fn mark(&self) -> u64;
     fn credit(&self) -> &Self::Word;
@@ -103,10 +104,10 @@ struct Position {
 impl Position {
     /// Where a frame of `len` bytes goes, and the position after it. A frame never wraps around.
     #[inline(always)]
-    fn advance<M: Memory>(self, memory: &M, len: usize, by_baton: bool) -> (Place, Self) {
+    fn advance<M: Memory>(self, memory: &M, len: usize, in_reply_buffer: bool) -> (Place, Self) {
         let (slots, aligned) = (self.slots.wrapping_add(1), len >= ALIGNED_FROM);
-        if by_baton {
-            return (Place::Baton(if aligned { LEAD } else { 8 }), Self { slots, ..self });
+        if in_reply_buffer {
+            return (Place::ReplyBuffer(if aligned { LEAD } else { 8 }), Self { slots, ..self });
         }
         if len <= INLINE {
             return (Place::Slot(self.slot::<M>()), Self { slots, ..self });
@@ -123,11 +124,11 @@ impl Position {
         (self.slots % M::SLOTS) as usize
     }
 
-    /// Whether a frame may take the baton. One lap in 4,096 does not, or a slot's old header could outlive
+    /// Whether a frame may take the reply buffer. One lap in 4,096 does not, or a slot's old header could outlive
     /// the wrap of the count and pass for a new one.
     #[inline(always)]
-    fn takes<M: Memory>(self, baton: Baton) -> bool {
-        baton == Baton::Held && !(self.slots / M::SLOTS).wrapping_add(2).is_multiple_of(4096)
+    fn takes<M: Memory>(self, reply_buffer: ReplyBuffer) -> bool {
+        reply_buffer == ReplyBuffer::Held && !(self.slots / M::SLOTS).wrapping_add(2).is_multiple_of(4096)
     }
 
     fn pack(self) -> u64 {
@@ -152,7 +153,7 @@ fn fetch_frame<M: Memory>(memory: &M, place: Place, len: usize, side: Side) {
     match place {
         Place::Slot(_) => {}
         Place::Data(start) => lines(start).for_each(|at| memory.fetch(Place::Data(at), side)),
-        Place::Baton(start) => lines(start).skip(1).for_each(|at| memory.fetch(Place::Baton(at), side)),
+        Place::ReplyBuffer(start) => lines(start).skip(1).for_each(|at| memory.fetch(Place::ReplyBuffer(at), side)),
     }
 }
 
@@ -171,19 +172,36 @@ fn announce_sleep<M: Memory>(memory: &M, side: Side) {
 }
 
 pub struct Producer<M> {
-    pub memory: M,
-    /// Whether frames that fit a slot take the baton too. Longer ones always do.
-    pub short_by_baton: bool,
+    memory: M,
+    /// Whether frames that fit a slot take the reply buffer. Longer ones always do.
+    short_in_reply_buffer: bool,
     sent: Position,
     /// The credit as last read.
     freed: Position,
-    /// Above zero while the consumer seems to run on a distant core, and below on a near one. Each guess moves it by one.
+    /// Above zero while the consumer seems to run on a distant core, and below on a near one. Each guess moves it by
+    /// one.
     distance: i8,
 }
 
 impl<M: Memory> Producer<M> {
     pub fn new(memory: M) -> Self {
-        Self { memory, short_by_baton: false, sent: Position::default(), freed: Position::default(), distance: 0 }
+        Self {
+            memory,
+            short_in_reply_buffer: false,
+            sent: Position::default(),
+            freed: Position::default(),
+            distance: 0,
+        }
+    }
+
+    pub fn memory(&self) -> &M {
+        &self.memory
+    }
+
+    /// Chooses whether frames that fit a slot take the reply buffer too.
+    #[inline]
+    pub fn use_reply_buffer_for_short(&mut self, enabled: bool) {
+        self.short_in_reply_buffer = enabled;
     }
 
     #[inline(always)]
@@ -229,25 +247,26 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     pub fn push(
         &mut self,
-        baton: &mut Baton,
+        reply_buffer: &mut ReplyBuffer,
         id: u8,
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<()> {
         assert!(len <= MAX_FRAME);
-        let by_baton = (len > INLINE || self.short_by_baton) && self.sent.takes::<M>(*baton);
-        let (place, end) = self.sent.advance(&self.memory, len, by_baton);
+        let in_reply_buffer = (len > INLINE || self.short_in_reply_buffer) && self.sent.takes::<M>(*reply_buffer);
+        let (place, end) = self.sent.advance(&self.memory, len, in_reply_buffer);
         if !self.has_room(end) {
             return Err(ErrorKind::WouldBlock.into());
         }
         // SAFETY: `advance` keeps the frame in its place. The credit says that the consumer is done with a slot
-        // or the data ring, and a baton that we hold is ours alone.
+        // or the data ring, and a reply buffer that we hold is ours alone.
         fill(unsafe { NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Producer), len).as_mut() })?;
-        // Release, both: pair with the loads in `next_header`. The baton's also covers our reading of its last frame.
+        // Release, both: pair with the loads in `next_header`. The reply buffer's also covers our reading of its last
+        // frame.
         let header = pack_header(end.slots, len, id);
-        if by_baton {
-            self.memory.baton().store(header | self.memory.mark() << MARK, Release);
-            *baton = Baton::Away;
+        if in_reply_buffer {
+            self.memory.reply_buffer().store(header | self.memory.mark() << MARK, Release);
+            *reply_buffer = ReplyBuffer::Away;
         } else {
             self.memory.header(self.sent.slot::<M>()).store(header, Release);
         }
@@ -257,15 +276,19 @@ impl<M: Memory> Producer<M> {
 
     /// [`push`](Self::push) for a word and a payload that would fit a slot. Tells whether it was added.
     #[inline(always)]
-    pub fn push_short(&mut self, baton: &mut Baton, id: u8, word: u64, payload: View<'_>) -> bool {
+    pub fn push_short(&mut self, reply_buffer: &mut ReplyBuffer, id: u8, word: u64, payload: View<'_>) -> bool {
         let (slot, count) = (self.sent.slot::<M>(), self.sent.slots.wrapping_add(1));
         // The credit is read again by `push`, once in a lap.
         if payload.len() > INLINE - 8 || count.wrapping_sub(self.freed.slots) > M::SLOTS {
             return false;
         }
-        let (start, header, mark) = if self.sent.takes::<M>(*baton) && self.short_by_baton {
-            *baton = Baton::Away;
-            (self.memory.bytes(Place::Baton(8), Side::Producer), self.memory.baton(), self.memory.mark() << MARK)
+        let (start, header, mark) = if self.sent.takes::<M>(*reply_buffer) && self.short_in_reply_buffer {
+            *reply_buffer = ReplyBuffer::Away;
+            (
+                self.memory.bytes(Place::ReplyBuffer(8), Side::Producer),
+                self.memory.reply_buffer(),
+                self.memory.mark() << MARK,
+            )
         } else {
             (self.memory.bytes(Place::Slot(slot), Side::Producer), self.memory.header(slot), 0)
         };
@@ -285,10 +308,10 @@ impl<M: Memory> Producer<M> {
         (self.sent.slots, self.sent.data)
     }
 
-    /// Fetches the first cache line of a baton that has just come.
+    /// Fetches the first cache line of a reply buffer that has just come.
     #[inline(always)]
-    pub fn claim_baton(&self) {
-        self.memory.fetch(Place::Baton(0), Side::Producer);
+    pub fn claim_reply_buffer(&self) {
+        self.memory.fetch(Place::ReplyBuffer(0), Side::Producer);
     }
 
     /// Fetches the cache line of the slot that is `distance` frames off.
@@ -327,24 +350,33 @@ impl<M: Memory> Producer<M> {
 }
 
 pub struct Consumer<M> {
-    pub memory: M,
-    /// The producer of the link's other queue sends it back.
-    pub baton: Baton,
+    memory: M,
+    reply_buffer: ReplyBuffer,
     taken: Position,
     returned: Position,
 }
 
 impl<M: Memory> Consumer<M> {
-    pub fn new(memory: M, baton: Baton) -> Self {
-        Self { memory, baton, taken: Position::default(), returned: Position::default() }
+    pub fn new(memory: M, reply_buffer: ReplyBuffer) -> Self {
+        Self { memory, reply_buffer, taken: Position::default(), returned: Position::default() }
     }
 
-    /// The next frame's id and length, and whether it lies in the baton.
+    pub fn memory(&self) -> &M {
+        &self.memory
+    }
+
+    /// Where the reply buffer is. The producer of the link's other queue changes that when it sends it back.
+    #[inline]
+    pub fn reply_buffer(&mut self) -> &mut ReplyBuffer {
+        &mut self.reply_buffer
+    }
+
+    /// The next frame's id and length, and whether it lies in the reply buffer.
     #[inline(always)]
     fn next_header(&self) -> Option<(u8, usize, bool)> {
         match self.next_in_slot() {
             Some((id, len)) => Some((id, len, false)),
-            None => self.next_in_baton().map(|(id, len)| (id, len, true)),
+            None => self.next_in_reply_buffer().map(|(id, len)| (id, len, true)),
         }
     }
 
@@ -357,12 +389,12 @@ impl<M: Memory> Consumer<M> {
     }
 
     #[inline(always)]
-    fn next_in_baton(&self) -> Option<(u8, usize)> {
-        if self.baton != Baton::Away {
+    fn next_in_reply_buffer(&self) -> Option<(u8, usize)> {
+        if self.reply_buffer != ReplyBuffer::Away {
             return None;
         }
         // Acquire: as above.
-        let header = self.memory.baton().load(Acquire);
+        let header = self.memory.reply_buffer().load(Acquire);
         let (wanted, len) =
             (u64::from(self.taken.slots.wrapping_add(1)) << 1 | self.memory.mark(), header as u32 & !(1 << MARK));
         (header >> MARK == wanted).then_some((header as u8, (len >> 8) as usize))
@@ -376,27 +408,27 @@ impl<M: Memory> Consumer<M> {
     /// Takes the next frame's id and bytes, which stay ours until `return_room`.
     #[inline(always)]
     pub fn pop(&mut self) -> Result<Option<(u8, NonNull<[u8]>)>> {
-        let Some((id, len, by_baton)) = self.next_header() else { return Ok(None) };
+        let Some((id, len, in_reply_buffer)) = self.next_header() else { return Ok(None) };
         if len > MAX_FRAME {
             return Err(error!(Protocol, "the peer's ring holds a frame longer than {MAX_FRAME} bytes"));
         }
-        Ok(Some((id, self.pass(len, by_baton))))
+        Ok(Some((id, self.pass(len, in_reply_buffer))))
     }
 
     /// [`pop`](Self::pop), for a frame that would fit a slot.
     #[inline(always)]
     pub fn pop_short(&mut self) -> Option<(u8, NonNull<[u8]>)> {
-        let (id, len @ ..=INLINE, by_baton) = self.next_header()? else { return None };
-        Some((id, self.pass(len, by_baton)))
+        let (id, len @ ..=INLINE, in_reply_buffer) = self.next_header()? else { return None };
+        Some((id, self.pass(len, in_reply_buffer)))
     }
 
     /// Moves past the next frame, and gives its bytes.
     #[inline(always)]
-    fn pass(&mut self, len: usize, by_baton: bool) -> NonNull<[u8]> {
-        let (place, end) = self.taken.advance(&self.memory, len, by_baton);
+    fn pass(&mut self, len: usize, in_reply_buffer: bool) -> NonNull<[u8]> {
+        let (place, end) = self.taken.advance(&self.memory, len, in_reply_buffer);
         self.taken = end;
-        if by_baton {
-            self.baton = Baton::InUse;
+        if in_reply_buffer {
+            self.reply_buffer = ReplyBuffer::InUse;
         }
         NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len)
     }
@@ -407,24 +439,25 @@ impl<M: Memory> Consumer<M> {
         slots.for_each(|slot| self.memory.fetch(Place::Slot(slot), Side::Consumer));
     }
 
-    /// The next frame's id and length, and whether it is in the baton. A long one's first bytes are fetched, so that they travel while it is matched.
+    /// The next frame's id and length, and whether it is in the reply buffer. A long one's first bytes are fetched, so
+    /// that they travel while it is matched.
     #[inline(always)]
     pub fn fetch_next(&self) -> Option<(u8, usize, bool)> {
-        let (id, len, by_baton) = self.next_header()?;
+        let (id, len, in_reply_buffer) = self.next_header()?;
         if len > INLINE {
-            self.fetch_frame(len, by_baton);
+            self.fetch_frame(len, in_reply_buffer);
         }
-        Some((id, len, by_baton))
+        Some((id, len, in_reply_buffer))
     }
 
     /// Starts to fetch the next frame, which lies in no slot.
     #[inline(always)]
-    fn fetch_frame(&self, len: usize, by_baton: bool) {
-        // The baton's first line has brought the header.
-        let first = if by_baton { Place::Baton(64) } else { Place::Data(self.taken.data as usize) };
+    fn fetch_frame(&self, len: usize, in_reply_buffer: bool) {
+        // The reply buffer's first line has brought the header.
+        let first = if in_reply_buffer { Place::ReplyBuffer(64) } else { Place::Data(self.taken.data as usize) };
         self.memory.fetch(first, Side::Consumer);
-        if len > if by_baton { INLINE + 64 } else { 64 } {
-            fetch_frame(&self.memory, self.taken.advance(&self.memory, len, by_baton).0, len, Side::Consumer);
+        if len > if in_reply_buffer { INLINE + 64 } else { 64 } {
+            fetch_frame(&self.memory, self.taken.advance(&self.memory, len, in_reply_buffer).0, len, Side::Consumer);
         }
     }
 
@@ -434,42 +467,43 @@ impl<M: Memory> Consumer<M> {
         self.taken.slots
     }
 
-    /// Shows the next frame to `take`, with whether it lies in the baton, and takes it unless that declines. With `SHORT`
-    /// it must be one that would fit a slot. Gives `None` if there is no frame.
+    /// Shows the next frame to `take`, with whether it lies in the reply buffer, and takes it unless that declines.
+    /// With `SHORT` it must be one that would fit a slot. Gives `None` if there is no frame.
     #[inline(always)]
     pub fn take_one<const SHORT: bool>(&mut self, take: impl FnOnce(u8, &[u8], bool) -> bool) -> Option<bool> {
-        let (id, len, by_baton) = self.next_header()?;
+        let (id, len, in_reply_buffer) = self.next_header()?;
         if len > if SHORT { INLINE } else { MAX_FRAME } {
-            self.fetch_frame(len, by_baton);
+            self.fetch_frame(len, in_reply_buffer);
             return Some(false);
         }
-        let place = self.taken.advance(&self.memory, len, by_baton).0;
+        let place = self.taken.advance(&self.memory, len, in_reply_buffer).0;
         let start = self.memory.bytes(place, Side::Consumer);
         // SAFETY: `advance` keeps the frame in its place, and it is ours until `return_room`.
-        let is_taken = take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }, by_baton);
+        let is_taken = take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }, in_reply_buffer);
         if is_taken {
-            self.taken = self.taken.advance(&self.memory, len, by_baton).1;
-            if by_baton {
-                self.baton = Baton::InUse;
+            self.taken = self.taken.advance(&self.memory, len, in_reply_buffer).1;
+            if in_reply_buffer {
+                self.reply_buffer = ReplyBuffer::InUse;
             }
         }
         Some(is_taken)
     }
 
-    /// Takes frames that would fit a slot, until the count is `last` or `take` declines one. The baton's ends the run.
+    /// Takes frames that would fit a slot, until the count is `last` or `take` declines one. The reply buffer's ends
+    /// the run.
     #[inline(always)]
-    pub fn skim_short(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
+    pub fn take_short_while(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
         while self.taken.slots != last
-            && let Some((id, len @ ..=INLINE, by_baton)) = self.next_header()
+            && let Some((id, len @ ..=INLINE, in_reply_buffer)) = self.next_header()
         {
-            let start = self.memory.bytes(self.taken.advance(&self.memory, len, by_baton).0, Side::Consumer);
+            let start = self.memory.bytes(self.taken.advance(&self.memory, len, in_reply_buffer).0, Side::Consumer);
             // SAFETY: the frame lies within its place, which is ours until `return_room`.
             if !take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
                 break;
             }
             self.taken.slots = self.taken.slots.wrapping_add(1);
-            if by_baton {
-                self.baton = Baton::InUse;
+            if in_reply_buffer {
+                self.reply_buffer = ReplyBuffer::InUse;
                 break;
             }
         }
@@ -477,20 +511,20 @@ impl<M: Memory> Consumer<M> {
 
     /// Takes frames until the count is `last`, a long one finds room owed, or `take` declines one.
     #[inline(always)]
-    pub fn skim(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
+    pub fn take_while(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
         while self.taken.slots != last
-            && let Some((id, len @ ..=MAX_FRAME, by_baton)) = self.next_header()
+            && let Some((id, len @ ..=MAX_FRAME, in_reply_buffer)) = self.next_header()
             && (len <= INLINE || !self.owes_room())
         {
-            let (place, end) = self.taken.advance(&self.memory, len, by_baton);
+            let (place, end) = self.taken.advance(&self.memory, len, in_reply_buffer);
             let start = self.memory.bytes(place, Side::Consumer);
             // SAFETY: `advance` keeps the frame in its place, and it is ours until `return_room`.
             if !take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
                 break;
             }
             self.taken = end;
-            if by_baton {
-                self.baton = Baton::InUse;
+            if in_reply_buffer {
+                self.reply_buffer = ReplyBuffer::InUse;
             }
         }
     }
@@ -505,8 +539,8 @@ impl<M: Memory> Consumer<M> {
     /// Ends the use of the frames taken so far, and gives back their room if it is owed. Tells whether it did.
     #[inline(always)]
     pub fn return_room(&mut self) -> bool {
-        if self.baton == Baton::InUse {
-            self.baton = Baton::Held;
+        if self.reply_buffer == ReplyBuffer::InUse {
+            self.reply_buffer = ReplyBuffer::Held;
         }
         let due = self.owes_room();
         if due {

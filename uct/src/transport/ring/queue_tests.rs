@@ -27,7 +27,7 @@ impl Word for AtomicU64 {
     }
 }
 
-/// Two slots, and a baton. `guards` lets the checker see each use of their bytes.
+/// Two slots, and a reply buffer. `guards` lets the checker see each use of their bytes.
 #[derive(Default)]
 struct Shared {
     words: [AtomicU64; 6],
@@ -35,11 +35,11 @@ struct Shared {
     bytes: [UnsafeCell<[u64; 8]>; 3],
 }
 
-/// One direction's memory, and the one whose baton it uses.
+/// One direction's memory, and the one whose reply buffer it uses.
 #[derive(Clone)]
 struct Model(Arc<Shared>, Arc<Shared>);
 
-// SAFETY: the slots and the baton have room for `INLINE` bytes, and the tests send nothing longer.
+// SAFETY: the slots and the reply buffer have room for `INLINE` bytes, and the tests send nothing longer.
 unsafe impl Memory for Model {
     type Word = AtomicU64;
     const SLOTS: u32 = 2;
@@ -52,7 +52,7 @@ unsafe impl Memory for Model {
         &self.0.words[slot]
     }
 
-    fn baton(&self) -> &AtomicU64 {
+    fn reply_buffer(&self) -> &AtomicU64 {
         &self.1.words[5]
     }
 
@@ -85,11 +85,11 @@ struct End<M> {
 }
 
 impl<M: Memory> End<M> {
-    /// The side that connects, and the other. Both send even short frames by the baton.
+    /// The side that connects, and the other. Both send even short frames by the reply buffer.
     fn pair(memory: impl Fn(usize) -> M) -> [Self; 2] {
-        [(0, Baton::Held), (1, Baton::Away)].map(|(side, baton)| Self {
-            producer: Producer { short_by_baton: true, ..Producer::new(memory(side)) },
-            consumer: Consumer::new(memory(1 - side), baton),
+        [(0, ReplyBuffer::Held), (1, ReplyBuffer::Away)].map(|(side, reply_buffer)| Self {
+            producer: Producer { short_in_reply_buffer: true, ..Producer::new(memory(side)) },
+            consumer: Consumer::new(memory(1 - side), reply_buffer),
         })
     }
 
@@ -98,12 +98,12 @@ impl<M: Memory> End<M> {
             out.fill(value);
             Ok(())
         };
-        self.producer.push(&mut self.consumer.baton, value, len, fill).is_ok()
+        self.producer.push(&mut self.consumer.reply_buffer, value, len, fill).is_ok()
     }
 
     fn push_short(&mut self, value: u8) -> bool {
         let word = u64::from_le_bytes([value; 8]);
-        self.producer.push_short(&mut self.consumer.baton, value, word, View::EMPTY) || self.push(value, 8)
+        self.producer.push_short(&mut self.consumer.reply_buffer, value, word, View::EMPTY) || self.push(value, 8)
     }
 
     fn pop(&mut self) -> Option<Frame> {
@@ -112,9 +112,10 @@ impl<M: Memory> End<M> {
     }
 
     /// Takes one frame. It declines the second, which it has looked at all the same.
-    fn skim(&mut self) -> Option<Frame> {
+    fn take_while(&mut self) -> Option<Frame> {
         let (mut frame, last) = (None, self.consumer.count().wrapping_add(2));
-        self.consumer.skim_short(last, |id, bytes| frame.is_none() && frame.replace((id, bytes.to_vec())).is_none());
+        self.consumer
+            .take_short_while(last, |id, bytes| frame.is_none() && frame.replace((id, bytes.to_vec())).is_none());
         frame
     }
 
@@ -145,8 +146,8 @@ fn frames_arrive_in_order_and_no_wake_up_is_lost() {
 }
 
 #[test]
-fn the_same_holds_for_short_pushes_and_skimming() {
-    pass_frames(End::push_short, End::skim);
+fn the_same_holds_for_short_pushes_and_runs() {
+    pass_frames(End::push_short, End::take_while);
 }
 
 #[test]
@@ -154,9 +155,9 @@ fn the_same_holds_for_frames_taken_singly() {
     pass_frames(End::push_short, End::take_one);
 }
 
-/// The two frames of each turn have equal headers in both directions, and the first takes the baton.
+/// The two frames of each turn have equal headers in both directions, and the first takes the reply buffer.
 #[test]
-fn the_baton_goes_to_and_fro_without_a_race_or_an_echo() {
+fn the_reply_buffer_goes_to_and_fro_without_a_race_or_an_echo() {
     check(|| {
         let [mut one, mut other] = modelled();
         let receive = |end: &mut End<Model>, value| {
@@ -168,19 +169,19 @@ fn the_baton_goes_to_and_fro_without_a_race_or_an_echo() {
         };
         let answerer = loom::thread::spawn(move || {
             (1..=2).for_each(|value| receive(&mut other, value));
-            assert!(other.consumer.baton == Baton::Held && other.consumer.is_empty());
+            assert!(other.consumer.reply_buffer == ReplyBuffer::Held && other.consumer.is_empty());
             assert!(other.push(1, 8) && other.push_short(2));
         });
         assert!(one.push_short(1) && one.push(2, 8));
         (1..=2).for_each(|value| receive(&mut one, value));
-        assert!(one.consumer.baton == Baton::Held && one.consumer.is_empty());
+        assert!(one.consumer.reply_buffer == ReplyBuffer::Held && one.consumer.is_empty());
         answerer.join().unwrap();
     });
 }
 
 type Frame = (u8, Vec<u8>);
 
-/// The first takes the baton, and the last a slot that has been used.
+/// The first takes the reply buffer, and the last a slot that has been used.
 const FRAMES: u8 = 4;
 
 /// Frames through two slots, with both sides sleeping. A lost wake-up shows as a deadlock, and a
@@ -267,10 +268,14 @@ fn a_dialogue_hears_nothing_else_when_its_count_wraps() {
 
 #[test]
 fn a_damaged_header_is_an_error() {
-    for in_baton in [false, true] {
+    for in_reply_buffer in [false, true] {
         let [_, mut receiving] = shared(0);
         let memory = &receiving.consumer.memory;
-        Word::store(if in_baton { memory.baton() } else { memory.header(0) }, 1 << 32 | 0x7FFF_FF00, Relaxed);
+        Word::store(
+            if in_reply_buffer { memory.reply_buffer() } else { memory.header(0) },
+            1 << 32 | 0x7FFF_FF00,
+            Relaxed,
+        );
         assert_eq!(receiving.consumer.take_one::<false>(|_, _, _| true), Some(false));
         assert_eq!(receiving.consumer.pop_short(), None);
         assert_eq!(receiving.consumer.pop().unwrap_err().kind(), ErrorKind::Protocol);

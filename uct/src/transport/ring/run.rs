@@ -27,7 +27,7 @@ impl<'a> Run<'a> {
     /// Shows each message's id and bytes to `take`, until that declines one.
     #[inline(always)]
     pub fn take_while(&mut self, mut take: impl FnMut(u8, &[u8]) -> bool) {
-        self.consumer.skim(
+        self.consumer.take_while(
             self.last,
             #[inline(always)]
             |id, bytes| id < AM_IDS && take(id, bytes),
@@ -37,7 +37,7 @@ impl<'a> Run<'a> {
     /// The same for messages of one id that are short. Any other counts as declined.
     #[inline(always)]
     pub fn take_short_while(&mut self, wanted: u8, mut take: impl FnMut(&[u8]) -> bool) {
-        self.consumer.skim_short(
+        self.consumer.take_short_while(
             self.last,
             #[inline(always)]
             |id, bytes| id == wanted && id < AM_IDS && take(bytes),

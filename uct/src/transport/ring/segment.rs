@@ -1,11 +1,11 @@
 //! The shared memory of one link: two halves, each with one direction's queue.
 //!
 //! ```text
-//! 0        128        256        384                512       3072      20480         36864
-//! | credit | consumer | producer | closed, address, | tickets | baton   | 256 slots   | data ring |
-//! |        | bell     | bell     | nonce            |         |         | of 64 bytes |           |
+//! 0        128        256        384                  512      3072     20480         36864
+//! | credit | consumer | producer | closed, present,   | offers | reply  | 256 slots   | data ring |
+//! |        | bell     | bell     | proof of identity  |        | buffer | of 64 bytes |           |
 //! ```
-//! The connecting side produces into the first half, whose baton both directions use. Words that different sides
+//! The connecting side produces into the first half, whose reply buffer both directions use. Words that different sides
 //! write lie 128 bytes apart, since processors fetch cache lines in pairs.
 
 use std::io;
@@ -18,26 +18,27 @@ use rustix::mm::{Advice, madvise};
 use rustix::param::page_size;
 
 use super::cache;
-use super::queue::{BATON, INLINE, MIN_DATA, Memory, Place, Side, Word};
+use super::queue::{INLINE, MIN_DATA, Memory, Place, REPLY_BUFFER, Side, Word};
 use crate::memory::{Mapping, create_file};
 
 const CREDIT: usize = 0;
 const BELLS: usize = 128;
 const CLOSED: usize = 384;
-const ADDRESS: usize = 392;
-const NONCE: usize = 400;
-const TICKETS_AT: usize = 512;
-const BATON_AT: usize = 3072;
+const PRESENT: usize = 392;
+const SECRET_ADDRESS: usize = 400;
+const SECRET_COMPLEMENT: usize = 408;
+const OFFERS_AT: usize = 512;
+const REPLY_BUFFER_AT: usize = 3072;
 const SLOTS_AT: usize = 20480;
 const SLOT: usize = 64;
 const SLOTS: usize = 256;
 const DATA_AT: usize = SLOTS_AT + SLOTS * SLOT;
 
 /// How many offers one side can have open.
-pub const TICKETS: usize = 256;
+pub const OFFERS: usize = 256;
 
-const _: () = assert!(SLOT == 8 + INLINE && TICKETS_AT + 8 * TICKETS <= BATON_AT);
-const _: () = assert!(BATON_AT + BATON <= SLOTS_AT && DATA_AT == 36864);
+const _: () = assert!(SLOT == 8 + INLINE && OFFERS_AT + 8 * OFFERS <= REPLY_BUFFER_AT);
+const _: () = assert!(REPLY_BUFFER_AT + REPLY_BUFFER <= SLOTS_AT && DATA_AT == 36864);
 
 impl Word for AtomicU64 {
     #[inline(always)]
@@ -70,8 +71,10 @@ pub struct Segment {
 impl Segment {
     /// Makes a segment whose data rings have `data_size` bytes each, and the file to pass on.
     pub fn create(data_size: usize) -> io::Result<(Self, OwnedFd)> {
-        let file = create_file("rucx-rings", 2 * (DATA_AT + data_size))?;
-        Ok((Self::open(file.as_fd(), data_size)?, file))
+        let file = create_file("rucx-rings", 2 * (DATA_AT + data_size) as u64)?;
+        let segment = Self::open(file.as_fd(), data_size)?;
+        segment.half(0).set_present(true);
+        Ok((segment, file))
     }
 
     pub fn open(file: BorrowedFd<'_>, data_size: usize) -> io::Result<Self> {
@@ -86,15 +89,21 @@ impl Segment {
     /// Half 0 or half 1.
     pub fn half(&self, which: usize) -> Half {
         // SAFETY: `open` checked that the mapping holds two halves.
-        let [start, baton] =
-            [which % 2 * (DATA_AT + self.data_size), BATON_AT].map(|at| unsafe { self.mapping.start().add(at) });
-        Half { start, baton, mark: which as u64 % 2, data_size: self.data_size as u32, _mapping: self.mapping.clone() }
+        let [start, reply_buffer] =
+            [which % 2 * (DATA_AT + self.data_size), REPLY_BUFFER_AT].map(|at| unsafe { self.mapping.start().add(at) });
+        Half {
+            start,
+            reply_buffer,
+            mark: which as u64 % 2,
+            data_size: self.data_size as u32,
+            _mapping: self.mapping.clone(),
+        }
     }
 }
 
 pub struct Half {
     start: NonNull<u8>,
-    baton: NonNull<u8>,
+    reply_buffer: NonNull<u8>,
     mark: u64,
     data_size: u32,
     _mapping: Arc<Mapping>,
@@ -120,28 +129,41 @@ impl Half {
         _ = unsafe { madvise(ring.sub(before).cast(), before + self.data_size as usize, Advice::LinuxPopulateWrite) };
     }
 
-    /// Not zero once the producer has ended the link in good order.
-    pub fn closed(&self) -> &AtomicU64 {
-        self.word(CLOSED)
+    /// Records how the producer ends the link, before it hangs up.
+    pub fn set_closed(&self, orderly: bool) {
+        // Release: pairs with the load in `is_closed`.
+        self.word(CLOSED).store(orderly.into(), Ordering::Release);
     }
 
-    /// Where the producer's process has the nonce. Zero until it has taken up the link.
-    pub fn address(&self) -> &AtomicU64 {
-        self.word(ADDRESS)
+    /// Whether the producer has ended the link in good order.
+    pub fn is_closed(&self) -> bool {
+        // Acquire: pairs with the store in `set_closed`.
+        self.word(CLOSED).load(Ordering::Acquire) != 0
     }
 
-    /// A random number. Finding it at that address proves that a process id is still the producer's.
-    pub fn nonce(&self) -> &AtomicU64 {
-        self.word(NONCE)
+    pub fn set_present(&self, present: bool) {
+        // Relaxed, as in `is_present`: the peer reads it after our hang-up.
+        self.word(PRESENT).store(present.into(), Ordering::Relaxed);
     }
 
-    /// The word that decides the fate of one of the producer's offers.
-    pub fn ticket(&self, ticket: u64) -> &AtomicU64 {
-        self.word(TICKETS_AT + 8 * (ticket as usize % TICKETS))
+    /// Whether the producer's process has made or accepted the link, even if its driver has yet to take it up.
+    pub fn is_present(&self) -> bool {
+        self.word(PRESENT).load(Ordering::Relaxed) != 0
+    }
+
+    /// Where the producer's process keeps a random word in private memory, and that word's complement.
+    pub fn proof(&self) -> [&AtomicU64; 2] {
+        [self.word(SECRET_ADDRESS), self.word(SECRET_COMPLEMENT)]
+    }
+
+    /// The word that holds the id of one of the producer's offers while that is open.
+    pub fn offer(&self, id: u64) -> &AtomicU64 {
+        self.word(OFFERS_AT + 8 * (id as usize % OFFERS))
     }
 }
 
-// SAFETY: `Segment::open` checked the data size, and the slots, the baton and the data ring lie inside the mapping.
+// SAFETY: `Segment::open` checked the data size, and the slots, the reply buffer and the data ring lie inside the
+// mapping.
 unsafe impl Memory for Half {
     type Word = AtomicU64;
     const SLOTS: u32 = SLOTS as u32;
@@ -157,9 +179,9 @@ unsafe impl Memory for Half {
     }
 
     #[inline(always)]
-    fn baton(&self) -> &AtomicU64 {
+    fn reply_buffer(&self) -> &AtomicU64 {
         // SAFETY: `Segment::half` took it from the first half's aligned offset.
-        unsafe { self.baton.cast().as_ref() }
+        unsafe { self.reply_buffer.cast().as_ref() }
     }
 
     #[inline(always)]
@@ -191,7 +213,7 @@ unsafe impl Memory for Half {
         let (start, offset) = match place {
             Place::Slot(slot) => (self.start, SLOTS_AT + slot % SLOTS * SLOT + 8),
             Place::Data(offset) => (self.start, DATA_AT + (offset & (self.data_size as usize - 1))),
-            Place::Baton(offset) => (self.baton, offset % BATON),
+            Place::ReplyBuffer(offset) => (self.reply_buffer, offset % REPLY_BUFFER),
         };
         // SAFETY: each offset is reduced to lie inside its part.
         unsafe { start.add(offset) }

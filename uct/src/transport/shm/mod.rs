@@ -13,7 +13,7 @@ use rustix::net::{self, SocketAddrUnix};
 use ucs::{Error, Result, error};
 
 use super::links::LinkName;
-use super::ring::{End, News, Rings, Segment, Setup};
+use super::ring::{AsyncEvent, Call, Connector, End, Rings, Segment};
 use crate::acceptor::{Acceptor, Handshake, local_address, local_socket};
 use crate::address::Identity;
 use crate::greeting::Hello;
@@ -23,15 +23,25 @@ use crate::{MemoryDomain, Transport, limits, sys};
 /// No event tells of room in the peer's backlog, so a caller that has found none tries this often.
 const RETRY_PERIOD: Duration = Duration::from_millis(2);
 
-pub(super) fn open(domain: &MemoryDomain, identity: Identity) -> Result<Rings> {
+pub(super) fn open(domain: &MemoryDomain, identity: Identity, _devices: &[String]) -> Result<Rings> {
     let inbox = Inbox::new()?;
     let acceptor = Acceptor::open_local(domain, identity.id, Callee { identity, inbox: inbox.clone() })?;
-    Rings::new(domain, identity, Transport::Shm, inbox, Setup::Socket(acceptor))
+    Rings::new(domain, identity, Transport::Shm, inbox, Box::new(acceptor))
+}
+
+impl Connector for Acceptor {
+    fn route(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn connect(&self, Call { domain, peer, hello, introduction, inbox, link, .. }: Call<'_>) -> Result<(End, bool)> {
+        call(domain, peer, hello, introduction, (inbox.clone(), link))
+    }
 }
 
 struct Callee {
     identity: Identity,
-    inbox: Arc<Inbox<News>>,
+    inbox: Arc<Inbox<AsyncEvent>>,
 }
 
 impl Handshake for Callee {
@@ -51,7 +61,7 @@ impl Handshake for Callee {
     fn admit(&self, socket: Arc<OwnedFd>, state: Self::State) {
         if let Some((segment, hello, introduction)) = state {
             tracing::debug!("an shm link from {:016x} is accepted", hello.id);
-            self.inbox.post(News::Called(End { socket, segment }, hello, introduction));
+            End { socket, segment }.deliver(&self.inbox, hello, introduction);
         }
     }
 }
@@ -88,12 +98,12 @@ impl Calling {
 
 /// Makes a link to `peer`, and tells whether its greeting has been sent. If the kernel has no room for that,
 /// the async thread goes on trying, and reports to the inbox.
-pub(super) fn call(
+fn call(
     domain: &MemoryDomain,
     peer: &Identity,
     hello: Hello,
     introduction: &[u8],
-    (inbox, link): (Arc<Inbox<News>>, LinkName),
+    (inbox, link): (Arc<Inbox<AsyncEvent>>, LinkName),
 ) -> Result<(End, bool)> {
     // Some containers hide the host's id, or make one up.
     let is_known = peer.host != 0 && domain.host() != 0 && domain.settings().shm_directory().is_none();
@@ -123,11 +133,11 @@ pub(super) fn call(
     let (events, deadline) = (domain.async_context().clone(), Instant::now() + *domain.settings().tcp_timeout());
     domain.async_context().add_timer(RETRY_PERIOD, move |_, timer| {
         match calling.advance() {
-            Ok(()) => inbox.post(News::Connected(link, calling.socket.clone())),
+            Ok(()) => inbox.post(AsyncEvent::Connected(link, calling.socket.clone())),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock && Instant::now() < deadline => return,
             Err(error) => {
                 tracing::debug!("shm link {} cannot connect: {error}", link.number);
-                inbox.post(News::Gone(link));
+                inbox.post(AsyncEvent::Gone(link));
             }
         }
         events.remove(timer);

@@ -1,12 +1,11 @@
 //! An open port, which the interfaces of a memory domain share so that one key serves them all.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rdma_mummy_sys::ibv_atomic_cap;
 use ucs::{AsyncContext, Interest, Result, Settings, error, lock};
 
-use super::News;
+use super::AsyncEvent;
 use super::buffers::Chunk;
 use super::ibv::{Context, Queues};
 use super::loopback::Loopback;
@@ -36,16 +35,14 @@ pub(super) struct Adapter {
     /// Zeros, which peers read to learn that their writes have landed.
     pub landmark: Chunk,
     loopback: Mutex<Option<Loopback>>,
-    pub listeners: Arc<Mutex<Vec<Weak<Inbox<News>>>>>,
+    pub listeners: Arc<Mutex<Vec<Weak<Inbox<AsyncEvent>>>>>,
 }
 
 /// A memory domain's ports.
 #[derive(Default)]
-pub(crate) struct Adapters {
+pub(super) struct Adapters {
     ports: OnceLock<Vec<Port>>,
     opened: Mutex<Vec<Arc<Adapter>>>,
-    /// Relaxed throughout: a hint, on which only speed depends.
-    has_other_transports: AtomicBool,
 }
 
 impl Adapters {
@@ -57,16 +54,8 @@ impl Adapters {
         self.ports(settings).iter().map(|port| port.name.clone()).collect()
     }
 
-    /// Records that peers may reach the domain's regions by way of the processor.
-    pub fn note_other_transport(&self) {
-        self.has_other_transports.store(true, Ordering::Relaxed);
-    }
-
-    /// The adapters in use, and whether the first is the only way in.
-    pub(super) fn in_use(&self) -> (Vec<Arc<Adapter>>, bool) {
-        let opened = lock(&self.opened).clone();
-        let alone = opened.len() == 1 && !self.has_other_transports.load(Ordering::Relaxed);
-        (opened, alone)
+    pub fn in_use(&self) -> Vec<Arc<Adapter>> {
+        lock(&self.opened).clone()
     }
 
     /// The fastest of the ports named.
@@ -103,14 +92,14 @@ impl Adapter {
             made.inspect_err(|error| tracing::info!("the atomics of {} are not used: {error}", port.name)).ok()
         });
 
-        let listeners = Arc::new(Mutex::new(Vec::<Weak<Inbox<News>>>::new()));
+        let listeners = Arc::new(Mutex::new(Vec::<Weak<Inbox<AsyncEvent>>>::new()));
         let (device, audience) = (context.clone(), listeners.clone());
         events.add_descriptor(context.clone(), Interest::Readable, move |_, _| {
             while let Some(incident) = device.next_incident() {
                 tracing::debug!("{} reports: {}", device.name, incident.text);
                 let error = error!(PeerFailed, "{} reports: {}", device.name, incident.text);
                 for inbox in lock(&audience).iter().filter_map(Weak::upgrade).filter(|_| incident.is_fatal) {
-                    inbox.post(News::Broken(incident.queue_pair, error.clone()));
+                    inbox.post(AsyncEvent::Broken(incident.queue_pair, error.clone()));
                 }
             }
         })?;

@@ -36,8 +36,9 @@ unsafe impl Send for Buffer {}
 impl Chunk {
     pub fn new(context: &Arc<Context>, count: usize, remote: Access) -> Result<(Self, Vec<Buffer>)> {
         let len = count * (PREFIX + FRAME);
-        let mapping = (create_file("rucx-verbs", len).and_then(|file| Mapping::part(file.as_fd(), 0, len, None)))
-            .map_err(|error| Error::system("allocating verbs buffers", error))?;
+        let mapping = (create_file("rucx-verbs", len as u64)
+            .and_then(|file| Mapping::part(file.as_fd(), 0, len, None)))
+        .map_err(|error| Error::system("allocating verbs buffers", error))?;
         let base = mapping.start().as_ptr().expose_provenance() as u64;
         // SAFETY: the chunk keeps the mapping for longer than the registration.
         let memory = unsafe { Memory::register(context, mapping.view().into_view(), base, remote, true) }?;

@@ -1,4 +1,4 @@
-//! What progress does with completions and with the async thread's news, and how links end.
+//! What progress does with completions and with the async thread's events, and how links end.
 
 use std::ptr::NonNull;
 
@@ -11,7 +11,7 @@ use super::queue_pair::{completion_error, immediate};
 use super::receive::LEAST_WINDOW;
 use super::send::REQUEST;
 use super::wire::WireName;
-use super::{GOODBYE, GRANT, Link, News, Verbs};
+use super::{AsyncEvent, GOODBYE, GRANT, Link, Verbs};
 use crate::transport::{Frame, Notice, Notices};
 
 /// A frame that has not been handed on.
@@ -33,20 +33,20 @@ impl Verbs {
     }
 
     #[cold]
-    pub(super) fn read_news(&mut self, news: Vec<News>, notices: &mut Notices) {
-        for item in news {
+    pub(super) fn handle_events(&mut self, events: Vec<AsyncEvent>, notices: &mut Notices) {
+        for item in events {
             match item {
-                News::Called(line, peer, caller) => {
+                AsyncEvent::Called(line, peer, caller) => {
                     let (link, introduction) = (self.add_link(line, peer), caller.introduction);
                     notices.push_back(Notice::Accepted { link, peer: caller.id, domain: caller.domain, introduction });
                 }
-                News::Ready(name, window) => {
+                AsyncEvent::Ready(name, window) => {
                     if let Some((_, link)) = self.named(name) {
                         link.out.granted += u64::from(window.saturating_sub(LEAST_WINDOW));
                         self.supplies.relieve();
                     }
                 }
-                News::Gone(name, goodbye, error) => {
+                AsyncEvent::Gone(name, goodbye, error) => {
                     // Its last frames came before it went.
                     self.poll_dry();
                     if let Some((number, link)) = self.named(name) {
@@ -54,7 +54,7 @@ impl Verbs {
                         self.doom(number, error);
                     }
                 }
-                News::Broken(pair, error) => {
+                AsyncEvent::Broken(pair, error) => {
                     let struck = self.numbers.iter().filter(|(own, _)| pair.is_none_or(|pair| pair == **own));
                     for number in struck.map(|(_, number)| *number).collect::<Vec<_>>() {
                         self.doom(number, error.clone());
@@ -161,7 +161,7 @@ impl Verbs {
         if !self.used.is_empty()
             && let Err(error) = self.station.receiver.post(&mut self.used)
         {
-            self.station.inbox.post(News::Broken(None, error));
+            self.station.inbox.post(AsyncEvent::Broken(None, error));
         }
     }
 

@@ -3,32 +3,32 @@
 use rdma_mummy_sys::ibv_wc_status::IBV_WC_SUCCESS;
 use rdma_mummy_sys::{ibv_sge, ibv_wc};
 use ucs::{Result, ViewMut};
+use zerocopy::FromBytes;
 
 use super::buffers::FRAME;
+use super::ibv::Memory;
+use super::pins::Grant;
 use super::queue_pair::{Local, Remote, Work};
 use super::send::{REQUEST, Sequel};
-use super::{Memory, Verbs, loopback, pins};
-use crate::transport::Payload;
+use super::{Verbs, loopback, pins};
+use crate::transport::{Payload, Rdma, Registration};
 use crate::{Access, Atomic, RemoteKey, Span, Status, Token};
 
-impl Verbs {
-    /// Where a checked offset of a key is for the peer's device, if that can reach it.
-    pub fn remote(&mut self, link: u32, key: &RemoteKey, offset: u64, atomic: Option<Atomic>) -> Option<Remote> {
+impl Rdma for Verbs {
+    fn remote(&mut self, link: u32, key: &RemoteKey, offset: u64, atomic: Option<Atomic>) -> Option<Remote> {
         let adapter = self.links.get(link)?.peer.adapter;
-        let grant = key.grants().iter().find(|grant| grant.adapter == adapter)?;
+        let grant = <[Grant]>::ref_from_bytes(key.grants()).ok()?.iter().find(|grant| grant.adapter == adapter)?;
         let address = pins::base(key.name().token.get(), key.remote_start()).wrapping_add(offset);
         let remote = Remote { address, rkey: grant.rkey.get() };
         let is_native = |atomic| grant.atomics != 0 && loopback::native(atomic, remote).is_some();
         atomic.is_none_or(is_native).then_some(remote)
     }
 
-    /// The most bytes in one request on registered memory.
-    pub fn longest_message(&self) -> usize {
+    fn longest_message(&self) -> usize {
         self.station.adapter.port.longest_message
     }
 
-    /// Writes through a bounce buffer, or inline.
-    pub fn write(&mut self, link: u32, data: Payload<'_>, to: Remote, token: Option<Token>) -> Result<Status> {
+    fn write(&mut self, link: u32, data: Payload<'_>, to: Remote, token: Option<Token>) -> Result<Status> {
         if data.len() == 0 {
             return data.write(&[], &mut []).map(Status::Done);
         }
@@ -37,8 +37,7 @@ impl Verbs {
         self.submit(link, Work::Write(to), local, sequel, token)
     }
 
-    /// Reads through a bounce buffer: into a span, or else for the handler.
-    pub fn read(&mut self, link: u32, len: usize, from: Remote, to: Option<Span>, token: Token) -> Result<()> {
+    fn read(&mut self, link: u32, len: usize, from: Remote, to: Option<Span>, token: Token) -> Result<()> {
         self.admit(link, false)?;
         let buffer = self.supplies.buffer()?;
         let local = Local::Registered(buffer.element(len));
@@ -50,26 +49,23 @@ impl Verbs {
         Ok(())
     }
 
-    /// Takes back the vector of a get that has been reported.
-    pub fn recycle(&mut self, bytes: Vec<u8>) {
+    fn recycle(&mut self, bytes: Vec<u8>) {
         self.supplies.vectors.push(bytes);
     }
 
-    /// Whether the device should, and can, work on a span where it lies. This may register its region.
-    pub fn reaches(&self, span: &Span, is_filled: bool) -> bool {
+    fn reaches(&self, span: &Span, is_filled: bool) -> bool {
         let (adapter, region) = (&self.station.adapter, span.region());
         // Other regions are often made for one operation, and a short copy costs less than registering.
         let worthwhile = span.len() > if region.is_allocated() { adapter.inline } else { FRAME };
         // SAFETY: the bytes are the region's, and the handle is dropped at once.
-        worthwhile && unsafe { region.pins().local(adapter, region.view().into_view(), is_filled) }.is_some()
+        worthwhile && unsafe { pins::local(region.pins(), adapter, region.view().into_view(), is_filled) }.is_some()
     }
 
-    /// Reads into, or writes from, a span that the device [reaches](Self::reaches).
-    pub fn transfer(&mut self, link: u32, span: Span, remote: Remote, is_filled: bool, token: Token) -> Result<()> {
+    fn transfer(&mut self, link: u32, span: Span, remote: Remote, is_filled: bool, token: Token) -> Result<()> {
         self.admit(link, false)?;
         let region = span.region();
         // SAFETY: the bytes are the region's, and the sequel drops the handle before the span.
-        let memory = unsafe { region.pins().local(&self.station.adapter, region.view().into_view(), is_filled) };
+        let memory = unsafe { pins::local(region.pins(), &self.station.adapter, region.view().into_view(), is_filled) };
         let memory = memory.ok_or_else(|| ucs::error!(Unsupported, "the span is not registered"))?;
         let bytes = ibv_sge { addr: memory.base + span.offset() as u64, length: span.len() as u32, lkey: memory.lkey };
         let work = if is_filled { Work::Read(remote) } else { Work::Write(remote) };
@@ -78,17 +74,13 @@ impl Verbs {
         Ok(())
     }
 
-    /// Registers `to` and reads into it. Gives the registration, unless that fails.
-    ///
-    /// # Safety
-    /// As for [`Memory::register`].
-    pub unsafe fn read_in_place(
+    unsafe fn read_in_place(
         &mut self,
         link: u32,
         to: ViewMut<'_>,
         from: Remote,
         token: Token,
-    ) -> Result<Option<Memory>> {
+    ) -> Result<Option<Registration>> {
         self.admit(link, false)?;
         let (context, addr, length) = (&self.station.adapter.context, to.as_ptr().addr() as u64, to.len() as u32);
         // SAFETY: the caller's promise.
@@ -97,11 +89,10 @@ impl Verbs {
             let bytes = Local::Registered(ibv_sge { addr, length, lkey: memory.lkey });
             _ = self.submit(link, Work::Read(from), bytes, Some(Sequel::Filled(token)), None);
         }
-        Ok(memory)
+        Ok(memory.map(|memory| Box::new(memory) as _))
     }
 
-    /// Waits for a link's reads into callers' memory, and leaves their completions for progress.
-    pub fn await_reads(&mut self, number: u32, abandoned: Token) {
+    fn await_reads(&mut self, number: u32, abandoned: Token) {
         _ = self.ring(number);
         let Some(link) = self.links.get(number) else { return };
         link.out.forget_read(abandoned);
@@ -118,21 +109,23 @@ impl Verbs {
         }
     }
 
-    fn atomic_work(&mut self, link: u32, atomic: Atomic, word: Remote) -> Result<Work> {
-        self.admit(link, false)?;
-        loopback::native(atomic, word).ok_or_else(|| ucs::error!(Unsupported, "devices lack {atomic:?}"))
-    }
-
-    pub fn post_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Option<Token>) -> Result<Status> {
+    fn post_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Option<Token>) -> Result<Status> {
         let work = self.atomic_work(link, atomic, word)?;
         self.submit(link, work, Local::Registered(self.supplies.sink), None, token)
     }
 
-    pub fn fetch_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Token) -> Result<()> {
+    fn fetch_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Token) -> Result<()> {
         let work = self.atomic_work(link, atomic, word)?;
         let buffer = self.supplies.buffer()?;
         self.submit_awaited(link, work, Local::Registered(buffer.element(8)), Sequel::Value(buffer, token));
         Ok(())
+    }
+}
+
+impl Verbs {
+    fn atomic_work(&mut self, link: u32, atomic: Atomic, word: Remote) -> Result<Work> {
+        self.admit(link, false)?;
+        loopback::native(atomic, word).ok_or_else(|| ucs::error!(Unsupported, "devices lack {atomic:?}"))
     }
 
     /// Submits a request whose sequel reports its end, so also a failure to post it.

@@ -1,24 +1,25 @@
-//! A region's registrations with devices, which live no longer than the region, and their part of its key.
+//! A region's registrations with devices, which live no longer than the region, and their field of its key.
 //!
 //! ```text
-//! | the key of every transport | (adapter (1), atomics (1), remote key (4)) ... |
+//! | (adapter (1), atomics (1), remote key (4)) ... |
 //! ```
 
-use std::sync::{Arc, Mutex, Once, OnceLock};
+use std::sync::{Arc, Once};
 
-use ucs::{Result, View, ViewMut, lock};
+use ucs::{Result, View};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::adapter::{Adapter, Adapters, Atomicity};
 use super::ibv::Memory;
 use super::queue_pair::Remote;
-use crate::{Access, Atomic};
+use crate::memory::pins::{Devices, Pins, Registrations};
+use crate::memory::{Access, Atomic};
 
 /// What one of the owner's adapters lets peers do to a region.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub(crate) struct Grant {
+pub(super) struct Grant {
     pub(super) adapter: u8,
     pub(super) atomics: u8,
     pub(super) rkey: U32,
@@ -33,15 +34,7 @@ pub(super) fn base(token: u64, start: u64) -> u64 {
 }
 
 #[derive(Default)]
-pub(crate) struct Pins {
-    /// Set with the first key: whether 64-bit atomics are the first adapter's alone to make.
-    confined: OnceLock<bool>,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
-    revoked: bool,
+struct Registered {
     /// For peers. `None` failed, and is not tried again.
     remote: Vec<(Arc<Adapter>, Option<Memory>)>,
     /// For our own requests, by adapter and by whether they write. Revoking leaves these alone.
@@ -58,52 +51,52 @@ pub(super) fn or_warn(registered: Result<Memory>) -> Option<Memory> {
     registered.inspect_err(report).ok()
 }
 
-impl Pins {
-    fn is_confined(&self) -> bool {
-        self.confined.get() == Some(&true)
+impl Devices for Adapters {
+    fn has_private_atomics(&self) -> bool {
+        matches!(&self.in_use()[..], [only] if only.atomicity == Atomicity::Device)
     }
 
-    /// Registers a region with the adapters in use. Gives their part of its key, and whether peers may map it.
-    ///
-    /// # Safety
-    /// `bytes` are those of the region that owns `self`.
-    pub unsafe fn expose(&self, adapters: &Adapters, bytes: View<'_>, token: u64, access: Access) -> (Vec<u8>, bool) {
-        let (adapters, alone) = adapters.in_use();
-        let mut state = lock(&self.state);
-        let wants_atomics = access.contains(Access::ATOMIC);
-        let confined =
-            *self.confined.get_or_init(|| alone && wants_atomics && adapters[0].atomicity == Atomicity::Device);
+    unsafe fn expose(&self, pins: &Pins, bytes: View<'_>, token: u64, access: Access) -> Vec<u8> {
+        let (adapters, confined) = (self.in_use(), pins.is_confined());
         let has_atomics =
             |adapter: &Adapter| if confined { adapter.index == 0 } else { adapter.atomicity == Atomicity::Global };
-        if !(state.revoked || bytes.is_empty() || access.is_empty()) {
-            for adapter in adapters.into_iter().skip(state.remote.len()) {
-                let access = if has_atomics(&adapter) { access } else { access - Access::ATOMIC };
-                let base = base(token, bytes.as_ptr().addr() as u64);
-                // SAFETY: a region lets peers do that until it is revoked, which drops the registration.
-                let memory = or_warn(unsafe { Memory::register(&adapter.context, bytes, base, access, false) });
-                state.remote.push((adapter, memory));
+        pins.with(|state: &mut Registered, is_revoked| {
+            if !(is_revoked || bytes.is_empty() || access.is_empty()) {
+                for adapter in adapters.into_iter().skip(state.remote.len()) {
+                    let access = if has_atomics(&adapter) { access } else { access - Access::ATOMIC };
+                    let base = base(token, bytes.as_ptr().addr() as u64);
+                    // SAFETY: a region lets peers do that until it is revoked, which drops the registration.
+                    let memory = or_warn(unsafe { Memory::register(&adapter.context, bytes, base, access, false) });
+                    state.remote.push((adapter, memory));
+                }
             }
-        }
-        let grants = state.remote.iter().filter_map(|(adapter, memory)| {
-            let rkey = memory.as_ref()?.rkey.into();
-            Some(Grant { adapter: adapter.index, atomics: has_atomics(adapter).into(), rkey })
-        });
-        (grants.collect::<Vec<_>>().as_bytes().to_vec(), !confined)
+            let grants = state.remote.iter().filter_map(|(adapter, memory)| {
+                let rkey = memory.as_ref()?.rkey.into();
+                Some(Grant { adapter: adapter.index, atomics: has_atomics(adapter).into(), rkey })
+            });
+            grants.collect::<Vec<_>>().as_bytes().to_vec()
+        })
+    }
+}
+
+impl Registrations for Registered {
+    fn revoke(&mut self) {
+        self.remote.clear();
     }
 
-    /// Ends peers' access before it returns.
-    pub fn revoke(&self) {
-        let mut state = lock(&self.state);
-        state.revoked = true;
-        state.remote.clear();
+    fn apply(&self, atomic: Atomic, offset: usize) -> Option<Result<u64>> {
+        let (adapter, Some(memory)) = self.remote.first()? else { return None };
+        let word = Remote { address: memory.base + offset as u64, rkey: memory.rkey };
+        (!adapter.context.is_inherited()).then(|| adapter.apply(atomic, word))
     }
+}
 
-    /// The registration for our own requests.
-    ///
-    /// # Safety
-    /// `bytes` are those of the region that owns `self`, and the result is dropped before that region.
-    pub(super) unsafe fn local(&self, adapter: &Adapter, bytes: View<'_>, filled: bool) -> Option<Arc<Memory>> {
-        let local = &mut lock(&self.state).local;
+/// A region's registration for our own requests.
+///
+/// # Safety
+/// `bytes` are those of the region that owns `pins`, and the result is dropped before that region.
+pub(super) unsafe fn local(pins: &Pins, adapter: &Adapter, bytes: View<'_>, filled: bool) -> Option<Arc<Memory>> {
+    pins.with(|Registered { local, .. }, _| {
         if let Some((.., memory)) = local.iter().find(|(index, writes, _)| *index == adapter.index && *writes >= filled)
         {
             return memory.clone();
@@ -113,27 +106,5 @@ impl Pins {
         let memory = or_warn(unsafe { Memory::register(&adapter.context, bytes, base, Access::empty(), filled) });
         local.push((adapter.index, filled, memory.map(Arc::new)));
         local.last()?.2.clone()
-    }
-
-    /// Applies an operation to the region `bytes`, so that it is atomic with those that peers make on the device.
-    #[inline]
-    pub fn apply(&self, atomic: Atomic, bytes: ViewMut<'_>, offset: usize) -> Result<u64> {
-        if atomic.wide && self.is_confined() {
-            self.apply_on_device(atomic, bytes, offset)
-        } else {
-            atomic.apply(bytes, offset)
-        }
-    }
-
-    #[inline(never)]
-    fn apply_on_device(&self, atomic: Atomic, mut bytes: ViewMut<'_>, offset: usize) -> Result<u64> {
-        bytes.reborrow().word64(offset)?;
-        match lock(&self.state).remote.first() {
-            Some((adapter, Some(memory))) if !adapter.context.is_inherited() => {
-                adapter.apply(atomic, Remote { address: memory.base + offset as u64, rkey: memory.rkey })
-            }
-            // No peer can reach it through the device.
-            _ => atomic.apply(bytes, offset),
-        }
-    }
+    })
 }

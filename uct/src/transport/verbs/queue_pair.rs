@@ -10,6 +10,7 @@ use ucs::{Error, Result, error};
 
 use super::ibv::{BURST, Queues, checked, made, status_text};
 use super::port::{Path, Port};
+pub(super) use crate::transport::Remote;
 
 /// The inline size that is asked for. A device may grant less.
 pub(super) const INLINE: usize = 128;
@@ -17,13 +18,6 @@ pub(super) const INLINE: usize = 128;
 const ACK_TIMEOUT: u8 = 18;
 /// 0.64 ms. Credits leave the receiver without a buffer only for moments.
 const RNR_DELAY: u8 = 12;
-
-/// A place in a peer's registered memory.
-#[derive(Clone, Copy)]
-pub(crate) struct Remote {
-    pub address: u64,
-    pub rkey: u32,
-}
 
 #[derive(Clone, Copy)]
 pub(super) enum Work {

@@ -17,7 +17,7 @@ use ucs::{AsyncContext, Error, HandlerId, Interest, Result, error, lock};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::News;
+use super::AsyncEvent;
 use super::adapter::Adapter;
 use super::ibv::Queues;
 use super::port::Path;
@@ -72,7 +72,7 @@ pub(super) struct Station {
     pub adapter: Arc<Adapter>,
     pub queues: Arc<Queues>,
     pub receiver: Arc<Receiver>,
-    pub inbox: Arc<Inbox<News>>,
+    pub inbox: Arc<Inbox<AsyncEvent>>,
     /// Keeps the thread running for as long as there is something to deliver.
     pub events: AsyncContext,
     pub timeout: Duration,
@@ -80,7 +80,7 @@ pub(super) struct Station {
     pub depth: u32,
 }
 
-/// Names a wire in news, which may come after its queue pair's number was reused.
+/// Names a wire in events, which may come after its queue pair's number was reused.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct WireName {
     pub queue_pair: u32,
@@ -263,7 +263,10 @@ impl Wire {
                     .map_err(|error| error!(Unreachable, "{}", error.cause()))
                     .inspect_err(|error| tell(socket, FAILED, error.cause().as_bytes()))?;
                 // Before READY, so before the first frame.
-                called.take().into_iter().for_each(|(line, caller)| inbox.post(News::Called(line, place, caller)));
+                called
+                    .take()
+                    .into_iter()
+                    .for_each(|(line, caller)| inbox.post(AsyncEvent::Called(line, place, caller)));
                 tell(socket, READY, &[]);
                 return Ok(());
             }
@@ -272,7 +275,7 @@ impl Wire {
                 unsafe { pair.post(&std::mem::take(&mut state.waiting)) }?;
                 state.is_ready = true;
                 state.goodbye.iter().for_each(|frames| tell(socket, GOODBYE, &frames.to_le_bytes()));
-                inbox.post(News::Ready(self.name, window));
+                inbox.post(AsyncEvent::Ready(self.name, window));
             }
             (GOODBYE, _, true) => {
                 state.peers_goodbye = Some(U64::read_from_bytes(body).map_err(|_| malformed())?.get());
@@ -297,7 +300,7 @@ impl Wire {
         let (goodbye, estate) = (state.peers_goodbye, state.estate.take());
         drop(state);
         drop(estate);
-        self.station.inbox.post(News::Gone(self.name, goodbye, error));
+        self.station.inbox.post(AsyncEvent::Gone(self.name, goodbye, error));
     }
 
     /// Whether the peer is still there, as far as the async thread knows.

@@ -1,16 +1,12 @@
 //! Handles and results of an interface's operations.
 
 use ucs::{Error, Result};
-use zerocopy::little_endian::U64;
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
-
-use crate::memory::RegionName;
 
 /// A two-way connection to one peer. The handle is refused once closed, and by other interfaces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
-    pub(super) link: u32,
-    pub(super) generation: u32,
+    pub(crate) link: u32,
+    pub(crate) generation: u32,
 }
 
 impl Endpoint {
@@ -90,50 +86,4 @@ pub enum Event<'a> {
         /// `PeerClosed` for an orderly end.
         error: Error,
     },
-}
-
-/// A buffer that the peer may copy out by itself. Send it the [bytes](Self::to_bytes).
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-pub struct Offer {
-    pub(crate) ticket: U64,
-    pub(crate) address: U64,
-    /// Zeros unless the buffer lies in an allocated region.
-    pub(crate) region: RegionName,
-    pub(crate) offset: U64,
-}
-
-impl Offer {
-    /// The length of a packed offer.
-    pub const LEN: usize = 40;
-
-    /// Packs it.
-    pub fn to_bytes(self) -> [u8; Self::LEN] {
-        zerocopy::transmute!(self)
-    }
-
-    /// Reads what the peer packed.
-    pub fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
-        zerocopy::transmute!(bytes)
-    }
-
-    /// The same offer, for a taker that does not want the first `count` bytes.
-    pub fn skip(self, count: usize) -> Self {
-        let [address, offset] = [self.address, self.offset].map(|at| at.get().saturating_add(count as u64).into());
-        Self { address, offset, ..self }
-    }
-}
-
-/// What came of taking an [`Offer`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Taken {
-    /// The bytes were copied through a mapping, and the owner can no longer withdraw them.
-    Mapped,
-    /// The same, by cross-memory attach.
-    Pulled,
-    /// The owner withdrew it. The destination may have been written.
-    Withdrawn,
-    /// The bytes cannot be reached, so the owner has to send them. The destination may have been written.
-    Unavailable,
 }

@@ -1,14 +1,14 @@
-//! Whether a dialogue of short frames is faster through the baton or through the slots.
+//! Whether a dialogue of short frames is faster through the reply buffer or through the slots.
 //!
-//! The baton wins between distant cores if each reply is written before the peer's polling takes the line back,
+//! The reply buffer wins between distant cores if each reply is written before the peer's polling takes the line back,
 //! and loses otherwise. That depends on the caller, so one side times both ways and the other follows it.
 
 /// One lap in this many tries the way that is not preferred.
 const PERIOD: u32 = 16;
 
 #[derive(Default)]
-pub(super) struct Trial {
-    prefers_baton: bool,
+pub(super) struct ReplyPathTuner {
+    prefers_reply_buffer: bool,
     laps: u32,
     /// The time of a frame in the last two laps that went the preferred way. A lap can be slow by chance, but
     /// not fast, so the lesser counts.
@@ -17,8 +17,8 @@ pub(super) struct Trial {
     has_won: bool,
 }
 
-impl Trial {
-    /// Takes the time of a frame in the lap that has ended, and tells whether the next uses the baton.
+impl ReplyPathTuner {
+    /// Takes the time of a frame in the lap that has ended, and tells whether the next uses the reply buffer.
     pub fn end_lap(&mut self, time: u64) -> bool {
         let (was_trying, usual) = (self.is_trying(), self.usual[0].min(self.usual[1]));
         self.laps = (self.laps + 1) % PERIOD;
@@ -27,11 +27,11 @@ impl Trial {
         } else if time >= usual - usual / 32 {
             self.has_won = false;
         } else if std::mem::replace(&mut self.has_won, true) {
-            (self.prefers_baton, self.has_won) = (!self.prefers_baton, false);
+            (self.prefers_reply_buffer, self.has_won) = (!self.prefers_reply_buffer, false);
         } else {
             self.laps = 0;
         }
-        self.prefers_baton != self.is_trying()
+        self.prefers_reply_buffer != self.is_trying()
     }
 
     fn is_trying(&self) -> bool {
@@ -43,31 +43,32 @@ impl Trial {
 mod tests {
     use super::*;
 
-    /// The laps of one period that use the baton, after two periods with these `times` by slots and by baton.
-    fn laps_by_baton(trial: &mut Trial, times: [u64; 2]) -> u32 {
+    /// The laps of one period that use the reply buffer, after two periods with these `times` by slots and by reply
+    /// buffer.
+    fn laps_in_reply_buffer(tuner: &mut ReplyPathTuner, times: [u64; 2]) -> u32 {
         let laps = (0..3 * PERIOD).map(|_| {
-            let by_baton = trial.prefers_baton != trial.is_trying();
-            u32::from(trial.end_lap(times[usize::from(by_baton)]))
+            let in_reply_buffer = tuner.prefers_reply_buffer != tuner.is_trying();
+            u32::from(tuner.end_lap(times[usize::from(in_reply_buffer)]))
         });
         laps.collect::<Vec<_>>()[2 * PERIOD as usize..].iter().sum()
     }
 
     #[test]
     fn it_follows_the_faster_way_and_keeps_trying_the_other() {
-        let mut trial = Trial::default();
+        let mut tuner = ReplyPathTuner::default();
         for (times, expected) in [([300, 200], PERIOD - 1), ([100, 200], 1), ([100, 99], 1), ([100, 90], PERIOD - 1)] {
-            assert_eq!(laps_by_baton(&mut trial, times), expected, "{times:?}");
+            assert_eq!(laps_in_reply_buffer(&mut tuner, times), expected, "{times:?}");
         }
     }
 
     #[test]
     fn two_slow_laps_change_nothing() {
         for first_slow in 0..2 * PERIOD {
-            let mut trial = Trial::default();
+            let mut tuner = ReplyPathTuner::default();
             for lap in 0..3 * PERIOD {
-                let time = if trial.is_trying() { 120 } else { 100 };
-                trial.end_lap(if (first_slow..first_slow + 2).contains(&lap) { 1000 } else { time });
-                assert!(!trial.prefers_baton, "in lap {lap}, with slow ones from {first_slow}");
+                let time = if tuner.is_trying() { 120 } else { 100 };
+                tuner.end_lap(if (first_slow..first_slow + 2).contains(&lap) { 1000 } else { time });
+                assert!(!tuner.prefers_reply_buffer, "in lap {lap}, with slow ones from {first_slow}");
             }
         }
     }

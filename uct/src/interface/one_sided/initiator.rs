@@ -1,0 +1,282 @@
+//! The side that asks.
+//!
+//! A device keeps requests and messages in one order, but the target serves a message only when it makes progress.
+//! So while an operation by message is unfinished, later ones follow it the same way.
+
+use std::collections::VecDeque;
+
+use ucs::{Error, ErrorKind, Result, View, error};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::wire::{Get, Modify, Place, REFUSALS, malformed};
+use crate::interface::backend::Backend;
+use crate::limits;
+use crate::memory::{Atomic, RemoteKey, Span};
+use crate::transport::{Payload, Rdma, Remote, frame_id};
+use crate::types::{Reply, Status, Token};
+
+/// One connection's operations that went by message and are not known to have ended.
+#[derive(Default)]
+pub(in crate::interface) struct Requests {
+    /// Those that the target has not answered, oldest first.
+    awaited: VecDeque<Awaited>,
+    awaited_bytes: usize,
+    /// Puts or posted atomics went by message since the last flush.
+    is_unflushed: bool,
+    /// Fences that wait for the target's answer.
+    fences: u32,
+    /// The first refusal that no flush has reported yet.
+    unreported: Option<Error>,
+}
+
+struct Awaited {
+    token: Token,
+    len: usize,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    /// The handler gets the data.
+    Get,
+    /// The data goes to this offset of a span. All but the last part of a long get have an ignored token.
+    GetInto(Span, usize),
+    Fetch,
+    Flush,
+    Fence,
+}
+
+impl Requests {
+    /// Whether the target is known to have served them all.
+    pub fn is_settled(&self) -> bool {
+        !self.is_unflushed && !self.awaits_answer()
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    pub fn is_fenced(&self) -> bool {
+        self.fences > 0
+    }
+
+    /// Stops waiting for answers, and gives their tokens.
+    pub fn abandon(&mut self) -> Vec<Token> {
+        std::mem::take(&mut self.awaited).into_iter().map(|awaited| awaited.token).collect()
+    }
+}
+
+/// Starts and ends the operations of one link. The caller has admitted the endpoint and checked the key.
+pub(in crate::interface) struct Initiator<'a> {
+    backend: &'a mut Backend,
+    link: u32,
+    requests: &'a mut Requests,
+    /// The most bytes of data in one frame.
+    limit: usize,
+}
+
+impl<'a> Initiator<'a> {
+    #[inline]
+    pub fn new(backend: &'a mut Backend, link: u32, requests: &'a mut Requests, limit: usize) -> Self {
+        Self { backend, link, requests, limit }
+    }
+
+    #[inline]
+    pub fn put(&mut self, data: Payload<'_>, key: &RemoteKey, offset: u64, token: Option<Token>) -> Result<Status> {
+        self.check_size(data.len())?;
+        let link = self.link;
+        match self.remote(key, offset, None) {
+            Some(to) => self.on_device(|device| device.write(link, data, to, token)),
+            None => self.post(frame_id::PUT, place(key, offset).as_bytes(), data, token),
+        }
+    }
+
+    /// Gets `len` bytes: to an offset of a span, or else for the handler.
+    pub fn get(
+        &mut self,
+        len: usize,
+        key: &RemoteKey,
+        offset: u64,
+        to: Option<(&Span, usize)>,
+        token: Token,
+    ) -> Result<()> {
+        self.check_size(len)?;
+        if let Some(from) = self.remote(key, offset, None) {
+            let (link, to) = (self.link, to.map(|(span, at)| span.part(at, len)).transpose()?);
+            return self.on_device(|device| device.read(link, len, from, to, token));
+        }
+        let request = Get { place: place(key, offset), len: U32::new(len as u32) };
+        let purpose = to.map_or(Purpose::Get, |(span, at)| Purpose::GetInto(span.clone(), at));
+        self.ask(frame_id::GET, request.as_bytes(), Awaited { token, len, purpose })
+    }
+
+    pub fn post_atomic(
+        &mut self,
+        atomic: Atomic,
+        key: &RemoteKey,
+        offset: u64,
+        token: Option<Token>,
+    ) -> Result<Status> {
+        let (link, request) = (self.link, modify(atomic, key, offset)?);
+        match self.remote(key, offset, Some(atomic)) {
+            Some(word) => self.on_device(|device| device.post_atomic(link, atomic, word, token)),
+            None => self.post(frame_id::POST, request.as_bytes(), Payload::Bytes(View::EMPTY), token),
+        }
+    }
+
+    pub fn fetch_atomic(&mut self, atomic: Atomic, key: &RemoteKey, offset: u64, token: Token) -> Result<()> {
+        let (link, request) = (self.link, modify(atomic, key, offset)?);
+        match self.remote(key, offset, Some(atomic)) {
+            Some(word) => self.on_device(|device| device.fetch_atomic(link, atomic, word, token)),
+            None => self.ask(frame_id::FETCH, request.as_bytes(), Awaited { token, len: 8, purpose: Purpose::Fetch }),
+        }
+    }
+
+    /// If the devices should move a span with no copy: the peer's end of that, and the most bytes in one request.
+    pub fn plan_transfer(
+        &mut self,
+        span: &Span,
+        key: &RemoteKey,
+        offset: u64,
+        is_filled: bool,
+    ) -> Result<Option<(Remote, usize)>> {
+        let plan = self.backend.with_rdma(|device| {
+            let remote = device.remote(self.link, key, offset, None).filter(|_| device.reaches(span, is_filled))?;
+            Some((remote, device.longest_message()))
+        });
+        if plan.is_none() || self.requests.is_settled() {
+            return Ok(plan);
+        }
+        if span.len() <= self.limit {
+            return Ok(None);
+        }
+        // Waiting for the target to catch up costs less than copying so much.
+        if self.requests.is_unflushed {
+            self.fence()?;
+        }
+        Err(ErrorKind::WouldBlock.into())
+    }
+
+    /// Makes one request of a planned transfer.
+    pub fn transfer(&mut self, span: Span, remote: Remote, is_filled: bool, token: Token) -> Result<()> {
+        let link = self.link;
+        self.on_device(|device| device.transfer(link, span, remote, is_filled, token))
+    }
+
+    /// Stays [fenced](Requests::is_fenced) until the target has caught up.
+    pub fn fence(&mut self) -> Result<()> {
+        self.ask_to_flush(Purpose::Fence, Token::IGNORED).inspect(|()| self.requests.fences += 1)
+    }
+
+    pub fn flush(&mut self, token: Token) -> Result<Status> {
+        if !self.requests.is_settled() {
+            return self.ask_to_flush(Purpose::Flush, token).map(|()| Status::InProgress);
+        }
+        self.requests.unreported.take().map_or_else(|| Ok(self.backend.drain(self.link, false, token)), Err)
+    }
+
+    /// Reads an answer or a refusal, and gives the operation that it ends.
+    pub fn on_answer<'b>(&mut self, id: u8, bytes: &'b [u8]) -> Result<(Token, Result<Reply<'b>>)> {
+        let answer = if id == frame_id::REFUSAL {
+            let kind = bytes.first().and_then(|&code| REFUSALS.get(usize::from(code))).ok_or_else(malformed)?;
+            Err(Error::new(*kind, "the target refused the operation"))
+        } else {
+            Ok(bytes)
+        };
+        let requests = &mut *self.requests;
+        if !requests.awaited.front().is_some_and(|awaited| answer.is_err() || bytes.len() == awaited.len) {
+            return Err(malformed());
+        }
+        let Awaited { token, len, purpose } = requests.awaited.pop_front().ok_or_else(malformed)?;
+        requests.awaited_bytes -= len;
+        let is_flush = matches!(purpose, Purpose::Flush);
+        let result = match purpose {
+            Purpose::Get => answer.map(Reply::Data),
+            Purpose::GetInto(span, offset) => answer.map(|bytes| {
+                span.view().part(offset, len).copy_from(bytes.into());
+                Reply::None
+            }),
+            Purpose::Fetch => answer.map(|bytes| Reply::Value(U64::read_from_bytes(bytes).unwrap_or_default().get())),
+            Purpose::Flush => requests.unreported.take().map_or(answer, Err).map(|_| Reply::None),
+            Purpose::Fence => {
+                requests.fences -= 1;
+                answer.map(|_| Reply::None)
+            }
+        };
+        if let (Token::IGNORED, Err(error)) = (token, &result) {
+            requests.unreported.get_or_insert_with(|| error.clone());
+        }
+        // A device's requests may complete later than the answer to a flush comes.
+        let is_early = is_flush
+            && result.is_ok()
+            && token != Token::IGNORED
+            && self.backend.with_rdma(|_| Some(())).is_some()
+            && self.backend.drain(self.link, false, token) == Status::InProgress;
+        Ok((if is_early { Token::IGNORED } else { token }, result))
+    }
+
+    fn check_size(&self, len: usize) -> Result<()> {
+        if len > self.limit {
+            return Err(error!(
+                TooLarge,
+                "{len} bytes; on memory that is not mapped, this form carries {}", self.limit
+            ));
+        }
+        Ok(())
+    }
+
+    /// The place for the peer's device, if the operation runs there.
+    #[inline]
+    fn remote(&mut self, key: &RemoteKey, offset: u64, atomic: Option<Atomic>) -> Option<Remote> {
+        self.backend
+            .with_rdma(|device| device.remote(self.link, key, offset, atomic).filter(|_| self.requests.is_settled()))
+    }
+
+    fn on_device<T>(&mut self, request: impl FnOnce(&mut dyn Rdma) -> T) -> T {
+        self.backend.with_rdma(|device| Some(request(device))).expect("only a device gives a `Remote`")
+    }
+
+    #[inline]
+    fn post(&mut self, id: u8, header: &[u8], data: Payload<'_>, token: Option<Token>) -> Result<Status> {
+        self.backend.send(self.link, id, header, data, token).inspect(|_| self.requests.is_unflushed = true)
+    }
+
+    fn ask(&mut self, id: u8, request: &[u8], awaited: Awaited) -> Result<()> {
+        let requests = &mut *self.requests;
+        if requests.awaited.len() >= limits::AWAITED_REPLIES || requests.awaited_bytes >= limits::AWAITED_BYTES {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        self.backend.send(self.link, id, request, Payload::Bytes(View::EMPTY), Some(Token::IGNORED))?;
+        requests.awaited_bytes += awaited.len;
+        requests.awaited.push_back(awaited);
+        Ok(())
+    }
+
+    fn ask_to_flush(&mut self, purpose: Purpose, token: Token) -> Result<()> {
+        self.ask(frame_id::FLUSH, &[], Awaited { token, len: 0, purpose })
+            .inspect(|()| self.requests.is_unflushed = false)
+    }
+}
+
+fn place(key: &RemoteKey, offset: u64) -> Place {
+    Place { region: key.name(), offset: offset.into() }
+}
+
+fn modify(atomic: Atomic, key: &RemoteKey, offset: u64) -> Result<Modify> {
+    if !key.remote_start().wrapping_add(offset).is_multiple_of(atomic.size() as u64) {
+        return Err(misaligned(atomic, offset));
+    }
+    let Atomic { op, wide, operand, expected } = atomic;
+    Ok(Modify {
+        place: place(key, offset),
+        operand: operand.into(),
+        expected: expected.into(),
+        op: op as u8,
+        wide: wide.into(),
+    })
+}
+
+#[cold]
+pub(in crate::interface) fn misaligned(atomic: Atomic, offset: u64) -> Error {
+    error!(Misaligned, "a {}-byte word at offset {offset}", atomic.size())
+}

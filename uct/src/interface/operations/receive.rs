@@ -1,0 +1,182 @@
+//! A round of progress, and arming between rounds.
+
+use std::os::fd::BorrowedFd;
+
+use ucs::Error;
+
+use super::{FLUSH_ALL, Operations};
+use crate::interface::one_sided::Target;
+use crate::limits;
+use crate::transport::{Frame, Notice, frame_id};
+use crate::types::{Endpoint, Event, Reply, Token};
+
+impl Operations {
+    /// Receives, retries stalled sends and transmits. Gives the count of things done.
+    #[inline(always)]
+    pub(in crate::interface) fn run(&mut self, handler: &mut impl FnMut(&mut Operations, Event<'_>)) -> usize {
+        let mut count = 0;
+        self.backend.poll();
+        if self.backend.has_notices() {
+            count += self.deliver_notices(handler);
+        }
+        while let Some(frame) = self.backend.next_frame() {
+            // SAFETY: the driver is next asked for frames only above.
+            unsafe { self.deliver(frame, handler) };
+            count += 1;
+        }
+        if self.connections.retry_count() > 0 {
+            count += self.retry_stalled();
+        }
+        self.backend.transmit();
+        if self.backend.has_notices() {
+            count += self.deliver_notices(handler);
+        }
+        count
+    }
+
+    /// Deals with a frame.
+    ///
+    /// # Safety
+    /// The driver has just given it, and its turn has not been ended.
+    #[inline(always)]
+    pub(super) unsafe fn deliver(
+        &mut self,
+        Frame { link, id, bytes }: Frame,
+        handler: &mut impl FnMut(&mut Operations, Event<'_>),
+    ) {
+        // SAFETY: the driver keeps the bytes until it is next asked for frames, or their turn is ended. The handler can
+        // do neither in safe code, nor replace the driver.
+        let bytes = unsafe { bytes.as_ref() };
+        let Some(endpoint) = self.connections.live(link) else { return };
+        if id < limits::AM_IDS {
+            handler(self, Event::Message { endpoint, id, bytes });
+        } else {
+            self.deliver_one_sided(endpoint, id, bytes, handler);
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_one_sided(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        bytes: &[u8],
+        handler: &mut dyn FnMut(&mut Operations, Event<'_>),
+    ) {
+        let link = endpoint.link;
+        let ended = if matches!(id, frame_id::ANSWER | frame_id::REFUSAL) {
+            self.initiator(link).on_answer(id, bytes).map(Some)
+        } else {
+            let mut target = Target::new(&mut self.backend, link, self.connections.at(link).answers());
+            target.serve(self.domain.table(), self.attributes.rma.bcopy, id, bytes).map(|()| None)
+        };
+        self.connections.refresh(link);
+        match ended {
+            Ok(None | Some((Token::IGNORED, _))) => {}
+            Ok(Some((token, result))) => handler(self, Event::Completed { token, result }),
+            Err(violation) => self.end_connection(endpoint, violation),
+        }
+    }
+
+    /// Fails a connection, and queues the event that follows those of its operations.
+    #[cold]
+    fn end_connection(&mut self, endpoint: Endpoint, error: Error) {
+        self.fail(endpoint.link, error.clone());
+        self.backend.notify(Notice::Failed(endpoint, error));
+    }
+
+    #[inline(never)]
+    fn deliver_notices(&mut self, handler: &mut impl FnMut(&mut Operations, Event<'_>)) -> usize {
+        let mut count = 0;
+        while let Some(notice) = self.backend.next_notice() {
+            count += 1;
+            match notice {
+                Notice::Completed(Token::IGNORED, _) => {}
+                Notice::Completed(FLUSH_ALL, _) => self.draining = self.draining.saturating_sub(1),
+                Notice::Completed(token, result) => {
+                    handler(self, Event::Completed { token, result: result.map(|()| Reply::None) })
+                }
+                Notice::Read(Token::IGNORED, _) | Notice::Fetched(Token::IGNORED, _) => {}
+                Notice::Read(token, bytes) => {
+                    handler(self, Event::Completed { token, result: Ok(Reply::Data(&bytes)) });
+                    self.backend.with_rdma(|device| {
+                        device.recycle(bytes);
+                        None::<()>
+                    });
+                }
+                Notice::Fetched(token, value) => {
+                    handler(self, Event::Completed { token, result: Ok(Reply::Value(value)) })
+                }
+                Notice::Accepted { link, peer, domain, introduction } => {
+                    let endpoint = self.connections.add(link, domain);
+                    handler(self, Event::Accepted { endpoint, peer, introduction: &introduction });
+                }
+                Notice::Ended(link, error) => {
+                    if let Some(endpoint) = self.connections.live(link) {
+                        self.end_connection(endpoint, error);
+                    }
+                }
+                Notice::Failed(endpoint, error) => {
+                    if self.connections.find(endpoint).is_ok() {
+                        handler(self, Event::Ended { endpoint, error });
+                    }
+                }
+            }
+        }
+        count
+    }
+
+    /// Retries answers and pending sends, and counts those that went.
+    #[inline(never)]
+    fn retry_stalled(&mut self) -> usize {
+        let mut sent = 0;
+        for _ in 0..self.connections.begin_retries() {
+            let Some(endpoint @ Endpoint { link, .. }) = self.connections.next_stalled() else { break };
+            sent += Target::new(&mut self.backend, link, self.connections.at(link).answers()).send_queued();
+            while let Some(mut send) = self.connections.next_pending(endpoint) {
+                let is_blocked = send(self).is_err_and(|error| error.would_block());
+                // The send may have closed its endpoint.
+                if self.connections.find(endpoint).is_err() {
+                    break;
+                }
+                if is_blocked {
+                    self.connections.add_blocked(link, send);
+                    break;
+                }
+                sent += 1;
+            }
+            self.connections.end_retry(link);
+        }
+        sent
+    }
+
+    /// Runs a round so that an arming outlasts it.
+    #[inline]
+    pub(in crate::interface) fn keeping_armed(&mut self, round: impl FnOnce(&mut Self) -> usize) -> usize {
+        let arming = self.backend.wakeup().suspend();
+        let count = round(self);
+        if let Some(arming) = arming {
+            self.backend.wakeup().resume(arming);
+            if self.connections.has_untried() { self.backend.wake_sleeper() } else { self.backend.keep_armed() }
+        }
+        count
+    }
+
+    /// Arms, unless there is something to do here or for the caller.
+    pub(in crate::interface) fn arm(&mut self, caller_is_idle: bool) -> bool {
+        self.backend.arm(caller_is_idle && !self.connections.has_untried())
+    }
+
+    #[inline]
+    pub(in crate::interface) fn end_arming(&mut self) {
+        self.backend.wakeup().end();
+    }
+
+    pub(in crate::interface) fn has_work(&mut self) -> bool {
+        self.connections.has_untried() || self.backend.is_ready()
+    }
+
+    pub(in crate::interface) fn wakeup_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.backend.descriptor()
+    }
+}

@@ -1,0 +1,195 @@
+//! The owner's side of allocated regions: it carves them out of a few large files.
+//!
+//! An offset is never used twice, so a peer's late write cannot reach a later region. The pages of a region that has
+//! gone are given back to the system. A file that is used up is closed with its last region.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, Weak};
+
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+use rustix::param::page_size;
+use ucs::{ViewMut, lock};
+
+use super::access::Access;
+use super::file::{Description, Extent, Location, RECORD, Record, WINDOW, Windows, label};
+use super::mapping::{create_file, longest_file};
+
+/// The length of a file, unless `ulimit -f` is lower or one region longer. Only pages in use cost anything.
+const CAPACITY: u64 = 1 << 46;
+
+#[derive(Default)]
+pub(super) struct Arena(Mutex<Files>);
+
+#[derive(Default)]
+struct Files {
+    /// Where new regions go. It stays open while empty, so that peers need not find a new one.
+    current: Option<Arc<File>>,
+    all: Vec<Weak<File>>,
+}
+
+struct File {
+    id: u64,
+    process: u32,
+    descriptor: Arc<OwnedFd>,
+    len: u64,
+    space: Mutex<Space>,
+}
+
+#[derive(Default)]
+struct Space {
+    /// No offset from here on has been used.
+    next: u64,
+    windows: Windows,
+    /// With their offsets.
+    free_records: Vec<(u64, Record)>,
+}
+
+/// The memory of one region. Dropping it only unmaps it, as a forked child must; see [`free`](Self::free).
+pub(super) struct Allocation {
+    file: Arc<File>,
+    record: (u64, Record),
+    /// Whole pages, and their offset.
+    data: (u64, Extent),
+}
+
+impl Arena {
+    /// Allocates zeros that peers find by `token`, at `address` if one is given.
+    pub fn allocate(&self, len: usize, access: Access, token: u64, address: Option<usize>) -> io::Result<Allocation> {
+        let padded = len.max(1).checked_next_multiple_of(page_size()).filter(|&padded| (padded as u64) < 1 << 62);
+        let allocation = lock(&self.0).allocate(padded.ok_or(Errno::NOMEM)?, address)?;
+        allocation.record.1.publish(token, Description { len: len as u64, access, offset: allocation.data.0 });
+        Ok(allocation)
+    }
+
+    /// The file with this id, while it is open.
+    pub fn descriptor(&self, id: u64) -> Option<Arc<OwnedFd>> {
+        let files = lock(&self.0);
+        files.all.iter().filter_map(Weak::upgrade).find(|file| file.id == id).map(|file| file.descriptor.clone())
+    }
+}
+
+impl Files {
+    fn allocate(&mut self, len: usize, address: Option<usize>) -> io::Result<Allocation> {
+        if let Some(allocation) = self.current.as_ref().map_or(Ok(None), |file| file.allocate(len, address))? {
+            return Ok(allocation);
+        }
+        let file = File::create((len + page_size()) as u64)?;
+        let allocation = file.allocate(len, address)?.expect("the file was made long enough");
+        self.all.retain(|file| file.strong_count() > 0);
+        self.all.push(Arc::downgrade(&file));
+        self.current = Some(file);
+        Ok(allocation)
+    }
+}
+
+impl File {
+    fn create(least: u64) -> io::Result<Arc<Self>> {
+        let (id, allowed) = (ucs::random()?, longest_file().min(CAPACITY));
+        let len = least.max(allowed - allowed % page_size() as u64);
+        let descriptor = Arc::new(create_file(&label(id), len)?);
+        Ok(Arc::new(Self { id, process: std::process::id(), descriptor, len, space: Mutex::default() }))
+    }
+
+    /// Gives `None` if the file is used up.
+    fn allocate(self: &Arc<Self>, len: usize, address: Option<usize>) -> io::Result<Option<Allocation>> {
+        let space = &mut *lock(&self.space);
+        if space.free_records.is_empty() {
+            let Some((offset, page)) = self.carve(space, page_size(), None)? else { return Ok(None) };
+            for at in (0..page_size()).step_by(RECORD).rev() {
+                space.free_records.push((offset + at as u64, Record::new(page.part(at, RECORD))?));
+            }
+        }
+        let data = self.carve(space, len, address)?;
+        Ok(data.and_then(|data| Some(Allocation { file: self.clone(), record: space.free_records.pop()?, data })))
+    }
+
+    /// Takes and maps the next `len` bytes. It begins a new window for them, if that saves a mapping.
+    fn carve(&self, space: &mut Space, len: usize, address: Option<usize>) -> io::Result<Option<(u64, Extent)>> {
+        let straddles = len as u64 > WINDOW - space.next % WINDOW;
+        let preferred = if straddles { space.next.next_multiple_of(WINDOW) } else { space.next };
+        let Some(offset) = [preferred, space.next].into_iter().find(|offset| offset + len as u64 <= self.len) else {
+            return Ok(None);
+        };
+        let extent = match address {
+            Some(_) => Extent::alone(self.descriptor.as_fd(), offset, len, address),
+            None => space.windows.map(offset, len, || Ok(self.descriptor.clone())),
+        }?;
+        space.next = offset + len as u64;
+        Ok(Some((offset, extent)))
+    }
+}
+
+impl Allocation {
+    /// All its pages.
+    pub fn view(&self) -> ViewMut<'_> {
+        self.data.1.view()
+    }
+
+    pub fn location(&self) -> Location {
+        Location {
+            file: self.file.id.into(),
+            record: self.record.0.into(),
+            process: self.file.process.into(),
+            descriptor: (self.file.descriptor.as_raw_fd() as u32).into(),
+        }
+    }
+
+    /// Fails the checks that peers make before they use their mappings.
+    pub fn revoke(&self) {
+        self.record.1.revoke();
+    }
+
+    /// Gives back its pages, which need not stay for the mappings that peers keep, and its record.
+    pub fn free(self) {
+        self.revoke();
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        _ = fallocate(&self.file.descriptor, punch, self.data.0, self.view().len() as u64);
+        lock(&self.file.space).free_records.push(self.record);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allocate(arena: &Arena, len: usize) -> Allocation {
+        arena.allocate(len, Access::all(), 1, None).unwrap()
+    }
+
+    #[test]
+    fn a_record_is_used_again_and_an_offset_never() {
+        let arena = Arena::default();
+        let first = allocate(&arena, 1);
+        let (location, offset) = (first.location(), first.data.0);
+        first.free();
+        let second = allocate(&arena, 1);
+        assert_eq!(second.location(), location);
+        assert!(second.data.0 > offset);
+    }
+
+    #[test]
+    fn freeing_gives_the_pages_back() {
+        let arena = Arena::default();
+        let [mut freed, kept] = [(); 2].map(|()| Some(allocate(&arena, 1 << 20)));
+        let file = kept.as_ref().unwrap().file.clone();
+        let bytes_in_use = || 512 * rustix::fs::fstat(&file.descriptor).unwrap().st_blocks as usize;
+        [&freed, &kept].into_iter().flatten().for_each(|each| _ = each.view().copy_from((&vec![1; 1 << 20]).into()));
+        let before = bytes_in_use();
+        freed.take().unwrap().free();
+        assert_eq!(before - bytes_in_use(), 1 << 20);
+        assert_eq!(kept.unwrap().view().into_view().to_vec(), vec![1; 1 << 20]);
+    }
+
+    #[test]
+    fn a_used_up_file_closes_with_its_last_region() {
+        let arena = Arena::default();
+        let old = allocate(&arena, 1);
+        lock(&old.file.space).next = old.file.len;
+        let (new, id) = (allocate(&arena, 1), old.file.id);
+        assert!(new.file.id != id && arena.descriptor(id).is_some());
+        old.free();
+        assert!(arena.descriptor(id).is_none());
+    }
+}

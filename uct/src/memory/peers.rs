@@ -1,0 +1,272 @@
+//! Local peers' allocated regions, mapped here. Nothing waits for a peer but [`PeerRegion::wait`].
+//!
+//! A region that cannot be mapped is reached by messages.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
+use std::task::Poll;
+use std::time::Duration;
+
+use rustix::net::{self, Shutdown, SocketAddrUnix};
+use ucs::{AsyncContext, Interest, ViewMut, lock};
+
+use super::access::Access;
+use super::file::{Extent, Location, RECORD, Record, Windows};
+use super::sharing;
+use crate::inbox::Inbox;
+
+/// Regions that stay mapped for later keys and offers, beyond those that keys hold.
+const KEPT: usize = 256;
+
+/// Gets an item when a file that it waits for has come, or been refused.
+pub(crate) type Sleeper = Arc<Inbox<()>>;
+
+/// Where the descriptor of a peer's file comes from.
+enum Source {
+    /// It is opened again for each new mapping, so that a peer costs no descriptor.
+    Proc,
+    /// The owner has to send it. The socket is present once it has been asked.
+    Awaited(Option<Arc<OwnedFd>>),
+    Held(Arc<OwnedFd>),
+    Refused,
+}
+
+impl Source {
+    fn open(&mut self, location: Location) -> io::Result<Arc<OwnedFd>> {
+        match self {
+            Self::Proc => sharing::open_through_proc(location).map(Arc::new).or_else(|error| {
+                tracing::debug!("a peer is asked for its regions, since /proc does not give them: {error}");
+                *self = Self::Awaited(None);
+                self.open(location)
+            }),
+            Self::Awaited(_) => Err(io::ErrorKind::WouldBlock.into()),
+            Self::Held(file) => Ok(file.clone()),
+            Self::Refused => Err(io::Error::other("its owner did not send its file")),
+        }
+    }
+}
+
+struct PeerFile {
+    state: Mutex<FileState>,
+    answered: Condvar,
+}
+
+struct FileState {
+    source: Source,
+    windows: Windows,
+    sleepers: Vec<Sleeper>,
+}
+
+impl PeerFile {
+    fn new(source: Source) -> Arc<Self> {
+        let state = FileState { source, windows: Windows::default(), sleepers: Vec::new() };
+        Arc::new(Self { state: Mutex::new(state), answered: Condvar::new() })
+    }
+
+    /// Maps a region, or fails with `WouldBlock` and tells `sleeper` when to try again.
+    fn map(&self, location: Location, token: u64, sleeper: Option<&Sleeper>) -> io::Result<Mapped> {
+        let FileState { source, windows, sleepers } = &mut *lock(&self.state);
+        let mut map = || {
+            let record = Record::new(windows.map(location.record.get(), RECORD, || source.open(location))?)?;
+            let found = record.read(token).ok_or_else(|| io::Error::other("it has been revoked"))?;
+            let len = usize::try_from(found.len).map_err(io::Error::other)?;
+            let data = windows.map(found.offset, len, || source.open(location))?;
+            Ok(Mapped { record, data, access: found.access })
+        };
+        let mapped = map();
+        if let (Source::Awaited(_), Some(sleeper)) = (source, sleeper)
+            && !sleepers.iter().any(|known| Arc::ptr_eq(known, sleeper))
+        {
+            sleepers.push(sleeper.clone());
+        }
+        mapped
+    }
+
+    /// Asks the owner for the file, if that is needed and has not been done.
+    fn ask(self: &Arc<Self>, id: u64, owner: &Owner<'_>) {
+        let mut state = lock(&self.state);
+        let Source::Awaited(asked @ None) = &mut state.source else { return };
+        let socket = owner.address.as_ref().ok_or(io::ErrorKind::InvalidInput.into());
+        let socket = socket.and_then(|address| sharing::request(address, id)).map(Arc::new);
+        *asked = socket.as_ref().ok().cloned();
+        drop(state);
+        let request = Request(Arc::downgrade(self));
+        match socket {
+            Ok(socket) => {
+                _ = owner.events.add_descriptor(socket.clone(), Interest::Readable, move |events, handler| {
+                    let answer = sharing::receive(&socket);
+                    if !answer.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+                        request.end(answer);
+                        events.remove(handler);
+                    }
+                })
+            }
+            Err(error) => request.end(Err(error)),
+        }
+    }
+}
+
+impl Drop for FileState {
+    fn drop(&mut self) {
+        // This ends the handler, which would otherwise wait for as long as the owner is stopped.
+        if let Source::Awaited(Some(socket)) = &self.source {
+            _ = net::shutdown(socket, Shutdown::Both);
+        }
+    }
+}
+
+/// A request for a file. If it is dropped unanswered, as when the async thread ends, that counts as a refusal.
+struct Request(Weak<PeerFile>);
+
+impl Request {
+    fn end(&self, answer: io::Result<OwnedFd>) {
+        let Some(file) = self.0.upgrade() else { return };
+        let mut state = lock(&file.state);
+        if matches!(state.source, Source::Awaited(_)) {
+            let answer = answer.inspect_err(|error| tracing::info!("a peer did not send its regions' file: {error}"));
+            state.source = answer.map_or(Source::Refused, |file| Source::Held(Arc::new(file)));
+            state.sleepers.drain(..).for_each(|sleeper| sleeper.post(()));
+            file.answered.notify_all();
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        self.end(Err(io::ErrorKind::Interrupted.into()));
+    }
+}
+
+/// A peer's region in this process's memory.
+pub(crate) struct Mapped {
+    record: Record,
+    data: Extent,
+    access: Access,
+}
+
+impl Mapped {
+    /// Exactly the region's bytes.
+    pub fn view(&self) -> ViewMut<'_> {
+        self.data.view()
+    }
+
+    pub(super) fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The word that holds the region's token until it is revoked.
+    pub(super) fn token(&self) -> &AtomicU64 {
+        self.record.token()
+    }
+}
+
+/// A peer's allocated region, which is mapped, cannot be, or waits for its file.
+pub(crate) struct PeerRegion {
+    file: Arc<PeerFile>,
+    location: Location,
+    token: u64,
+    outcome: OnceLock<Option<Mapped>>,
+}
+
+impl PeerRegion {
+    /// Maps it if its file has come. A result that is ready never changes.
+    pub fn poll(&self, sleeper: Option<&Sleeper>) -> Poll<Option<&Mapped>> {
+        if let Some(outcome) = self.outcome.get() {
+            return Poll::Ready(outcome.as_ref());
+        }
+        let mapped = match self.file.map(self.location, self.token, sleeper) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Poll::Pending,
+            mapped => mapped.inspect_err(|error| tracing::info!("a peer's region is not mapped: {error}")),
+        };
+        Poll::Ready(self.outcome.get_or_init(|| mapped.ok()).as_ref())
+    }
+
+    /// Waits until [`poll`](Self::poll) is ready, or the time is up.
+    pub(super) fn wait(&self, timeout: Duration) {
+        if self.outcome.get().is_none() {
+            let is_awaited = |state: &mut FileState| matches!(state.source, Source::Awaited(_));
+            drop(self.file.answered.wait_timeout_while(lock(&self.file.state), timeout, is_awaited));
+        }
+    }
+
+    /// Whether it has been revoked, or could not be mapped.
+    pub(super) fn is_useless(&self) -> bool {
+        // Relaxed: only decides what a cache keeps.
+        let is_live = |mapped: &Mapped| mapped.token().load(Ordering::Relaxed) == self.token;
+        self.outcome.get().is_some_and(|outcome| !outcome.as_ref().is_some_and(is_live))
+    }
+}
+
+/// The domain that owns a region, and how to reach it.
+pub(super) struct Owner<'a> {
+    pub id: u64,
+    /// The region's file, if the domain is our own.
+    pub file: Option<Arc<OwnedFd>>,
+    pub address: Option<SocketAddrUnix>,
+    /// Ours, to receive the answer.
+    pub events: &'a AsyncContext,
+}
+
+/// What a domain knows of its peers' memory.
+#[derive(Default)]
+pub(super) struct Peers(Mutex<Cache>);
+
+#[derive(Default)]
+struct Cache {
+    /// By owner and id.
+    files: HashMap<(u64, u64), Weak<PeerFile>>,
+    /// By owner, location and token.
+    regions: HashMap<(u64, Location, u64), Arc<PeerRegion>>,
+}
+
+impl Peers {
+    /// A region that was attached lately.
+    pub fn find(&self, owner: u64, location: Location, token: u64) -> Option<Arc<PeerRegion>> {
+        lock(&self.0).regions.get(&(owner, location, token)).cloned()
+    }
+
+    /// Maps a region, or starts to.
+    pub fn attach(&self, owner: &Owner<'_>, location: Location, token: u64) -> Arc<PeerRegion> {
+        let file = lock(&self.0).file(owner, location.file.get());
+        let region = Arc::new(PeerRegion { file, location, token, outcome: OnceLock::new() });
+        if region.poll(None).is_pending() {
+            region.file.ask(location.file.get(), owner);
+        }
+        lock(&self.0).keep(owner.id, region.clone());
+        region
+    }
+
+    /// Lets go of a departed peer's memory, as far as no key holds it.
+    pub fn forget(&self, owner: u64) {
+        lock(&self.0).regions.retain(|(domain, ..), _| *domain != owner);
+    }
+}
+
+impl Cache {
+    fn file(&mut self, owner: &Owner<'_>, id: u64) -> Arc<PeerFile> {
+        let known = self.files.get(&(owner.id, id)).and_then(Weak::upgrade);
+        // A refusal may have come from a passing lack of descriptors.
+        if let Some(file) = known.filter(|file| !matches!(lock(&file.state).source, Source::Refused)) {
+            return file;
+        }
+        // The owner may have closed an earlier file, which only its revoked regions keep open here.
+        self.regions.retain(|(domain, ..), region| *domain != owner.id || !region.is_useless());
+        if self.files.len() == self.files.capacity() {
+            self.files.retain(|_, file| file.strong_count() > 0);
+        }
+        let file = PeerFile::new(owner.file.clone().map_or(Source::Proc, Source::Held));
+        self.files.insert((owner.id, id), Arc::downgrade(&file));
+        file
+    }
+
+    fn keep(&mut self, owner: u64, region: Arc<PeerRegion>) {
+        if self.regions.len() >= KEPT {
+            let mut room = 0..KEPT / 2;
+            self.regions.retain(|_, kept| !kept.is_useless() && room.next().is_some());
+        }
+        self.regions.insert((owner, region.location, region.token), region);
+    }
+}

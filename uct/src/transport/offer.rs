@@ -1,0 +1,63 @@
+//! What a driver has if a peer can copy a buffer out by itself.
+
+use ucs::{Result, View, ViewMut};
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::memory::{Location, Span};
+
+/// Behind [`Capabilities::OFFERS`](crate::Capabilities::OFFERS). [`RawOperations`](crate::raw::RawOperations)
+/// describes the calls.
+pub(crate) trait Offering {
+    fn offer(&mut self, link: u32, bytes: View<'_>, span: Option<&Span>) -> Option<Offer>;
+    fn withdraw(&mut self, link: u32, offer: &Offer) -> bool;
+    /// Unless it `closes` the offer, the owner can still withdraw it.
+    fn take(&mut self, link: u32, offer: &Offer, to: ViewMut<'_>, closes: bool) -> Result<Taken>;
+}
+
+/// A buffer that the peer may copy out by itself. Send it the [bytes](Self::to_bytes).
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Offer {
+    pub(super) id: U64,
+    pub(super) address: U64,
+    /// The region, and the buffer's offset in it. Zeros unless the buffer lies in an allocated one.
+    pub(super) location: Location,
+    pub(super) token: U64,
+    pub(super) offset: U64,
+}
+
+impl Offer {
+    /// The length of a packed offer.
+    pub const LEN: usize = 56;
+
+    /// Packs it.
+    pub fn to_bytes(self) -> [u8; Self::LEN] {
+        zerocopy::transmute!(self)
+    }
+
+    /// Reads what the peer packed.
+    pub fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
+        zerocopy::transmute!(bytes)
+    }
+
+    /// The same offer, for a taker that does not want the first `count` bytes.
+    pub fn skip(self, count: usize) -> Self {
+        let [address, offset] = [self.address, self.offset].map(|at| at.get().saturating_add(count as u64).into());
+        Self { address, offset, ..self }
+    }
+}
+
+/// What came of taking an [`Offer`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Taken {
+    /// The bytes were copied through a mapping, and the owner can no longer withdraw them.
+    Mapped,
+    /// The same, by cross-memory attach.
+    Pulled,
+    /// The owner withdrew it. The destination may have been written.
+    Withdrawn,
+    /// The bytes cannot be reached, so the owner has to send them. The destination may have been written.
+    Unavailable,
+}

@@ -1,0 +1,44 @@
+//! The bytes of a frame that is being sent.
+
+use ucs::{Result, View, ViewMut};
+
+/// Writes a payload in place. If it fails, nothing is sent.
+pub(crate) type Packer<'a> = &'a mut dyn FnMut(&mut [u8]) -> Result<()>;
+
+/// The part of a frame that follows its header.
+pub(crate) enum Payload<'a> {
+    Bytes(View<'a>),
+    Packed(usize, Packer<'a>),
+}
+
+impl Payload<'_> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Packed(len, _) => *len,
+        }
+    }
+
+    /// Fills `out`, which is exactly as long as `header` and the payload together.
+    #[inline(always)]
+    pub fn write(self, header: &[u8], out: &mut [u8]) -> Result<()> {
+        let (head, rest) = out.split_at_mut(header.len());
+        ViewMut::from(head).copy_from(header.into());
+        match self {
+            Self::Bytes(bytes) => _ = ViewMut::from(rest).copy_from(bytes),
+            Self::Packed(_, pack) => pack(rest)?,
+        }
+        Ok(())
+    }
+
+    /// [`write`](Self::write), for bytes that this core will not read again.
+    #[inline(never)]
+    pub fn write_uncached(self, header: &[u8], out: &mut [u8]) -> Result<()> {
+        let Self::Bytes(bytes) = self else { return self.write(header, out) };
+        let (head, rest) = out.split_at_mut(header.len());
+        ViewMut::from(head).copy_from(header.into());
+        ViewMut::from(rest).copy_uncached_from(bytes);
+        Ok(())
+    }
+}

@@ -205,6 +205,13 @@ impl Operations {
         self.state.unexpected.take_match(&pattern).map(|arrival| self.state.hold(arrival))
     }
 
+    /// Whether all of a claimed message is here, so that [`receive`](Self::receive) finishes at once.
+    #[doc(hidden)]
+    pub fn has_arrived(&mut self, message: &Message) -> bool {
+        self.state.office.issued(&message.ticket)
+            && matches!(&self.state.slots.at(message.ticket.id()).op, Op::Held(arrival) if matches!(arrival.body, Body::Whole(_)))
+    }
+
     /// Receives a claimed message, or the data of an active message that its sender still has.
     pub fn receive(&mut self, message: Message, buffer: impl Into<Buffer>) -> Request {
         let buffer = buffer.into();

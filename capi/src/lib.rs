@@ -7,7 +7,7 @@
 //! | `api`, `config` | The exported functions, a file for each section of `ucp.h`. Every shortcut is in `api::fast` | All below |
 //! | `worker` | The lock, and whatever uses several parts or runs a client's callback | All below |
 //! | `state` | The parts behind C's handles. Each owns its fields, and none knows the worker's type | All below |
-//! | `abi`, `convert`, `status` | C's layouts, strings and errors | |
+//! | `abi`, `convert`, `status`, `status_text` | C's layouts, strings and errors | |
 //!
 //! Every exported function has the contract that UCX's `ucp.h` gives it, which the `SAFETY` notes
 //! call *the C contract*: handles are live, pointers lead where the header says, and buffers stay
@@ -24,5 +24,6 @@ mod convert;
 #[allow(unsafe_code)]
 mod state;
 mod status;
+mod status_text;
 #[allow(unsafe_code)]
 mod worker;

@@ -1,41 +1,26 @@
-//! `libucs.so.0`: the one function that UCP's clients import from it.
+//! `libucs.so.0` for a machine that has none: the few symbols that UCP's clients import from it.
 #![allow(unsafe_code)]
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
+
+#[path = "../src/status_text.rs"]
+mod status_text;
 
 /// Describes a `ucs_status_t`.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucs_status_string(status: i8) -> *const c_char {
-    match status {
-        1 => c"Still in progress",
-        0 => c"Success",
-        -1 => c"No message is waiting",
-        -2 => c"Out of resources for now",
-        -3 => c"Input or output failed",
-        -4 => c"Out of memory",
-        -5 => c"Invalid parameter",
-        -6 => c"The peer is unreachable",
-        -7 => c"Invalid address",
-        -8 => c"Not implemented",
-        -9 => c"Message truncated",
-        -10 => c"No progress was made",
-        -11 => c"The buffer is too small",
-        -12 => c"No such element",
-        -13 => c"Some connections failed",
-        -14 => c"No such device",
-        -15 => c"Busy",
-        -16 => c"Request canceled",
-        -17 => c"Shared memory failed",
-        -18 => c"Already exists",
-        -19 => c"Out of range",
-        -20 => c"Timed out",
-        -21 => c"A limit was exceeded",
-        -22 => c"Unsupported operation",
-        -23 => c"The peer rejected the operation",
-        -24 => c"The endpoint is not connected",
-        -25 => c"The peer reset the connection",
-        -80 => c"The endpoint timed out",
-        _ => c"Unknown status",
-    }
-    .as_ptr()
+    status_text::status_text(status).as_ptr()
 }
+
+/// The name of each `ucs_thread_mode_t`.
+#[unsafe(no_mangle)]
+pub static mut ucs_thread_mode_names: [*const c_char; 3] =
+    [c"single".as_ptr(), c"serialized".as_ptr(), c"multi".as_ptr()];
+
+/// Mercury asks for UCX's log this way. rucx writes its own, so the handler has nothing to get.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucs_log_push_handler(_handler: *const c_void) {}
+
+/// Undoes [`ucs_log_push_handler`].
+#[unsafe(no_mangle)]
+pub extern "C" fn ucs_log_pop_handler() {}

@@ -13,5 +13,6 @@ mod request;
 mod rma;
 mod stream;
 mod tag;
+mod ucs;
 mod wakeup;
 mod worker;

@@ -56,6 +56,7 @@ impl From<Error> for Failure {
             TooLarge => UCS_ERR_EXCEEDS_LIMIT,
             Truncated => UCS_ERR_MESSAGE_TRUNCATED,
             Unsupported => UCS_ERR_UNSUPPORTED,
+            Unreachable if error.errno() == Some(libc::ECONNREFUSED) => UCS_ERR_NOT_CONNECTED,
             Unreachable => UCS_ERR_UNREACHABLE,
             Rejected => UCS_ERR_REJECTED,
             PeerClosed | PeerFailed => UCS_ERR_CONNECTION_RESET,

@@ -86,6 +86,7 @@ structs! {
     }
     [13] ucp_mem_attr_t { field_mask: u64, address: Opaque, length: usize, mem_type: c_int }
     [13] ucp_mem_advise_params_t { field_mask: u64, address: Opaque, length: usize, advice: c_int }
+    [22] ucp_rkey_compare_params_t { field_mask: u64 }
     [22] ucp_memh_pack_params_t { field_mask: u64, flags: u64 }
 
     [13] ucp_dt_iov_t { buffer: Opaque, length: usize }

@@ -129,10 +129,10 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
     // SAFETY: the C contract. An eager descriptor's bytes are kept by `_backing`, or by its running handler.
     to_pointer(|| unsafe {
         let options = worker.read_options(param, Callback::LengthNbx)?;
-        if options.only_immediate() {
+        let (to, mut worker) = (Data::new(start, count, options.datatype), worker.lock());
+        if options.only_immediate() && worker.active_messages.is_rendezvous(data) {
             return immediately(None);
         }
-        let (to, mut worker) = (Data::new(start, count, options.datatype), worker.lock());
         reserve_request(&mut worker)?;
         let (Descriptor { data, len, rendezvous }, _backing) = worker.active_messages.take(data)?;
         if let Some(message) = rendezvous {

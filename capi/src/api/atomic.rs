@@ -11,7 +11,7 @@ use crate::state::endpoints::Endpoint;
 use crate::state::key::Key;
 use crate::state::operations::Kind;
 use crate::state::options::{Callback, Options, immediately};
-use crate::status::{Failure, Result, invalid, to_pointer};
+use crate::status::{Failure, Result, invalid, pointer_status, to_pointer, to_status};
 use crate::worker::Worker;
 use crate::worker::post::post;
 use crate::worker::progress::blocking;
@@ -144,7 +144,7 @@ unsafe extern "C" fn ucp_atomic_fetch_nb(
     })
 }
 
-/// It waits until the operation has left: Open MPI releases locks this way, and may not call again for long.
+/// It never waits, and makes no progress. A failure that comes later is reported by the next flush.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_atomic_post(
     endpoint: &Endpoint,
@@ -154,7 +154,7 @@ extern "C" fn ucp_atomic_post(
     address: u64,
     key: &Key,
 ) -> Status {
-    blocking(Worker::of(endpoint), || {
+    to_status(|| {
         let op = match code {
             UCP_ATOMIC_POST_OP_ADD => AtomicOp::Add,
             UCP_ATOMIC_POST_OP_AND => AtomicOp::And,
@@ -164,7 +164,13 @@ extern "C" fn ucp_atomic_post(
         };
         let call = Call { op, width, operand, reply: ptr::null_mut() };
         // SAFETY: there is no reply buffer.
-        unsafe { call.post(endpoint, address, key, &Options::PLAIN) }
+        match pointer_status(unsafe { call.post(endpoint, address, key, &Options::IMPLICIT) }?) {
+            UCS_OK => {}
+            // Open MPI releases locks this way, and may not call again for long.
+            UCS_INPROGRESS => Worker::of(endpoint).lock().engine.transmit(),
+            status => return Err(Failure::new(status)),
+        }
+        Ok(())
     })
 }
 
@@ -173,7 +179,8 @@ macro_rules! blocking_calls {
     ($word:ty: $add:ident $fadd:ident $swap:ident $cswap:ident) => {
         #[unsafe(no_mangle)]
         extern "C" fn $add(endpoint: &Endpoint, operand: $word, address: u64, key: &Key) -> Status {
-            ucp_atomic_post(endpoint, UCP_ATOMIC_POST_OP_ADD, operand.into(), size_of::<$word>(), address, key)
+            // SAFETY: there is no reply buffer.
+            unsafe { wait_for(endpoint, AtomicOp::Add, operand, address, key, ptr::null_mut()) }
         }
 
         #[unsafe(no_mangle)]
@@ -185,7 +192,7 @@ macro_rules! blocking_calls {
             old: *mut $word,
         ) -> Status {
             // SAFETY: the C contract.
-            unsafe { fetch(endpoint, AtomicOp::Add, operand, address, key, old) }
+            unsafe { wait_for(endpoint, AtomicOp::Add, operand, address, key, old) }
         }
 
         #[unsafe(no_mangle)]
@@ -197,7 +204,7 @@ macro_rules! blocking_calls {
             old: *mut $word,
         ) -> Status {
             // SAFETY: the C contract.
-            unsafe { fetch(endpoint, AtomicOp::Swap, new, address, key, old) }
+            unsafe { wait_for(endpoint, AtomicOp::Swap, new, address, key, old) }
         }
 
         #[unsafe(no_mangle)]
@@ -212,15 +219,15 @@ macro_rules! blocking_calls {
             // SAFETY: the C contract.
             unsafe {
                 old.write(new);
-                fetch(endpoint, AtomicOp::CompareSwap, expected, address, key, old)
+                wait_for(endpoint, AtomicOp::CompareSwap, expected, address, key, old)
             }
         }
     };
 }
 
 /// # Safety
-/// `old` is valid until this returns.
-unsafe fn fetch<W: Into<u64>>(
+/// `old` is null, or valid until this returns.
+unsafe fn wait_for<W: Into<u64>>(
     endpoint: &Endpoint,
     op: AtomicOp,
     operand: W,

@@ -46,16 +46,13 @@ unsafe extern "C" fn ucp_init_version(
             return Err(unsupported(format_args!("version {api_major}.{api_minor} of the API")));
         }
         let features = get!(params.features if UCP_PARAM_FIELD_FEATURES).ok_or_else(|| invalid("no features"))?;
-        if features & (UCP_FEATURE_EXPORTED_MEMH | UCP_FEATURE_DEVICE) != 0 {
-            return Err(unsupported("exported memory handles or the device API"));
-        }
         let client_area = ClientArea::new(
             get!(params.request_size if UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
             get!(params.request_init if UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
             get!(params.request_cleanup if UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
         )?;
         let given = get!(params.name if UCP_PARAM_FIELD_NAME).and_then(|text| string(text));
-        let name = name(given.as_deref().unwrap_or("rucx"));
+        let name = given.as_deref().map(name);
         out.write(into_handle(Context::new(ucp::Context::new(settings)?, features, api_minor, client_area, name)));
         Ok(())
     })

@@ -1,17 +1,18 @@
 //! Creating, closing and querying endpoints.
 
 use std::ffi::c_uint;
+use std::net::SocketAddr;
 use std::ptr;
 
 use libc::FILE;
-use ucp::{ConnectionRequest, EndpointInfo, ErrorKind};
+use ucp::{ConnectionRequest, Destination, EndpointInfo, ErrorKind};
 
 use crate::abi::*;
 use crate::convert::{from_handle, print_comment, read_address, read_socket_address, socket_address, string};
 use crate::state::endpoints::Endpoint;
 use crate::state::operations::Kind;
 use crate::state::options::{Callback, Options};
-use crate::status::{Failure, Result, invalid, or_default, to_pointer, to_status, unsupported};
+use crate::status::{Failure, Result, invalid, or_default, to_pointer, to_status};
 use crate::worker::Worker;
 use crate::worker::complete::deliver_completions;
 use crate::worker::post::{finish_empty, post, reserve_request};
@@ -40,36 +41,55 @@ fn info(endpoint: &Endpoint) -> Result<EndpointInfo> {
     })
 }
 
-/// Failures are always detected, so the error-handling mode changes nothing.
+/// Connects as `params` says, and gives the peer's socket address if it has one.
+///
+/// # Safety
+/// `params` is valid as the C contract says.
+unsafe fn connect(
+    engine: &mut ucp::Worker,
+    params: *const ucp_ep_params_t,
+    client_id: u64,
+) -> Result<(ucp::Endpoint, Option<SocketAddr>)> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let flags = get!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        if let Some(socket) = get!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR) {
+            let remote = read_socket_address(socket)?;
+            let destination = match get!(params.local_sockaddr if UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR) {
+                Some(local) => Destination::Bound { local: read_socket_address(local)?, remote },
+                None => remote.into(),
+            };
+            let client_id = client_id.to_le_bytes();
+            let private = if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 { &client_id[..] } else { &[] };
+            return Ok((engine.connect_to(destination, private)?, Some(remote)));
+        }
+        if flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0 {
+            return Err(invalid("UCP_EP_PARAMS_FLAGS_CLIENT_SERVER needs a socket address"));
+        }
+        let address = get!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
+        Ok((engine.connect(&read_address(address.ok_or_else(|| invalid("an endpoint needs a peer"))?)?)?, None))
+    }
+}
+
+/// Failures are always detected, and there is no second path to fail over to, so the error-handling mode changes nothing.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_ep_create(worker: &Worker, params: *const ucp_ep_params_t, out: *mut *mut Endpoint) -> Status {
     // SAFETY: the C contract.
     to_status(|| unsafe {
         let request = get!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST);
-        // Taken first, so that a failure below rejects the client.
         let request = request.and_then(|request| from_handle(request.cast::<ConnectionRequest>()));
-        if get!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
-            .is_some_and(|mode| mode > UCP_ERR_HANDLING_MODE_PEER)
-        {
-            return Err(unsupported("failover"));
-        }
-        if (*params).field_mask & UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR != 0 {
-            return Err(unsupported("binding an endpoint to a local socket address"));
-        }
         let mut guard = worker.lock();
-        let id = if let Some(request) = request {
-            guard.engine.accept(*request)?
-        } else if let Some(socket) = get!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR) {
-            let flags = get!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
-            let client_id = worker.settings().client_id.to_le_bytes();
-            let private = if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 { &client_id[..] } else { &[] };
-            guard.engine.connect_to(read_socket_address(socket)?, private)?
-        } else {
-            let address = get!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
-            guard.engine.connect(&read_address(address.ok_or_else(|| invalid("an endpoint needs a peer"))?)?)?
+        let (id, remote) = match request {
+            Some(request) => {
+                let remote = request.peer_address();
+                (guard.engine.accept(*request)?, Some(remote))
+            }
+            None => connect(&mut guard.engine, params, worker.settings().client_id)?,
         };
-        let given = get!(params.name if UCP_EP_PARAM_FIELD_NAME).and_then(|text| string(text));
-        let endpoint = guard.endpoints.add(worker.handle(), id, given.as_deref().unwrap_or("endpoint"));
+        let endpoint = guard.endpoints.add(worker.handle(), id, remote);
+        if let Some(name) = get!(params.name if UCP_EP_PARAM_FIELD_NAME).and_then(|text| string(text)) {
+            (*endpoint).set_name(&name);
+        }
         configure(&*endpoint, params);
         // The engine reports a peer's end once, which may have been before this endpoint was made.
         if let (Some(_), Err(error)) = ((*endpoint).error_handler(), guard.engine.status(id)) {
@@ -105,11 +125,12 @@ unsafe fn close(endpoint: *mut Endpoint, force: bool, options: &Options) -> Resu
     }
     reserve_request(&mut worker)?;
     // SAFETY: as above.
-    unsafe { worker.endpoints.remove(endpoint) };
+    if !unsafe { worker.endpoints.remove(endpoint) } {
+        return finish_empty(&mut worker, options, Kind::Send);
+    }
     if !force {
         return post(&mut worker, options, Kind::Flush(Some(id)), None, |engine| engine.close(id));
     }
-    // A reply endpoint whose peer has ended has no hold left to give up.
     _ = worker.engine.abort(id);
     // Once this returns, the client may free what the cancelled operations' callbacks use.
     deliver_completions(&mut worker);
@@ -149,15 +170,25 @@ unsafe extern "C" fn ucp_ep_query(endpoint: &Endpoint, attr: *mut ucp_ep_attr_t)
     // SAFETY: the C contract. An entry is written only as far as the caller's own size of it.
     to_status(|| unsafe {
         let _guard = Worker::of(endpoint).lock();
-        let sockets = || info(endpoint)?.sockets.ok_or(Failure::new(UCS_ERR_NOT_CONNECTED));
+        let not_connected = Failure::new(UCS_ERR_NOT_CONNECTED);
+        let remote = endpoint.remote_socket().ok_or(not_connected);
+        let local = || remote.and_then(|_| info(endpoint)?.sockets.ok_or(not_connected));
         set!(attr.name if UCP_EP_ATTR_FIELD_NAME => endpoint.name());
         set!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => endpoint.user_data());
-        set!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR => socket_address(sockets()?.0));
-        set!(attr.remote_sockaddr if UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR => socket_address(sockets()?.1));
+        set!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR => socket_address(local()?.0));
+        set!(attr.remote_sockaddr if UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR => socket_address(remote?));
         if let Some(list) = get!(attr.transports if UCP_EP_ATTR_FIELD_TRANSPORTS).filter(|list| list.num_entries > 0) {
-            let entry = endpoint.transport_entry(&info(endpoint)?);
-            list.entries.cast::<u8>().copy_from((&raw const entry).cast(), list.entry_size.min(size_of_val(&entry)));
-            (*attr).transports.num_entries = 1;
+            (*attr).transports.num_entries = 0;
+            match info(endpoint) {
+                // A listener's client has no transport until it is accepted.
+                Err(failure) if failure.status() == UCS_ERR_NOT_CONNECTED => {}
+                info => {
+                    let entry = endpoint.transport_entry(&info?);
+                    let len = list.entry_size.min(size_of_val(&entry));
+                    list.entries.cast::<u8>().copy_from((&raw const entry).cast(), len);
+                    (*attr).transports.num_entries = 1;
+                }
+            }
         }
         Ok(())
     })

@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int};
 
 use libc::FILE;
+use rustix::param::page_size;
 use ucp::{Access, Region, RemoteKey};
 
 use crate::abi::*;
@@ -24,7 +25,8 @@ fn access(protection: Option<u32>) -> Access {
     match (allows(UCP_MEM_MAP_PROT_REMOTE_READ), allows(UCP_MEM_MAP_PROT_REMOTE_WRITE)) {
         (true, true) => Access::all(),
         (true, false) => Access::READ,
-        (false, true) => Access::WRITE,
+        // C has no bit for atomics.
+        (false, true) => Access::WRITE | Access::ATOMIC,
         (false, false) => Access::empty(),
     }
 }
@@ -45,6 +47,9 @@ unsafe extern "C" fn ucp_mem_map(
         let address = get!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
         let len = get!(params.length if UCP_MEM_MAP_PARAM_FIELD_LENGTH).ok_or_else(|| invalid("no length to map"))?;
         let flags = get!(params.flags if UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        if flags & UCP_MEM_MAP_LOCK != 0 && flags & UCP_MEM_MAP_NONBLOCK != 0 {
+            return Err(invalid("UCP_MEM_MAP_LOCK and UCP_MEM_MAP_NONBLOCK exclude each other"));
+        }
         let access = access(get!(params.prot if UCP_MEM_MAP_PARAM_FIELD_PROT));
         let engine = context.engine();
         let region = match (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0) {
@@ -52,8 +57,10 @@ unsafe extern "C" fn ucp_mem_map(
             // An empty window should not cost a descriptor.
             (true, false) if len == 0 => engine.register_raw(address.cast(), 0, access)?,
             (true, false) => engine.allocate(len, access)?,
-            (true, true) if !address.is_null() => engine.allocate_at(address.addr(), len, access)?,
-            _ => return Err(invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and an address")),
+            (true, true) if !address.is_null() && address.addr().is_multiple_of(page_size()) => {
+                engine.allocate_at(address.addr(), len, access)?
+            }
+            _ => return Err(invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and the address of a page")),
         };
         let address = if region.is_allocated() { region.view().as_ptr().cast() } else { address };
         out.write(into_handle(Memory { region, address }));
@@ -105,7 +112,7 @@ unsafe extern "C" fn ucp_mem_advise(
             UCP_MADV_WILLNEED => libc::MADV_WILLNEED,
             _ => return Err(invalid(format_args!("advice number {advice}"))),
         };
-        let slack = address.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let slack = address.addr() % page_size();
         if len > 0 && libc::madvise(address.wrapping_byte_sub(slack), len + slack, advice) != 0 {
             return Err(ucp::Error::system("madvise", std::io::Error::last_os_error()).into());
         }
@@ -193,7 +200,7 @@ unsafe extern "C" fn ucp_rkey_ptr(key: &Key, address: u64, out: *mut Opaque) -> 
     to_status(|| {
         let (key, offset) = key.locate(address);
         // Clients ask in order to find out, so neither answer is logged.
-        let view = key.view().map_err(|_| Failure::new(UCS_ERR_INVALID_ADDR))?;
+        let view = key.view().map_err(|_| Failure::new(UCS_ERR_UNREACHABLE))?;
         let offset = usize::try_from(offset).ok().filter(|&offset| offset < view.len());
         let offset = offset.ok_or(Failure::new(UCS_ERR_INVALID_ADDR))?;
         // SAFETY: the C contract.
@@ -207,10 +214,15 @@ unsafe extern "C" fn ucp_rkey_compare(
     _worker: Opaque,
     one: &Key,
     other: &Key,
-    _params: Opaque,
+    params: *const ucp_rkey_compare_params_t,
     out: *mut c_int,
 ) -> Status {
     // SAFETY: the C contract.
-    unsafe { out.write(one.packed().cmp(other.packed()) as c_int) };
-    UCS_OK
+    to_status(|| unsafe {
+        if out.is_null() || (!params.is_null() && (*params).field_mask != 0) {
+            return Err(invalid("comparing keys needs a place for the result, and an empty field mask"));
+        }
+        out.write(one.packed().cmp(other.packed()) as c_int);
+        Ok(())
+    })
 }

@@ -8,7 +8,7 @@ use crate::convert::into_block;
 use crate::state::datatype::{BYTES, Data};
 use crate::state::endpoints::Endpoint;
 use crate::state::operations::Kind;
-use crate::state::options::{Callback, Options};
+use crate::state::options::{Callback, Options, immediately};
 use crate::status::{Result, guarded, to_pointer};
 use crate::worker::Worker;
 use crate::worker::post::{finish_empty, post};
@@ -42,7 +42,13 @@ unsafe fn receive(endpoint: &Endpoint, start: Opaque, count: usize, options: &Op
         exact = true;
     }
     let (buffer, cursor) = data.destination(true)?;
-    post(&mut worker, options, Kind::StreamReceive, cursor, |engine| match exact {
+    if options.only_immediate() {
+        let needed = if exact { cursor.as_ref().map_or(Ok(buffer.len()), |cursor| cursor.len())? } else { 1 };
+        if unread(&worker.engine, endpoint) < needed {
+            return immediately(None);
+        }
+    }
+    post(&mut worker, &options.known_immediate(), Kind::StreamReceive, cursor, |engine| match exact {
         true => engine.stream_recv_exact(endpoint.id(), buffer),
         false => engine.stream_recv(endpoint.id(), buffer),
     })

@@ -57,6 +57,9 @@ unsafe fn send_sync(
 
 #[inline(never)]
 pub(super) fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, options: Options) -> Result<Opaque> {
+    if options.only_immediate() {
+        return receive_if_arrived(worker, data, Selector::masked(tag, mask), &options);
+    }
     let (buffer, cursor) = data.destination(true)?;
     let mut worker = worker.lock();
     // A later receive in the same slot of the engine can then take the shortcut.
@@ -70,6 +73,19 @@ pub(super) fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, options:
         #[inline(always)]
         |engine| engine.tag_recv(Selector::masked(tag, mask), buffer),
     )
+}
+
+#[cold]
+fn receive_if_arrived(worker: &Worker, data: Data, selector: Selector, options: &Options) -> Result<Opaque> {
+    let mut worker = worker.lock();
+    // Dropping the message puts it back in its place.
+    let Some(message) = worker.engine.tag_claim(selector).filter(|message| worker.engine.has_arrived(message)) else {
+        return immediately(None);
+    };
+    let (buffer, cursor) = data.destination(true)?;
+    post(&mut worker, &options.known_immediate(), Kind::MessageReceive, cursor, |engine| {
+        engine.receive(message, buffer)
+    })
 }
 
 /// # Safety
@@ -86,8 +102,11 @@ unsafe fn receive_probed(
     }
     // SAFETY: the caller's promise. The handle is used up only if the receive starts.
     unsafe {
+        if options.only_immediate() && !worker.lock().engine.has_arrived(&*message) {
+            return immediately(None);
+        }
         let (buffer, cursor) = Data::new(start, count, options.datatype).destination(true)?;
-        post(&mut worker.lock(), options, Kind::MessageReceive, cursor, |engine| {
+        post(&mut worker.lock(), &options.known_immediate(), Kind::MessageReceive, cursor, |engine| {
             engine.receive(*from_handle(message).expect("it is not null"), buffer)
         })
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use crate::abi::*;
-use crate::status::{Failure, Result, to_status};
+use crate::status::{Failure, Result, to_status, unsupported};
 use crate::worker::Worker;
 use crate::worker::progress::arm;
 
@@ -32,6 +32,9 @@ pub(super) unsafe fn join_event_set(engine: &ucp::Worker, params: *const ucp_wor
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_worker_get_efd(worker: &Worker, out: *mut c_int) -> Status {
     to_status(|| {
+        if worker.settings().has_event_set {
+            return Err(unsupported("ucp_worker_get_efd on a worker that was given an event descriptor"));
+        }
         let descriptor = worker.lock().engine.descriptor()?.as_raw_fd();
         // SAFETY: the C contract.
         unsafe { out.write(descriptor) };

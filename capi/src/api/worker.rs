@@ -37,6 +37,7 @@ unsafe extern "C" fn ucp_worker_create(
             api_minor: context.api_minor(),
             client_id: get!(params.client_id if UCP_WORKER_PARAM_FIELD_CLIENT_ID).unwrap_or(0),
             thread_mode,
+            has_event_set: (*params).field_mask & UCP_WORKER_PARAM_FIELD_EVENT_FD != 0,
             name: name(&given.unwrap_or_else(|| format!("{:016x}", engine.address().id()).into())),
         };
         out.write(Worker::create(engine, settings, context.client_area(), alignment));

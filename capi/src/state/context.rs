@@ -2,13 +2,14 @@
 
 use super::request::ClientArea;
 use crate::abi::*;
+use crate::convert::name;
 
 pub(crate) struct Context {
     engine: ucp::Context,
     features: u64,
     api_minor: u32,
     client_area: ClientArea,
-    name: Name,
+    name: Option<Name>,
 }
 
 impl Context {
@@ -17,7 +18,7 @@ impl Context {
         features: u64,
         api_minor: u32,
         client_area: ClientArea,
-        name: Name,
+        name: Option<Name>,
     ) -> Self {
         Self { engine, features, api_minor, client_area, name }
     }
@@ -41,6 +42,6 @@ impl Context {
     }
 
     pub(crate) fn name(&self) -> Name {
-        self.name
+        self.name.unwrap_or_else(|| name(&format!("rucx {self:p}")))
     }
 }

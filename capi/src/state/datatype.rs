@@ -39,7 +39,7 @@ impl Drop for Cursor {
 }
 
 impl Cursor {
-    fn len(&self) -> Result<usize> {
+    pub(crate) fn len(&self) -> Result<usize> {
         // SAFETY: `state` came from these callbacks.
         Ok(unsafe { provided(self.ops.packed_size, "packed_size")?(self.state) })
     }

@@ -5,6 +5,7 @@
 use std::cell::{Cell, OnceCell};
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::CString;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ucp::EndpointInfo;
@@ -24,6 +25,8 @@ enum Role {
     OwnAndReply,
     /// Made for a handler's reply, so the client need not close it.
     Reply,
+    /// The same, after its peer's end. It gives errors, and has no hold on the engine.
+    Departed,
     /// It reaches its peer for as long as another endpoint does, and gives errors from then on.
     Closed,
 }
@@ -34,7 +37,9 @@ pub(crate) struct Endpoint {
     /// Also the error handler's argument: the two share a place in UCX.
     user_data: Cell<Opaque>,
     handler: Cell<Option<ErrorCallback>>,
-    name: Name,
+    name: Cell<Option<Name>>,
+    /// Where a client dialled, or where a server was dialled from.
+    remote: Option<SocketAddr>,
     role: Cell<Role>,
     /// Its index in [`Peer::own`].
     position: Cell<usize>,
@@ -58,7 +63,15 @@ impl Endpoint {
     }
 
     pub(crate) fn name(&self) -> Name {
-        self.name
+        self.name.get().unwrap_or_else(|| name(&format!("{self:p}")))
+    }
+
+    pub(crate) fn set_name(&self, text: &str) {
+        self.name.set(Some(name(text)));
+    }
+
+    pub(crate) fn remote_socket(&self) -> Option<SocketAddr> {
+        self.remote
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -126,6 +139,8 @@ pub(crate) struct Endpoints {
     open: HashMap<ucp::Endpoint, Peer>,
     /// Those that have ended but that a handler may still hold, oldest first.
     retired: VecDeque<*mut Endpoint>,
+    /// Those of them that were made for replies, since more of a departed peer's messages may be waiting.
+    departed: HashMap<ucp::Endpoint, *mut Endpoint>,
     /// Those whose error handlers are due, in the order of their failures.
     failed: BTreeMap<u64, (*mut Endpoint, Status)>,
     failures: u64,
@@ -133,17 +148,23 @@ pub(crate) struct Endpoints {
     unreported: HashMap<ucp::Endpoint, Status>,
 }
 
-fn allocate(worker: Opaque, id: ucp::Endpoint, text: &str, role: Role, position: usize) -> *mut Endpoint {
-    let (user_data, handler, failure, direct_limit, names) = Default::default();
-    let (name, role, position) = (name(text), role.into(), position.into());
-    into_handle(Endpoint { worker, id, user_data, handler, name, role, position, failure, direct_limit, names })
+fn allocate(
+    worker: Opaque,
+    id: ucp::Endpoint,
+    remote: Option<SocketAddr>,
+    role: Role,
+    position: usize,
+) -> *mut Endpoint {
+    let (user_data, handler, name, failure, direct_limit, names) = Default::default();
+    let (role, position) = (role.into(), position.into());
+    into_handle(Endpoint { worker, id, user_data, handler, name, remote, role, position, failure, direct_limit, names })
 }
 
 impl Endpoints {
     /// Wraps the client's hold on the engine's endpoint.
-    pub(crate) fn add(&mut self, worker: Opaque, id: ucp::Endpoint, name: &str) -> *mut Endpoint {
+    pub(crate) fn add(&mut self, worker: Opaque, id: ucp::Endpoint, remote: Option<SocketAddr>) -> *mut Endpoint {
         let own = &mut self.open.entry(id).or_default().own;
-        let endpoint = allocate(worker, id, name, Role::Own, own.len());
+        let endpoint = allocate(worker, id, remote, Role::Own, own.len());
         own.push(endpoint);
         endpoint
     }
@@ -161,20 +182,31 @@ impl Endpoints {
             unsafe { &(*endpoint).role }.update(|role| if role == Role::Own { Role::OwnAndReply } else { role });
             return endpoint;
         }
-        // If the sender has gone already, the replies fail.
-        _ = engine.keep(id);
-        *self.open.entry(id).or_default().reply.insert(allocate(worker, id, "reply", Role::Reply, 0))
+        if let Some(&endpoint) = self.departed.get(&id) {
+            return endpoint;
+        }
+        let endpoint = allocate(worker, id, None, Role::Reply, 0);
+        self.open.entry(id).or_default().reply = Some(endpoint);
+        // The sender may have gone already, and then the engine will not report its end.
+        if engine.keep(id).and_then(|()| engine.status(id)).is_err() {
+            self.retire_reply(engine, id);
+        }
+        endpoint
     }
 
-    /// The client has closed an endpoint.
+    /// The client has closed an endpoint. True if it had a hold on the engine's, which is now the caller's to give up.
     ///
     /// # Safety
     /// It is one of these, is not closed, and the client does not use it again.
-    pub(crate) unsafe fn remove(&mut self, endpoint: *mut Endpoint) {
+    pub(crate) unsafe fn remove(&mut self, endpoint: *mut Endpoint) -> bool {
         // SAFETY: the caller's promise. Open endpoints are live, and what is freed is on no list.
         unsafe {
-            let (id, position, role) =
-                ((*endpoint).id, (*endpoint).position.get(), (*endpoint).role.replace(Role::Closed));
+            let (id, position) = ((*endpoint).id, (*endpoint).position.get());
+            let role = (*endpoint).role.replace(Role::Closed);
+            if role == Role::Departed {
+                self.departed.remove(&id);
+                return false;
+            }
             self.failed.remove(&(*endpoint).failure.get());
             let peer = self.open.get_mut(&id).expect("the endpoint is open");
             if role == Role::Reply {
@@ -188,13 +220,30 @@ impl Endpoints {
             }
             if role == Role::OwnAndReply { self.retire(endpoint) } else { drop(from_handle(endpoint)) }
         }
+        true
     }
 
-    /// Keeps an endpoint that is on no other list, until it is the oldest of too many.
+    /// Gives up the endpoint that was made for replies to a peer that has ended. Nobody else would close it.
+    fn retire_reply(&mut self, engine: &mut ucp::Worker, id: ucp::Endpoint) {
+        let Some(peer) = self.open.get_mut(&id) else { return };
+        let Some(endpoint) = peer.reply.take() else { return };
+        if peer.own.is_empty() {
+            self.open.remove(&id);
+            self.unreported.remove(&id);
+        }
+        _ = engine.abort(id);
+        // SAFETY: it was open until now.
+        unsafe { (*endpoint).role.set(Role::Departed) };
+        self.departed.insert(id, endpoint);
+        self.retire(endpoint);
+    }
+
+    /// Keeps an endpoint that is no longer open, until it is the oldest of too many.
     fn retire(&mut self, endpoint: *mut Endpoint) {
         if self.retired.len() == RETIRED {
-            // SAFETY: it came from `allocate`, and was on this list alone.
-            drop(self.retired.pop_front().and_then(|oldest| unsafe { from_handle(oldest) }));
+            // SAFETY: it came from `allocate`, and now leaves the only lists that it is on.
+            let oldest = self.retired.pop_front().and_then(|oldest| unsafe { from_handle(oldest) });
+            oldest.filter(|oldest| oldest.role.get() == Role::Departed).map(|oldest| self.departed.remove(&oldest.id));
         }
         self.retired.push_back(endpoint);
     }
@@ -207,8 +256,7 @@ impl Endpoints {
             unsafe {
                 match ((*endpoint).handler.get(), (*endpoint).role.get()) {
                     (Some(_), _) => self.fail(endpoint, status),
-                    // The client may still hold the pointer, so only the engine's side is freed.
-                    (None, Role::Reply) => _ = engine.abort(id),
+                    (None, Role::Reply) => self.retire_reply(engine, id),
                     (None, _) => is_handled = false,
                 }
             }

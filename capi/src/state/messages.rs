@@ -124,6 +124,11 @@ impl ActiveMessages {
         self.kept.insert(descriptor.data, (descriptor, backing));
     }
 
+    pub(crate) fn is_rendezvous(&self, data: Opaque) -> bool {
+        let mut known = self.current.iter().flatten().chain(self.kept.get(&data).map(|(descriptor, _)| descriptor));
+        known.any(|descriptor| descriptor.data == data && descriptor.rendezvous.is_some())
+    }
+
     /// The backing is absent while the descriptor's handler runs, which holds it.
     pub(crate) fn take(&mut self, data: Opaque) -> Result<(Descriptor, Option<Backing>)> {
         if let Some(descriptor) = self.current.iter_mut().find_map(|slot| slot.take_if(|it| it.data == data)) {

@@ -168,6 +168,11 @@ impl Options {
         Self { mask: self.mask | UCP_OP_ATTR_FLAG_NO_IMM_CMPL, ..self }
     }
 
+    /// The same, for an operation that is known to finish at once.
+    pub(crate) fn known_immediate(self) -> Self {
+        Self { mask: self.mask & !UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL, ..self }
+    }
+
     /// Whether a send that finishes at once has only to return null.
     #[inline]
     pub(crate) fn may_skip_request(&self) -> bool {

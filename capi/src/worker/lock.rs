@@ -23,6 +23,8 @@ pub(crate) struct WorkerSettings {
     pub client_id: u64,
     pub thread_mode: c_int,
     pub name: Name,
+    /// Its events go to the client's own epoll set.
+    pub has_event_set: bool,
 }
 
 #[repr(C)] // With the engine first, the short path needs one register for both.

@@ -83,9 +83,10 @@ fn run_connection_handlers(worker: &mut Guard) {
             // SAFETY: the client's handler, with the handle that its kind takes.
             ConnectionHandler::Request(call, arg) => unsafe { call(into_handle(request).cast(), arg) },
             ConnectionHandler::Accept(call, arg) => {
+                let remote = request.peer_address();
                 // The cause is logged, and the client is rejected.
                 let Ok(id) = worker.engine.accept(request).map_err(Failure::from) else { continue };
-                let endpoint = worker.endpoints.add(handle, id, "accepted");
+                let endpoint = worker.endpoints.add(handle, id, Some(remote));
                 // SAFETY: as above.
                 unsafe { call(endpoint.cast(), arg) }
             }

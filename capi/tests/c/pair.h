@@ -48,6 +48,12 @@ static inline void step(void)
     while (!(condition)) \
     step()
 
+/* UCS_PTR_STATUS, which would make a call twice. */
+static inline ucs_status_t returned(ucs_status_ptr_t pointer)
+{
+    return UCS_PTR_STATUS(pointer);
+}
+
 static inline ucs_status_t finish(ucs_status_ptr_t request)
 {
     if (!UCS_PTR_IS_PTR(request))

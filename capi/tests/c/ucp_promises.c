@@ -220,6 +220,25 @@ static void the_process_is_left_alone(void)
     }
 }
 
+/* C UCX loses this message. */
+static void a_forced_receive_leaves_a_rendezvous_in_its_place(void)
+{
+    ucp_request_param_t forced = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
+    ucp_tag_recv_info_t info;
+    uint8_t *out = filled(1 << 20, 1), *in = malloc(1 << 20);
+    void *send = ucp_tag_send_nbx(peer, out, 1 << 20, 3, &plain);
+    OK(finish(ucp_tag_send_nbx(peer, "later", 6, 3, &plain)));
+    OK(finish(ucp_tag_send_nbx(peer, "", 0, 4, &plain)));
+    OK(finish(ucp_tag_recv_nbx(worker, in, 0, 4, ALL_BITS, &plain)));
+    EQUAL(returned(ucp_tag_recv_nbx(worker, in, 1 << 20, 3, ALL_BITS, &forced)), UCS_ERR_NO_RESOURCE);
+    ucp_tag_message_h message = ucp_tag_probe_nb(worker, 3, ALL_BITS, 1, &info);
+    EQUAL(returned(ucp_tag_msg_recv_nbx(worker, in, 1 << 20, message, &forced)), UCS_ERR_NO_RESOURCE);
+    OK(finish(ucp_tag_msg_recv_nbx(worker, in, 1 << 20, message, &plain)));
+    CHECK(holds(in, 1 << 20, 1));
+    OK(returned(ucp_tag_recv_nbx(worker, in, 6, 3, ALL_BITS, &forced)));
+    OK(finish(send));
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -235,6 +254,7 @@ int main(int argc, char **argv)
         CASE(a_second_release_is_harmless),
         CASE(a_killed_peer_ends_operations_without_being_asked_to),
         CASE(closing_an_idle_endpoint_needs_no_progress_by_the_peer),
+        CASE(a_forced_receive_leaves_a_rendezvous_in_its_place),
         CASE(the_process_is_left_alone),
     };
     return run_pairs(cases, COUNT(cases), argc, argv);

@@ -39,13 +39,37 @@ fn every_round_sums_its_own_posts_and_no_wake_up_is_lost() {
     let mut checker = loom::model::Builder::new();
     checker.preemption_bound = Some(2);
     checker.check(|| {
-        let keys = [(); 2].map(|()| RemoteKey(Arc::new(Page(real_std::array::from_fn(|_| AtomicU64::default())))));
+        let keys = [(); 2].map(|()| RemoteKey::of_zeros());
         let sleepers = Arc::new([Notify::new(), Notify::new()]);
         let (their_keys, their_sleepers) = (keys.clone(), sleepers.clone());
         let other = loom::thread::spawn(move || run_rounds(1, their_keys, &their_sleepers));
         run_rounds(0, keys, &sleepers);
         other.join().unwrap();
     });
+}
+
+#[test]
+fn a_page_that_turns_to_zeros_is_a_failed_rank_and_no_result() {
+    for before_the_check in [true, false] {
+        loom::model(move || {
+            let keys: Vec<_> = (0..3).map(|_| RemoteKey::of_zeros()).collect();
+            let mut ranks: Vec<_> = (0..3).map(|rank| ShmRounds::new(rank, Region, keys.clone()).unwrap()).collect();
+            let mut rounds: Vec<_> = ranks.iter_mut().map(|rank| rank.begin(0)).collect();
+            let full = [2, 1, 0].map(|rank| ranks[rank].poll(&mut rounds[rank], 7, &[1], false, |_| ()));
+            assert_eq!(full, [false, false, true]);
+            let last = keys[2].0.clone();
+            let clear = move || last.0.iter().for_each(|word| word.store(0, sync::atomic::Ordering::SeqCst));
+            if before_the_check {
+                clear();
+            }
+            let sum: op::Kernel = Box::new(move |low, high, _| {
+                low[0] += high[0];
+                clear();
+            });
+            let result = ranks[0].finish(rounds[0], 7, &mut [1], Some(&sum));
+            assert!(matches!(result, Err(error::Error::RankFailed(2))), "{result:?}");
+        });
+    }
 }
 
 mod sync {
@@ -60,6 +84,7 @@ mod error {
     #[derive(Debug)]
     pub enum Error {
         CollectiveMismatch,
+        RankFailed(usize),
     }
 
     pub type Result<T> = real_std::result::Result<T, Error>;
@@ -76,6 +101,10 @@ struct Page([AtomicU64; 1280 / 8]);
 struct RemoteKey(Arc<Page>);
 
 impl RemoteKey {
+    fn of_zeros() -> Self {
+        Self(Arc::new(Page(real_std::array::from_fn(|_| AtomicU64::default()))))
+    }
+
     fn view(&self) -> error::Result<&Self> {
         Ok(self)
     }

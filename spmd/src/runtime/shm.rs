@@ -220,7 +220,7 @@ impl ShmRounds {
         let me = self.rank;
         // Relaxed, here and below: `is_full` has ordered the posts before these loads.
         if self.others().any(|rank| self.slot(rank, round).digest.load(Relaxed) != digest) {
-            return Err(Error::CollectiveMismatch);
+            return self.check_present(round).and(Err(Error::CollectiveMismatch));
         }
         let (len, theirs) =
             (total.len(), |rank| self.slot(rank, round).words.each_ref().map(|word| word.load(Relaxed)));
@@ -238,8 +238,20 @@ impl ShmRounds {
                 total.copy_from_slice(&words.as_bytes()[..len]);
             }
         }
+        if kernel.is_some() {
+            self.check_present(round)?;
+        }
         self.ended[round.team] = round.number;
         Ok(())
+    }
+
+    /// The page of a rank that drops its job turns to zeros, even while it is read.
+    #[inline]
+    fn check_present(&self, round: Round) -> Result<()> {
+        // Acquire: pairs with no store. It keeps the loads of the page before the one below.
+        fence(Acquire);
+        let gone = self.others().find(|&rank| self.slot(rank, round).round.load(Relaxed) != round.number);
+        gone.map_or(Ok(()), |rank| Err(Error::RankFailed(rank)))
     }
 }
 

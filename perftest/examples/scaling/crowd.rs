@@ -50,6 +50,11 @@ impl Crowd {
         }
         Ok(crowd)
     }
+
+    /// Ends every peer by SIGKILL, and waits until they are gone.
+    pub fn kill(mut self) -> Result<()> {
+        Ok(self.processes.iter_mut().try_for_each(Child::kill)?)
+    }
 }
 
 impl Drop for Crowd {

@@ -7,6 +7,8 @@ mod pmi;
 #[path = "../../spmd/src/bin/rucx-run/server.rs"]
 #[allow(dead_code)]
 mod server;
+#[path = "../../spmd/src/launcher/version.rs"]
+mod version;
 #[path = "../../spmd/src/launcher/pmi/wire.rs"]
 #[allow(dead_code, clippy::duplicate_mod)]
 mod wire;

@@ -11,8 +11,8 @@
 //! }
 //! ```
 //!
-//! Start such a program with `rucx-run -n N`, or with MPICH's `mpiexec`. With no launcher it is a
-//! job of one rank.
+//! Start such a program with `rucx-run -n N`, MPICH's `mpiexec`, Open MPI's `mpirun`, or Slurm's
+//! `srun --mpi=pmix`. With no launcher it is a job of one rank.
 //!
 //! | Start from | For |
 //! |---|---|

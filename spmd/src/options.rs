@@ -48,6 +48,8 @@ impl Options {
 
     /// Joins the job that the launcher started, and returns when every rank is ready. With no
     /// launcher, this process is a job of one rank.
+    ///
+    /// It gives [`Error::Launcher`] in one of several tasks whose launcher offers neither PMI-1 nor PMIx.
     pub fn init(self) -> Result<Job> {
         self.join(Launcher::from_env()?)
     }

@@ -178,11 +178,15 @@ fn bad_usage_is_reported_once_with_code_1() {
 
 #[test]
 fn a_broken_environment_is_named() {
+    const NO_SERVER: &str = env!("CARGO_TARGET_TMPDIR");
     for (variables, cause) in [
         (&[("PMI_FD", "900"), ("PMI_RANK", "0"), ("PMI_SIZE", "1")][..], "PMI_FD=900 is not an open"),
         (&[("PMI_FD", "1"), ("PMI_RANK", "2"), ("PMI_SIZE", "2")], "not below PMI_SIZE"),
         (&[("PMI_FD", "1"), ("PMI_RANK", "x")], "PMI_RANK=\"x\""),
-        (&[("PMIX_RANK", "0")], "only PMI-1"),
+        // The library looks for a server in that folder, which has none.
+        (&[("PMIX_RANK", "0"), ("PMIX_SYSTEM_TMPDIR", NO_SERVER), ("TMPDIR", NO_SERVER)], "PMIx"),
+        (&[("SLURM_STEP_NUM_TASKS", "3"), ("SLURM_PROCID", "0")], "use srun --mpi=pmix"),
+        (&[("OMPI_COMM_WORLD_SIZE", "2")], "started by Open MPI"),
         (&[("UCX_TLS", "pigeon")], "UCX_TLS"),
     ] {
         let outcome = run(command(QUEUE_DEPTH).envs(variables.iter().copied()));

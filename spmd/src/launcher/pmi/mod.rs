@@ -9,14 +9,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use super::version::{self, VERSION};
 use crate::error::{Error, Result};
 use wire::{MAX_LINE, field};
-
-/// Changes whenever ranks of two builds could misunderstand each other.
-const VERSION: u32 = 1;
-
-/// How long an aborting rank waits for the launcher to end it.
-const ABORT_GRACE: Duration = Duration::from_secs(5);
 
 /// A connection to the launcher.
 #[derive(Debug)]
@@ -39,22 +34,31 @@ fn number<T: std::str::FromStr>(name: &str) -> Result<T> {
     parsed.map_err(|_| fail(format!("{name}={text:?} is not a number")))
 }
 
+#[allow(unsafe_code)]
+fn is_stream_socket(fd: RawFd) -> bool {
+    let (mut kind, mut len) = (0, size_of::<libc::c_int>() as libc::socklen_t);
+    // SAFETY: the call accepts any descriptor number, and `kind` has the `len` bytes promised.
+    let status = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_TYPE, (&raw mut kind).cast(), &mut len) };
+    status == 0 && kind == libc::SOCK_STREAM
+}
+
+/// Whether a client has taken the socket over.
+static TAKEN: AtomicBool = AtomicBool::new(false);
+
+/// Whether `PMI_FD` is for this process. An inner launcher passes an outer one's variable on, but not its socket.
+pub(super) fn has_socket() -> bool {
+    // Relaxed, here and in `adopt`: it guards no data.
+    TAKEN.load(Ordering::Relaxed) || number("PMI_FD").is_ok_and(is_stream_socket)
+}
+
 /// Takes over the socket that the launcher left open, and hides it from child processes.
 #[allow(unsafe_code)]
 fn adopt(fd: RawFd) -> Result<UnixStream> {
-    static TAKEN: AtomicBool = AtomicBool::new(false);
     if TAKEN.swap(true, Ordering::Relaxed) {
         return Err(Error::Misuse("a process can join its job only once"));
     }
-    let (mut kind, mut len) = (0, size_of::<libc::c_int>() as libc::socklen_t);
-    // SAFETY: both calls accept any descriptor number, and `kind` has the `len` bytes promised.
-    let usable = unsafe {
-        let out = (&raw mut kind).cast();
-        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_TYPE, out, &mut len) == 0
-            && kind == libc::SOCK_STREAM
-            && libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) == 0
-    };
-    if !usable {
+    // SAFETY: the call accepts any descriptor number.
+    if !is_stream_socket(fd) || unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } != 0 {
         return Err(fail(format!("PMI_FD={fd} is not an open stream socket")));
     }
     // SAFETY: the launcher opened it for the PMI client alone, and `TAKEN` admits one client.
@@ -62,24 +66,13 @@ fn adopt(fd: RawFd) -> Result<UnixStream> {
 }
 
 impl Client {
-    /// Connects to the launcher that started this process, if one did.
-    pub fn from_env() -> Result<Option<Client>> {
-        if env::var_os("PMI_FD").is_none() {
-            // Running as many jobs of one rank would look like success.
-            let foreign = ["PMI_PORT", "PMIX_RANK"];
-            return match foreign.iter().find(|name| env::var_os(name).is_some()) {
-                None => Ok(None),
-                Some(name) => Err(fail(format!(
-                    "{name} is set, but only PMI-1 over PMI_FD is supported; \
-                     start the job with rucx-run or MPICH's mpiexec"
-                ))),
-            };
-        }
+    /// Connects by the socket in `PMI_FD`.
+    pub fn connect() -> Result<Client> {
         let (rank, size) = (number("PMI_RANK")?, number("PMI_SIZE")?);
         if rank >= size {
             return Err(fail(format!("PMI_RANK={rank} is not below PMI_SIZE={size}")));
         }
-        Client::handshake(adopt(number("PMI_FD")?)?, rank, size).map(Some)
+        Client::handshake(adopt(number("PMI_FD")?)?, rank, size)
     }
 
     pub(crate) fn handshake(stream: UnixStream, rank: usize, size: usize) -> Result<Client> {
@@ -161,11 +154,7 @@ impl Client {
             }
         }
         let (version, digits) = text.trim_end_matches('.').split_once(':').unwrap_or_default();
-        if version != VERSION.to_string() {
-            return Err(fail(format!(
-                "rank {rank} runs version {version:?} of the runtime's protocol, and this rank {VERSION}"
-            )));
-        }
+        version::check(rank, version)?;
         hex::decode(digits).map_err(|error| fail(format!("the address of rank {rank}: {error}")))
     }
 
@@ -178,13 +167,10 @@ impl Client {
         self.call("finalize", "finalize_ack").map(drop)
     }
 
-    /// Asks the launcher to end the job, and gives it time to.
-    ///
-    /// A rank that left at once would look to its peers like a crash, and their complaints could
-    /// reach the launcher before `code` does.
-    pub fn abort(&mut self, code: u8) {
+    /// Asks the launcher to end the job, and gives it `grace` to.
+    pub fn abort(&mut self, code: u8, grace: Duration) {
         if self.send(&format!("abort exitcode={code}")).is_ok()
-            && self.stream.get_ref().set_read_timeout(Some(ABORT_GRACE)).is_ok()
+            && self.stream.get_ref().set_read_timeout(Some(grace)).is_ok()
         {
             // This read goes on after a signal.
             let _ = self.stream.skip_until(b'\n');

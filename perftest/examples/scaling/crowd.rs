@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use ucp::{Address, Context, Settings, Worker};
+use ucp::{Address, Context, Endpoint, Settings, Worker};
 
 use crate::common::{TAG, buffer_of, round_trips, settings, status};
 
@@ -16,6 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// Connected peers, which make no further call.
 pub struct Crowd {
     processes: Vec<Child>,
+    endpoints: Vec<Endpoint>,
     /// The time from the first peer of each process to its last, which leaves out the making of their workers.
     connecting: Duration,
 }
@@ -23,8 +24,10 @@ pub struct Crowd {
 impl Crowd {
     /// Has `count` peers make one round trip each with `worker`.
     pub fn gather(worker: &mut Worker, transport: &str, count: usize) -> Result<Self> {
-        let (mut crowd, mut address) =
-            (Self { processes: Vec::new(), connecting: Duration::ZERO }, worker.address().to_bytes());
+        let (mut crowd, mut address) = (
+            Self { processes: Vec::new(), endpoints: Vec::with_capacity(count), connecting: Duration::ZERO },
+            worker.address().to_bytes(),
+        );
         address.resize(uct::limits::ADDRESS, 0);
         for first in (0..count).step_by(PER_PROCESS) {
             let count = PER_PROCESS.min(count - first);
@@ -42,13 +45,19 @@ impl Crowd {
                 let mut request = worker.tag_recv(TAG, vec![0; 8]);
                 let received = worker.wait_until(Some(PATIENCE), |worker| worker.test(&mut request));
                 let received = received.context("a peer did not come")?.into_result()?;
-                let request = worker.tag_send(received.source.context("no source")?, TAG, received.buffer);
+                let source = received.source.context("no source")?;
+                crowd.endpoints.push(source);
+                let request = worker.tag_send(source, TAG, received.buffer);
                 buffer_of(worker.wait(request))?;
                 started.get_or_insert_with(Instant::now);
             }
             crowd.connecting += started.map_or(Duration::ZERO, |started| started.elapsed());
         }
         Ok(crowd)
+    }
+
+    pub fn endpoints(&self) -> &[Endpoint] {
+        &self.endpoints
     }
 
     /// Ends every peer by SIGKILL, and waits until they are gone.

@@ -47,26 +47,33 @@ fn cancel_all(worker: &mut Worker, requests: Vec<Request>) -> Result<()> {
     Ok(())
 }
 
-/// Peers die, after a burst of receives that has long ended.
+/// Peers die, each with a send and a receive pending, after a burst of receives that has long ended.
 pub fn deaths(transport: &str) -> Result<bool> {
     row(&format!("200 {transport} peers die, after an earlier burst of 40,000 receives"), |factor| {
         let mut worker = worker(transport)?;
         let burst = (0..40_000 * factor).map(|_| worker.tag_recv(TAG + 1, Buffer::empty())).collect();
         cancel_all(&mut worker, burst)?;
         let crowd = Crowd::gather(&mut worker, transport, 200 * factor)?;
+        let mut pending = Vec::new();
+        for &peer in crowd.endpoints() {
+            pending.push(worker.tag_send_sync(peer, TAG, Buffer::empty()));
+            pending.push(worker.tag_recv(Selector::from(TAG).sent_by(peer), Buffer::empty()));
+        }
+        while worker.progress() > 0 {}
         processor_time(|| {
             crowd.kill()?;
             let started = Instant::now();
-            loop {
-                while worker.progress() > 0 {}
-                while worker.next_ended().is_some() {}
-                if worker.stats().connections == 0 {
-                    return Ok(());
+            for mut request in pending {
+                while !worker.is_finished(&request) {
+                    ensure!(started.elapsed() < PATIENCE, "the worker did not notice every death");
+                    if worker.progress() == 0 {
+                        // A spin would count as work.
+                        std::thread::sleep(Duration::from_millis(1));
+                    }
                 }
-                ensure!(started.elapsed() < PATIENCE, "the worker did not notice every death");
-                // A spin would count as work.
-                std::thread::sleep(Duration::from_millis(10));
+                ensure!(worker.test(&mut request).is_some_and(|ended| ended.result.is_err()), "a dead peer answered");
             }
+            Ok(())
         })
     })
 }

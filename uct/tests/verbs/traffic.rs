@@ -40,6 +40,31 @@ fn first_messages_arrive_though_their_sender_is_dropped_at_once() {
 
 #[test]
 #[ignore = "needs a verbs device"]
+fn a_send_is_done_only_once_the_device_has_it() {
+    let (mut sender, endpoint, _receiver) = pair();
+    if sender.interface.am_short(endpoint, 1, 0, &[], Some(Token(1))) == Ok(Status::InProgress) {
+        sender.finish(&mut [], Token(1)).unwrap();
+    }
+    assert!(raw::RawOperations::is_established(&mut *sender.interface, endpoint));
+}
+
+#[test]
+#[ignore = "needs a verbs device"]
+fn requests_that_wait_for_a_doorbell_need_no_further_call() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    receiver.drive(&mut [], |own| own.accepted.pop());
+    until(|| raw::RawOperations::is_established(&mut *sender.interface, endpoint));
+    for total in [3, 6] {
+        let statuses = [(); 3].map(|()| sender.interface.am_short(endpoint, 1, 0, &[], Some(Token::IGNORED)));
+        assert_eq!(statuses[2], Ok(Status::InProgress));
+        receiver.drive(&mut [], |own| (own.messages.len() == total).then_some(()));
+    }
+    assert_eq!(sender.interface.drain(endpoint, Token(1)), Ok(Status::InProgress));
+    sender.finish(&mut [], Token(1)).unwrap();
+}
+
+#[test]
+#[ignore = "needs a verbs device"]
 fn a_receiver_that_makes_no_calls_stops_many_senders_without_rnr() {
     let before = not_ready_count();
     let (mut sender, first, mut receiver) = pair();

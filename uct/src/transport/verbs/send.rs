@@ -13,6 +13,7 @@ use super::ibv::{BURST, Memory};
 use super::queue_pair::{INLINE, Local, Remote, Request, Work};
 use super::receive::LEAST_WINDOW;
 use super::wire::{Line, Station};
+use crate::transport::send_timer::SendTimer;
 use crate::transport::{Notice, Notices, Payload};
 use crate::{Access, DeviceCounters, Span, Status, Token};
 
@@ -45,6 +46,7 @@ pub(super) struct Supplies {
     pub refused: bool,
     pub relieved: bool,
     pub counters: DeviceCounters,
+    pub timer: SendTimer,
 }
 
 impl Supplies {
@@ -63,6 +65,7 @@ impl Supplies {
             refused: false,
             relieved: false,
             counters: DeviceCounters::default(),
+            timer: SendTimer::new(&station.events)?,
         })
     }
 
@@ -164,14 +167,16 @@ pub(super) enum Sequel {
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    /// Requests that wait for the doorbell, and the tokens that end with it.
-    held: Vec<Request>,
+    /// Requests that the line has not been given yet.
+    fresh: Vec<Request>,
+    /// Done when the device has every request.
     held_tokens: Vec<Token>,
     sequels: VecDeque<(u64, Sequel)>,
     /// Flushes that wait for a place in the queue.
     flushes: Vec<Token>,
-    /// The numbers of the last request, the last signalled one and the last completed one.
+    /// The numbers of the last request, the last at a doorbell, the last signalled one and the last completed one.
     issued: u64,
+    rung: u64,
     signalled: u64,
     completed: u64,
     /// The last one-sided request, and the last request that a flush has covered.
@@ -209,7 +214,7 @@ impl Outbox {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.held.is_empty() || !self.flushes.is_empty()
+        self.issued > self.rung || !self.held_tokens.is_empty() || !self.flushes.is_empty()
     }
 
     /// The id of the last unfinished request that writes to a caller's memory.
@@ -256,7 +261,7 @@ impl Outbox {
         if signalled {
             (self.signalled, supplies.counters.signalled) = (self.issued, supplies.counters.signalled + 1);
         }
-        self.held.push(Request { id: self.issued << 1 | REQUEST, work, local, signalled, fenced });
+        self.fresh.push(Request { id: self.issued << 1 | REQUEST, work, local, signalled, fenced });
         self.sequels.extend(sequel.map(|sequel| (self.issued, sequel)));
     }
 
@@ -268,11 +273,18 @@ impl Outbox {
     /// Whether the last request may wait for others. A round's first does not, so that a lone one is not delayed.
     #[inline]
     pub fn may_hold(&self, supplies: &Supplies) -> bool {
-        self.round == supplies.round && self.held.len() < BURST
+        self.round == supplies.round && self.issued - self.rung < BURST as u64
     }
 
-    /// Reports a token when the doorbell has rung.
-    pub fn hold(&mut self, token: Token) {
+    /// Leaves the requests for a later doorbell.
+    #[inline]
+    pub fn hold(&mut self, supplies: &mut Supplies, line: &mut Line) {
+        // SAFETY: as in `ring`.
+        unsafe { line.hold(&mut self.fresh, &mut supplies.timer) };
+    }
+
+    /// Reports a token when the device has every request so far.
+    pub fn await_posting(&mut self, token: Token) {
         self.held_tokens.push(token);
     }
 
@@ -286,24 +298,28 @@ impl Outbox {
             self.sequels.extend(self.flushes.drain(..).map(|token| (self.issued, Sequel::Flush(token))));
             (self.follows_read, self.is_awaited) = (follows_read, true);
         }
-        let Some(last) = self.held.last_mut() else { return Ok(()) };
-        if std::mem::take(&mut self.is_awaited) && !std::mem::replace(&mut last.signalled, true) {
-            (self.signalled, supplies.counters.signalled) = (self.issued, supplies.counters.signalled + 1);
+        if self.issued > self.rung {
+            let is_awaited = std::mem::take(&mut self.is_awaited);
+            if is_awaited && self.signalled < self.issued {
+                (self.signalled, supplies.counters.signalled) = (self.issued, supplies.counters.signalled + 1);
+            }
+            supplies.counters.doorbells += (self.issued - self.rung).div_ceil(BURST as u64);
+            (self.round, self.rung) = (supplies.round, self.issued);
+            // SAFETY: each request's memory is the sink or is in its sequel, which stays until it has
+            // completed or the line is dropped.
+            unsafe { line.post(&mut self.fresh, is_awaited) }?;
         }
-        supplies.counters.doorbells += self.held.len().div_ceil(BURST) as u64;
-        self.round = supplies.round;
-        // SAFETY: each request's memory is the sink or is in its sequel, which stays until it has
-        // completed or the line is dropped.
-        unsafe { line.post(&mut self.held) }?;
-        self.held_tokens.drain(..).for_each(|token| supplies.report(token, Ok(())));
+        if !self.held_tokens.is_empty() && line.is_ready() {
+            self.held_tokens.drain(..).for_each(|token| supplies.report(token, Ok(())));
+        }
         Ok(())
     }
 
     /// Starts a flush if one is needed. With `delivered`, frames too must have been acknowledged.
-    pub fn flush(&mut self, supplies: &mut Supplies, delivered: bool, token: Token) -> Status {
+    pub fn flush(&mut self, supplies: &mut Supplies, line: &mut Line, delivered: bool, token: Token) -> Status {
         if self.one_sided > self.flushed || !self.flushes.is_empty() || (delivered && !self.is_idle()) {
             self.flushes.push(token);
-        } else if !self.held.is_empty() {
+        } else if self.has_work() || !line.is_ready() {
             self.held_tokens.push(token);
         } else if !supplies.ended.is_empty() {
             supplies.ended.push_back(Notice::Completed(token, Ok(())));

@@ -5,7 +5,9 @@
 //! both sides:  OFFER  ->  (queue pair to RTS)  READY  ->  ...  GOODBYE or FAILED  ->  end of file
 //! a note:      | kind | length | body |
 //! ```
-//! Requests made before the peer's READY wait here, and the async thread posts them.
+//! Requests made before the peer's READY wait here, and the async thread posts them. So do those that are held back for
+//! a common doorbell, if their owner makes no further call. Notes of unknown kinds, and what follows a known body, are
+//! left to later releases.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -25,6 +27,7 @@ use super::queue_pair::{QueuePair, Remote, Request};
 use super::receive::{Lease, Receiver};
 use crate::inbox::Inbox;
 use crate::sys;
+use crate::transport::send_timer::{HeldFrames, SendTimer};
 use crate::transport::tcp::side::{Caller, read_up_to};
 
 const OFFER: u8 = b'O';
@@ -105,6 +108,10 @@ struct State {
     is_ready: bool,
     has_ended: bool,
     waiting: Vec<Request>,
+    /// The send timer will look at `waiting`.
+    is_timed: bool,
+    /// Why those requests could not be posted.
+    failure: Option<Error>,
     /// The counts in our goodbye and in the peer's.
     goodbye: Option<u64>,
     peers_goodbye: Option<u64>,
@@ -119,6 +126,8 @@ pub(super) struct Line {
     pub lease: Lease,
     /// As far as the owner knows.
     is_ready: bool,
+    /// The wire may have requests that are held back.
+    is_holding: bool,
 }
 
 fn tell(socket: &OwnedFd, kind: u8, body: &[u8]) {
@@ -143,7 +152,7 @@ impl Line {
         let (lease, name) = (receiver.lease()?, WireName { queue_pair: pair.number, nonce: sys::random()? });
         let state = Mutex::new(State { pair: Some(pair.clone()), ..State::default() });
         let wire = Arc::new(Wire { station: station.clone(), name, window: lease.window.size, state });
-        Ok(Self { pair, wire, lease, is_ready: false })
+        Ok(Self { pair, wire, lease, is_ready: false, is_holding: false })
     }
 
     /// Takes up a caller. The interface hears of it once it has made its offer.
@@ -160,28 +169,74 @@ impl Line {
     /// Whether the queue pairs are connected, so that a request goes straight to the device.
     #[inline]
     pub fn is_ready(&mut self) -> bool {
-        self.is_ready = self.is_ready || lock(&self.wire.state).is_ready;
+        self.is_ready = self.is_ready || lock(&self.wire.state).is_ready_and_posting();
         self.is_ready
     }
 
-    /// Posts requests, or leaves them to the async thread.
+    /// Keeps requests for the next [`post`](Self::post). If none comes, the async thread posts them.
     ///
     /// # Safety
     /// As for [`QueuePair::post`].
     #[inline]
-    pub unsafe fn post(&mut self, requests: &mut Vec<Request>) -> Result<()> {
-        if !self.is_ready {
-            let mut state = lock(&self.wire.state);
-            self.is_ready = state.is_ready;
-            if !self.is_ready {
-                state.waiting.append(requests);
-                return Ok(());
-            }
+    pub unsafe fn hold(&mut self, requests: &mut Vec<Request>, timer: &mut SendTimer) {
+        let mut state = lock(&self.wire.state);
+        state.waiting.append(requests);
+        self.is_holding = true;
+        timer.note_use();
+        if !std::mem::replace(&mut state.is_timed, true) {
+            timer.start(Some(Arc::downgrade(&self.wire) as _));
         }
+    }
+
+    /// Posts what is held and then `requests`, or leaves them all to the async thread until the peer is ready. With
+    /// `is_awaited`, the last one is signalled.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::post`].
+    #[inline]
+    pub unsafe fn post(&mut self, requests: &mut Vec<Request>, is_awaited: bool) -> Result<()> {
+        if std::mem::take(&mut self.is_holding) || !self.is_ready {
+            let mut state = lock(&self.wire.state);
+            self.is_ready = state.is_ready_and_posting();
+            state.waiting.append(requests);
+            return state.post_waiting(is_awaited);
+        }
+        requests.last_mut().into_iter().for_each(|last| last.signalled |= is_awaited);
         // SAFETY: the caller's promise.
         let posted = unsafe { self.pair.post(requests) };
         requests.clear();
         posted
+    }
+}
+
+impl State {
+    fn is_ready_and_posting(&self) -> bool {
+        self.is_ready && self.failure.is_none()
+    }
+
+    /// Posts the requests that wait, if the peer is ready. The async thread always says that they are awaited, since the
+    /// owner may ask for the last one's completion when it has left.
+    fn post_waiting(&mut self, is_awaited: bool) -> Result<()> {
+        if let (true, None, Some(pair), Some(last)) =
+            (self.is_ready, &self.failure, &self.pair, self.waiting.last_mut())
+        {
+            last.signalled |= is_awaited;
+            // SAFETY: the promise was made to `Line::hold` or `Line::post`, and holds until the wire is cut.
+            self.failure = unsafe { pair.post(&self.waiting) }.err();
+            self.waiting.clear();
+        }
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+}
+
+impl HeldFrames for Wire {
+    fn send_overdue(self: Arc<Self>, _: &AsyncContext) -> bool {
+        let mut state = lock(&self.state);
+        state.is_timed = false;
+        if let Err(error) = state.post_waiting(true) {
+            self.station.inbox.post(AsyncEvent::Gone(self.name, None, error));
+        }
+        false
     }
 }
 
@@ -251,8 +306,8 @@ impl Wire {
         let pair = state.pair.clone().ok_or_else(malformed)?;
         match (kind, state.offered, state.is_ready) {
             (OFFER, None, _) => {
-                let Offer { place, number, first_packet, window } =
-                    Offer::read_from_bytes(body).map_err(|_| malformed())?;
+                let (Offer { place, number, first_packet, window }, _) =
+                    Offer::read_from_prefix(body).map_err(|_| malformed())?;
                 state.offered = Some(window.get());
                 // This may wait for the network, so the owner must not wait for the lock. Nothing
                 // has been posted, so it is harmless that the queue pair may outlive a cut.
@@ -271,14 +326,13 @@ impl Wire {
                 return Ok(());
             }
             (READY, Some(window), false) => {
-                // SAFETY: the promise was made to `Line::post`.
-                unsafe { pair.post(&std::mem::take(&mut state.waiting)) }?;
                 state.is_ready = true;
+                state.post_waiting(true)?;
                 state.goodbye.iter().for_each(|frames| tell(socket, GOODBYE, &frames.to_le_bytes()));
                 inbox.post(AsyncEvent::Ready(self.name, window));
             }
             (GOODBYE, _, true) => {
-                state.peers_goodbye = Some(U64::read_from_bytes(body).map_err(|_| malformed())?.get());
+                state.peers_goodbye = Some(U64::read_from_prefix(body).map_err(|_| malformed())?.0.get());
                 if state.estate.is_some() {
                     return Err(ucs::ErrorKind::PeerClosed.into());
                 }
@@ -287,7 +341,8 @@ impl Wire {
                 let kind = if ready { ucs::ErrorKind::PeerFailed } else { ucs::ErrorKind::Unreachable };
                 return Err(Error::new(kind, format_args!("the peer reports {:?}", String::from_utf8_lossy(body))));
             }
-            _ => return Err(malformed()),
+            (OFFER | READY | GOODBYE, ..) => return Err(malformed()),
+            _ => {}
         }
         // Under the lock, so that a cut leaves the owner with the only handle.
         drop(pair);

@@ -22,8 +22,8 @@ suites! {
         #[on(SOCKETS)] sends_behind_a_full_transport_need_no_further_call,
         #[on(TCP)] answers_need_no_further_call,
         #[on(TCP)] sleeper_learns_that_its_send_was_written,
-        #[on(TCP)] close_reports_a_send_once_it_is_written,
         #[on(TCP)] closing_in_a_round_passes_over_no_link,
+        #[on(TCP)] unread_end_is_not_that_of_the_next_link,
     }
 }
 
@@ -165,7 +165,7 @@ fn sends_behind_a_full_transport_need_no_further_call(run: &Run) {
     }
 }
 
-/// The target stops calling after the round in which it has answered, and its socket is full then.
+/// The target fills its socket, answers, and makes no call after that round.
 fn answers_need_no_further_call(run: &Run) {
     let mut pair = Pair::new(run);
     let (_region, key) = pair.expose(Memory::Registered, &pattern(1, 64), Access::READ);
@@ -202,27 +202,6 @@ fn sleeper_learns_that_its_send_was_written(run: &Run) {
     assert_eq!(pair.sender.node.log.finished.remove(&held), Some(Ok(Answer::None)));
 }
 
-fn close_reports_a_send_once_it_is_written(run: &Run) {
-    let mut pair = Pair::new(run);
-    pair.assert_works();
-    pair.call(Operations::drain).unwrap();
-    let Pair { mut sender, mut receiver } = pair;
-    let (len, mut tokens) = (200_000, Vec::new());
-    // Until the buffers have stopped growing.
-    while sender.node.log.in_progress.is_empty() {
-        tokens.extend(fill(&mut sender, len));
-        sender.settle();
-    }
-    sender.node.interface.close(sender.endpoint).unwrap();
-    sender.node.step();
-    // What is reported is in the kernel, and so outlasts everything of the sender's.
-    let is_pending = !sender.node.log.in_progress.is_empty();
-    receiver.until("the end", |receiver| !receiver.log.ended.is_empty());
-    assert_eq!(receiver.log.messages.len(), tokens.len());
-    assert!(is_pending, "a send was reported with its bytes unwritten");
-    tokens.into_iter().for_each(|token| _ = sender.finish(token).unwrap());
-}
-
 fn closing_in_a_round_passes_over_no_link(run: &Run) {
     const LINKS: usize = 4;
     let mut pair = Pair::new(run);
@@ -244,4 +223,26 @@ fn closing_in_a_round_passes_over_no_link(run: &Run) {
         }
     });
     assert_eq!(heard.len(), LINKS);
+}
+
+/// One round finds a link's end and then another's message, whose handler gives the first one's number to a new link.
+fn unread_end_is_not_that_of_the_next_link(run: &Run) {
+    let mut pair = Pair::new(run);
+    let (first, back) = (pair.sender.endpoint, pair.back());
+    pair.sender.call(Operations::drain).unwrap();
+    pair.sender.endpoint = pair.sender.node.interface.connect(&pair.receiver.interface.address(), &[]).unwrap();
+    pair.until("the second connection", |pair| pair.receiver.log.accepted.len() == 2);
+    pair.settle();
+    pair.sender.node.interface.abort(first).unwrap();
+    post(&mut pair.sender, 0, 8).unwrap();
+    pair.sender.call(Operations::drain).unwrap();
+    let (address, mut next) = (pair.sender.node.interface.address(), None);
+    pair.receiver.interface.progress(|to, event| {
+        if let Event::Message { .. } = event {
+            to.close(back).unwrap();
+            next = Some(to.connect(&address, &[]).unwrap());
+        }
+    });
+    assert_eq!(next.unwrap().index(), back.index());
+    assert_eq!(pair.receiver.interface.status(next.unwrap()), Ok(()));
 }

@@ -17,6 +17,7 @@ use crate::transport::fixture::{Initiates, Initiator, Node, Pair};
 suites! {
     #[on(TCP)] fault_handshake_test {
         dropped_handshake_is_made_again,
+        send_that_was_closed_in_the_handshake_ends_when_written,
         callee_that_always_hangs_up_is_given_up,
         clients_that_pause_in_a_crowd_get_in,
     }
@@ -102,6 +103,18 @@ fn dropped_handshake_is_made_again(run: &Run) {
     assert!(caller.node.log.in_progress.contains(&token), "a frame went to a connection that was not acknowledged");
     socket.write_all(b"A").unwrap();
     assert_eq!(read(&socket, FRAME.len()), FRAME);
+    caller.finish(token).unwrap();
+}
+
+fn send_that_was_closed_in_the_handshake_ends_when_written(run: &Run) {
+    let (listener, mut caller, token) = call(run);
+    caller.node.interface.close(caller.endpoint).unwrap();
+    let (mut socket, mut rest) = (answer(&listener, &welcome(0, [0; 4], &[])), Vec::new());
+    caller.settle();
+    assert!(caller.node.log.in_progress.contains(&token), "a send was reported with its bytes unwritten");
+    socket.write_all(b"A").unwrap();
+    socket.read_to_end(&mut rest).unwrap();
+    assert_eq!(rest, [FRAME, b"\xFF\0\0\0"].concat());
     caller.finish(token).unwrap();
 }
 

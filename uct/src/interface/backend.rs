@@ -15,13 +15,23 @@ use crate::types::{Status, Token};
 pub(super) struct Backend {
     driver: AnyDriver,
     notices: Notices,
+    /// Counts the notices that have been taken.
+    taken: u64,
+    /// By link number: what `taken` comes to with the last notice from before its latest close.
+    closed_at: Vec<u64>,
     wakeup: Wakeup,
 }
 
 impl Backend {
     pub fn new(driver: AnyDriver) -> Result<Self> {
         let wakeup = dispatch!(&driver, driver => driver.descriptor()).map(Wakeup::new).transpose()?;
-        Ok(Self { driver, notices: Notices::new(), wakeup: wakeup.unwrap_or_default() })
+        Ok(Self {
+            driver,
+            notices: Notices::new(),
+            taken: 0,
+            closed_at: Vec::new(),
+            wakeup: wakeup.unwrap_or_default(),
+        })
     }
 
     /// The rings, if they are the driver, and the queue of their notices. Only the short paths tell drivers apart.
@@ -80,8 +90,10 @@ impl Backend {
 
     pub fn close(&mut self, link: u32, orderly: bool) {
         dispatch!(&mut self.driver, driver => driver.close(link, orderly, &mut self.notices));
-        // The number may be used again before these would be read.
-        self.notices.retain(|notice| !matches!(notice, Notice::Ended(other, _) if *other == link));
+        if self.closed_at.len() <= link as usize {
+            self.closed_at.resize(link as usize + 1, 0);
+        }
+        self.closed_at[link as usize] = self.taken + self.notices.len() as u64;
         self.keep_armed();
     }
 
@@ -133,7 +145,12 @@ impl Backend {
     }
 
     pub fn next_notice(&mut self) -> Option<Notice> {
-        self.notices.pop_front()
+        self.notices.pop_front().inspect(|_| self.taken += 1)
+    }
+
+    /// Whether the notice that was taken last is from before a close of `link`, whose number may be in use again.
+    pub fn is_stale(&self, link: u32) -> bool {
+        self.closed_at.get(link as usize).is_some_and(|&last| self.taken <= last)
     }
 
     #[inline]

@@ -111,6 +111,7 @@ impl Operations {
                     let endpoint = self.connections.add(link, domain);
                     handler(self, Event::Accepted { endpoint, peer, introduction: &introduction });
                 }
+                Notice::Ended(link, _) if self.backend.is_stale(link) => {}
                 Notice::Ended(link, error) => {
                     if let Some(endpoint) = self.connections.live(link) {
                         self.end_connection(endpoint, error);

@@ -317,3 +317,50 @@ impl Drop for Endpoints {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ptr::null_mut;
+
+    use super::*;
+
+    fn engine_and_peer() -> (ucp::Worker, ucp::Endpoint) {
+        let mut settings = ucp::Settings::default();
+        settings.set("UCX_TLS", "self").unwrap();
+        let mut engine = ucp::Context::new(settings).unwrap().worker().build().unwrap();
+        let address = engine.address();
+        let id = engine.connect(&address).unwrap();
+        (engine, id)
+    }
+
+    #[test]
+    fn error_handlers_are_due_once_and_only_for_open_endpoints() {
+        let ((mut engine, id), mut endpoints) = (engine_and_peer(), Endpoints::default());
+        extern "C" fn handler(_: Opaque, _: Opaque, _: Status) {}
+        let made = [(); 5].map(|()| endpoints.add(null_mut(), id, None));
+        // SAFETY: each is live, and is removed once.
+        unsafe {
+            made.iter().for_each(|&endpoint| (*endpoint).set_error_handler(Some(handler)));
+            // The last takes the first one's position.
+            assert!(endpoints.remove(made[0]) && endpoints.remove(made[4]));
+            assert!(endpoints.note_end(&mut engine, id, UCS_ERR_CONNECTION_RESET));
+            assert!(endpoints.remove(made[2]));
+        }
+        let mut due: Vec<_> = std::iter::from_fn(|| endpoints.next_failed()).map(|(endpoint, _)| endpoint).collect();
+        due.sort_by_key(|endpoint| made.iter().position(|other| other == endpoint));
+        assert_eq!(due, [made[1], made[3]]);
+        endpoints.note_end(&mut engine, id, UCS_ERR_CONNECTION_RESET);
+        assert!(!endpoints.has_failed());
+    }
+
+    #[test]
+    fn messages_that_outlive_their_sender_share_one_retired_endpoint() {
+        let ((mut engine, id), mut endpoints) = (engine_and_peer(), Endpoints::default());
+        engine.abort(id).unwrap();
+        let [first, second] = [(); 2].map(|()| endpoints.for_reply(null_mut(), &mut engine, id));
+        assert_eq!(first, second);
+        assert_eq!((endpoints.open.len(), endpoints.retired.len()), (0, 1));
+        // SAFETY: it is retired, and so still live.
+        assert!(!unsafe { endpoints.remove(first) });
+    }
+}

@@ -108,16 +108,6 @@ static void an_endpoint_from_an_address_has_no_sockets(void)
     CHECK(attr.transports.num_entries == 1 && entry.transport_name && !strcmp(entry.device_name, "untouched"));
 }
 
-/* A port that is ours, and where nobody listens. */
-static int hold_port(struct sockaddr_in *address)
-{
-    *address = (struct sockaddr_in){.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    int holder = socket(AF_INET, SOCK_STREAM, 0);
-    OK(bind(holder, (struct sockaddr *)address, sizeof *address));
-    OK(getsockname(holder, (struct sockaddr *)address, &(socklen_t){sizeof *address}));
-    return holder;
-}
-
 static void a_client_chooses_its_address_and_id(void)
 {
     ucp_ep_attr_t attr = {.field_mask = UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR};
@@ -206,15 +196,11 @@ static void another_worker_can_accept(void)
     worker = first;
 }
 
-static void a_refused_connection_is_not_connected(void)
+static void a_refused_client_is_told(void)
 {
-    struct sockaddr_in nobody;
-    hold_port(&nobody);
-    ucp_ep_h ep = dial_to(&nobody, sizeof nobody);
-    UNTIL(failures);
-    EQUAL(failure, UCS_ERR_NOT_CONNECTED);
-    force_close(ep);
-    EQUAL(failures, 1);
+    /* C UCX gives the second in a few runs of a hundred. ucp_pressure.c holds rucx to the first. */
+    ucs_status_t status = refusal();
+    CHECK(status == UCS_ERR_NOT_CONNECTED || status == UCS_ERR_CONNECTION_RESET);
 }
 
 static void user_data_takes_the_place_of_the_handlers_argument(void)
@@ -285,7 +271,7 @@ int main(int argc, char **argv)
         CASE(a_client_chooses_its_address_and_id),
         CASE(a_client_can_be_queried_before_it_is_accepted),
         CASE(another_worker_can_accept),
-        CASE(a_refused_connection_is_not_connected),
+        CASE(a_refused_client_is_told),
         CASE(user_data_takes_the_place_of_the_handlers_argument),
         CASE(failover_can_be_asked_for),
         CASE(a_forced_close_cancels_what_is_outstanding),

@@ -62,6 +62,29 @@ static inline ucp_ep_h dial(void)
     return dial_to(&server, sizeof server);
 }
 
+/* A port that is ours, and where nobody listens. */
+static inline int hold_port(struct sockaddr_in *address)
+{
+    *address = (struct sockaddr_in){.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    int holder = socket(AF_INET, SOCK_STREAM, 0);
+    OK(bind(holder, (struct sockaddr *)address, sizeof *address));
+    OK(getsockname(holder, (struct sockaddr *)address, &(socklen_t){sizeof *address}));
+    return holder;
+}
+
+/* What the error handler gets when nobody listens. */
+static inline ucs_status_t refusal(void)
+{
+    struct sockaddr_in nobody;
+    int holder = hold_port(&nobody);
+    ucp_ep_h ep = dial_to(&nobody, sizeof nobody);
+    UNTIL(failures);
+    force_close(ep);
+    close(holder);
+    EQUAL(failures, 1);
+    return failure;
+}
+
 static inline ucp_ep_h establish(void)
 {
     if (rank)

@@ -221,9 +221,15 @@ static void a_handler_can_overfill_the_queue_and_close(void)
     exchange(peer, 8);
 }
 
+static void a_refused_connection_is_not_connected(void)
+{
+    EQUAL(refusal(), UCS_ERR_NOT_CONNECTED);
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
+        CASE(a_refused_connection_is_not_connected),
         CASE(strangers_at_a_listener_do_no_harm),
         CASE(every_size_can_be_sent_straight_after_connecting),
         CASE(a_crowd_is_accepted_or_told_why_not),

@@ -144,6 +144,7 @@ impl Backend {
         !self.notices.is_empty()
     }
 
+    #[inline]
     pub fn next_notice(&mut self) -> Option<Notice> {
         self.notices.pop_front().inspect(|_| self.taken += 1)
     }

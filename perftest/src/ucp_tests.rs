@@ -203,7 +203,8 @@ impl<'a, W: Handle, const V: bool> Link<'a, W, V> {
         if operation.is_one_sided() {
             let bytes = lane.exchange(buffers.target().region.pack_key())?;
             if ping_pong || lane.role != Role::Server {
-                let mapped = key.insert(worker.unpack_key(endpoint, &bytes)?).is_mapped();
+                // Unlike `is_mapped`, this waits for a mapping that is on its way.
+                let mapped = key.insert(worker.unpack_key(endpoint, &bytes)?).view().is_ok();
                 ensure!(!job.passive || mapped, "-o needs memory that the peer maps: shm or self, without --heap");
                 ensure!(
                     !(job.sleeps() && ping_pong && mapped),

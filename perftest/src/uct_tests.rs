@@ -37,6 +37,8 @@ pub fn run(settings: Settings, lane: &Lane<'_>) -> Result<Option<Reading>> {
     };
     let key = lane.exchange(buffers.target().region.pack_key())?;
     let key = interface.unpack_key(endpoint, &key)?;
+    // This waits for a mapping that is on its way.
+    _ = key.view();
     check_limits(job, &interface, &key)?;
 
     let spanned = if job.definition.operation == Operation::Get { &buffers.sink } else { &buffers.source };

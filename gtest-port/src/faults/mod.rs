@@ -15,9 +15,12 @@ mod guest;
 mod handshakes;
 #[allow(unsafe_code)]
 pub mod host;
+mod identity;
 mod limits;
 mod listeners;
 mod outage;
+mod regions;
+mod stopped;
 mod traffic;
 
 pub const SUITES: &[&[crate::harness::Suite]] = &[
@@ -33,4 +36,7 @@ pub const SUITES: &[&[crate::harness::Suite]] = &[
     guest::SUITES,
     fork::SUITES,
     limits::SUITES,
+    regions::SUITES,
+    stopped::SUITES,
+    identity::SUITES,
 ];

@@ -26,23 +26,23 @@ suites! {
     }
 }
 
-fn is_readable(node: &Node, timeout: Duration) -> bool {
+pub fn is_readable(node: &Node, timeout: Duration) -> bool {
     let descriptor = node.interface.descriptor().unwrap();
     poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&timeout.try_into().unwrap())).unwrap() > 0
 }
 
 /// Makes progress until the interface is armed and its descriptor is quiet.
 #[track_caller]
-fn fall_asleep(node: &mut Node) {
+pub fn fall_asleep(node: &mut Node) {
     node.until("a quiet descriptor", |node| node.interface.arm().unwrap() && !is_readable(node, Duration::ZERO));
 }
 
 #[track_caller]
-fn assert_wakes(node: &Node) {
+pub fn assert_wakes(node: &Node) {
     assert!(is_readable(node, Waiter::new("").time_left()), "the descriptor did not become readable");
 }
 
-fn sleepers(run: &Run) -> Pair {
+pub fn sleepers(run: &Run) -> Pair {
     let receiver = Node::new(run, true);
     let mut pair = Pair { sender: Node::new(run, true).connect(&receiver.address()), receiver };
     pair.assert_works();

@@ -17,6 +17,7 @@ suites! {
         allocated_region_is_zeroed_and_aligned,
         registered_vector_comes_back,
         key_describes_its_region,
+        key_of_a_later_release_works,
         #[on(MAPPING)] mapped_view_is_the_owners_memory,
         regions_come_and_go,
     }
@@ -88,6 +89,23 @@ fn key_describes_its_region(run: &Run) {
         assert_eq!(key.is_mapped(), maps && memory == Memory::Allocated);
         let packed = region.pack_key();
         assert_eq!(RemoteKey::packed_len(&packed[..RemoteKey::PREFIX]), Ok(packed.len()));
+    }
+}
+
+/// It claims every feature, and has fields of unknown kinds before and after its own.
+fn key_of_a_later_release_works(run: &Run) {
+    const FIELDS_AT: usize = 50;
+    let mut pair = Pair::new(run);
+    for memory in Memory::BOTH {
+        let (region, plain) = pair.expose(memory, &pattern(1, 100), Access::all());
+        let (packed, unknown) = (region.pack_key(), [200, 2, 0, 0xFF, 0xFF]);
+        let mut later = [&packed[..FIELDS_AT], &unknown, &packed[FIELDS_AT..], &unknown].concat();
+        let len = later.len() as u16;
+        later[4..6].copy_from_slice(&len.to_le_bytes());
+        later[6..10].fill(0xFF);
+        let key = pair.key(&later);
+        assert_eq!(key.is_mapped(), plain.is_mapped());
+        assert_bytes(&Short.get(&mut pair, 100, &key, 0).unwrap(), &pattern(1, 100), format_args!("{memory:?} memory"));
     }
 }
 

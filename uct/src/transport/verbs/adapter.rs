@@ -33,7 +33,7 @@ pub(super) struct Adapter {
     pub inline: usize,
     pub atomicity: Atomicity,
     /// Zeros, which peers read to learn that their writes have landed.
-    pub landmark: Chunk,
+    pub flush_target: Chunk,
     loopback: Mutex<Option<Loopback>>,
     pub listeners: Arc<Mutex<Vec<Weak<Inbox<AsyncEvent>>>>>,
 }
@@ -76,7 +76,7 @@ impl Adapter {
     fn open(events: &AsyncContext, port: &Port, index: u8) -> Result<Self> {
         let context = Context::open_all(|name| name == port.device).pop();
         let context = Arc::new(context.ok_or_else(|| error!(Unsupported, "{} has gone", port.device))??);
-        let (landmark, _) = Chunk::new(&context, 1, Access::READ)?;
+        let (flush_target, _) = Chunk::new(&context, 1, Access::READ)?;
 
         // No attribute gives the inline size: the only way to learn it is to ask for a queue pair.
         let queues = Queues::new(&context, 1, 1)?;
@@ -93,13 +93,13 @@ impl Adapter {
         });
 
         let listeners = Arc::new(Mutex::new(Vec::<Weak<Inbox<AsyncEvent>>>::new()));
-        let (device, audience) = (context.clone(), listeners.clone());
+        let (device, inboxes) = (context.clone(), listeners.clone());
         events.add_descriptor(context.clone(), Interest::Readable, move |_, _| {
-            while let Some(incident) = device.next_incident() {
-                tracing::debug!("{} reports: {}", device.name, incident.text);
-                let error = error!(PeerFailed, "{} reports: {}", device.name, incident.text);
-                for inbox in lock(&audience).iter().filter_map(Weak::upgrade).filter(|_| incident.is_fatal) {
-                    inbox.post(AsyncEvent::Broken(incident.queue_pair, error.clone()));
+            while let Some(event) = device.next_event() {
+                tracing::debug!("{} reports: {}", device.name, event.text);
+                let error = error!(PeerFailed, "{} reports: {}", device.name, event.text);
+                for inbox in lock(&inboxes).iter().filter_map(Weak::upgrade).filter(|_| event.is_fatal) {
+                    inbox.post(AsyncEvent::Broken(event.queue_pair, error.clone()));
                 }
             }
         })?;
@@ -109,7 +109,7 @@ impl Adapter {
             context,
             inline,
             atomicity: if loopback.is_some() { claimed } else { Atomicity::None },
-            landmark,
+            flush_target,
             loopback: Mutex::new(loopback),
             listeners,
         })

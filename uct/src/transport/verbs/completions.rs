@@ -10,7 +10,7 @@ use super::buffers::Buffer;
 use super::queue_pair::{completion_error, immediate};
 use super::receive::LEAST_WINDOW;
 use super::send::REQUEST;
-use super::wire::WireName;
+use super::wire::ConnectionName;
 use super::{AsyncEvent, GOODBYE, GRANT, Link, Verbs};
 use crate::transport::{Frame, Notice, Notices};
 
@@ -24,10 +24,10 @@ pub(super) struct Arrival {
 
 impl Verbs {
     fn poll_dry(&mut self) {
-        while self.station.queues.poll(&mut self.completions) {}
+        while self.shared.queues.poll(&mut self.completions) {}
     }
 
-    fn named(&mut self, name: WireName) -> Option<(u32, &mut Link)> {
+    fn named(&mut self, name: ConnectionName) -> Option<(u32, &mut Link)> {
         let number = *self.numbers.get(&name.queue_pair)?;
         Some((number, self.links.get(number).filter(|link| link.line.wire.name == name)?))
     }
@@ -42,8 +42,8 @@ impl Verbs {
                 }
                 AsyncEvent::Ready(name, window) => {
                     if let Some((_, link)) = self.named(name) {
-                        link.out.granted += u64::from(window.saturating_sub(LEAST_WINDOW));
-                        self.supplies.relieve();
+                        link.out.add_credit(window.saturating_sub(LEAST_WINDOW));
+                        self.resources.note_room();
                     }
                 }
                 AsyncEvent::Gone(name, goodbye, error) => {
@@ -51,13 +51,13 @@ impl Verbs {
                     self.poll_dry();
                     if let Some((number, link)) = self.named(name) {
                         link.goodbye = goodbye;
-                        self.doom(number, error);
+                        self.schedule_end(number, error);
                     }
                 }
                 AsyncEvent::Broken(pair, error) => {
-                    let struck = self.numbers.iter().filter(|(own, _)| pair.is_none_or(|pair| pair == **own));
-                    for number in struck.map(|(_, number)| *number).collect::<Vec<_>>() {
-                        self.doom(number, error.clone());
+                    let affected = self.numbers.iter().filter(|(own, _)| pair.is_none_or(|pair| pair == **own));
+                    for number in affected.map(|(_, number)| *number).collect::<Vec<_>>() {
+                        self.schedule_end(number, error.clone());
                     }
                 }
             }
@@ -66,10 +66,10 @@ impl Verbs {
 
     /// Marks a link to end once the frames that have arrived are handed on.
     #[cold]
-    pub(super) fn doom(&mut self, number: u32, error: Error) {
-        if let Some(link) = self.links.get(number).filter(|link| link.fate.is_none()) {
-            link.fate = Some(error);
-            self.doomed.push(number);
+    pub(super) fn schedule_end(&mut self, number: u32, error: Error) {
+        if let Some(link) = self.links.get(number).filter(|link| link.failure.is_none()) {
+            link.failure = Some(error);
+            self.ending.push(number);
         }
     }
 
@@ -88,27 +88,27 @@ impl Verbs {
         if completion.status != IBV_WC_SUCCESS {
             // The device knows the cause better than the side connection does. Flushed requests only follow it.
             let error = completion_error(completion);
-            if let Some(fate) = link.fate.as_mut().filter(|_| completion.status != IBV_WC_WR_FLUSH_ERR) {
-                *fate = error.clone();
+            if let Some(failure) = link.failure.as_mut().filter(|_| completion.status != IBV_WC_WR_FLUSH_ERR) {
+                *failure = error.clone();
             }
             self.used.extend(buffer);
-            return self.doom(number, error);
+            return self.schedule_end(number, error);
         }
         let Some(buffer) = buffer else {
-            link.out.complete(&mut self.supplies, completion.wr_id);
+            link.out.complete(&mut self.resources, completion.wr_id);
             if link.is_closed && link.out.is_idle() {
-                self.doom(number, ErrorKind::PeerClosed.into());
+                self.schedule_end(number, ErrorKind::PeerClosed.into());
             }
             return;
         };
         match immediate(completion).to_le_bytes() {
             [GRANT, count, ..] => {
-                link.out.granted += u64::from(count);
-                self.supplies.relieve();
+                link.out.add_credit(count.into());
+                self.resources.note_room();
             }
             // If both sides have closed, ours ends when its own requests have, or the peer has gone.
             _ if link.is_closed => {}
-            [GOODBYE, ..] => self.doom(number, ErrorKind::PeerClosed.into()),
+            [GOODBYE, ..] => self.schedule_end(number, ErrorKind::PeerClosed.into()),
             [id, ..] => {
                 return self.arrivals.push_back(Arrival {
                     link: number,
@@ -123,31 +123,31 @@ impl Verbs {
 
     #[inline(never)]
     pub(super) fn next_arrival(&mut self, notices: &mut Notices) -> Option<Frame> {
-        self.used.extend(self.lent.take());
+        self.used.extend(self.in_use.take());
         while let Some(Arrival { link: number, id, len, buffer }) = self.arrivals.pop_front() {
-            let Some(link) = self.links.get(number).filter(|link| link.line.lease.window.left() > 0) else {
+            let Some(link) = self.links.get(number).filter(|link| link.line.lease.window().left() > 0) else {
                 self.used.push(buffer);
-                self.doom(number, error!(Protocol, "the peer sent more than its credit allows"));
+                self.schedule_end(number, error!(Protocol, "the peer sent more than its credit allows"));
                 continue;
             };
-            link.line.lease.window.used += 1;
-            if link.line.lease.window.grant_is_due() {
+            link.line.lease.use_frame();
+            if link.line.lease.window().grant_is_due() {
                 self.due.push(number);
             }
-            return Some(Frame { link: number, id, bytes: NonNull::from(self.lent.insert(buffer).bytes(len)) });
+            return Some(Frame { link: number, id, bytes: NonNull::from(self.in_use.insert(buffer).bytes(len)) });
         }
         self.repost();
         self.send_grants();
-        while let Some(number) = self.doomed.pop() {
+        while let Some(number) = self.ending.pop() {
             let Some(link) = self.links.get(number) else { continue };
-            let (is_closed, mut error) = (link.is_closed, link.fate.take().unwrap_or(ErrorKind::PeerFailed.into()));
-            if link.goodbye == Some(link.line.lease.window.used) && error.kind() == ErrorKind::PeerFailed {
+            let (is_closed, mut error) = (link.is_closed, link.failure.take().unwrap_or(ErrorKind::PeerFailed.into()));
+            if link.goodbye == Some(link.line.lease.window().used()) && error.kind() == ErrorKind::PeerFailed {
                 error = ErrorKind::PeerClosed.into();
             }
             if error.kind() != ErrorKind::PeerClosed {
                 link.line.wire.report(&error);
             }
-            self.bury(number, &error, notices);
+            self.destroy_link(number, &error, notices);
             if is_closed {
                 self.links.release(number);
             } else {
@@ -159,9 +159,9 @@ impl Verbs {
 
     pub(super) fn repost(&mut self) {
         if !self.used.is_empty()
-            && let Err(error) = self.station.receiver.post(&mut self.used)
+            && let Err(error) = self.shared.receiver.post(&mut self.used)
         {
-            self.station.inbox.post(AsyncEvent::Broken(None, error));
+            self.shared.inbox.post(AsyncEvent::Broken(None, error));
         }
     }
 
@@ -176,7 +176,7 @@ impl Verbs {
 
     /// Destroys a link's queue pair, and only then ends its operations. Its number stays taken.
     #[cold]
-    pub(super) fn bury(&mut self, number: u32, error: &Error, notices: &mut Notices) {
+    pub(super) fn destroy_link(&mut self, number: u32, error: &Error, notices: &mut Notices) {
         let Some(Link { line, mut out, .. }) = self.links.end(number) else { return };
         let pair = line.pair.number;
         self.numbers.remove(&pair);
@@ -190,14 +190,14 @@ impl Verbs {
                 // SAFETY: as in `on_completion`, which will not see this one.
                 self.used.push(unsafe { Buffer::from_id(completion.wr_id) });
             } else if completion.status == IBV_WC_SUCCESS {
-                out.complete(&mut self.supplies, completion.wr_id);
+                out.complete(&mut self.resources, completion.wr_id);
             }
         }
-        out.fail(&mut self.supplies, error);
+        out.fail(&mut self.resources, error);
         self.discard_arrivals(number);
-        for list in [&mut self.doomed, &mut self.sending, &mut self.due] {
+        for list in [&mut self.ending, &mut self.sending, &mut self.due] {
             list.retain(|&other| other != number);
         }
-        notices.append(&mut self.supplies.ended);
+        self.resources.take_reports(notices);
     }
 }

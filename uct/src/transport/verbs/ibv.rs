@@ -68,7 +68,7 @@ unsafe impl Sync for Context {}
 pub(super) type Gid = (u8, u32, u8, [u8; 16]);
 
 /// Something that the device reports outside any completion queue.
-pub(super) struct Incident {
+pub(super) struct DeviceEvent {
     pub text: String,
     /// The queue pair that has failed, if it is only one.
     pub queue_pair: Option<u32>,
@@ -136,7 +136,7 @@ impl Context {
         }
     }
 
-    pub fn next_incident(&self) -> Option<Incident> {
+    pub fn next_event(&self) -> Option<DeviceEvent> {
         use ibv_event_type::*;
         // SAFETY: zeros are a valid event. Its type tells which element is set, and destroying
         // that element waits for the acknowledgement.
@@ -149,13 +149,13 @@ impl Context {
             let code = (&raw const event.event_type).cast::<u32>().read();
             let known = [IBV_EVENT_QP_FATAL, IBV_EVENT_CQ_ERR, IBV_EVENT_SRQ_ERR, IBV_EVENT_DEVICE_FATAL];
             let fatal = known.into_iter().find(|&kind| kind as u32 == code);
-            let incident = Incident {
+            let read = DeviceEvent {
                 text: fatal.map_or_else(|| format!("event {code}"), |kind| string(ibv_event_type_str(kind))),
                 queue_pair: (code == IBV_EVENT_QP_FATAL as u32).then(|| (*event.element.qp).qp_num),
                 is_fatal: fatal.is_some(),
             };
             ibv_ack_async_event(&mut event);
-            Some(incident)
+            Some(read)
         }
     }
 }

@@ -9,7 +9,7 @@ use super::buffers::FRAME;
 use super::ibv::Memory;
 use super::pins::Grant;
 use super::queue_pair::{Local, Remote, Work};
-use super::send::{REQUEST, Sequel};
+use super::send::{CompletionAction, REQUEST};
 use super::{Verbs, loopback, pins};
 use crate::transport::{Payload, Rdma, Registration};
 use crate::{Access, Atomic, RemoteKey, Span, Status, Token};
@@ -25,7 +25,7 @@ impl Rdma for Verbs {
     }
 
     fn longest_message(&self) -> usize {
-        self.station.adapter.port.longest_message
+        self.shared.adapter.port.longest_message
     }
 
     fn write(&mut self, link: u32, data: Payload<'_>, to: Remote, token: Option<Token>) -> Result<Status> {
@@ -33,28 +33,28 @@ impl Rdma for Verbs {
             return data.write(&[], &mut []).map(Status::Done);
         }
         self.admit(link, false)?;
-        let (local, sequel) = self.supplies.stage(&[], data)?;
-        self.submit(link, Work::Write(to), local, sequel, token)
+        let (local, action) = self.resources.stage(&[], data)?;
+        self.submit(link, Work::Write(to), local, action, token)
     }
 
     fn read(&mut self, link: u32, len: usize, from: Remote, to: Option<Span>, token: Token) -> Result<()> {
         self.admit(link, false)?;
-        let buffer = self.supplies.buffer()?;
+        let buffer = self.resources.buffer()?;
         let local = Local::Registered(buffer.element(len));
-        let sequel = match to {
-            Some(span) => Sequel::Copy(buffer, span, token),
-            None => Sequel::Data(buffer, len, token),
+        let action = match to {
+            Some(span) => CompletionAction::Copy(buffer, span, token),
+            None => CompletionAction::Data(buffer, len, token),
         };
-        self.submit_awaited(link, Work::Read(from), local, sequel);
+        self.submit_awaited(link, Work::Read(from), local, action);
         Ok(())
     }
 
     fn recycle(&mut self, bytes: Vec<u8>) {
-        self.supplies.vectors.push(bytes);
+        self.resources.recycle(bytes);
     }
 
     fn reaches(&self, span: &Span, is_filled: bool) -> bool {
-        let (adapter, region) = (&self.station.adapter, span.region());
+        let (adapter, region) = (&self.shared.adapter, span.region());
         // Other regions are often made for one operation, and a short copy costs less than registering.
         let worthwhile = span.len() > if region.is_allocated() { adapter.inline } else { FRAME };
         // SAFETY: the bytes are the region's, and the handle is dropped at once.
@@ -64,13 +64,13 @@ impl Rdma for Verbs {
     fn transfer(&mut self, link: u32, span: Span, remote: Remote, is_filled: bool, token: Token) -> Result<()> {
         self.admit(link, false)?;
         let region = span.region();
-        // SAFETY: the bytes are the region's, and the sequel drops the handle before the span.
-        let memory = unsafe { pins::local(region.pins(), &self.station.adapter, region.view().into_view(), is_filled) };
+        // SAFETY: the bytes are the region's, and the completion action drops the handle before the span.
+        let memory = unsafe { pins::local(region.pins(), &self.shared.adapter, region.view().into_view(), is_filled) };
         let memory = memory.ok_or_else(|| ucs::error!(Unsupported, "the span is not registered"))?;
         let bytes = ibv_sge { addr: memory.base + span.offset() as u64, length: span.len() as u32, lkey: memory.lkey };
         let work = if is_filled { Work::Read(remote) } else { Work::Write(remote) };
-        let sequel = Sequel::InPlace { _memory: memory, _span: span, is_filled, token };
-        self.submit_awaited(link, work, Local::Registered(bytes), sequel);
+        let action = CompletionAction::InPlace { _memory: memory, _span: span, is_filled, token };
+        self.submit_awaited(link, work, Local::Registered(bytes), action);
         Ok(())
     }
 
@@ -82,12 +82,12 @@ impl Rdma for Verbs {
         token: Token,
     ) -> Result<Option<Registration>> {
         self.admit(link, false)?;
-        let (context, addr, length) = (&self.station.adapter.context, to.as_ptr().addr() as u64, to.len() as u32);
+        let (context, addr, length) = (&self.shared.adapter.context, to.as_ptr().addr() as u64, to.len() as u32);
         // SAFETY: the caller's promise.
         let memory = pins::or_warn(unsafe { Memory::register(context, to.into_view(), addr, Access::empty(), true) });
         if let Some(memory) = &memory {
             let bytes = Local::Registered(ibv_sge { addr, length, lkey: memory.lkey });
-            _ = self.submit(link, Work::Read(from), bytes, Some(Sequel::Filled(token)), None);
+            _ = self.submit(link, Work::Read(from), bytes, Some(CompletionAction::Filled(token)), None);
         }
         Ok(memory.map(|memory| Box::new(memory) as _))
     }
@@ -96,7 +96,7 @@ impl Rdma for Verbs {
         _ = self.ring(number);
         let Some(link) = self.links.get(number) else { return };
         link.out.forget_read(abandoned);
-        let Some(last) = link.out.last_filling().filter(|_| link.fate.is_none()) else { return };
+        let Some(last) = link.out.last_filling().filter(|_| link.failure.is_none()) else { return };
         let (pair, mut seen) = (link.line.pair.number, 0);
         let ends_it = |completion: &ibv_wc| {
             let is_last = completion.wr_id & REQUEST != 0 && completion.wr_id >= last;
@@ -104,20 +104,20 @@ impl Rdma for Verbs {
         };
         while !self.completions[seen..].iter().any(ends_it) && link.line.wire.is_open() {
             seen = self.completions.len();
-            self.station.queues.poll(&mut self.completions);
+            self.shared.queues.poll(&mut self.completions);
             std::thread::yield_now();
         }
     }
 
     fn post_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Option<Token>) -> Result<Status> {
         let work = self.atomic_work(link, atomic, word)?;
-        self.submit(link, work, Local::Registered(self.supplies.sink), None, token)
+        self.submit(link, work, Local::Registered(self.resources.sink()), None, token)
     }
 
     fn fetch_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Token) -> Result<()> {
         let work = self.atomic_work(link, atomic, word)?;
-        let buffer = self.supplies.buffer()?;
-        self.submit_awaited(link, work, Local::Registered(buffer.element(8)), Sequel::Value(buffer, token));
+        let buffer = self.resources.buffer()?;
+        self.submit_awaited(link, work, Local::Registered(buffer.element(8)), CompletionAction::Value(buffer, token));
         Ok(())
     }
 }
@@ -128,8 +128,8 @@ impl Verbs {
         loopback::native(atomic, word).ok_or_else(|| ucs::error!(Unsupported, "devices lack {atomic:?}"))
     }
 
-    /// Submits a request whose sequel reports its end, so also a failure to post it.
-    fn submit_awaited(&mut self, link: u32, work: Work, local: Local, sequel: Sequel) {
-        _ = self.submit(link, work, local, Some(sequel), Some(Token::IGNORED));
+    /// Submits a request whose completion action reports its end, so also a failure to post it.
+    fn submit_awaited(&mut self, link: u32, work: Work, local: Local, action: CompletionAction) {
+        _ = self.submit(link, work, local, Some(action), Some(Token::IGNORED));
     }
 }

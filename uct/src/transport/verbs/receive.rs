@@ -23,10 +23,10 @@ const CHUNK: u32 = 32;
 pub(super) struct Receiver {
     queues: Arc<Queues>,
     capacity: u32,
-    stock: Mutex<Stock>,
+    pool: Mutex<BufferPool>,
 }
 
-struct Stock {
+struct BufferPool {
     chunks: Vec<Chunk>,
     /// Buffers that are promised to no link.
     spare: u32,
@@ -36,23 +36,23 @@ struct Stock {
 
 impl Receiver {
     pub fn new(queues: &Arc<Queues>, capacity: u32) -> Result<Arc<Self>> {
-        let stock = Mutex::new(Stock { chunks: Vec::new(), spare: 0, reserve: RESERVE.min(capacity / 4) });
-        let receiver = Self { queues: queues.clone(), capacity, stock };
+        let pool = Mutex::new(BufferPool { chunks: Vec::new(), spare: 0, reserve: RESERVE.min(capacity / 4) });
+        let receiver = Self { queues: queues.clone(), capacity, pool };
         // So that too low a limit on locked memory shows when the interface is opened.
-        receiver.provide(&mut lock(&receiver.stock), CHUNK)?;
+        receiver.provide(&mut lock(&receiver.pool), CHUNK)?;
         Ok(Arc::new(receiver))
     }
 
     /// Posts new buffers until `count` are spare.
-    fn provide(&self, stock: &mut Stock, count: u32) -> Result<()> {
-        while stock.spare < count {
-            if (stock.chunks.len() as u32 + 1) * CHUNK > self.capacity {
+    fn provide(&self, pool: &mut BufferPool, count: u32) -> Result<()> {
+        while pool.spare < count {
+            if (pool.chunks.len() as u32 + 1) * CHUNK > self.capacity {
                 return Err(error!(Exhausted, "too many endpoints for a receive queue of {} buffers", self.capacity));
             }
             let (chunk, mut buffers) = Chunk::new(&self.queues.context, CHUNK as usize, Access::empty())?;
-            stock.chunks.push(chunk);
+            pool.chunks.push(chunk);
             self.post(&mut buffers)?;
-            stock.spare += CHUNK;
+            pool.spare += CHUNK;
         }
         Ok(())
     }
@@ -71,23 +71,23 @@ impl Receiver {
     }
 
     /// Changes a link's window to its share of the reserve, but to no less than `least`.
-    fn resize(&self, stock: &mut Stock, window: u32, least: u32) -> u32 {
-        let reserve = stock.reserve + window - LEAST_WINDOW;
+    fn resize(&self, pool: &mut BufferPool, window: u32, least: u32) -> u32 {
+        let reserve = pool.reserve + window - LEAST_WINDOW;
         let mut wanted = (LEAST_WINDOW + reserve / 2).clamp(least, MOST_WINDOW);
-        if wanted > window && self.provide(stock, wanted - window).is_err() {
-            wanted = window + stock.spare;
+        if wanted > window && self.provide(pool, wanted - window).is_err() {
+            wanted = window + pool.spare;
         }
-        (stock.spare, stock.reserve) = (stock.spare + window - wanted, reserve + LEAST_WINDOW - wanted);
+        (pool.spare, pool.reserve) = (pool.spare + window - wanted, reserve + LEAST_WINDOW - wanted);
         wanted
     }
 
     /// Sets buffers aside for a new link.
     pub fn lease(self: &Arc<Self>) -> Result<Lease> {
-        let stock = &mut *lock(&self.stock);
-        self.provide(stock, LEAST_WINDOW + CONTROL)?;
-        stock.spare -= LEAST_WINDOW + CONTROL;
+        let pool = &mut *lock(&self.pool);
+        self.provide(pool, LEAST_WINDOW + CONTROL)?;
+        pool.spare -= LEAST_WINDOW + CONTROL;
         // Links that may stay idle get only the first half of the reserve.
-        let size = if stock.reserve > RESERVE / 2 { self.resize(stock, LEAST_WINDOW, 0) } else { LEAST_WINDOW };
+        let size = if pool.reserve > RESERVE / 2 { self.resize(pool, LEAST_WINDOW, 0) } else { LEAST_WINDOW };
         Ok(Lease { receiver: self.clone(), window: Window::new(size) })
     }
 }
@@ -95,9 +95,9 @@ impl Receiver {
 /// Counts one link's frames against its credit.
 #[derive(Clone, Copy)]
 pub(super) struct Window {
-    pub size: u32,
+    size: u32,
     /// Frames that have been handed on.
-    pub used: u64,
+    used: u64,
     /// How many the peer may send in all, and how many before the last grant.
     limit: u64,
     earlier_limit: u64,
@@ -106,6 +106,14 @@ pub(super) struct Window {
 impl Window {
     fn new(size: u32) -> Self {
         Self { size, used: 0, limit: size.into(), earlier_limit: 0 }
+    }
+
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    pub fn used(&self) -> u64 {
+        self.used
     }
 
     pub fn left(&self) -> u32 {
@@ -127,13 +135,22 @@ impl Window {
 /// A link's buffers. They stay posted after it, for later links.
 pub(super) struct Lease {
     receiver: Arc<Receiver>,
-    pub window: Window,
+    window: Window,
 }
 
 impl Lease {
+    pub fn window(&self) -> &Window {
+        &self.window
+    }
+
+    /// Counts a frame that has been handed on.
+    pub fn use_frame(&mut self) {
+        self.window.used += 1;
+    }
+
     /// The further frames that the peer may send. The buffers of those used must have been posted again.
     pub fn grant(&mut self) -> u32 {
-        let size = self.receiver.resize(&mut lock(&self.receiver.stock), self.window.size, self.window.left() + 1);
+        let size = self.receiver.resize(&mut lock(&self.receiver.pool), self.window.size, self.window.left() + 1);
         self.window.grant(size)
     }
 }
@@ -141,9 +158,9 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         if !self.receiver.queues.context.is_inherited() {
-            let mut stock = lock(&self.receiver.stock);
-            stock.spare += self.window.size + CONTROL;
-            stock.reserve += self.window.size - LEAST_WINDOW;
+            let mut pool = lock(&self.receiver.pool);
+            pool.spare += self.window.size + CONTROL;
+            pool.reserve += self.window.size - LEAST_WINDOW;
         }
     }
 }

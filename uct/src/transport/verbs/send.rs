@@ -12,7 +12,7 @@ use super::buffers::{Buffer, Chunk};
 use super::ibv::{BURST, Memory};
 use super::queue_pair::{INLINE, Local, Remote, Request, Work};
 use super::receive::LEAST_WINDOW;
-use super::wire::{Line, Station};
+use super::wire::{Connection, Shared};
 use crate::transport::send_timer::SendTimer;
 use crate::transport::{Notice, Notices, Payload};
 use crate::{Access, DeviceCounters, Span, Status, Token};
@@ -27,33 +27,33 @@ const MOST_CHUNKS: usize = 32;
 pub(super) const REQUEST: u64 = 1;
 
 /// What the links of an interface share for sending.
-pub(super) struct Supplies {
-    station: Arc<Station>,
-    pub chunks: Vec<Arc<Chunk>>,
+pub(super) struct SendResources {
+    shared: Arc<Shared>,
+    chunks: Vec<Arc<Chunk>>,
     free: Vec<Buffer>,
     /// For the bytes of gets, which the interface gives back.
-    pub vectors: Vec<Vec<u8>>,
+    vectors: Vec<Vec<u8>>,
     /// Takes the results that nobody wants.
-    pub sink: ibv_sge,
+    sink: ibv_sge,
     /// Requests that have not completed, and how many the completion queue could hold if all failed.
     outstanding: u64,
     budget: u64,
     /// Counts calls of progress.
-    pub round: u64,
+    round: u64,
     /// Ends of operations, for the interface.
-    pub ended: Notices,
+    ended: Notices,
     /// A request found no room, and then: some has been made since.
-    pub refused: bool,
-    pub relieved: bool,
-    pub counters: DeviceCounters,
-    pub timer: SendTimer,
+    refused: bool,
+    has_new_room: bool,
+    counters: DeviceCounters,
+    timer: SendTimer,
 }
 
-impl Supplies {
-    pub fn new(station: &Arc<Station>, budget: u32) -> Result<Self> {
-        let (chunk, mut free) = Chunk::new(&station.adapter.context, CHUNK, Access::empty())?;
+impl SendResources {
+    pub fn new(shared: &Arc<Shared>, budget: u32) -> Result<Self> {
+        let (chunk, mut free) = Chunk::new(&shared.adapter.context, CHUNK, Access::empty())?;
         Ok(Self {
-            station: station.clone(),
+            shared: shared.clone(),
             chunks: vec![Arc::new(chunk)],
             sink: free.remove(0).element(8),
             free,
@@ -63,10 +63,51 @@ impl Supplies {
             round: 1,
             ended: Notices::new(),
             refused: false,
-            relieved: false,
+            has_new_room: false,
             counters: DeviceCounters::default(),
-            timer: SendTimer::new(&station.events)?,
+            timer: SendTimer::new(&shared.events)?,
         })
+    }
+
+    /// The memory of its buffers, for a link that outlasts it.
+    pub fn chunks(&self) -> Vec<Arc<Chunk>> {
+        self.chunks.clone()
+    }
+
+    pub fn sink(&self) -> ibv_sge {
+        self.sink
+    }
+
+    pub fn counters(&self) -> DeviceCounters {
+        self.counters
+    }
+
+    pub fn timer(&mut self) -> &mut SendTimer {
+        &mut self.timer
+    }
+
+    pub fn begin_round(&mut self) {
+        self.round += 1;
+    }
+
+    pub fn recycle(&mut self, bytes: Vec<u8>) {
+        self.vectors.push(bytes);
+    }
+
+    pub fn has_reports(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
+    #[inline]
+    pub fn take_reports(&mut self, notices: &mut Notices) {
+        if self.has_reports() {
+            notices.append(&mut self.ended);
+        }
+    }
+
+    /// Whether room has been made for a request that was refused. It counts once.
+    pub fn take_new_room(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_room)
     }
 
     pub fn refuse(&mut self) -> Error {
@@ -74,14 +115,14 @@ impl Supplies {
         ErrorKind::WouldBlock.into()
     }
 
-    pub fn relieve(&mut self) {
-        self.relieved |= std::mem::take(&mut self.refused);
+    pub fn note_room(&mut self) {
+        self.has_new_room |= std::mem::take(&mut self.refused);
     }
 
     pub fn buffer(&mut self) -> Result<Buffer> {
         if self.free.is_empty()
             && self.chunks.len() < MOST_CHUNKS
-            && let Ok((chunk, buffers)) = Chunk::new(&self.station.adapter.context, CHUNK, Access::empty())
+            && let Ok((chunk, buffers)) = Chunk::new(&self.shared.adapter.context, CHUNK, Access::empty())
         {
             self.chunks.push(Arc::new(chunk));
             self.free.extend(buffers);
@@ -91,15 +132,15 @@ impl Supplies {
 
     /// Copies bytes to where the device can take them.
     #[inline]
-    pub fn stage(&mut self, header: &[u8], payload: Payload<'_>) -> Result<(Local, Option<Sequel>)> {
+    pub fn stage(&mut self, header: &[u8], payload: Payload<'_>) -> Result<(Local, Option<CompletionAction>)> {
         let len = header.len() + payload.len();
-        if len <= self.station.adapter.inline {
+        if len <= self.shared.adapter.inline {
             let mut bytes = [0; INLINE];
             return payload.write(header, &mut bytes[..len]).map(|()| (Local::Inline(bytes, len), None));
         }
         let mut buffer = self.buffer()?;
         match payload.write(header, buffer.bytes(len)) {
-            Ok(()) => Ok((Local::Registered(buffer.element(len)), Some(Sequel::Free(buffer)))),
+            Ok(()) => Ok((Local::Registered(buffer.element(len)), Some(CompletionAction::Free(buffer)))),
             Err(error) => {
                 self.free.push(buffer);
                 Err(error)
@@ -113,33 +154,40 @@ impl Supplies {
         }
     }
 
-    fn finish(&mut self, sequel: Sequel, result: Result<()>) {
-        let buffer = match (sequel, result) {
-            (Sequel::Free(buffer), _) => buffer,
-            (Sequel::Data(mut buffer, len, token), Ok(())) => {
+    fn finish(&mut self, action: CompletionAction, result: Result<()>) {
+        let buffer = match (action, result) {
+            (CompletionAction::Free(buffer), _) => buffer,
+            (CompletionAction::Data(mut buffer, len, token), Ok(())) => {
                 let mut bytes = self.vectors.pop().unwrap_or_default();
                 bytes.clear();
                 bytes.extend_from_slice(buffer.bytes(len));
                 self.ended.push_back(Notice::Read(token, bytes));
                 buffer
             }
-            (Sequel::Value(mut buffer, token), Ok(())) => {
+            (CompletionAction::Value(mut buffer, token), Ok(())) => {
                 self.ended.push_back(Notice::Fetched(token, buffer.word()));
                 buffer
             }
-            (Sequel::Copy(mut buffer, to, token), Ok(())) => {
+            (CompletionAction::Copy(mut buffer, to, token), Ok(())) => {
                 to.view().copy_from((&*buffer.bytes(to.len())).into());
                 self.report(token, Ok(()));
                 buffer
             }
             (
-                Sequel::Data(buffer, _, token) | Sequel::Value(buffer, token) | Sequel::Copy(buffer, _, token),
+                CompletionAction::Data(buffer, _, token)
+                | CompletionAction::Value(buffer, token)
+                | CompletionAction::Copy(buffer, _, token),
                 failed,
             ) => {
                 self.report(token, failed);
                 buffer
             }
-            (Sequel::InPlace { token, .. } | Sequel::Filled(token) | Sequel::Flush(token), result) => {
+            (
+                CompletionAction::InPlace { token, .. }
+                | CompletionAction::Filled(token)
+                | CompletionAction::Flush(token),
+                result,
+            ) => {
                 return self.report(token, result);
             }
         };
@@ -148,7 +196,7 @@ impl Supplies {
 }
 
 /// What a request holds, and what follows its completion.
-pub(super) enum Sequel {
+pub(super) enum CompletionAction {
     Free(Buffer),
     Data(Buffer, usize, Token),
     Value(Buffer, Token),
@@ -166,12 +214,12 @@ pub(super) enum Sequel {
 }
 
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(super) struct SendQueue {
     /// Requests that the line has not been given yet.
     fresh: Vec<Request>,
     /// Done when the device has every request.
     held_tokens: Vec<Token>,
-    sequels: VecDeque<(u64, Sequel)>,
+    actions: VecDeque<(u64, CompletionAction)>,
     /// Flushes that wait for a place in the queue.
     flushes: Vec<Token>,
     /// The numbers of the last request, the last at a doorbell, the last signalled one and the last completed one.
@@ -188,25 +236,38 @@ pub(super) struct Outbox {
     follows_read: bool,
     /// The round in which the doorbell last rang.
     round: u64,
-    pub frames: u64,
+    frames: u64,
     /// The frames that the peer has allowed beyond the least window.
-    pub granted: u64,
+    granted: u64,
 }
 
-impl Outbox {
+impl SendQueue {
+    /// The frames sent so far.
+    pub fn frames(&self) -> u64 {
+        self.frames
+    }
+
+    pub fn use_credit(&mut self) {
+        self.frames += 1;
+    }
+
+    pub fn add_credit(&mut self, frames: u32) {
+        self.granted += u64::from(frames);
+    }
+
     pub fn has_credit(&self) -> bool {
         self.frames < self.granted + u64::from(LEAST_WINDOW)
     }
 
     #[inline]
-    pub fn has_room(&self, supplies: &Supplies) -> bool {
-        self.issued - self.completed + CONTROL_PLACES < supplies.station.depth.into()
-            && supplies.outstanding < supplies.budget
+    pub fn has_room(&self, resources: &SendResources) -> bool {
+        self.issued - self.completed + CONTROL_PLACES < resources.shared.depth.into()
+            && resources.outstanding < resources.budget
     }
 
     /// The very last place is the goodbye's.
-    pub fn has_control_room(&self, supplies: &Supplies) -> bool {
-        self.issued - self.completed + 1 < supplies.station.depth.into()
+    pub fn has_control_room(&self, resources: &SendResources) -> bool {
+        self.issued - self.completed + 1 < resources.shared.depth.into()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -219,24 +280,26 @@ impl Outbox {
 
     /// The id of the last unfinished request that writes to a caller's memory.
     pub fn last_filling(&self) -> Option<u64> {
-        let fills = |sequel: &_| matches!(sequel, &Sequel::InPlace { is_filled: true, .. } | &Sequel::Filled(_));
-        self.sequels.iter().rfind(|(_, sequel)| fills(sequel)).map(|(number, _)| number << 1 | REQUEST)
+        let fills = |action: &_| {
+            matches!(action, &CompletionAction::InPlace { is_filled: true, .. } | &CompletionAction::Filled(_))
+        };
+        self.actions.iter().rfind(|(_, action)| fills(action)).map(|(number, _)| number << 1 | REQUEST)
     }
 
     /// Lets a read in place end with no report, so that its token can be used again.
     pub fn forget_read(&mut self, abandoned: Token) {
-        for (_, sequel) in &mut self.sequels {
-            if matches!(sequel, Sequel::Filled(token) if *token == abandoned) {
-                *sequel = Sequel::Filled(Token::IGNORED);
+        for (_, action) in &mut self.actions {
+            if matches!(action, CompletionAction::Filled(token) if *token == abandoned) {
+                *action = CompletionAction::Filled(Token::IGNORED);
             }
         }
     }
 
     /// Adds a request, for which there is room.
     #[inline]
-    pub fn push(&mut self, supplies: &mut Supplies, work: Work, local: Local, sequel: Option<Sequel>) {
-        (self.issued, supplies.outstanding) = (self.issued + 1, supplies.outstanding + 1);
-        let counters = &mut supplies.counters;
+    pub fn push(&mut self, resources: &mut SendResources, work: Work, local: Local, action: Option<CompletionAction>) {
+        (self.issued, resources.outstanding) = (self.issued + 1, resources.outstanding + 1);
+        let counters = &mut resources.counters;
         counters.inline += u64::from(matches!(local, Local::Inline(..)));
         *match work {
             Work::Send(_) => &mut counters.sends,
@@ -251,18 +314,18 @@ impl Outbox {
         let is_read = matches!(work, Work::Read(_));
         let fenced = std::mem::replace(&mut self.follows_read, is_read) && !is_read;
         // Whatever is scarce must come back without further traffic.
-        self.is_awaited |= supplies.outstanding >= supplies.budget / 2
-            || match &sequel {
+        self.is_awaited |= resources.outstanding >= resources.budget / 2
+            || match &action {
                 None => false,
-                Some(Sequel::Free(_)) => supplies.free.len() < CHUNK / 4,
+                Some(CompletionAction::Free(_)) => resources.free.len() < CHUNK / 4,
                 Some(_) => true,
             };
         let signalled = self.issued - self.signalled >= SIGNAL_PERIOD;
         if signalled {
-            (self.signalled, supplies.counters.signalled) = (self.issued, supplies.counters.signalled + 1);
+            (self.signalled, resources.counters.signalled) = (self.issued, resources.counters.signalled + 1);
         }
         self.fresh.push(Request { id: self.issued << 1 | REQUEST, work, local, signalled, fenced });
-        self.sequels.extend(sequel.map(|sequel| (self.issued, sequel)));
+        self.actions.extend(action.map(|action| (self.issued, action)));
     }
 
     /// Asks for the last request's completion.
@@ -272,15 +335,15 @@ impl Outbox {
 
     /// Whether the last request may wait for others. A round's first does not, so that a lone one is not delayed.
     #[inline]
-    pub fn may_hold(&self, supplies: &Supplies) -> bool {
-        self.round == supplies.round && self.issued - self.rung < BURST as u64
+    pub fn may_hold(&self, resources: &SendResources) -> bool {
+        self.round == resources.round && self.issued - self.rung < BURST as u64
     }
 
     /// Leaves the requests for a later doorbell.
     #[inline]
-    pub fn hold(&mut self, supplies: &mut Supplies, line: &mut Line) {
+    pub fn hold(&mut self, resources: &mut SendResources, line: &mut Connection) {
         // SAFETY: as in `ring`.
-        unsafe { line.hold(&mut self.fresh, &mut supplies.timer) };
+        unsafe { line.hold(&mut self.fresh, &mut resources.timer) };
     }
 
     /// Reports a token when the device has every request so far.
@@ -290,39 +353,45 @@ impl Outbox {
 
     /// Posts what is held. If that fails, the link must end.
     #[inline]
-    pub fn ring(&mut self, supplies: &mut Supplies, line: &mut Line, landmark: Remote) -> Result<()> {
-        if !self.flushes.is_empty() && self.has_control_room(supplies) {
+    pub fn ring(&mut self, resources: &mut SendResources, line: &mut Connection, flush_target: Remote) -> Result<()> {
+        if !self.flushes.is_empty() && self.has_control_room(resources) {
             // An acknowledged write may still be on its way through the peer's bus; a read pushes it home.
             let follows_read = self.follows_read;
-            self.push(supplies, Work::Read(landmark), Local::Registered(supplies.sink), None);
-            self.sequels.extend(self.flushes.drain(..).map(|token| (self.issued, Sequel::Flush(token))));
+            self.push(resources, Work::Read(flush_target), Local::Registered(resources.sink), None);
+            self.actions.extend(self.flushes.drain(..).map(|token| (self.issued, CompletionAction::Flush(token))));
             (self.follows_read, self.is_awaited) = (follows_read, true);
         }
         if self.issued > self.rung {
             let is_awaited = std::mem::take(&mut self.is_awaited);
             if is_awaited && self.signalled < self.issued {
-                (self.signalled, supplies.counters.signalled) = (self.issued, supplies.counters.signalled + 1);
+                (self.signalled, resources.counters.signalled) = (self.issued, resources.counters.signalled + 1);
             }
-            supplies.counters.doorbells += (self.issued - self.rung).div_ceil(BURST as u64);
-            (self.round, self.rung) = (supplies.round, self.issued);
-            // SAFETY: each request's memory is the sink or is in its sequel, which stays until it has
+            resources.counters.doorbells += (self.issued - self.rung).div_ceil(BURST as u64);
+            (self.round, self.rung) = (resources.round, self.issued);
+            // SAFETY: each request's memory is the sink or is in its completion action, which stays until it has
             // completed or the line is dropped.
             unsafe { line.post(&mut self.fresh, is_awaited) }?;
         }
         if !self.held_tokens.is_empty() && line.is_ready() {
-            self.held_tokens.drain(..).for_each(|token| supplies.report(token, Ok(())));
+            self.held_tokens.drain(..).for_each(|token| resources.report(token, Ok(())));
         }
         Ok(())
     }
 
     /// Starts a flush if one is needed. With `delivered`, frames too must have been acknowledged.
-    pub fn flush(&mut self, supplies: &mut Supplies, line: &mut Line, delivered: bool, token: Token) -> Status {
+    pub fn flush(
+        &mut self,
+        resources: &mut SendResources,
+        line: &mut Connection,
+        delivered: bool,
+        token: Token,
+    ) -> Status {
         if self.one_sided > self.flushed || !self.flushes.is_empty() || (delivered && !self.is_idle()) {
             self.flushes.push(token);
         } else if self.has_work() || !line.is_ready() {
             self.held_tokens.push(token);
-        } else if !supplies.ended.is_empty() {
-            supplies.ended.push_back(Notice::Completed(token, Ok(())));
+        } else if !resources.ended.is_empty() {
+            resources.ended.push_back(Notice::Completed(token, Ok(())));
         } else {
             return Status::Done(());
         }
@@ -330,27 +399,27 @@ impl Outbox {
     }
 
     /// Ends the requests up to the one with this id.
-    pub fn complete(&mut self, supplies: &mut Supplies, id: u64) {
+    pub fn complete(&mut self, resources: &mut SendResources, id: u64) {
         let number = (id >> 1).clamp(self.completed, self.issued);
-        supplies.outstanding -= number - self.completed;
+        resources.outstanding -= number - self.completed;
         self.completed = number;
-        let ended = self.sequels.partition_point(|(own, _)| *own <= number);
-        for (own, sequel) in self.sequels.drain(..ended) {
+        let ended = self.actions.partition_point(|(own, _)| *own <= number);
+        for (own, action) in self.actions.drain(..ended) {
             // Whatever brings an answer shows as much as a flush's read.
-            if !matches!(sequel, Sequel::Free(_) | Sequel::InPlace { is_filled: false, .. }) {
+            if !matches!(action, CompletionAction::Free(_) | CompletionAction::InPlace { is_filled: false, .. }) {
                 self.flushed = own;
             }
-            supplies.finish(sequel, Ok(()));
+            resources.finish(action, Ok(()));
         }
         self.follows_read &= !self.is_idle();
-        supplies.relieve();
+        resources.note_room();
     }
 
     /// Ends everything. The queue pair must be gone.
-    pub fn fail(mut self, supplies: &mut Supplies, error: &Error) {
-        supplies.outstanding -= self.issued - self.completed;
-        self.sequels.drain(..).for_each(|(_, sequel)| supplies.finish(sequel, Err(error.clone())));
-        self.held_tokens.into_iter().chain(self.flushes).for_each(|token| supplies.report(token, Err(error.clone())));
-        supplies.relieve();
+    pub fn fail(mut self, resources: &mut SendResources, error: &Error) {
+        resources.outstanding -= self.issued - self.completed;
+        self.actions.drain(..).for_each(|(_, action)| resources.finish(action, Err(error.clone())));
+        self.held_tokens.into_iter().chain(self.flushes).for_each(|token| resources.report(token, Err(error.clone())));
+        resources.note_room();
     }
 }

@@ -40,38 +40,38 @@ const FAILED: u8 = b'F';
 /// An interface's port, as its peers see it. It begins the route.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub(super) struct Place {
+pub(super) struct PortAddress {
     pub path: Path,
     pub adapter: u8,
-    landmark: U64,
-    landmark_key: U32,
+    flush_target: U64,
+    flush_key: U32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct Offer {
-    place: Place,
+    place: PortAddress,
     number: U32,
     first_packet: U32,
     window: U32,
 }
 
-const _: () = assert!(size_of::<Place>() == 34 && size_of::<Offer>() == 46);
+const _: () = assert!(size_of::<PortAddress>() == 34 && size_of::<Offer>() == 46);
 
-impl Place {
+impl PortAddress {
     pub fn of(adapter: &Adapter) -> Self {
-        let landmark = &adapter.landmark.memory;
+        let flush_target = &adapter.flush_target.memory;
         let (path, adapter) = (adapter.port.path, adapter.index);
-        Self { path, adapter, landmark: landmark.base.into(), landmark_key: landmark.rkey.into() }
+        Self { path, adapter, flush_target: flush_target.base.into(), flush_key: flush_target.rkey.into() }
     }
 
-    pub fn landmark(&self) -> Remote {
-        Remote { address: self.landmark.get(), rkey: self.landmark_key.get() }
+    pub fn flush_target(&self) -> Remote {
+        Remote { address: self.flush_target.get(), rkey: self.flush_key.get() }
     }
 }
 
 /// The part of an interface that the async thread uses too.
-pub(super) struct Station {
+pub(super) struct Shared {
     pub adapter: Arc<Adapter>,
     pub queues: Arc<Queues>,
     pub receiver: Arc<Receiver>,
@@ -83,23 +83,23 @@ pub(super) struct Station {
     pub depth: u32,
 }
 
-/// Names a wire in events, which may come after its queue pair's number was reused.
+/// Names a side connection in events, which may come after its queue pair's number was reused.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct WireName {
+pub(super) struct ConnectionName {
     pub queue_pair: u32,
     nonce: u64,
 }
 
-pub(super) struct Wire {
-    station: Arc<Station>,
-    pub name: WireName,
+pub(super) struct SideConnection {
+    shared: Arc<Shared>,
+    pub name: ConnectionName,
     window: u32,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// Absent once the wire is cut.
+    /// Absent once the side connection is cut.
     pair: Option<Arc<QueuePair>>,
     socket: Option<Arc<OwnedFd>>,
     handlers: Vec<HandlerId>,
@@ -116,17 +116,18 @@ struct State {
     goodbye: Option<u64>,
     peers_goodbye: Option<u64>,
     /// What the queue pair still needs of a link whose interface has gone.
-    estate: Option<Box<dyn Send>>,
+    lingering: Option<Box<dyn Send>>,
 }
 
-/// A link's hold on its wire. Dropping it destroys the queue pair, so that the device touches no more memory.
-pub(super) struct Line {
+/// A link's hold on its side connection. Dropping it destroys the queue pair, so that the device touches no more
+/// memory.
+pub(super) struct Connection {
     pub pair: Arc<QueuePair>,
-    pub wire: Arc<Wire>,
+    pub wire: Arc<SideConnection>,
     pub lease: Lease,
     /// As far as the owner knows.
     is_ready: bool,
-    /// The wire may have requests that are held back.
+    /// The side connection may have requests that are held back.
     is_holding: bool,
 }
 
@@ -145,19 +146,19 @@ fn keep_alive(socket: &OwnedFd, timeout: Duration) -> rustix::io::Result<()> {
     sockopt::set_tcp_user_timeout(socket, timeout.as_millis() as u32)
 }
 
-impl Line {
-    pub fn new(station: &Arc<Station>) -> Result<Self> {
-        let Station { adapter, queues, receiver, depth, .. } = &**station;
+impl Connection {
+    pub fn new(shared: &Arc<Shared>) -> Result<Self> {
+        let Shared { adapter, queues, receiver, depth, .. } = &**shared;
         let pair = Arc::new(QueuePair::new(queues, &adapter.port, *depth, adapter.inline)?);
-        let (lease, name) = (receiver.lease()?, WireName { queue_pair: pair.number, nonce: sys::random()? });
+        let (lease, name) = (receiver.lease()?, ConnectionName { queue_pair: pair.number, nonce: sys::random()? });
         let state = Mutex::new(State { pair: Some(pair.clone()), ..State::default() });
-        let wire = Arc::new(Wire { station: station.clone(), name, window: lease.window.size, state });
+        let wire = Arc::new(SideConnection { shared: shared.clone(), name, window: lease.window().size(), state });
         Ok(Self { pair, wire, lease, is_ready: false, is_holding: false })
     }
 
     /// Takes up a caller. The interface hears of it once it has made its offer.
-    pub fn answer(station: &Arc<Station>, caller: Caller) {
-        match Self::new(station) {
+    pub fn answer(shared: &Arc<Shared>, caller: Caller) {
+        match Self::new(shared) {
             Ok(line) => line.wire.clone().start(Ok(caller.socket.clone()), Some((line, caller))),
             Err(error) => {
                 tracing::warn!("a caller was turned away: {error}");
@@ -214,14 +215,15 @@ impl State {
         self.is_ready && self.failure.is_none()
     }
 
-    /// Posts the requests that wait, if the peer is ready. The async thread always says that they are awaited, since the
-    /// owner may ask for the last one's completion when it has left.
+    /// Posts the requests that wait, if the peer is ready. The async thread always says that they are awaited, since
+    /// the owner may ask for the last one's completion when it has left.
     fn post_waiting(&mut self, is_awaited: bool) -> Result<()> {
         if let (true, None, Some(pair), Some(last)) =
             (self.is_ready, &self.failure, &self.pair, self.waiting.last_mut())
         {
             last.signalled |= is_awaited;
-            // SAFETY: the promise was made to `Line::hold` or `Line::post`, and holds until the wire is cut.
+            // SAFETY: the promise was made to `Connection::hold` or `Connection::post`, and holds until the side
+            // connection is cut.
             self.failure = unsafe { pair.post(&self.waiting) }.err();
             self.waiting.clear();
         }
@@ -229,35 +231,35 @@ impl State {
     }
 }
 
-impl HeldFrames for Wire {
+impl HeldFrames for SideConnection {
     fn send_overdue(self: Arc<Self>, _: &AsyncContext) -> bool {
         let mut state = lock(&self.state);
         state.is_timed = false;
         if let Err(error) = state.post_waiting(true) {
-            self.station.inbox.post(AsyncEvent::Gone(self.name, None, error));
+            self.shared.inbox.post(AsyncEvent::Gone(self.name, None, error));
         }
         false
     }
 }
 
-impl Drop for Line {
+impl Drop for Connection {
     fn drop(&mut self) {
-        if !self.wire.station.events.is_inherited() {
+        if !self.wire.shared.events.is_inherited() {
             self.wire.cut();
         }
     }
 }
 
-impl Wire {
+impl SideConnection {
     /// Starts on a socket whose greeting is done. `called` is for the interface, if the peer began.
-    pub fn start(self: Arc<Self>, socket: Result<Arc<OwnedFd>>, mut called: Option<(Line, Caller)>) {
+    pub fn start(self: Arc<Self>, socket: Result<Arc<OwnedFd>>, mut called: Option<(Connection, Caller)>) {
         let watched = socket.and_then(|socket| {
             let mut state = lock(&self.state);
             if state.pair.is_none() {
                 return Ok(());
             }
-            keep_alive(&socket, self.station.timeout).map_err(|error| Error::system("watching a socket", error))?;
-            let (place, number) = (Place::of(&self.station.adapter), self.name.queue_pair.into());
+            keep_alive(&socket, self.shared.timeout).map_err(|error| Error::system("watching a socket", error))?;
+            let (place, number) = (PortAddress::of(&self.shared.adapter), self.name.queue_pair.into());
             let offer = Offer { place, number, first_packet: self.first_packet().into(), window: self.window.into() };
             tell(&socket, OFFER, offer.as_bytes());
             state.socket = Some(socket.clone());
@@ -265,7 +267,7 @@ impl Wire {
             drop(state);
             let (wire, mut note, mut called) = (self.clone(), Vec::new(), called.take());
             let handler =
-                self.station.events.add_descriptor(socket.clone(), Interest::Readable, move |events, id| {
+                self.shared.events.add_descriptor(socket.clone(), Interest::Readable, move |events, id| {
                     if let Err(error) = wire.listen(&socket, &mut note, &mut called) {
                         events.remove(id);
                         wire.end(error);
@@ -284,13 +286,13 @@ impl Wire {
         self.name.nonce as u32 & 0xFF_FFFF
     }
 
-    fn listen(&self, socket: &OwnedFd, note: &mut Vec<u8>, called: &mut Option<(Line, Caller)>) -> Result<()> {
+    fn listen(&self, socket: &OwnedFd, note: &mut Vec<u8>, called: &mut Option<(Connection, Caller)>) -> Result<()> {
         loop {
             match read_up_to(socket, note, 2).and_then(|()| read_up_to(socket, note, 2 + usize::from(note[1]))) {
                 Ok(()) => self.on_note(socket, note[0], &note[2..], called)?,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                    let timeout = self.station.timeout;
+                    let timeout = self.shared.timeout;
                     return Err(error!(PeerFailed, "its host has not answered for {timeout:?} (RUCX_TCP_TIMEOUT)"));
                 }
                 Err(_) => return Err(error!(PeerFailed, "its process ended, or it closed the connection by force")),
@@ -299,9 +301,15 @@ impl Wire {
         }
     }
 
-    fn on_note(&self, socket: &OwnedFd, kind: u8, body: &[u8], called: &mut Option<(Line, Caller)>) -> Result<()> {
+    fn on_note(
+        &self,
+        socket: &OwnedFd,
+        kind: u8,
+        body: &[u8],
+        called: &mut Option<(Connection, Caller)>,
+    ) -> Result<()> {
         let malformed = || error!(Protocol, "the peer sent a malformed or unexpected set-up message");
-        let Station { adapter, inbox, .. } = &*self.station;
+        let Shared { adapter, inbox, .. } = &*self.shared;
         let mut state = lock(&self.state);
         let pair = state.pair.clone().ok_or_else(malformed)?;
         match (kind, state.offered, state.is_ready) {
@@ -333,7 +341,7 @@ impl Wire {
             }
             (GOODBYE, _, true) => {
                 state.peers_goodbye = Some(U64::read_from_prefix(body).map_err(|_| malformed())?.0.get());
-                if state.estate.is_some() {
+                if state.lingering.is_some() {
                     return Err(ucs::ErrorKind::PeerClosed.into());
                 }
             }
@@ -352,10 +360,10 @@ impl Wire {
     fn end(&self, error: Error) {
         let mut state = lock(&self.state);
         state.has_ended = true;
-        let (goodbye, estate) = (state.peers_goodbye, state.estate.take());
+        let (goodbye, lingering) = (state.peers_goodbye, state.lingering.take());
         drop(state);
-        drop(estate);
-        self.station.inbox.post(AsyncEvent::Gone(self.name, goodbye, error));
+        drop(lingering);
+        self.shared.inbox.post(AsyncEvent::Gone(self.name, goodbye, error));
     }
 
     /// Whether the peer is still there, as far as the async thread knows.
@@ -373,13 +381,14 @@ impl Wire {
         lock(&self.state).socket.iter().for_each(|socket| tell(socket, FAILED, error.to_string().as_bytes()));
     }
 
-    /// Keeps a closed link, which holds this wire's [`Line`], until the peer has left or the time is up.
-    pub fn bequeath(self: &Arc<Self>, estate: Box<dyn Send>) {
+    /// Keeps a closed link, which holds this side connection's [`Connection`], until the peer has left or the time is
+    /// up.
+    pub fn linger(self: &Arc<Self>, lingering: Box<dyn Send>) {
         let mut state = lock(&self.state);
         if !state.has_ended && state.peers_goodbye.is_none() {
             let wire = self.clone();
-            state.handlers.push(self.station.events.after(self.station.timeout, move |_| wire.cut()));
-            state.estate = Some(estate);
+            state.handlers.push(self.shared.events.after(self.shared.timeout, move |_| wire.cut()));
+            state.lingering = Some(lingering);
         }
     }
 
@@ -387,7 +396,7 @@ impl Wire {
         let state = std::mem::take(&mut *lock(&self.state));
         // Closing would not do: a forked child may hold the descriptor too.
         state.socket.iter().for_each(|socket| _ = net::shutdown(socket, Shutdown::Both));
-        state.handlers.iter().for_each(|&handler| _ = self.station.events.remove(handler));
+        state.handlers.iter().for_each(|&handler| _ = self.shared.events.remove(handler));
     }
 
     /// Lets go of the socket in a forked child, where the handler that holds it is never dropped, so that

@@ -6,9 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use ucs::{Error, Result, fork};
-
-use crate::MemoryDomain;
+use ucs::{Error, Result, Settings, fork};
 
 /// The flags of every socket.
 pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -22,19 +20,21 @@ pub(crate) fn local_socket() -> io::Result<OwnedFd> {
 }
 
 /// Where the interface or domain `id` listens: in the configured directory, or else under an abstract name.
-pub(crate) fn local_address(domain: &MemoryDomain, id: u64) -> io::Result<SocketAddrUnix> {
-    Ok(match domain.settings().shm_directory() {
+pub(crate) fn local_address(settings: &Settings, id: u64) -> io::Result<SocketAddrUnix> {
+    Ok(match settings.shm_directory() {
         Some(directory) => SocketAddrUnix::new(directory.join(socket_name(id)))?,
         None => SocketAddrUnix::new_abstract_name(socket_name(id).as_bytes())?,
     })
 }
 
 /// Binds a socket to the [`local_address`] of `id`, and gives its file too if it has one.
-pub(super) fn bind(domain: &MemoryDomain, id: u64) -> Result<(OwnedFd, Option<PathBuf>)> {
-    let directory = domain.settings().shm_directory().as_deref();
+pub(super) fn bind(settings: &Settings, id: u64) -> Result<(OwnedFd, Option<PathBuf>)> {
+    let directory = settings.shm_directory().as_deref();
     let bind = || match directory {
         Some(directory) => sweep(directory).and_then(|()| bind_in(directory, id)),
-        None => local_socket().and_then(|socket| Ok(net::bind(&socket, &local_address(domain, id)?).map(|()| socket)?)),
+        None => {
+            local_socket().and_then(|socket| Ok(net::bind(&socket, &local_address(settings, id)?).map(|()| socket)?))
+        }
     };
     let place = directory.map(|path| format!(" in RUCX_SHM_DIR={}", path.display())).unwrap_or_default();
     let socket = bind().map_err(|error| Error::system(format_args!("making a Unix socket{place}"), error))?;

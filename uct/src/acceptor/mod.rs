@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
 use rustix::process::{Resource, getrlimit};
-use ucs::{AsyncContext, Error, ErrorKind, HandlerId, Interest, Result, fork, lock};
+use ucs::{AsyncContext, Error, ErrorKind, HandlerId, Interest, Result, Settings, fork, lock};
 
 pub(crate) use self::local::{FLAGS, local_address, local_socket};
-use crate::{MemoryDomain, limits, sys};
+use crate::{limits, sys};
 
 /// How often an acceptor looks at what no event announces: the age of handshakes, and descriptors that became free.
 const TICK: Duration = Duration::from_millis(100);
@@ -31,6 +31,12 @@ pub(crate) trait Handshake: Send + Sync + 'static {
 
     /// Takes over a socket whose handshake has finished.
     fn admit(&self, socket: Arc<OwnedFd>, state: Self::State);
+}
+
+/// What an acceptor needs of its memory domain.
+pub(crate) trait Host {
+    fn settings(&self) -> &Settings;
+    fn async_context(&self) -> &AsyncContext;
 }
 
 /// Listens until dropped.
@@ -88,18 +94,18 @@ impl Callers {
 
 impl Acceptor {
     /// Listens on a network socket that is bound already.
-    pub fn open(domain: &MemoryDomain, socket: OwnedFd, protocol: impl Handshake) -> Result<Self> {
+    pub fn open(domain: &impl Host, socket: OwnedFd, protocol: impl Handshake) -> Result<Self> {
         Self::listen(domain, socket, None, Callers::Anyone, protocol)
     }
 
     /// Listens for processes of our user, on the Unix socket that [`local_address`] gives for `id`.
-    pub fn open_local(domain: &MemoryDomain, id: u64, protocol: impl Handshake) -> Result<Self> {
-        let (socket, file) = local::bind(domain, id)?;
+    pub fn open_local(domain: &impl Host, id: u64, protocol: impl Handshake) -> Result<Self> {
+        let (socket, file) = local::bind(domain.settings(), id)?;
         Self::listen(domain, socket, file, Callers::SameUser, protocol)
     }
 
     fn listen(
-        domain: &MemoryDomain,
+        domain: &impl Host,
         socket: OwnedFd,
         file: Option<PathBuf>,
         callers: Callers,

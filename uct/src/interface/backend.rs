@@ -35,7 +35,7 @@ impl Backend {
     }
 
     /// The rings, if they are the driver, and the queue of their notices. Only the short paths tell drivers apart.
-    #[inline(always)]
+    #[inline]
     pub fn rings(&mut self) -> Option<(&mut Rings, &mut Notices)> {
         if let AnyDriver::Rings(rings) = &mut self.driver { Some((rings, &mut self.notices)) } else { None }
     }
@@ -82,10 +82,16 @@ impl Backend {
 
     #[inline]
     pub fn transmit(&mut self) {
-        dispatch!(&mut self.driver, driver => driver.transmit(&mut self.notices));
+        self.end_round();
         if self.has_notices() {
             self.keep_armed();
         }
+    }
+
+    /// [`transmit`](Self::transmit), for a round of progress, which goes on to deliver the notices.
+    #[inline]
+    pub fn end_round(&mut self) {
+        dispatch!(&mut self.driver, driver => driver.transmit(&mut self.notices));
     }
 
     pub fn close(&mut self, link: u32, orderly: bool) {

@@ -201,7 +201,12 @@ impl<P> Connections<P> {
         self.has_untried
     }
 
-    /// Not zero if progress has something to retry.
+    #[inline]
+    pub fn has_retries(&self) -> bool {
+        self.has_untried || !self.stalled.is_empty()
+    }
+
+    /// Not zero if it [has retries](Self::has_retries), for a sum that takes one branch.
     #[inline]
     pub fn retry_count(&self) -> usize {
         self.stalled.len() + usize::from(self.has_untried)

@@ -40,23 +40,36 @@ impl Interface {
         let (operations, backlog) = self.parts();
         match operations.try_short_round(backlog.len(), &mut handler) {
             Some(count) => count,
-            None => self.round(handler),
+            None => self.round(handler, true),
         }
-    }
-
-    #[inline(never)]
-    fn round(&mut self, mut handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
-        let (operations, backlog) = self.parts();
-        operations.keeping_armed(|operations| {
-            let stored = if backlog.is_empty() { 0 } else { deliver_backlog(operations, backlog, &mut handler) };
-            stored + operations.run(&mut handler)
-        })
     }
 
     #[inline]
     pub(crate) fn progress_in_full(&mut self, handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
-        self.end_arming();
-        self.round(handler)
+        self.round(handler, false)
+    }
+
+    /// A whole round. An arming outlasts it if it `keeps_arming`, and otherwise ends.
+    #[inline(never)]
+    fn round(&mut self, mut handler: impl FnMut(&mut Operations, Event<'_>), keeps_arming: bool) -> usize {
+        if self.has_arming() {
+            return self.round_after_arming(handler, keeps_arming);
+        }
+        let (operations, backlog) = self.parts();
+        let stored = if backlog.is_empty() { 0 } else { deliver_backlog(operations, backlog, &mut handler) };
+        stored + operations.run(&mut handler)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn round_after_arming(&mut self, handler: impl FnMut(&mut Operations, Event<'_>), keeps_arming: bool) -> usize {
+        if !keeps_arming {
+            self.end_arming();
+        }
+        let arming = self.suspend_arming();
+        let count = self.round(handler, false);
+        self.resume_arming(arming);
+        count
     }
 
     #[inline(always)]

@@ -88,14 +88,13 @@ impl Wakeup {
         }
     }
 
-    /// Sets aside an arming that is on, so that the calls of a round of progress need not each renew it.
     #[inline]
-    pub fn suspend(&mut self) -> Option<Arming> {
-        self.is_on().then(|| std::mem::take(&mut self.arming))
+    pub fn is_off(&self) -> bool {
+        self.arming == Arming::Off
     }
 
-    pub fn resume(&mut self, arming: Arming) {
-        self.arming = arming;
+    pub fn replace(&mut self, arming: Arming) -> Arming {
+        std::mem::replace(&mut self.arming, arming)
     }
 
     /// Ends the arming, for a caller who will arm again before it next sleeps.

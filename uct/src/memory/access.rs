@@ -21,7 +21,7 @@ pub(super) fn revoked() -> Error {
 }
 
 /// Checks an access of `len` bytes at `offset` against a region's size and rights.
-#[inline(always)]
+#[inline]
 pub(super) fn check(offset: u64, len: usize, needed: Access, size: u64, granted: Access) -> Result<()> {
     #[cold]
     fn refusal(offset: u64, len: usize, needed: Access, size: u64, granted: Access) -> Error {

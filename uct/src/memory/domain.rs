@@ -13,7 +13,7 @@ use super::peers::{Owner, PeerRegion, Peers};
 use super::pins::Devices;
 use super::region::Region;
 use super::table::Table;
-use crate::acceptor::{Acceptor, local_address};
+use crate::acceptor::{Acceptor, Host, local_address};
 use crate::sys;
 
 /// Holds regions for the interfaces opened on it, whatever their transports, and runs their async thread.
@@ -124,7 +124,12 @@ impl MemoryDomain {
         let Domain { exports, peers, .. } = &*self.0;
         peers.find(owner, location, token).filter(|known| !(retries && known.is_useless())).unwrap_or_else(|| {
             let file = (owner == self.id()).then(|| exports.arena().descriptor(location.file.get())).flatten();
-            let owner = Owner { id: owner, file, address: local_address(self, owner).ok(), events: exports.events() };
+            let owner = Owner {
+                id: owner,
+                file,
+                address: local_address(self.settings(), owner).ok(),
+                events: exports.events(),
+            };
             peers.attach(&owner, location, token)
         })
     }
@@ -132,6 +137,16 @@ impl MemoryDomain {
     /// Lets go of a departed peer's memory.
     pub(crate) fn forget_regions_of(&self, owner: u64) {
         self.0.peers.forget(owner);
+    }
+}
+
+impl Host for MemoryDomain {
+    fn settings(&self) -> &Settings {
+        self.settings()
+    }
+
+    fn async_context(&self) -> &AsyncContext {
+        self.async_context()
     }
 }
 

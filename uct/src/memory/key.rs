@@ -145,7 +145,7 @@ impl RemoteKey {
     }
 
     /// Checks a range against the region's length and rights.
-    #[inline(always)]
+    #[inline]
     pub fn check(&self, offset: u64, len: usize, needed: Access) -> Result<()> {
         check(offset, len, needed, self.len, self.access)
     }
@@ -166,15 +166,6 @@ impl RemoteKey {
         }
         // SAFETY: the range is within `self.len`, which `adopt` checked against the mapping's true size.
         Ok(Some(unsafe { ViewMut::from_raw(data.add(offset as usize), len) }))
-    }
-
-    /// A range of the mapped memory, cut at its end, for a caller who has made the checks of [`direct`](Self::direct).
-    #[inline]
-    pub(crate) fn mapped_range(&self, offset: u64, len: usize) -> Option<ViewMut<'_>> {
-        // Acquire: pairs with the store in `adopt`.
-        let data = self.data.load(Ordering::Acquire);
-        // SAFETY: `adopt` checked `self.len` against the mapping's true size.
-        (!data.is_null()).then(|| unsafe { ViewMut::from_raw(data, self.len as usize) }.part(offset as usize, len))
     }
 
     /// What the owner's devices let peers do.

@@ -51,13 +51,13 @@ impl<T> Links<T> {
         self.count
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn get(&mut self, number: u32) -> Option<&mut T> {
         self.links.get_mut(number as usize)?.as_mut()
     }
 
     /// Every number that has been used, with its link if it has one.
-    #[inline(always)]
+    #[inline]
     pub fn all(&self) -> &[Option<T>] {
         &self.links
     }

@@ -12,7 +12,7 @@ pub(crate) enum Payload<'a> {
 }
 
 impl Payload<'_> {
-    #[inline(always)]
+    #[inline]
     pub fn len(&self) -> usize {
         match self {
             Self::Bytes(bytes) => bytes.len(),

@@ -43,6 +43,7 @@ impl<'a> Target<'a> {
 
     /// Serves a frame from `table`, where a get may ask for `limit` bytes. An error is the peer's breach of the
     /// protocol.
+    #[inline]
     pub fn serve(&mut self, table: &Table, limit: usize, id: u8, bytes: &[u8]) -> Result<()> {
         let served = match id {
             PUT => {

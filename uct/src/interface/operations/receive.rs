@@ -6,6 +6,7 @@ use ucs::Error;
 
 use super::{FLUSH_ALL, Operations};
 use crate::interface::one_sided::Target;
+use crate::interface::wakeup::Arming;
 use crate::limits;
 use crate::transport::{Frame, Notice, frame_id};
 use crate::types::{Endpoint, Event, Reply, Token};
@@ -24,10 +25,10 @@ impl Operations {
             unsafe { self.deliver(frame, handler) };
             count += 1;
         }
-        if self.connections.retry_count() > 0 {
+        if self.connections.has_retries() {
             count += self.retry_stalled();
         }
-        self.backend.transmit();
+        self.backend.end_round();
         if self.backend.has_notices() {
             count += self.deliver_notices(handler);
         }
@@ -50,30 +51,37 @@ impl Operations {
         let Some(endpoint) = self.connections.live(link) else { return };
         if id < limits::AM_IDS {
             handler(self, Event::Message { endpoint, id, bytes });
+        } else if matches!(id, frame_id::ANSWER | frame_id::REFUSAL) {
+            self.deliver_answer(endpoint, id, bytes, handler);
         } else {
-            self.deliver_one_sided(endpoint, id, bytes, handler);
+            self.serve(endpoint, id, bytes);
         }
     }
 
     #[inline(never)]
-    fn deliver_one_sided(
+    fn deliver_answer(
         &mut self,
         endpoint: Endpoint,
         id: u8,
         bytes: &[u8],
-        handler: &mut dyn FnMut(&mut Operations, Event<'_>),
+        handler: &mut impl FnMut(&mut Operations, Event<'_>),
     ) {
-        let link = endpoint.link;
-        let ended = if matches!(id, frame_id::ANSWER | frame_id::REFUSAL) {
-            self.initiator(link).on_answer(id, bytes).map(Some)
-        } else {
-            let mut target = Target::new(&mut self.backend, link, self.connections.at(link).answers());
-            target.serve(self.domain.table(), self.attributes.rma.bcopy, id, bytes).map(|()| None)
-        };
-        self.connections.refresh(link);
+        let ended = self.initiator(endpoint.link).on_answer(id, bytes);
+        self.connections.refresh(endpoint.link);
         match ended {
-            Ok(None | Some((Token::IGNORED, _))) => {}
-            Ok(Some((token, result))) => handler(self, Event::Completed { token, result }),
+            Ok((Token::IGNORED, _)) => {}
+            Ok((token, result)) => handler(self, Event::Completed { token, result }),
+            Err(violation) => self.end_connection(endpoint, violation),
+        }
+    }
+
+    #[inline(never)]
+    fn serve(&mut self, endpoint: Endpoint, id: u8, bytes: &[u8]) {
+        let answers = self.connections.at(endpoint.link).answers();
+        let mut target = Target::new(&mut self.backend, endpoint.link, answers);
+        match target.serve(self.domain.table(), self.attributes.rma.bcopy, id, bytes) {
+            Ok(()) if answers.has_queued() => self.connections.refresh(endpoint.link),
+            Ok(()) => {}
             Err(violation) => self.end_connection(endpoint, violation),
         }
     }
@@ -151,16 +159,20 @@ impl Operations {
         sent
     }
 
-    /// Runs a round so that an arming outlasts it.
     #[inline]
-    pub(in crate::interface) fn keeping_armed(&mut self, round: impl FnOnce(&mut Self) -> usize) -> usize {
-        let arming = self.backend.wakeup().suspend();
-        let count = round(self);
-        if let Some(arming) = arming {
-            self.backend.wakeup().resume(arming);
-            if self.connections.has_untried() { self.backend.wake_sleeper() } else { self.backend.keep_armed() }
-        }
-        count
+    pub(in crate::interface) fn has_arming(&mut self) -> bool {
+        !self.backend.wakeup().is_off()
+    }
+
+    /// Sets the arming aside, so that the calls of a round need not each renew it.
+    pub(in crate::interface) fn suspend_arming(&mut self) -> Arming {
+        self.backend.wakeup().replace(Arming::Off)
+    }
+
+    /// Makes a suspended arming good again.
+    pub(in crate::interface) fn resume_arming(&mut self, arming: Arming) {
+        self.backend.wakeup().replace(arming);
+        if self.connections.has_untried() { self.backend.wake_sleeper() } else { self.backend.keep_armed() }
     }
 
     /// Arms, unless there is something to do here or for the caller.

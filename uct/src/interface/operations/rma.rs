@@ -7,7 +7,7 @@ use ucs::{ErrorKind, Result, View, ViewMut};
 
 use super::{FLUSH_ALL, Operations};
 use crate::interface::one_sided::{Initiator, misaligned};
-use crate::memory::{Access, Atomic, RemoteKey, Span};
+use crate::memory::{Access, Atomic, AtomicOp, RemoteKey, Span};
 use crate::transport::{Notice, Payload, Remote};
 use crate::types::{Endpoint, Status, Token};
 
@@ -172,7 +172,14 @@ impl Operations {
     ) -> Result<Status> {
         match self.direct(endpoint, key, offset, atomic.size(), Access::ATOMIC)? {
             Some(word) => atomic.apply(word, 0).map(|_| Status::Done(())).map_err(|_| misaligned(atomic, offset)),
-            None => self.send_post(endpoint, atomic, key, offset, token),
+            None => self.send_post(
+                endpoint,
+                (atomic.op, atomic.wide),
+                (atomic.operand, atomic.expected),
+                key,
+                offset,
+                token,
+            ),
         }
     }
 
@@ -188,7 +195,9 @@ impl Operations {
     ) -> Result<Status<u64>> {
         match self.direct(endpoint, key, offset, atomic.size(), Access::ATOMIC)? {
             Some(word) => atomic.apply(word, 0).map(Status::Done).map_err(|_| misaligned(atomic, offset)),
-            None => self.send_fetch(endpoint, atomic, key, offset, token).map(|()| Status::InProgress),
+            None => self
+                .send_fetch(endpoint, (atomic.op, atomic.wide), (atomic.operand, atomic.expected), key, offset, token)
+                .map(|()| Status::InProgress),
         }
     }
 
@@ -266,34 +275,38 @@ impl Operations {
                 return Ok(memory);
             }
         }
-        Ok(self.check_in_full(endpoint, key, offset, len, needed)?.then(|| key.mapped_range(offset, len)).flatten())
+        self.check_indirect(endpoint, key, offset, len, needed).map(|()| None)
     }
 
-    /// Checks an operation that could not use mapped memory at once. Tells whether it may after all, since its region's
-    /// file has come.
+    /// Why memory cannot be used directly. No error means that the operation goes by message.
     #[inline(never)]
-    fn check_in_full(
+    fn check_indirect(
         &mut self,
         endpoint: Endpoint,
         key: &RemoteKey,
         offset: u64,
         len: usize,
         needed: Access,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         key.check_owner(self.connections.admit(endpoint)?.domain())?;
         key.check(offset, len, needed)?;
         if !(self.connections.maps() && key.is_mappable()) {
-            return Ok(false);
+            return Ok(());
         }
-        match key.poll_mapping(self.backend.wakeup().sleeper()) {
-            Poll::Ready(false) => Ok(false),
-            // Behind a fence, mapped memory must wait until the target has caught up with the messages.
-            Poll::Ready(true) if !self.connections.at(endpoint.link).requests().is_fenced() => {
-                key.direct(offset, len, needed).map(|memory| memory.is_some())
-            }
+        let sleeper = self.backend.wakeup().sleeper();
+        match key.poll_mapping(sleeper) {
+            Poll::Ready(false) => return Ok(()),
             // Messages would not do meanwhile: the owner of an allocated region need never make progress.
-            _ => Err(ErrorKind::WouldBlock.into()),
+            Poll::Pending => {}
+            // Mapped memory must wait until the target has caught up with the messages.
+            Poll::Ready(true) if self.connections.at(endpoint.link).requests().is_fenced() => {}
+            // Only just mapped. To use it now would join this path to the short one, and slow that.
+            Poll::Ready(true) if self.connections.is_direct(endpoint, key.domain()) => {
+                sleeper.into_iter().for_each(|sleeper| sleeper.post(()));
+            }
+            Poll::Ready(true) => return Ok(()),
         }
+        Err(ErrorKind::WouldBlock.into())
     }
 
     #[inline(never)]
@@ -313,28 +326,31 @@ impl Operations {
         self.initiator(endpoint.link).get(len, key, offset, None, token)
     }
 
+    /// The operation comes in pairs of registers. Passed whole, the short path too would have to keep it in memory.
     #[inline(never)]
     fn send_post(
         &mut self,
         endpoint: Endpoint,
-        atomic: Atomic,
+        (op, wide): (AtomicOp, bool),
+        (operand, expected): (u64, u64),
         key: &RemoteKey,
         offset: u64,
         token: Option<Token>,
     ) -> Result<Status> {
-        self.initiator(endpoint.link).post_atomic(atomic, key, offset, token)
+        self.initiator(endpoint.link).post_atomic(Atomic { op, wide, operand, expected }, key, offset, token)
     }
 
     #[inline(never)]
     fn send_fetch(
         &mut self,
         endpoint: Endpoint,
-        atomic: Atomic,
+        (op, wide): (AtomicOp, bool),
+        (operand, expected): (u64, u64),
         key: &RemoteKey,
         offset: u64,
         token: Token,
     ) -> Result<()> {
-        self.initiator(endpoint.link).fetch_atomic(atomic, key, offset, token)
+        self.initiator(endpoint.link).fetch_atomic(Atomic { op, wide, operand, expected }, key, offset, token)
     }
 
     /// Reads into a span or writes from it with no copy, if devices reach both sides.

@@ -79,6 +79,6 @@ impl Operations {
             }
             None => (0, self.backend.is_at_rest()),
         };
-        (count, is_quiet && self.connections.retry_count() == 0)
+        (count, is_quiet && !self.connections.has_retries())
     }
 }

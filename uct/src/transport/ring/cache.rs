@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use super::queue::Side;
 
 /// Starts to bring a cache line here: a producer wants to write it, and a consumer to read it.
-#[inline(always)]
+#[inline]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn fetch(line: *const u8, side: Side) {
     #[cfg(target_arch = "x86_64")]

@@ -257,7 +257,7 @@ impl Link {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn look_ahead(&mut self) {
         if std::mem::replace(&mut self.sent_last, true) {
             self.producer.look_ahead(LOOK_AHEAD);
@@ -343,7 +343,7 @@ impl Link {
     }
 
     /// A frame has come. In a dialogue a reply is likely, and its slot can travel meanwhile.
-    #[inline(always)]
+    #[inline]
     fn begin_turn(&mut self, in_reply_buffer: bool) {
         if self.sent_last && !in_reply_buffer && self.producer.is_far() {
             self.producer.look_ahead(0);

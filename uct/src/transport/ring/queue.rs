@@ -119,14 +119,14 @@ impl Position {
         (Place::Data(offset as usize + lead), Self { slots, data: self.data.wrapping_add(skipped + padded) })
     }
 
-    #[inline(always)]
+    #[inline]
     fn slot<M: Memory>(self) -> usize {
         (self.slots % M::SLOTS) as usize
     }
 
     /// Whether a frame may take the reply buffer. One lap in 4,096 does not, or a slot's old header could outlive
     /// the wrap of the count and pass for a new one.
-    #[inline(always)]
+    #[inline]
     fn takes<M: Memory>(self, reply_buffer: ReplyBuffer) -> bool {
         reply_buffer == ReplyBuffer::Held && !(self.slots / M::SLOTS).wrapping_add(2).is_multiple_of(4096)
     }
@@ -141,7 +141,7 @@ impl Position {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn pack_header(count: u32, len: usize, id: u8) -> u64 {
     u64::from(count) << 32 | (len as u64) << 8 | u64::from(id)
 }
@@ -228,12 +228,12 @@ impl<M: Memory> Producer<M> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn is_far(&self) -> bool {
         self.distance > 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn is_near(&self) -> bool {
         self.distance < 0
     }
@@ -303,20 +303,20 @@ impl<M: Memory> Producer<M> {
     }
 
     /// The frames added so far, and the bytes of the data ring that they took. Both wrap.
-    #[inline(always)]
+    #[inline]
     pub fn counts(&self) -> (u32, u32) {
         (self.sent.slots, self.sent.data)
     }
 
     /// Fetches the first cache line of a reply buffer that has just come.
-    #[inline(always)]
+    #[inline]
     pub fn claim_reply_buffer(&self) {
         self.memory.fetch(Place::ReplyBuffer(0), Side::Producer);
     }
 
     /// Fetches the cache line of the slot that is `distance` frames off.
     /// A store that has to wait for its line holds up all later ones.
-    #[inline(always)]
+    #[inline]
     pub fn look_ahead(&self, distance: u32) {
         let slot = (self.sent.slots.wrapping_add(distance) % M::SLOTS) as usize;
         self.memory.fetch(Place::Slot(slot), Side::Producer);
@@ -400,7 +400,7 @@ impl<M: Memory> Consumer<M> {
         (header >> MARK == wanted).then_some((header as u8, (len >> 8) as usize))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.next_header().is_none()
     }
@@ -462,7 +462,7 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// How many frames have been taken. It wraps.
-    #[inline(always)]
+    #[inline]
     pub fn count(&self) -> u32 {
         self.taken.slots
     }

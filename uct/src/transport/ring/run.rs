@@ -13,13 +13,13 @@ pub struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(consumer: &'a mut Consumer<Half>, most: u32, id: u8, len: usize) -> Self {
         Self { last: consumer.count().wrapping_add(most), first: (id, len <= INLINE), consumer }
     }
 
     /// The first message's id, and whether it is short.
-    #[inline(always)]
+    #[inline]
     pub fn first(&self) -> (u8, bool) {
         self.first
     }

@@ -41,22 +41,22 @@ const _: () = assert!(SLOT == 8 + INLINE && OFFERS_AT + 8 * OFFERS <= REPLY_BUFF
 const _: () = assert!(REPLY_BUFFER_AT + REPLY_BUFFER <= SLOTS_AT && DATA_AT == 36864);
 
 impl Word for AtomicU64 {
-    #[inline(always)]
+    #[inline]
     fn load(&self, order: Ordering) -> u64 {
         self.load(order)
     }
 
-    #[inline(always)]
+    #[inline]
     fn store(&self, value: u64, order: Ordering) {
         self.store(value, order);
     }
 
-    #[inline(always)]
+    #[inline]
     fn swap(&self, value: u64, order: Ordering) -> u64 {
         self.swap(value, order)
     }
 
-    #[inline(always)]
+    #[inline]
     fn full_fence() {
         fence(Ordering::SeqCst);
     }
@@ -113,7 +113,7 @@ pub struct Half {
 unsafe impl Send for Half {}
 
 impl Half {
-    #[inline(always)]
+    #[inline]
     fn word(&self, offset: usize) -> &AtomicU64 {
         debug_assert!(offset < DATA_AT && offset.is_multiple_of(8));
         // SAFETY: every caller's offset is aligned and below `DATA_AT`, so inside the half.
@@ -168,28 +168,28 @@ unsafe impl Memory for Half {
     type Word = AtomicU64;
     const SLOTS: u32 = SLOTS as u32;
 
-    #[inline(always)]
+    #[inline]
     fn data_size(&self) -> u32 {
         self.data_size
     }
 
-    #[inline(always)]
+    #[inline]
     fn header(&self, slot: usize) -> &AtomicU64 {
         self.word(SLOTS_AT + slot % SLOTS * SLOT)
     }
 
-    #[inline(always)]
+    #[inline]
     fn reply_buffer(&self) -> &AtomicU64 {
         // SAFETY: `Segment::half` took it from the first half's aligned offset.
         unsafe { self.reply_buffer.cast().as_ref() }
     }
 
-    #[inline(always)]
+    #[inline]
     fn mark(&self) -> u64 {
         self.mark
     }
 
-    #[inline(always)]
+    #[inline]
     fn fetch(&self, place: Place, side: Side) {
         cache::fetch(self.bytes(place, side).as_ptr(), side);
     }
@@ -198,12 +198,12 @@ unsafe impl Memory for Half {
         cache::is_slow_to_read(self.credit())
     }
 
-    #[inline(always)]
+    #[inline]
     fn credit(&self) -> &AtomicU64 {
         self.word(CREDIT)
     }
 
-    #[inline(always)]
+    #[inline]
     fn bell(&self, side: Side) -> &AtomicU64 {
         self.word(BELLS + 128 * side as usize)
     }

@@ -111,7 +111,7 @@ fn call(
         return Err(error!(Unreachable, "the peer is on another host"));
     }
     let prepare = || -> io::Result<_> {
-        Ok((local_address(domain, peer.id)?, Arc::new(local_socket()?), Segment::create(hello.ring_size)?))
+        Ok((local_address(domain.settings(), peer.id)?, Arc::new(local_socket()?), Segment::create(hello.ring_size)?))
     };
     let (address, socket, (segment, file)) = prepare().map_err(|error| Error::system("making a connection", error))?;
     let end = End { socket: socket.clone(), segment };

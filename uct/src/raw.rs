@@ -28,6 +28,14 @@ pub trait RawOperations {
     /// # Safety
     /// It must not be called from a handler of this interface's progress. It gives the ring's room back to the
     /// peer, who could then overwrite the bytes that the handler has borrowed.
+    ///
+    /// ```compile_fail,E0133
+    /// use uct::raw::RawOperations;
+    ///
+    /// fn in_a_handler(operations: &mut uct::Operations, endpoint: uct::Endpoint) {
+    ///     operations.take_from_ring::<true>(endpoint, 0, |_| true);
+    /// }
+    /// ```
     unsafe fn take_from_ring<const SHORT: bool>(
         &mut self,
         endpoint: Endpoint,

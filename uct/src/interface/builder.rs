@@ -41,7 +41,7 @@ impl InterfaceBuilder {
     }
 
     /// Shares the id, token and wake-up choice of another transport's interface, so that their addresses can be
-    /// [merged](Address::merge).
+    /// [merged](crate::Address::merge).
     pub fn sibling(mut self, other: &Interface) -> Self {
         self.sibling = Some(other.identity());
         self

@@ -88,6 +88,9 @@ impl Operations {
     /// Connects to an interface, which gets `introduction` in [`Event::Accepted`]. It never blocks and needs
     /// no call by the peer, and the endpoint can be used at once. What is known to be out of reach fails
     /// here with `Unreachable`; the rest is reported by [`Event::Ended`].
+    ///
+    /// [`Event::Accepted`]: crate::Event::Accepted
+    /// [`Event::Ended`]: crate::Event::Ended
     pub fn connect(&mut self, peer: &Address, introduction: &[u8]) -> Result<Endpoint> {
         check_introduction(introduction)?;
         let transport = self.attributes.transport;

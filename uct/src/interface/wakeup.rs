@@ -73,7 +73,8 @@ impl Wakeup {
     /// Begins a new arming, if `arm_driver` finds nothing to do.
     pub fn arm(&mut self, arm_driver: impl FnOnce() -> bool) -> bool {
         self.silence();
-        let is_idle = !std::mem::take(&mut self.has_mapping) && arm_driver();
+        // A driver may say only once that it has work, and it said so to whoever rang.
+        let is_idle = !std::mem::take(&mut self.has_mapping) && self.arming != Arming::Rung && arm_driver();
         self.arming = if is_idle { Arming::On(RENEWALS) } else { Arming::Off };
         is_idle
     }

@@ -1,10 +1,7 @@
 //! What a process's workers share.
 
 use ucs::{Result, Settings, error};
-use uct::raw::RawMemoryDomain;
 use uct::{Access, Device, MemoryDomain, Region};
-
-use crate::WorkerBuilder;
 
 /// Settings, memory that peers can reach, and one background thread for setting up connections.
 ///
@@ -12,8 +9,8 @@ use crate::WorkerBuilder;
 /// through any of its workers.
 #[derive(Clone, Debug)]
 pub struct Context {
-    pub(crate) domain: MemoryDomain,
-    pub(crate) devices: Vec<Device>,
+    domain: MemoryDomain,
+    devices: Vec<Device>,
 }
 
 impl Context {
@@ -22,13 +19,7 @@ impl Context {
         Self::on(MemoryDomain::new(settings)?)
     }
 
-    /// For the simulation, which polls `events` itself.
-    #[doc(hidden)]
-    pub fn with_async_context(settings: Settings, events: ucs::AsyncContext) -> Result<Self> {
-        Self::on(MemoryDomain::with_async_context(settings, events)?)
-    }
-
-    fn on(domain: MemoryDomain) -> Result<Self> {
+    pub(crate) fn on(domain: MemoryDomain) -> Result<Self> {
         let (devices, settings) = (domain.devices()?, domain.settings());
         let [transports, wanted] = ["UCX_TLS", "UCX_NET_DEVICES"].map(|name| settings.get(name).unwrap_or_default());
         if devices.is_empty() {
@@ -51,6 +42,10 @@ impl Context {
         Ok(Self { domain, devices })
     }
 
+    pub(crate) fn domain(&self) -> &MemoryDomain {
+        &self.domain
+    }
+
     /// The settings that it was made with.
     pub fn settings(&self) -> &Settings {
         self.domain.settings()
@@ -59,11 +54,6 @@ impl Context {
     /// The transports and devices that its workers use.
     pub fn devices(&self) -> &[Device] {
         &self.devices
-    }
-
-    /// Begins to make a worker.
-    pub fn worker(&self) -> WorkerBuilder {
-        WorkerBuilder::new(self)
     }
 
     /// Allocates a region of zeros. Peers on this host map it, so puts, gets, atomics and large messages

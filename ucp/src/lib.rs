@@ -32,24 +32,33 @@ mod buffer;
 #[allow(unsafe_code)]
 mod context;
 mod engine;
+mod ids;
+mod inbox;
 pub mod limits;
 mod matching;
+mod operations;
 mod protocol;
+#[doc(hidden)]
+#[allow(unsafe_code)]
+pub mod raw;
 mod request;
 mod shared;
 mod stats;
 mod storage;
+mod table;
 mod wire;
 mod worker;
 
 pub use buffer::{Buffer, Datatype};
 pub use context::Context;
-#[doc(hidden)]
-pub use engine::Number;
-pub use engine::{
-    AmMessage, Batch, ConnectionRequest, Delivery, Endpoint, EndpointInfo, Envelope, Listener, Message, Operations,
-    Selector,
-};
+pub use engine::connection::dial::EndpointInfo;
+pub use engine::connection::listener::{ConnectionRequest, Listener};
+pub use engine::recv::{AmMessage, Envelope, Message, Selector};
+pub use engine::rma::Batch;
+pub use engine::send::Delivery;
+pub use ids::Endpoint;
+pub use inbox::Signal;
+pub use operations::Operations;
 pub use protocol::{Memory, Protocol, ProtocolTable};
 pub use request::{Cancel, Outcome, Request};
 #[cfg(feature = "tokio")]
@@ -60,7 +69,7 @@ pub use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut};
 pub use uct::{
     Access, Address, Atomic, AtomicOp, Attributes, Destination, Device, Region, RemoteKey, Span, Transport, Word,
 };
-pub use worker::{Signal, WaitMode, Worker, WorkerBuilder};
+pub use worker::{WaitMode, Worker, WorkerBuilder};
 
 /// Compiles the guide's code.
 #[cfg(all(doctest, feature = "tokio"))]

@@ -11,5 +11,6 @@ pub const FIRST_CREDIT: usize = 64 * 1024;
 /// What each unexpected message counts against the budget, besides its bytes: its place in the queue and
 /// in an index, when both have just doubled.
 pub const RECORD: usize = 640;
-/// Stream bytes that may be under way on one connection. Half as many again may wait unread.
+/// Stream bytes that may be under way on one connection. Half as many again may wait unread, and any more
+/// count against the budget.
 pub const STREAM_WINDOW: usize = 1 << 20;

@@ -1,6 +1,7 @@
 //! A worker's counters.
 
 use std::fmt;
+use std::io::Write;
 
 use uct::Transport;
 
@@ -17,13 +18,13 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn add(&mut self, bytes: usize) {
         self.count += 1;
         self.bytes = self.bytes.wrapping_add(bytes as u64);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn merge(&mut self, more: Self) {
         self.count += more.count;
         self.bytes = self.bytes.wrapping_add(more.bytes);
@@ -85,7 +86,8 @@ pub struct Stats {
     pub queued_sends: usize,
     /// Messages that wait for a receive, announced ones included.
     pub unexpected_messages: usize,
-    /// What they count against `RUCX_UNEXPECTED_BUDGET`. Announced ones count nothing.
+    /// What they count against `RUCX_UNEXPECTED_BUDGET`, with unread stream bytes beyond their windows. Announced ones
+    /// count nothing.
     pub unexpected_bytes: usize,
     /// Active messages that were dropped because their id had no handler.
     pub unhandled_messages: u64,
@@ -125,4 +127,9 @@ impl fmt::Display for Stats {
             self.unhandled_messages,
         )
     }
+}
+
+/// Prints what a setting asked for, in one write, so that the reports of several processes do not mix.
+pub(crate) fn print_report(text: fmt::Arguments<'_>) {
+    _ = std::io::stderr().write_all(text.to_string().as_bytes());
 }

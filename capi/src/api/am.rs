@@ -61,10 +61,9 @@ fn send(endpoint: &Endpoint, id: u16, header: &[u8], data: Data, options: &Optio
         _ => return Err(invalid("an active message cannot be both eager and a rendezvous")),
     };
     if options.only_immediate() {
-        let bytes = data.view().filter(|_| delivery != Delivery::Rendezvous);
-        return immediately(
-            bytes.map(|bytes| Worker::of(endpoint).lock().engine.try_am_send(endpoint.id(), id, header, bytes)),
-        );
+        let engine = &mut Worker::of(endpoint).lock().engine;
+        let bytes = data.view().filter(|_| delivery != Delivery::Rendezvous && endpoint.may_finish_at_once(engine));
+        return immediately(bytes.map(|bytes| engine.try_am_send(endpoint.id(), id, header, bytes)));
     }
     let mut scratch = [MaybeUninit::uninit(); JOINED];
     if delivery != Delivery::Rendezvous
@@ -78,6 +77,7 @@ fn send(endpoint: &Endpoint, id: u16, header: &[u8], data: Data, options: &Optio
     let buffer = data.source()?;
     let mut worker = Worker::of(endpoint).lock();
     endpoint.learn_direct_limit(&mut worker.engine);
+    let delivery = if delivery == Delivery::Auto { options.delivery(&worker.engine, buffer.len()) } else { delivery };
     post(&mut worker, options, Kind::Send, None, |engine| {
         engine.am_send_with(endpoint.id(), id, header, buffer, delivery)
     })

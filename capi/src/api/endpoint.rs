@@ -5,27 +5,32 @@ use std::net::SocketAddr;
 use std::ptr;
 
 use libc::FILE;
+use ucp::raw::RawOperations;
 use ucp::{ConnectionRequest, Destination, EndpointInfo, ErrorKind};
 
 use crate::abi::*;
 use crate::convert::{from_handle, print_comment, read_address, read_socket_address, socket_address, string};
-use crate::state::endpoints::Endpoint;
+use crate::state::endpoints::{Endpoint, Streams};
 use crate::state::operations::Kind;
 use crate::state::options::{Callback, Options};
 use crate::status::{Failure, Result, invalid, or_default, to_pointer, to_status};
-use crate::worker::Worker;
 use crate::worker::complete::deliver_completions;
 use crate::worker::post::{finish_empty, post, reserve_request};
 use crate::worker::progress::blocking;
+use crate::worker::{Guard, Parts, Worker};
 
 /// # Safety
 /// `params` is valid as the C contract says.
-unsafe fn configure(endpoint: &Endpoint, params: *const ucp_ep_params_t) {
+unsafe fn configure(engine: &mut ucp::Worker, endpoint: &Endpoint, params: *const ucp_ep_params_t) {
     // SAFETY: the caller's promise.
     unsafe {
         if let Some(ucp_err_handler_t { cb, arg }) = get!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER) {
             endpoint.set_error_handler(cb);
             endpoint.set_user_data(arg);
+            // Others connect on first use, since MPI makes one for every rank.
+            if cb.is_some() {
+                _ = engine.watch_endpoint(endpoint.id());
+            }
         }
         // As in UCX, the handler gets this in place of its own argument.
         if let Some(user_data) = get!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA) {
@@ -41,15 +46,16 @@ fn info(endpoint: &Endpoint) -> Result<EndpointInfo> {
     })
 }
 
-/// Connects as `params` says, and gives the peer's socket address if it has one.
+/// Connects as `params` says, and gives the peer's socket address or the endpoint's own streams, if it has them.
 ///
 /// # Safety
 /// `params` is valid as the C contract says.
 unsafe fn connect(
-    engine: &mut ucp::Worker,
+    worker: &mut Guard,
     params: *const ucp_ep_params_t,
-    client_id: u64,
-) -> Result<(ucp::Endpoint, Option<SocketAddr>)> {
+) -> Result<(ucp::Endpoint, Option<SocketAddr>, Option<Streams>)> {
+    let settings = worker.worker().settings();
+    let Parts { engine, endpoints, .. } = &mut **worker;
     // SAFETY: the caller's promise.
     unsafe {
         let flags = get!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
@@ -59,15 +65,18 @@ unsafe fn connect(
                 Some(local) => Destination::Bound { local: read_socket_address(local)?, remote },
                 None => remote.into(),
             };
-            let client_id = client_id.to_le_bytes();
+            let client_id = settings.client_id.to_le_bytes();
             let private = if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 { &client_id[..] } else { &[] };
-            return Ok((engine.connect_to(destination, private)?, Some(remote)));
+            return Ok((engine.connect_to(destination, private)?, Some(remote), None));
         }
         if flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0 {
             return Err(invalid("UCP_EP_PARAMS_FLAGS_CLIENT_SERVER needs a socket address"));
         }
         let address = get!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
-        Ok((engine.connect(&read_address(address.ok_or_else(|| invalid("an endpoint needs a peer"))?)?)?, None))
+        let address = read_address(address.ok_or_else(|| invalid("an endpoint needs a peer"))?)?;
+        let id = engine.connect(&address)?;
+        let crossed = flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0 && address.id() == engine.address().id();
+        Ok((id, None, settings.has_streams.then(|| endpoints.next_streams(address.id(), crossed))))
     }
 }
 
@@ -79,18 +88,18 @@ unsafe extern "C" fn ucp_ep_create(worker: &Worker, params: *const ucp_ep_params
         let request = get!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST);
         let request = request.and_then(|request| from_handle(request.cast::<ConnectionRequest>()));
         let mut guard = worker.lock();
-        let (id, remote) = match request {
+        let (id, remote, streams) = match request {
             Some(request) => {
                 let remote = request.peer_address();
-                (guard.engine.accept(*request)?, Some(remote))
+                (guard.engine.accept(*request)?, Some(remote), None)
             }
-            None => connect(&mut guard.engine, params, worker.settings().client_id)?,
+            None => connect(&mut guard, params)?,
         };
-        let endpoint = guard.endpoints.add(worker.handle(), id, remote);
+        let endpoint = guard.endpoints.add(worker.handle(), id, remote, streams);
         if let Some(name) = get!(params.name if UCP_EP_PARAM_FIELD_NAME).and_then(|text| string(text)) {
             (*endpoint).set_name(&name);
         }
-        configure(&*endpoint, params);
+        configure(&mut guard.engine, &*endpoint, params);
         // The engine reports a peer's end once, which may have been before this endpoint was made.
         if let (Some(_), Err(error)) = ((*endpoint).error_handler(), guard.engine.status(id)) {
             guard.endpoints.fail(endpoint, Failure::from(error).status());
@@ -108,8 +117,7 @@ unsafe extern "C" fn ucp_ep_modify_nb(endpoint: &Endpoint, params: *const ucp_ep
         if (*params).field_mask & peer != 0 {
             return Err(invalid("an endpoint's peer cannot be changed"));
         }
-        let _guard = Worker::of(endpoint).lock();
-        configure(endpoint, params);
+        configure(&mut Worker::of(endpoint).lock().engine, endpoint, params);
         Ok(ptr::null_mut())
     })
 }
@@ -118,8 +126,8 @@ unsafe extern "C" fn ucp_ep_modify_nb(endpoint: &Endpoint, params: *const ucp_ep
 /// The endpoint is live, and is not used again.
 unsafe fn close(endpoint: *mut Endpoint, force: bool, options: &Options) -> Result<Opaque> {
     // SAFETY: the caller's promise.
-    let (mut worker, id, is_closed) =
-        unsafe { (Worker::of(&*endpoint).lock(), (*endpoint).id(), (*endpoint).is_closed()) };
+    let (mut worker, id, streams, is_closed) =
+        unsafe { (Worker::of(&*endpoint).lock(), (*endpoint).id(), (*endpoint).streams(), (*endpoint).is_closed()) };
     if is_closed {
         return Err(invalid("the endpoint has been closed already"));
     }
@@ -127,6 +135,9 @@ unsafe fn close(endpoint: *mut Endpoint, force: bool, options: &Options) -> Resu
     // SAFETY: as above.
     if !unsafe { worker.endpoints.remove(endpoint) } {
         return finish_empty(&mut worker, options, Kind::Send);
+    }
+    if let Some(Streams { read, written }) = streams {
+        worker.engine.close_streams(id, read, written, force);
     }
     if !force {
         return post(&mut worker, options, Kind::Flush(Some(id)), None, |engine| engine.close(id));

@@ -6,6 +6,8 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
+use ucp::raw::{RawOperations, RawWorker};
+
 use super::tag::{receive, receiving, send};
 use crate::abi::*;
 use crate::state::datatype::Data;

@@ -3,24 +3,30 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
+use ucp::raw::RawOperations;
+
 use crate::abi::*;
 use crate::convert::into_block;
 use crate::state::datatype::{BYTES, Data};
-use crate::state::endpoints::Endpoint;
+use crate::state::endpoints::{Endpoint, Streams};
 use crate::state::operations::Kind;
 use crate::state::options::{Callback, Options, immediately};
 use crate::status::{Result, guarded, to_pointer};
 use crate::worker::Worker;
 use crate::worker::post::{finish_empty, post};
 
-fn unread(engine: &ucp::Worker, endpoint: &Endpoint) -> usize {
-    engine.readable_streams().find(|&(id, _)| id == endpoint.id()).map_or(0, |(_, len)| len)
+fn streams(endpoint: &Endpoint) -> Streams {
+    endpoint.streams().unwrap_or_default()
+}
+
+fn unread(engine: &mut ucp::Worker, endpoint: &Endpoint) -> usize {
+    engine.unread_in_stream(endpoint.id(), streams(endpoint).read)
 }
 
 fn send(endpoint: &Endpoint, data: Data, options: &Options) -> Result<Opaque> {
     let buffer = data.source()?;
     post(&mut Worker::of(endpoint).lock(), options, Kind::Send, None, |engine| {
-        engine.stream_send(endpoint.id(), buffer)
+        engine.send_on_stream(endpoint.id(), streams(endpoint).written, buffer)
     })
 }
 
@@ -37,20 +43,20 @@ unsafe fn receive(endpoint: &Endpoint, start: Opaque, count: usize, options: &Op
     // Only whole elements are received: those that are here, or else the next one.
     if let Some(element) = data.element().filter(|_| !exact && options.datatype != BYTES) {
         // SAFETY: the same memory, or less of it.
-        data =
-            unsafe { Data::new(start, (unread(&worker.engine, endpoint) / element).clamp(1, count), options.datatype) };
+        data = unsafe {
+            Data::new(start, (unread(&mut worker.engine, endpoint) / element).clamp(1, count), options.datatype)
+        };
         exact = true;
     }
     let (buffer, cursor) = data.destination(true)?;
     if options.only_immediate() {
         let needed = if exact { cursor.as_ref().map_or(Ok(buffer.len()), |cursor| cursor.len())? } else { 1 };
-        if unread(&worker.engine, endpoint) < needed {
+        if unread(&mut worker.engine, endpoint) < needed {
             return immediately(None);
         }
     }
-    post(&mut worker, &options.known_immediate(), Kind::StreamReceive, cursor, |engine| match exact {
-        true => engine.stream_recv_exact(endpoint.id(), buffer),
-        false => engine.stream_recv(endpoint.id(), buffer),
+    post(&mut worker, &options.known_immediate(), Kind::StreamReceive, cursor, |engine| {
+        engine.read_from_stream(endpoint.id(), streams(endpoint).read, buffer, exact)
     })
 }
 
@@ -121,12 +127,16 @@ unsafe extern "C" fn ucp_stream_recv_data_nb(endpoint: &Endpoint, len: *mut usiz
     // SAFETY: the C contract; the block is new, and has room.
     to_pointer(|| unsafe {
         let mut worker = Worker::of(endpoint).lock();
-        let room = unread(&worker.engine, endpoint);
+        let room = unread(&mut worker.engine, endpoint);
         if room == 0 {
             return Ok(ptr::null_mut());
         }
         let block = into_block(&[], room)?;
-        let read = worker.engine.try_stream_recv(endpoint.id(), ucp::ViewMut::from_raw(block.cast(), room));
+        let read = worker.engine.try_read_from_stream(
+            endpoint.id(),
+            streams(endpoint).read,
+            ucp::ViewMut::from_raw(block.cast(), room),
+        );
         len.write(read.inspect_err(|_| libc::free(block))?);
         Ok(block)
     })
@@ -148,7 +158,8 @@ unsafe extern "C" fn ucp_stream_worker_poll(
 ) -> isize {
     let listed = guarded(|| {
         let worker = worker.lock();
-        let readable = worker.engine.readable_streams().filter_map(|(id, _)| worker.endpoints.find(id));
+        let readable =
+            worker.engine.all_readable_streams().filter_map(|(id, stream)| worker.endpoints.reader(id, stream));
         Ok(readable.take(room).enumerate().fold(0, |_, (index, endpoint)| {
             // SAFETY: the C contract; a listed endpoint is live.
             unsafe {

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
+use ucp::raw::RawOperations;
 use ucp::{Message, Selector};
 
 use crate::abi::*;
@@ -22,20 +23,21 @@ const PEEKED: *mut Message = ptr::dangling_mut();
 #[inline(never)]
 pub(super) fn send(endpoint: &Endpoint, data: Data, tag: u64, options: Options) -> Result<Opaque> {
     if options.only_immediate() {
-        return immediately(
-            data.view().map(|bytes| Worker::of(endpoint).lock().engine.try_tag_send(endpoint.id(), tag, bytes)),
-        );
+        let engine = &mut Worker::of(endpoint).lock().engine;
+        let bytes = data.view().filter(|_| endpoint.may_finish_at_once(engine));
+        return immediately(bytes.map(|bytes| engine.try_tag_send(endpoint.id(), tag, bytes)));
     }
     let buffer = data.source()?;
     let mut worker = Worker::of(endpoint).lock();
     endpoint.learn_direct_limit(&mut worker.engine);
+    let delivery = options.delivery(&worker.engine, buffer.len());
     post(
         &mut worker,
         &options,
         Kind::Send,
         None,
         #[inline(always)]
-        |engine| engine.tag_send(endpoint.id(), tag, buffer),
+        |engine| engine.tag_send_with(endpoint.id(), tag, buffer, delivery),
     )
 }
 

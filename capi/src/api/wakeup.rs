@@ -4,6 +4,8 @@ use std::ffi::c_int;
 use std::io;
 use std::os::fd::AsRawFd;
 
+use ucp::raw::RawWorker;
+
 use crate::abi::*;
 use crate::status::{Failure, Result, to_status, unsupported};
 use crate::worker::Worker;
@@ -44,7 +46,7 @@ unsafe extern "C" fn ucp_worker_get_efd(worker: &Worker, out: *mut c_int) -> Sta
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_arm(worker: &Worker) -> Status {
-    to_status(|| if arm(&mut worker.lock())? { Ok(()) } else { Err(Failure::new(UCS_ERR_BUSY)) })
+    to_status(|| if arm(&mut worker.lock(), ucp::Worker::arm)? { Ok(()) } else { Err(Failure::new(UCS_ERR_BUSY)) })
 }
 
 #[unsafe(no_mangle)]
@@ -52,7 +54,7 @@ extern "C" fn ucp_worker_wait(worker: &Worker) -> Status {
     to_status(|| {
         let mut guard = worker.lock();
         let mut watched = libc::pollfd { fd: guard.engine.descriptor()?.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        if arm(&mut guard)? {
+        if arm(&mut guard, ucp::Worker::arm_once)? {
             drop(guard);
             // SAFETY: one valid entry. A signal ends the wait early, which callers must allow for anyway.
             unsafe { libc::poll(&raw mut watched, 1, -1) };

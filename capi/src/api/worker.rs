@@ -1,6 +1,7 @@
 //! Creating, querying and destroying workers. Progress is in `fast`.
 
 use libc::FILE;
+use ucp::raw::RawWorkerBuilder;
 
 use super::request::DESCRIPTION_SIZE;
 use super::wakeup::join_event_set;
@@ -30,7 +31,7 @@ unsafe extern "C" fn ucp_worker_create(
         if !alignment.is_power_of_two() || alignment > 1 << 20 {
             return Err(invalid(format_args!("an alignment of {alignment}; it must be a power of two up to 1 MiB")));
         }
-        let engine = context.engine().worker().wakeup(context.has(UCP_FEATURE_WAKEUP)).build()?;
+        let engine = context.engine().worker().ucx_conventions().wakeup(context.has(UCP_FEATURE_WAKEUP)).build()?;
         join_event_set(&engine, params)?;
         let given = get!(params.name if UCP_WORKER_PARAM_FIELD_NAME).and_then(|text| string(text));
         let settings = WorkerSettings {
@@ -38,6 +39,7 @@ unsafe extern "C" fn ucp_worker_create(
             client_id: get!(params.client_id if UCP_WORKER_PARAM_FIELD_CLIENT_ID).unwrap_or(0),
             thread_mode,
             has_event_set: (*params).field_mask & UCP_WORKER_PARAM_FIELD_EVENT_FD != 0,
+            has_streams: context.has(UCP_FEATURE_STREAM),
             name: name(&given.unwrap_or_else(|| format!("{:016x}", engine.address().id()).into())),
         };
         out.write(Worker::create(engine, settings, context.client_area(), alignment));

@@ -1,6 +1,6 @@
 //! `ucp_ep_h`, and a worker's table of them.
 //!
-//! The engine has one endpoint for each peer, and each C endpoint is one hold on it.
+//! The engine has one endpoint for each peer, and each C endpoint is one hold on it, with streams of its own.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ucp::EndpointInfo;
+use ucp::raw::RawOperations;
 
 use crate::abi::*;
 use crate::convert::{from_handle, into_handle, name};
@@ -31,6 +32,13 @@ enum Role {
     Closed,
 }
 
+/// The numbers of the engine's streams that an endpoint uses.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Streams {
+    pub read: u64,
+    pub written: u64,
+}
+
 pub(crate) struct Endpoint {
     worker: Opaque,
     id: ucp::Endpoint,
@@ -40,6 +48,8 @@ pub(crate) struct Endpoint {
     name: Cell<Option<Name>>,
     /// Where a client dialled, or where a server was dialled from.
     remote: Option<SocketAddr>,
+    /// `None` unless it was made from an address, for a context with streams. It then has the first both ways.
+    streams: Option<Streams>,
     role: Cell<Role>,
     /// Its index in [`Peer::own`].
     position: Cell<usize>,
@@ -72,6 +82,10 @@ impl Endpoint {
 
     pub(crate) fn remote_socket(&self) -> Option<SocketAddr> {
         self.remote
+    }
+
+    pub(crate) fn streams(&self) -> Option<Streams> {
+        self.streams
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -108,9 +122,15 @@ impl Endpoint {
         self.direct_limit.load(Ordering::Relaxed).saturating_sub(1)
     }
 
+    /// False while a send that finished at once would not have left this process, since its connection is being made.
+    pub(crate) fn may_finish_at_once(&self, engine: &mut ucp::Worker) -> bool {
+        engine.is_established(self.id) != Ok(false)
+    }
+
     #[inline]
     pub(crate) fn learn_direct_limit(&self, engine: &mut ucp::Worker) {
         if self.direct_limit.load(Ordering::Relaxed) == 0
+            && self.may_finish_at_once(engine)
             && let Ok(info) = engine.endpoint_info(self.id)
         {
             // On TCP only sends that have a request are coalesced.
@@ -144,6 +164,10 @@ pub(crate) struct Endpoints {
     /// Those whose error handlers are due, in the order of their failures.
     failed: BTreeMap<u64, (*mut Endpoint, Status)>,
     failures: u64,
+    /// How many endpoints with streams have been made to each worker's id.
+    made: HashMap<u64, u64>,
+    /// The open ones of those, by the stream that they read.
+    readers: HashMap<(ucp::Endpoint, u64), *mut Endpoint>,
     /// The first failure of an operation to each peer that no request has reported.
     unreported: HashMap<ucp::Endpoint, Status>,
 }
@@ -152,27 +176,63 @@ fn allocate(
     worker: Opaque,
     id: ucp::Endpoint,
     remote: Option<SocketAddr>,
+    streams: Option<Streams>,
     role: Role,
     position: usize,
 ) -> *mut Endpoint {
     let (user_data, handler, name, failure, direct_limit, names) = Default::default();
     let (role, position) = (role.into(), position.into());
-    into_handle(Endpoint { worker, id, user_data, handler, name, remote, role, position, failure, direct_limit, names })
+    into_handle(Endpoint {
+        worker,
+        id,
+        user_data,
+        handler,
+        name,
+        remote,
+        streams,
+        role,
+        position,
+        failure,
+        direct_limit,
+        names,
+    })
 }
 
 impl Endpoints {
+    /// The streams of a new endpoint to a worker. As in UCX, the nth that each of two workers makes to the other
+    /// form a pair. A worker's endpoint to itself is its own pair, unless it is `crossed` with the next.
+    pub(crate) fn next_streams(&mut self, worker_id: u64, crossed: bool) -> Streams {
+        let made = self.made.entry(worker_id).or_default();
+        let read = std::mem::replace(made, *made + 1);
+        Streams { read, written: read ^ u64::from(crossed) }
+    }
+
     /// Wraps the client's hold on the engine's endpoint.
-    pub(crate) fn add(&mut self, worker: Opaque, id: ucp::Endpoint, remote: Option<SocketAddr>) -> *mut Endpoint {
+    pub(crate) fn add(
+        &mut self,
+        worker: Opaque,
+        id: ucp::Endpoint,
+        remote: Option<SocketAddr>,
+        streams: Option<Streams>,
+    ) -> *mut Endpoint {
         let own = &mut self.open.entry(id).or_default().own;
-        let endpoint = allocate(worker, id, remote, Role::Own, own.len());
+        let endpoint = allocate(worker, id, remote, streams, Role::Own, own.len());
         own.push(endpoint);
+        self.readers.extend(streams.map(|streams| ((id, streams.read), endpoint)));
         endpoint
     }
 
     /// An endpoint to this peer. The client's own come first, since they carry its user data.
-    pub(crate) fn find(&self, id: ucp::Endpoint) -> Option<*mut Endpoint> {
+    fn find(&self, id: ucp::Endpoint) -> Option<*mut Endpoint> {
         let peer = self.open.get(&id)?;
         peer.own.last().copied().or(peer.reply)
+    }
+
+    /// The endpoint that reads a stream.
+    pub(crate) fn reader(&self, id: ucp::Endpoint, stream: u64) -> Option<*mut Endpoint> {
+        // SAFETY: an open endpoint is live.
+        let first = || self.find(id).filter(|&endpoint| stream == 0 && unsafe { (*endpoint).streams.is_none() });
+        self.readers.get(&(id, stream)).copied().or_else(first)
     }
 
     /// The `reply_ep` for a message from `id`.
@@ -185,7 +245,7 @@ impl Endpoints {
         if let Some(&endpoint) = self.departed.get(&id) {
             return endpoint;
         }
-        let endpoint = allocate(worker, id, None, Role::Reply, 0);
+        let endpoint = allocate(worker, id, None, None, Role::Reply, 0);
         self.open.entry(id).or_default().reply = Some(endpoint);
         // The sender may have gone already, and then the engine will not report its end.
         if engine.keep(id).and_then(|()| engine.status(id)).is_err() {
@@ -208,6 +268,7 @@ impl Endpoints {
                 return false;
             }
             self.failed.remove(&(*endpoint).failure.get());
+            (*endpoint).streams.map(|streams| self.readers.remove(&(id, streams.read)));
             let peer = self.open.get_mut(&id).expect("the endpoint is open");
             if role == Role::Reply {
                 peer.reply = None;
@@ -337,7 +398,7 @@ mod tests {
     fn error_handlers_are_due_once_and_only_for_open_endpoints() {
         let ((mut engine, id), mut endpoints) = (engine_and_peer(), Endpoints::default());
         extern "C" fn handler(_: Opaque, _: Opaque, _: Status) {}
-        let made = [(); 5].map(|()| endpoints.add(null_mut(), id, None));
+        let made = [(); 5].map(|()| endpoints.add(null_mut(), id, None, None));
         // SAFETY: each is live, and is removed once.
         unsafe {
             made.iter().for_each(|&endpoint| (*endpoint).set_error_handler(Some(handler)));

@@ -2,7 +2,8 @@
 
 use std::ptr;
 
-use ucp::{Cancel, Number, Outcome};
+use ucp::raw::{Number, RawOperations};
+use ucp::{Cancel, Outcome};
 
 use super::datatype::Cursor;
 use super::options::Callback;

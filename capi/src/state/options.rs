@@ -3,6 +3,9 @@
 use std::mem::transmute;
 use std::ptr;
 
+use ucp::Delivery;
+use ucp::raw::RawOperations;
+
 use super::datatype::BYTES;
 use super::request::Request;
 use crate::abi::*;
@@ -159,7 +162,7 @@ impl Options {
 
     #[inline]
     pub(crate) fn external(datatype: u64, request: Request) -> Self {
-        Self { datatype, external: Some(request), ..Self::PLAIN }
+        Self { mask: UCP_OP_ATTR_FLAG_FAST_CMPL, datatype, external: Some(request), ..Self::PLAIN }
     }
 
     /// The same, but with a request and a callback even if it finishes at once.
@@ -177,6 +180,12 @@ impl Options {
     #[inline]
     pub(crate) fn may_skip_request(&self) -> bool {
         self.mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL == 0
+    }
+
+    /// How a message goes if nothing else has been asked for.
+    #[inline]
+    pub(crate) fn delivery(&self, engine: &ucp::Operations, len: usize) -> Delivery {
+        if self.mask & UCP_OP_ATTR_FLAG_FAST_CMPL != 0 { engine.buffered_delivery(len) } else { Delivery::Auto }
     }
 
     /// Whether the operation gets no request.

@@ -1,6 +1,7 @@
 //! From an operation's outcome to its callback.
 
-use ucp::{Number, Outcome};
+use ucp::Outcome;
+use ucp::raw::{Number, RawOperations};
 
 use super::lock::{Guard, Parts};
 use crate::abi::*;
@@ -24,6 +25,8 @@ pub(super) fn store_results(
         status = unpack(worker, *cursor, status, buffer, len);
     }
     match kind {
+        // A handler that refuses a message gives its own status.
+        Kind::Send if status != UCS_OK && (value as i32) < 0 => status = value as Status,
         // C has no orderly end of a stream. Empty reads do not come here.
         Kind::StreamReceive if status == UCS_OK && len == 0 => status = UCS_ERR_CONNECTION_RESET,
         // SAFETY: the C contract keeps the reply buffer until now.
@@ -78,7 +81,8 @@ pub(super) fn complete(
 #[inline(always)]
 pub(crate) fn deliver(worker: &mut Guard, token: u64) {
     let Some(number) = Number::from_token(token) else { return deliver_entry(worker, token as usize) };
-    if let Some((result, tag, len)) = worker.engine.test_numbered(number)
+    // SAFETY: only `post_numbered` makes a token that is a number.
+    if let Some((result, tag, len)) = unsafe { worker.engine.test_numbered(number) }
         && let Some(&mut Recipient { request: Some(request), callback, user_data }) =
             worker.operations.numbered_slot(number)
     {

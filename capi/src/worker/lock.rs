@@ -25,6 +25,7 @@ pub(crate) struct WorkerSettings {
     pub name: Name,
     /// Its events go to the client's own epoll set.
     pub has_event_set: bool,
+    pub has_streams: bool,
 }
 
 #[repr(C)] // With the engine first, the short path needs one register for both.
@@ -167,7 +168,7 @@ impl<'a> Guard<'a> {
         self.sleeper = is_armed.then(this_thread);
     }
 
-    /// Any call voids the engine's arming, so the thread that armed it has to look again.
+    /// Another thread's call may take what the sleeper waits for, so that has to look again.
     #[cold]
     fn wake_sleeper(&mut self) {
         if self.sleeper.take() != Some(this_thread()) {

@@ -1,5 +1,7 @@
 //! Starting an operation, and what the posting call returns.
 
+use ucp::raw::RawOperations;
+
 use super::complete::{complete, store_results};
 use super::lock::{Guard, Parts};
 use crate::abi::*;

@@ -2,7 +2,8 @@
 
 use std::ptr;
 
-use ucp::{AmMessage, ErrorKind};
+use ucp::raw::{RawOperations, RawWorker};
+use ucp::{AmMessage, ErrorKind, Message};
 
 use super::complete::{deliver_completions, release};
 use super::lock::{Guard, Parts, Worker};
@@ -65,11 +66,11 @@ unsafe fn wait(worker: &Worker, request: Request) -> Status {
 }
 
 /// True if nothing is to be done until the descriptor is readable.
-pub(crate) fn arm(worker: &mut Guard) -> Result<bool> {
+pub(crate) fn arm(worker: &mut Guard, arm_engine: fn(&mut ucp::Worker) -> ucp::Result<bool>) -> Result<bool> {
     let is_idle = !worker.engine.has_finished()
         && worker.am_queue().is_empty()
         && !has_failures(worker)
-        && worker.engine.arm()?;
+        && arm_engine(&mut worker.engine)?;
     worker.set_armed(is_idle);
     Ok(is_idle)
 }
@@ -86,7 +87,7 @@ fn run_connection_handlers(worker: &mut Guard) {
                 let remote = request.peer_address();
                 // The cause is logged, and the client is rejected.
                 let Ok(id) = worker.engine.accept(request).map_err(Failure::from) else { continue };
-                let endpoint = worker.endpoints.add(handle, id, Some(remote));
+                let endpoint = worker.endpoints.add(handle, id, Some(remote), None);
                 // SAFETY: as above.
                 unsafe { call(endpoint.cast(), arg) }
             }
@@ -111,7 +112,8 @@ fn run_am_handler(worker: &mut Guard, mut message: Box<AmMessage>) {
     let (id, handle) = (message.id() & !WANTS_REPLY, worker.worker().handle());
     let Parts { engine, endpoints, active_messages, .. } = &mut **worker;
     let Some(handler) = active_messages.handler(id) else {
-        return tracing::warn!("an active message with id {id} was dropped, because that id has no handler");
+        tracing::warn!("an active message with id {id} was dropped, because that id has no handler");
+        return refuse(engine, message.take_rendezvous(), UCS_ERR_INVALID_PARAM);
     };
     let reply_ep: Opaque = match message.id() & WANTS_REPLY {
         0 => ptr::null_mut(),
@@ -122,7 +124,7 @@ fn run_am_handler(worker: &mut Guard, mut message: Box<AmMessage>) {
     let status = match handler {
         AmHandler::Legacy(..) if is_rendezvous => {
             tracing::error!("the legacy handler of id {id} cannot take a rendezvous; send with UCP_AM_SEND_FLAG_EAGER");
-            UCS_OK
+            UCS_ERR_INVALID_PARAM
         }
         // SAFETY: the client's handler, with bytes that `message` and `copy` keep.
         AmHandler::Legacy(call, arg) => unsafe { call(arg, data, len, reply_ep, UCP_CB_PARAM_FLAG_DATA) },
@@ -134,8 +136,17 @@ fn run_am_handler(worker: &mut Guard, mut message: Box<AmMessage>) {
             unsafe { call(arg, header.as_ptr().cast(), header.len(), data, len, &raw const param) }
         }
     };
-    if let Some(descriptor) = worker.active_messages.leave().filter(|_| status == UCS_INPROGRESS) {
-        worker.active_messages.keep(descriptor, (message, copy));
+    match (worker.active_messages.leave(), status) {
+        (Some(descriptor), UCS_INPROGRESS) => worker.active_messages.keep(descriptor, (message, copy)),
+        (Some(descriptor), _) if status < UCS_OK => refuse(&mut worker.engine, descriptor.rendezvous, status),
+        _ => {}
+    }
+}
+
+/// Has the send of a rendezvous end with `status`.
+fn refuse(engine: &mut ucp::Worker, rendezvous: Option<Message>, status: Status) {
+    if let Some(message) = rendezvous {
+        engine.refuse_with_code(message, ErrorKind::Rejected, status.into());
     }
 }
 

@@ -193,6 +193,34 @@ static void a_cancel_that_races_arrival_loses_no_message(void)
     CHECK(cancelled);
 }
 
+static void an_idle_endpoint_learns_that_its_peer_was_killed(void)
+{
+    barrier();
+    if (rank)
+        raise(SIGKILL);
+    UNTIL(failures);
+    CHECK(finish(ucp_ep_flush_nbx(peer, &plain)) != UCS_OK);
+    force_close(peer);
+    peer = NULL;
+    while (ucp_worker_progress(worker)) {
+    }
+    EQUAL(failures, 1);
+}
+
+static void a_forced_close_spares_the_peers_endpoint_and_the_next(void)
+{
+    for (size_t i = 0; i < COUNT(sizes); i++) {
+        exchange(peer, sizes[i]);
+        barrier();
+        if (rank) {
+            force_close(peer);
+            peer = connect_to(peer_address);
+        }
+    }
+    exchange(peer, 8);
+    EQUAL(failures, 0);
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -201,6 +229,8 @@ int main(int argc, char **argv)
         CASE(old_handles_never_reach_a_restarted_peer),
         CASE(what_was_sent_before_a_close_survives_the_exit),
         CASE(a_cancel_that_races_arrival_loses_no_message),
+        CASE(an_idle_endpoint_learns_that_its_peer_was_killed),
+        CASE(a_forced_close_spares_the_peers_endpoint_and_the_next),
     };
     error_mode = UCP_ERR_HANDLING_MODE_PEER;
     return run_pairs(cases, COUNT(cases), argc, argv);

@@ -10,7 +10,11 @@ mod datatype;
 mod failure;
 mod listener;
 mod matching;
+mod put_back;
+mod recovery;
+mod refusal;
 mod scale;
+mod send_first;
 pub mod sides;
 mod stream;
 
@@ -18,13 +22,17 @@ pub const SUITES: &[&[crate::harness::Suite]] = &[
     listener::SUITES,
     close::SUITES,
     failure::SUITES,
+    recovery::SUITES,
     matching::SUITES,
     cancel::SUITES,
+    put_back::SUITES,
+    refusal::SUITES,
     stream::SUITES,
     active::SUITES,
     datatype::SUITES,
     batch::SUITES,
     budget::SUITES,
+    send_first::SUITES,
     counters::SUITES,
     scale::SUITES,
 ];

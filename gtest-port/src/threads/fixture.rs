@@ -5,6 +5,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
 use ucp::{Buffer, Endpoint, Outcome, SharedWorker, Transport, Worker};
 
@@ -115,4 +116,13 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 /// Polls a future once, for a task that nobody will poll again.
 pub fn poll_once<T>(future: &mut (impl Future<Output = T> + Unpin)) -> Poll<T> {
     std::pin::Pin::new(future).poll(&mut Context::from_waker(Waker::noop()))
+}
+
+pub fn is_readable(worker: &Worker) -> bool {
+    let descriptor = worker.descriptor().unwrap();
+    poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&Timespec::default())).unwrap() > 0
+}
+
+pub fn arm_idle(worker: &mut Worker) {
+    worker.until("an armed and quiet descriptor", |worker| worker.arm().unwrap() && !is_readable(worker));
 }

@@ -4,10 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use ucp::{ErrorKind, Selector, WaitMode, Worker};
 
-use super::fixture::{any_length, await_sleep, bytes, long, sleeper};
+use super::fixture::{any_length, arm_idle, await_sleep, bytes, is_readable, long, sleeper};
 use crate::harness::{Driven, Run, assert_bytes, assert_error, pattern, suites};
 use crate::protocol::fixture::{Pair, connect, inbox, worker};
 
@@ -38,15 +37,6 @@ fn sleepers(run: &Run) -> Pair {
     pair.sender.set_wait_mode(WaitMode::Sleep);
     pair.receiver.set_wait_mode(WaitMode::Sleep);
     pair
-}
-
-fn is_readable(worker: &Worker) -> bool {
-    let descriptor = worker.descriptor().unwrap();
-    poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&Timespec::default())).unwrap() > 0
-}
-
-fn arm_idle(worker: &mut Worker) {
-    worker.until("an armed and quiet descriptor", |worker| worker.arm().unwrap() && !is_readable(worker));
 }
 
 fn sleeping_needs_the_builders_leave(run: &Run) {

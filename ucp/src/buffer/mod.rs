@@ -1,10 +1,10 @@
 //! Memory that an operation owns while it is in flight.
 
+mod copy;
 mod handle;
 
 use std::any::Any;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use ucs::{Result, View, ViewMut, error};
@@ -17,6 +17,8 @@ use crate::Memory;
 ///
 /// Pieces come in rising order and may end anywhere, even inside an element. After a sender has
 /// cancelled, a receive starts again from offset zero. An error or a panic fails the operation.
+///
+/// A receive also keeps a copy of the packed bytes in its [`Buffer`], so that dropping it loses no message.
 pub trait Datatype: Any + Send {
     /// The number of packed bytes to send, or that can be received.
     fn packed_len(&self) -> usize;
@@ -64,6 +66,7 @@ enum Kind {
     Packed {
         datatype: Box<dyn Datatype>,
         len: usize,
+        received: Vec<u8>,
     },
 }
 
@@ -71,9 +74,6 @@ struct Raw(*mut u8, usize);
 
 // SAFETY: the caller of `from_raw` gave up the memory, to whichever thread has the buffer.
 unsafe impl Send for Raw {}
-
-/// The bytes that pass through the stack at a time, between a datatype and memory that a peer may write.
-const CHUNK: usize = 4096;
 
 impl Kind {
     #[inline(never)]
@@ -157,7 +157,7 @@ impl Buffer {
 
     /// Data that the user packs and unpacks.
     pub fn packed(datatype: impl Datatype) -> Self {
-        Self::new(Kind::Packed { len: datatype.packed_len(), datatype: Box::new(datatype) })
+        Self::new(Kind::Packed { len: datatype.packed_len(), datatype: Box::new(datatype), received: Vec::new() })
     }
 
     /// The number of bytes.
@@ -277,93 +277,11 @@ impl Buffer {
         }
         Ok(len)
     }
-
-    /// Fills `out` with the bytes from `offset` on. The range lies within the buffer.
-    pub(crate) fn read(&mut self, offset: usize, mut out: ViewMut<'_>) -> Result<()> {
-        if let Some(bytes) = self.view() {
-            out.copy_from(bytes.part(offset, usize::MAX));
-            return Ok(());
-        }
-        self.in_pieces(offset, out.len(), |piece, at, done, len| match piece {
-            Piece::Part(part) => part.read(at, out.reborrow().part(done, len)),
-            Piece::Packed(datatype, chunk) => {
-                datatype.pack(at, chunk).map(|()| _ = out.reborrow().part(done, len).copy_from((&*chunk).into()))
-            }
-        })
-    }
-
-    /// Stores `bytes` from `offset` on. The range lies within the buffer.
-    pub(crate) fn write(&mut self, offset: usize, bytes: View<'_>) -> Result<()> {
-        if let Some(out) = self.view_mut() {
-            out.part(offset, usize::MAX).copy_from(bytes);
-            return Ok(());
-        }
-        self.in_pieces(offset, bytes.len(), |piece, at, done, len| match piece {
-            Piece::Part(part) => part.write(at, bytes.part(done, len)),
-            Piece::Packed(datatype, chunk) => {
-                ViewMut::from(&mut *chunk).copy_from(bytes.part(done, len));
-                datatype.unpack(at, chunk)
-            }
-        })
-    }
-
-    /// Calls `visit` with each piece of a range, its offset in that piece, the bytes before it, and its length.
-    fn in_pieces(
-        &mut self,
-        offset: usize,
-        len: usize,
-        mut visit: impl FnMut(Piece<'_>, usize, usize, usize) -> Result<()>,
-    ) -> Result<()> {
-        let mut done = 0;
-        match self.0.boxed_mut() {
-            Some(Kind::Parts { parts, ends }) => {
-                let first = ends.partition_point(|&end| end <= offset);
-                for (part, &end) in parts.iter_mut().zip(&*ends).skip(first) {
-                    let (left, part_len) = (end - (offset + done), part.len());
-                    let count = left.min(len - done);
-                    visit(Piece::Part(part), part_len - left, done, count)?;
-                    done += count;
-                    if done == len {
-                        break;
-                    }
-                }
-            }
-            Some(Kind::Packed { datatype, .. }) => {
-                let mut chunk = [0; CHUNK];
-                while done < len {
-                    let count = CHUNK.min(len - done);
-                    let piece = Piece::Packed(&mut **datatype, &mut chunk[..count]);
-                    // The engine is in mid-step, so a panic must not pass through it.
-                    match catch_unwind(AssertUnwindSafe(|| visit(piece, offset + done, done, count))) {
-                        Err(_) => return Err(error!(InvalidArgument, "the datatype panicked")),
-                        Ok(Err(error)) if error.would_block() => {
-                            return Err(error!(InvalidArgument, "a datatype may not block"));
-                        }
-                        Ok(result) => result?,
-                    }
-                    done += count;
-                }
-            }
-            _ => return Err(read_only()),
-        }
-        Ok(())
-    }
-
-    /// A copy of the first `len` bytes, to hand a received message on to another receive.
-    pub(crate) fn copy_out(&mut self, len: usize) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; len];
-        self.read(0, (&mut bytes).into()).map(|()| bytes)
-    }
 }
 
 #[cold]
 fn read_only() -> ucs::Error {
     error!(InvalidArgument, "a shared buffer cannot receive")
-}
-
-enum Piece<'a> {
-    Part(&'a mut Buffer),
-    Packed(&'a mut dyn Datatype, &'a mut [u8]),
 }
 
 impl Default for Buffer {

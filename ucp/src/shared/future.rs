@@ -82,7 +82,7 @@ impl SharedWorker {
                 guard.turn();
             }
             if let Some(value) = condition(&mut guard) {
-                (*since, guard.stirred) = (None, true);
+                (*since, guard.must_wake) = (None, true);
                 return Ok(Poll::Ready(value));
             }
         }
@@ -124,7 +124,7 @@ impl Future for Pending<'_> {
             return Poll::Ready(outcome);
         }
         worker.poll_with(task, since, |worker| worker.test(request)).unwrap_or_else(|mut guard| {
-            guard.set_waker(request, task.waker());
+            guard.requests().set_waker(request, task.waker());
             Poll::Pending
         })
     }

@@ -6,6 +6,8 @@ use ucs::{Result, View, ViewMut};
 use uct::RemoteKey;
 
 use super::{Idle, Worker};
+use crate::engine::send::Heading;
+use crate::engine::{cancel, fast};
 use crate::{Buffer, Endpoint, Envelope, Operations, Outcome, Request, Selector};
 
 /// Ends a request whose buffer is borrowed, if a panic unwinds through its posting or the wait for it.
@@ -17,10 +19,12 @@ struct Borrowing<'a> {
 
 impl Drop for Borrowing<'_> {
     fn drop(&mut self) {
-        match self.request.take() {
-            Some(request) => self.worker.abort_request(request),
-            None => self.worker.take_back(self.memory),
+        let (parts, interfaces) = self.worker.engine().parts_mut();
+        let Some(request) = self.request.take() else { return cancel::take_back(parts, interfaces, self.memory) };
+        if let Some(id) = parts.requests.unfinished(&request) {
+            cancel::expire_now(parts, interfaces, id);
         }
+        self.worker.release(request);
     }
 }
 
@@ -41,7 +45,7 @@ impl Worker {
             if let Some(value) = condition(self) {
                 return Some(value);
             }
-            if !busy && self.backoff.pause(&mut idle, self.home.can_sleep()) {
+            if !busy && self.backoff.pause(&mut idle, self.inbox.can_sleep()) {
                 // It has polled for long enough.
                 self.backoff.brisk = false;
                 _ = self.sleep(deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())));
@@ -90,11 +94,17 @@ impl Worker {
     /// [`tag_send`](Operations::tag_send), and the wait for it.
     #[inline]
     pub fn tag_send_blocking<'a>(&mut self, endpoint: Endpoint, tag: u64, data: impl Into<View<'a>>) -> Result<()> {
-        let data = data.into();
-        if data.len() <= 4096 && self.try_tag_send(endpoint, tag, data).is_ok() {
+        let (data, (parts, interfaces)) = (data.into(), self.engine().parts_mut());
+        if fast::send_in_ring::<true>(&mut parts.net, interfaces, endpoint, Heading::tagged(tag), data) {
             return Ok(());
         }
-        self.borrowing(data, |worker, buffer| worker.tag_send(endpoint, tag, buffer)).result
+        self.borrowing(data, |worker, buffer| {
+            let request = worker.tag_send(endpoint, tag, buffer);
+            // Nothing follows that it could be coalesced with.
+            worker.transmit();
+            request
+        })
+        .result
     }
 
     /// [`tag_recv`](Operations::tag_recv), and the wait for it.

@@ -1,17 +1,17 @@
 //! How other threads reach an interface and a worker: a flag that is only a hint, a lock, and a bell.
 
-#[path = "../../src/worker/home.rs"]
-#[allow(dead_code)]
-mod home;
 #[path = "../../../uct/src/inbox.rs"]
 #[allow(dead_code)]
 mod inbox;
+#[path = "../../src/inbox.rs"]
+#[allow(dead_code)]
+mod worker_inbox;
 
 use loom::thread::spawn;
 use real_std::time::Instant;
 
-use self::home::Home;
 use self::inbox::Inbox;
+use self::worker_inbox::WorkerInbox;
 use crate::{Bell, check};
 
 #[test]
@@ -34,23 +34,24 @@ fn an_inbox_loses_no_item_and_no_wake_up() {
 
 #[test]
 fn a_sleeping_worker_hears_of_an_alarm_and_of_a_dropped_receive() {
-    let [alarm, abandon]: [fn(&Home); 2] = [|home| home.ring_alarm(Instant::now()), |home| home.abandon(7, true)];
+    let [alarm, abandon]: [fn(&WorkerInbox); 2] =
+        [|inbox| inbox.ring_alarm(Instant::now()), |inbox| inbox.abandon(7, true)];
     // The last to come has nobody to make up for a wake-up that it loses.
     for calls in [[alarm, abandon], [abandon, alarm]] {
         check(move || {
-            let (home, bell) = (Home::new(true).unwrap(), Bell::newest());
-            let theirs = home.clone();
+            let (inbox, bell) = (WorkerInbox::new(true).unwrap(), Bell::newest());
+            let theirs = inbox.clone();
             let other = spawn(move || calls.iter().for_each(|call| call(&theirs)));
             let (mut alarm, mut dropped) = (None, Vec::new());
             // `Worker::sleep`, and then progress.
             while alarm.is_none() || dropped.is_empty() {
-                if !home.take_signal() && !home.wants_attention() {
+                if !inbox.take_signal() && !inbox.wants_attention() {
                     bell.wait();
                 }
-                if home.wants_attention() {
-                    alarm = alarm.or(home.take_attention());
-                    if home.has_abandoned() {
-                        dropped.extend(home.take_abandoned());
+                if inbox.wants_attention() {
+                    alarm = alarm.or(inbox.take_attention());
+                    if inbox.has_abandoned() {
+                        dropped.extend(inbox.take_abandoned());
                     }
                 }
             }

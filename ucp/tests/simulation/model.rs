@@ -18,8 +18,8 @@ pub struct Channel {
     pub closed: bool,
     /// Its graceful close succeeded, so what it sent outlasts its worker.
     pub sealed: bool,
-    /// Flushes that have not been seen to succeed. Lost puts are reported once, so such a one may have the report.
-    pub open_flushes: usize,
+    /// A forced close by either side may have reached it.
+    pub severed: bool,
     pub last_handled: Option<usize>,
     pub window: Option<Window>,
 }
@@ -127,8 +127,8 @@ pub struct Model {
     pub messages: Vec<Message>,
     pub receives: Vec<Receive>,
     pub dead: HashSet<usize>,
-    /// Pairs of workers between which a connection was ended by force.
-    severed: HashSet<[usize; 2]>,
+    /// Workers that have closed by force, each with the peer that may not have heard of it yet.
+    pub unheard: HashSet<[usize; 2]>,
     /// Additions to the shared counter that were started, and those of them that may not have happened.
     pub adds: u64,
     doubtful_adds: u64,
@@ -136,15 +136,20 @@ pub struct Model {
 }
 
 impl Model {
+    /// A forced close excuses the two workers' channels so far, and those that the peer makes before it has heard.
+    /// A new one of the worker that closed has no excuse.
     pub fn sever(&mut self, channel: usize) {
         let Channel { from, to, .. } = self.channels[channel];
-        self.severed.extend([[from, to], [to, from]]);
+        self.unheard.insert([from, to]);
+        for channel in &mut self.channels {
+            channel.severed |= [[from, to], [to, from]].contains(&[channel.from, channel.to]);
+        }
     }
 
     /// Whether there is an excuse for a failure on a channel.
     pub fn is_broken(&self, channel: usize) -> bool {
-        let Channel { from, to, .. } = self.channels[channel];
-        self.dead.contains(&from) || self.dead.contains(&to) || self.severed.contains(&[from, to])
+        let Channel { from, to, severed, .. } = self.channels[channel];
+        self.dead.contains(&from) || self.dead.contains(&to) || severed
     }
 
     pub fn is_excused(&self, channel: usize, error: &Error) -> bool {
@@ -239,12 +244,8 @@ impl Model {
             }
             Kind::Add { .. } if error.is_some() => self.doubtful_adds += 1,
             Kind::Flush { channel, puts, closes } if error.is_none() => {
-                let (broken, channel) = (self.is_broken(channel), &mut self.channels[channel]);
-                channel.sealed |= closes;
-                channel.open_flushes -= usize::from(!closes);
-                if !broken || channel.open_flushes == 0 {
-                    channel.window.iter().for_each(|window| window.check_flushed(puts));
-                }
+                self.channels[channel].sealed |= closes;
+                self.channels[channel].window.iter().for_each(|window| window.check_flushed(puts));
             }
             _ => {}
         }
@@ -307,13 +308,13 @@ impl Model {
     /// The first message that has to arrive and has not. With `sender`, only that worker's finished sends count.
     pub fn missing(&self, sender: Option<usize>) -> Option<&Message> {
         self.messages.iter().find(|message| {
-            let Channel { from, to, sealed, .. } = self.channels[message.channel];
+            let Channel { from, to, sealed, severed, .. } = self.channels[message.channel];
             let promised = match (message.fate, sender) {
                 (Fate::Sent, _) => sender.is_none_or(|sender| sender == from && sender != to),
                 (Fate::Open, None) => !message.recalled,
                 _ => false,
             };
-            let outlasts = sealed && !self.dead.contains(&to) && !self.severed.contains(&[from, to]);
+            let outlasts = sealed && !self.dead.contains(&to) && !severed;
             let arrived = message.handled || message.receive.is_some();
             promised && !arrived && (outlasts || !self.is_broken(message.channel)) && !self.is_clipped(message)
         })

@@ -30,12 +30,14 @@ enum Action {
     Stop,
     Close,
     Abort,
+    Watch,
+    Settle,
     Die,
 }
 
 /// Each action, its weight, and in how many of four seeds it occurs. Seeds that leave most of them out go
 /// deeper, and leave the model fewer excuses.
-const ACTIONS: [(Action, usize, u8); 20] = [
+const ACTIONS: [(Action, usize, u8); 22] = [
     (Action::Send, 40, 4),
     (Action::Flood, 2, 1),
     (Action::Active, 20, 3),
@@ -54,7 +56,9 @@ const ACTIONS: [(Action, usize, u8); 20] = [
     (Action::Race, 10, 1),
     (Action::Stop, 2, 2),
     (Action::Close, 6, 2),
-    (Action::Abort, 1, 1),
+    (Action::Abort, 3, 1),
+    (Action::Watch, 2, 1),
+    (Action::Settle, 1, 1),
     (Action::Die, 1, 1),
 ];
 
@@ -68,6 +72,8 @@ pub struct Mix {
     /// The share of steps that are progress, in percent.
     pub diligence: u8,
     pub sleeps: bool,
+    /// A worker that has armed makes its calls and sleeps on, without arming again.
+    pub calls_after_arming: bool,
     pub maps: bool,
     /// Every request is watched, with its number as the token.
     pub watches: bool,
@@ -89,6 +95,7 @@ impl Mix {
             steps: random.usize(50..if real { 200 } else { 500 }),
             diligence: random.u8(10..70),
             sleeps: random.bool(),
+            calls_after_arming: random.bool(),
             watches: random.bool(),
             maps: real && random.bool(),
             frame: if real { 16 << 10 } else { 512 },
@@ -143,7 +150,6 @@ impl World {
             Action::Put | Action::Stamp | Action::Get | Action::Add => self.one_sided(worker, action),
             Action::Flush => {
                 let channel = self.channel(worker);
-                self.model.channels[channel].open_flushes += 1;
                 let Channel { endpoint, ref window, .. } = self.model.channels[channel];
                 let kind =
                     Kind::Flush { channel, puts: window.as_ref().map_or(0, |window| window.puts), closes: false };
@@ -169,10 +175,18 @@ impl World {
                 let endpoint = self.model.channels[channel].endpoint;
                 self.worker(worker).abort(endpoint).unwrap();
             }
+            Action::Watch => {
+                let channel = self.channel(worker);
+                self.story.tell(format_args!("{worker}: watches channel {channel}"));
+                let endpoint = self.model.channels[channel].endpoint;
+                self.worker(worker).watch_endpoint(endpoint).unwrap();
+            }
+            Action::Settle => self.let_all_be_heard(),
             Action::Die => {
                 let abruptly = self.random.bool();
                 self.story.tell(format_args!("{worker}: ends, abruptly: {abruptly}"));
                 self.kill(worker, abruptly);
+                self.restart();
             }
         }
     }
@@ -184,7 +198,10 @@ impl World {
         if self.mix.watches {
             self.worker(worker).watch(&request, number as u64);
         }
-        self.node(worker).pending.push(Pending { number, request, kind, loan, meddling: Meddling::default() });
+        // Its user looks at a new request before going back to sleep.
+        let node = self.node(worker);
+        node.asleep &= !node.worker.is_finished(&request);
+        node.pending.push(Pending { number, request, kind, loan, meddling: Meddling::default() });
     }
 
     /// Mostly short, and often at the edge of a frame.
@@ -221,7 +238,7 @@ impl World {
                 endpoint,
                 closed: false,
                 sealed: false,
-                open_flushes: 0,
+                severed: self.model.unheard.contains(&[to, from]),
                 last_handled: None,
                 window: None,
             };
@@ -357,7 +374,7 @@ impl World {
         }
         let len = self.len().min(3 * self.mix.frame);
         let node = self.nodes[from].as_mut().unwrap();
-        node.asleep = false;
+        node.asleep &= self.mix.calls_after_arming;
         let (worker, Channel { endpoint, window, .. }) = (&mut node.worker, &mut self.model.channels[channel]);
         let (endpoint, window) = (*endpoint, window.as_mut().unwrap());
         let offset = self.random.usize(..=window.shadow.len() - len);
@@ -437,7 +454,7 @@ impl World {
         self.story.tell(format_args!("{worker}: {action:?} #{number}"));
         match action {
             Action::Cancel => {
-                node.asleep = false;
+                node.asleep &= self.mix.calls_after_arming;
                 let verdict = node.worker.cancel(request);
                 assert!(verdict == Cancel::TooLate || node.worker.is_finished(request), "{verdict:?}, and pending");
                 meddling.cancelled = verdict == Cancel::Cancelled;
@@ -447,7 +464,7 @@ impl World {
                 self.harvest(worker);
             }
             Action::Deadline => {
-                node.asleep = false;
+                node.asleep &= self.mix.calls_after_arming;
                 let deadline = Instant::now() + Duration::from_micros(self.random.u64(..2000));
                 node.worker.set_deadline(request, deadline);
                 // An outcome that is there already may be an earlier deadline's.

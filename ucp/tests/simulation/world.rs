@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use ucp::raw::*;
 use ucp::{Access, Address, AmMessage, Cancel, Context, Region, Request, Selector, Settings, Worker};
 use ucs::AsyncContext;
 
@@ -65,6 +66,8 @@ pub struct World {
     /// A dead worker has none.
     pub nodes: Vec<Option<Node>>,
     pub addresses: Vec<Address>,
+    /// Workers that take the places of those that end. They are made first, to fix the order of all ids.
+    spares: Vec<Node>,
     pub counter: Region,
     /// The channels of additions that were posted or dropped, so that nothing tells whether they happened.
     pub unconfirmed_adds: Vec<(usize, bool)>,
@@ -108,10 +111,12 @@ impl World {
         let settings = chosen.iter().fold(Settings::default(), |all, (name, value)| all.with(name, value).unwrap());
         let events = AsyncContext::polled().unwrap();
         let context = Context::with_async_context(settings, events.clone()).unwrap();
-        let mut nodes: Vec<_> = (0..mix.workers).map(|_| Node::new(&context, mix.sleeps)).collect();
+        let mut nodes: Vec<_> = (0..mix.workers + random.usize(..3)).map(|_| Node::new(&context, mix.sleeps)).collect();
         // Ids are random, and their order decides which of two links stays.
         nodes.sort_by_key(|node| node.worker.address().id());
+        random.shuffle(&mut nodes);
         Self {
+            spares: nodes.split_off(mix.workers),
             addresses: nodes.iter().map(|node| node.worker.address()).collect(),
             nodes: nodes.into_iter().map(Some).collect(),
             memory: if mix.maps { Memory::with_arena(&context) } else { Memory::default() },
@@ -131,10 +136,10 @@ impl World {
         self.nodes[worker].as_mut().unwrap()
     }
 
-    /// A worker for a call, which ends its sleep.
+    /// A worker for a call.
     pub fn worker(&mut self, worker: usize) -> &mut Worker {
-        let node = self.node(worker);
-        node.asleep = false;
+        let node = self.nodes[worker].as_mut().unwrap();
+        node.asleep &= self.mix.calls_after_arming;
         &mut node.worker
     }
 
@@ -153,6 +158,7 @@ impl World {
                 self.turn(worker);
             } else {
                 self.act(worker, step);
+                self.nodes[worker].iter_mut().for_each(|node| node.worker.check_invariants());
             }
         }
         self.finish();
@@ -172,6 +178,7 @@ impl World {
         }
         node.asleep = false;
         let mut count = node.worker.progress();
+        node.worker.check_invariants();
         self.story.tell(format_args!("{worker}: progress {count}"));
         for mut message in node.handled.try_iter() {
             let data = message.take_rendezvous();
@@ -228,6 +235,21 @@ impl World {
                 resume_unwind(Box::new(()))
             }));
         }
+    }
+
+    pub fn restart(&mut self) {
+        if let Some(node) = self.spares.pop() {
+            self.story.tell(format_args!("{}: starts", self.nodes.len()));
+            self.addresses.push(node.worker.address());
+            self.nodes.push(Some(node));
+        }
+    }
+
+    /// Runs until nothing is under way, so that no forced close excuses a later channel.
+    pub fn let_all_be_heard(&mut self) {
+        self.story.tell(format_args!("all must be heard"));
+        self.settle(None, Self::unfinished);
+        self.model.unheard.clear();
     }
 
     /// Notes an operation whose outcome nobody will see.

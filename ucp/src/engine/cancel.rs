@@ -1,0 +1,103 @@
+//! Ending a request early: when it is cancelled, when its deadline passes, and when its handle is dropped.
+
+use ucs::{Error, ErrorKind, View};
+
+use super::connection::Interfaces;
+use super::endpoint;
+use super::parts::Parts;
+use super::request::{Notify, Op};
+use super::send::Withdrawal;
+use crate::ids::RequestId;
+use crate::{Buffer, Cancel};
+
+/// Ends an unfinished request with `error`, if it can still be as though it had never been posted.
+pub fn cancel(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, error: Error) -> Cancel {
+    let Parts { sends, receives, rma, streams, requests, net, .. } = parts;
+    let (channel, has_sent) = (requests[id].channel(), requests[id].outcome().len > 0);
+    match requests[id].op() {
+        Op::Posted => receives.withdraw(requests, id, error),
+        Op::StreamReading => streams.withdraw(requests, net, id, error),
+        Op::Send(send) => match sends.withdraw(requests, net, interfaces, send, error, false) {
+            Withdrawal::Withdrawn => {}
+            Withdrawal::Finished => return Cancel::Finished,
+            Withdrawal::Refused => return Cancel::TooLate,
+        },
+        Op::Rma(operation) if !rma.has_begun(operation) => rma.finish(requests, operation, Err(error)),
+        Op::StreamWriting(_) | Op::StreamEnding(_) | Op::Flush if !has_sent => requests.finish(id, Err(error)),
+        _ => return Cancel::TooLate,
+    }
+    // What was queued behind it may go now.
+    channel.into_iter().for_each(|channel| net.channels.schedule_send(channel));
+    Cancel::Cancelled
+}
+
+/// Ends an unfinished request whatever its state. Only a receive that a device is filling ends later, when that has.
+pub fn expire(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, error: Error) {
+    if cancel(parts, interfaces, id, error.clone()) != Cancel::TooLate {
+        return;
+    }
+    let Parts { sends, receives, rma, requests, net, .. } = parts;
+    if let Some(channel) = requests[id].channel() {
+        net.channels[channel].pin();
+        net.channels.schedule_send(channel);
+    }
+    match requests[id].op() {
+        Op::Receiving(inbound) => receives.detach(requests, net, id, inbound, error),
+        Op::Draining => receives.doom_draining(id, error),
+        Op::Send(send) => _ = sends.withdraw(requests, net, interfaces, send, error, true),
+        Op::Rma(operation) => rma.finish(requests, operation, Err(error)),
+        Op::Close(channel) => endpoint::force_close(parts, interfaces, channel, &error),
+        _ => requests.finish(id, Err(error)),
+    }
+}
+
+/// Ends a request before this returns, even if that fails the endpoint of a device that is filling its buffer.
+pub fn expire_now(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId) {
+    if parts.requests.pending(id).is_some() {
+        expire(parts, interfaces, id, ErrorKind::Cancelled.into());
+    }
+    if parts.requests.pending(id) == Some(Op::Draining) {
+        parts.receives.end_draining(&mut parts.requests, &mut parts.net, id, None);
+    }
+}
+
+/// Ends whatever uses borrowed memory, when a panic has left no handle to it.
+#[cold]
+pub fn take_back(parts: &mut Parts, interfaces: &mut Interfaces, memory: View<'_>) {
+    let users = parts.requests.all().filter(|slot| slot.borrows(memory)).map(|slot| slot.id());
+    for id in Vec::from_iter(users) {
+        expire_now(parts, interfaces, id);
+        parts.requests.get(id).into_iter().for_each(|slot| *slot.buffer() = Buffer::empty());
+    }
+}
+
+/// Deals with a request whose handle is gone. A receive gives its message back, and anything else goes on.
+pub fn abandon(parts: &mut Parts, id: RequestId) {
+    let (Parts { receives, streams, requests, net, .. }, cancelled) = (parts, ErrorKind::Cancelled.into());
+    requests.set_notify(id, Notify::Nobody);
+    match requests[id].op() {
+        Op::Posted => receives.withdraw(requests, id, cancelled),
+        Op::Receiving(inbound) => receives.detach(requests, net, id, inbound, cancelled),
+        Op::Draining => receives.doom_draining(id, cancelled),
+        Op::Received { order, source_id } => receives.put_back(requests, net, id, order, source_id),
+        Op::StreamReading | Op::StreamRead => streams.withdraw(requests, net, id, cancelled),
+        Op::Claimed(_) => receives.release_claimed(requests, net, id, None),
+        _ => {}
+    }
+    if requests[id].is_finished() { drop(requests.remove(id)) } else { requests.detach(id) }
+}
+
+/// Deals with the requests that have been dropped. Matching must not see them.
+#[inline]
+pub fn reap(parts: &mut Parts) {
+    #[cold]
+    fn abandon_all(parts: &mut Parts) {
+        let mut dropped = Vec::from_iter(parts.inbox.take_abandoned().into_iter().map(RequestId));
+        // Receives with no message go first, and messages go back oldest first, or a later one could overtake.
+        dropped.sort_by_cached_key(|&id| parts.receives.order_of(parts.requests[id].op()));
+        dropped.into_iter().for_each(|id| abandon(parts, id));
+    }
+    if parts.inbox.has_abandoned() {
+        abandon_all(parts);
+    }
+}

@@ -1,0 +1,329 @@
+//! An ordered conversation with a peer: its queues, its credit, and the frames that it sends.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use ucs::{Error, ErrorKind, Result, View, ViewMut};
+use uct::{Status, Token};
+
+use super::credit::{Credit, StreamWindow};
+use super::path::{Path, PathEvent, PathState};
+use super::states::{Merge, MergeEvent, Usage};
+use crate::ids::{MessageNumber, PeerId, RequestId};
+use crate::wire::{Control, Origin};
+use crate::{Buffer, Endpoint};
+
+/// A channel's queues of requests, in the order that they are served. Control frames go before them all.
+#[derive(Clone, Copy)]
+pub enum Queue {
+    /// Messages and one-sided operations, in the order posted.
+    Ordered,
+    /// Data that the receiver has asked for.
+    Bulk,
+    Stream,
+}
+
+/// What came of trying to move the request at the head of a queue.
+pub enum Step {
+    /// A frame went, and more are to come.
+    Again,
+    /// It has left the queue.
+    Next,
+    /// It waits for credit.
+    Wait,
+}
+
+pub struct Channel {
+    path: Path,
+    /// Sizes below this go at once in one frame. It is `single_frame_limit`, or zero while anything is in the way.
+    fast_below: usize,
+    credit: Credit,
+    /// All frames but those of one-sided operations.
+    frames_sent: u64,
+    merge: Merge,
+    /// The peer's handle and the id by which its messages are matched, kept here for arrivals.
+    source: Endpoint,
+    source_id: u64,
+    origin: Origin,
+    state: PathState,
+    single_frame_limit: usize,
+    control: VecDeque<Control>,
+    queues: [VecDeque<RequestId>; 3],
+    stream_window: StreamWindow,
+    next_number: MessageNumber,
+    /// Puts and posted atomics that went by message, and how many of them a flush has covered.
+    puts: u64,
+    puts_confirmed: u64,
+    here: Usage,
+    there: Usage,
+}
+
+/// Copies `bytes` to the start of `out`, and gives the rest.
+#[inline]
+pub fn fill<'a>(out: &'a mut [u8], bytes: &[u8]) -> &'a mut [u8] {
+    let (head, rest) = out.split_at_mut(bytes.len());
+    ViewMut::from(head).copy_from(bytes.into());
+    rest
+}
+
+impl Channel {
+    pub(super) fn new(source: Endpoint, source_id: u64, origin: Origin, path: Path, state: PathState) -> Self {
+        Self {
+            path,
+            fast_below: 0,
+            credit: Credit::default(),
+            frames_sent: 0,
+            merge: Merge::Apart,
+            source,
+            source_id,
+            origin,
+            state,
+            single_frame_limit: 0,
+            control: VecDeque::new(),
+            queues: Default::default(),
+            stream_window: StreamWindow::default(),
+            next_number: MessageNumber::default(),
+            puts: 0,
+            puts_confirmed: 0,
+            here: Usage::Active,
+            there: Usage::Active,
+        }
+    }
+
+    pub fn peer(&self) -> PeerId {
+        self.source.peer()
+    }
+
+    #[inline]
+    pub fn source(&self) -> Endpoint {
+        self.source
+    }
+
+    pub fn set_source(&mut self, source: Endpoint) {
+        self.source = source;
+    }
+
+    #[inline]
+    pub fn source_id(&self) -> u64 {
+        self.source_id
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    #[inline]
+    pub fn path(&self) -> Path {
+        self.path
+    }
+
+    /// Replaces a path on which nothing has been sent.
+    pub(super) fn set_path(&mut self, path: Path) {
+        self.path = path;
+    }
+
+    pub fn path_state(&self) -> &PathState {
+        &self.state
+    }
+
+    pub fn on_path(&mut self, event: PathEvent) {
+        self.state = self.state.clone().after(event);
+        tracing::debug!("a path of {:?} is {:?}", self.peer(), self.state);
+        self.update_gate();
+    }
+
+    #[inline]
+    pub fn is_up(&self) -> bool {
+        matches!(self.state, PathState::Up)
+    }
+
+    pub fn suspicion(&self) -> Option<&Error> {
+        if let PathState::Suspect(error) = &self.state { Some(error) } else { None }
+    }
+
+    /// Our use of it, and the peer's.
+    pub fn usage(&self) -> (Usage, Usage) {
+        (self.here, self.there)
+    }
+
+    pub(super) fn release_here(&mut self) {
+        self.here = self.here.after(Usage::Released);
+    }
+
+    pub(super) fn on_peer_usage(&mut self, said: Usage) {
+        self.there = self.there.after(said);
+    }
+
+    pub(super) fn merge(&self) -> Merge {
+        self.merge
+    }
+
+    pub(super) fn on_merge(&mut self, event: MergeEvent) {
+        self.merge = self.merge.after(event);
+    }
+
+    #[inline]
+    pub fn counts_arrivals(&self) -> bool {
+        matches!(self.merge, Merge::Reporting { .. })
+    }
+
+    /// Keeps it from being merged, since an operation that has timed out may still be under way.
+    pub fn pin(&mut self) {
+        self.on_merge(MergeEvent::TimedOut);
+    }
+
+    #[inline]
+    pub fn credit(&mut self) -> &mut Credit {
+        &mut self.credit
+    }
+
+    pub(super) fn granted(&self) -> usize {
+        self.credit.window().0
+    }
+
+    pub fn stream_window(&mut self) -> &mut StreamWindow {
+        &mut self.stream_window
+    }
+
+    pub fn stream_room(&self) -> usize {
+        self.stream_window.room()
+    }
+
+    #[inline]
+    pub fn note_put(&mut self, by_message: bool) {
+        self.puts += u64::from(by_message);
+    }
+
+    /// What a flush that begins now covers.
+    pub fn puts(&self) -> u64 {
+        self.puts
+    }
+
+    /// Notes the end of such a flush. If the target refused a put, that has been reported, and is not a loss.
+    pub fn confirm_puts(&mut self, puts: u64, result: &Result<()>) {
+        use ErrorKind::{AccessDenied, InvalidKey, Misaligned, OutOfBounds};
+        if let Ok(()) | Err(InvalidKey | OutOfBounds | AccessDenied | Misaligned) = result.as_ref().map_err(Error::kind)
+        {
+            self.puts_confirmed = self.puts_confirmed.max(puts);
+        }
+    }
+
+    pub fn has_unconfirmed_puts(&self) -> bool {
+        self.puts > self.puts_confirmed
+    }
+
+    #[inline]
+    pub fn fast_below(&self) -> usize {
+        self.fast_below
+    }
+
+    pub(super) fn set_single_frame_limit(&mut self, limit: usize) {
+        self.single_frame_limit = limit;
+        self.update_gate();
+    }
+
+    /// Whether an operation may go at once without overtaking another.
+    #[inline]
+    pub fn is_clear(&self) -> bool {
+        self.is_up() && self.queues[Queue::Ordered as usize].is_empty()
+    }
+
+    fn update_gate(&mut self) {
+        self.fast_below = if self.is_clear() { self.single_frame_limit } else { 0 };
+    }
+
+    /// Tells whether it is the only one in that queue.
+    pub fn enqueue(&mut self, queue: Queue, id: RequestId) -> bool {
+        self.queues[queue as usize].push_back(id);
+        self.update_gate();
+        self.queues[queue as usize].len() == 1
+    }
+
+    /// One that has been cancelled stays in line until it reaches the head.
+    pub fn head(&self, queue: Queue) -> Option<RequestId> {
+        self.queues[queue as usize].front().copied()
+    }
+
+    pub fn dequeue(&mut self, queue: Queue) {
+        self.queues[queue as usize].pop_front();
+        self.update_gate();
+    }
+
+    pub fn queued(&self) -> impl Iterator<Item = RequestId> {
+        self.queues.iter().flatten().copied()
+    }
+
+    pub(super) fn push_control(&mut self, frame: Control) {
+        // Only the newest count matters.
+        if let Control::FramesSeen { .. } = frame {
+            self.control.retain(|queued| !matches!(queued, Control::FramesSeen { .. }));
+        }
+        self.control.push_back(frame);
+    }
+
+    pub fn has_control(&self) -> bool {
+        !self.control.is_empty()
+    }
+
+    /// Sends the control frames that wait, and adds them to `count`.
+    pub fn send_control(&mut self, interface: &mut uct::Operations, count: &mut usize) -> Result<()> {
+        while let Some((id, bytes)) = self.control.front().filter(|_| self.is_up()).map(|frame| frame.pack()) {
+            // With no token the frame leaves at once, though the call that made it may be the last for long.
+            let token = (self.control.len() > 1).then_some(Token::IGNORED);
+            self.send_bytes(interface, id, &bytes, View::EMPTY, token)?;
+            self.control.pop_front();
+            *count += 1;
+        }
+        Ok(())
+    }
+
+    pub fn frames_sent(&self) -> u64 {
+        self.frames_sent
+    }
+
+    /// Counts a frame that went by a fast path.
+    #[inline]
+    pub fn count_frame(&mut self) {
+        self.frames_sent += 1;
+    }
+
+    pub fn next_message_number(&mut self) -> MessageNumber {
+        self.next_number.0 = self.next_number.0.wrapping_add(1);
+        self.next_number
+    }
+
+    pub fn send_bytes(
+        &mut self,
+        interface: &mut uct::Operations,
+        id: u8,
+        prefix: &[u8],
+        bytes: View<'_>,
+        token: Option<Token>,
+    ) -> Result<Status> {
+        interface.am_zcopy(self.path.endpoint, id, prefix, bytes, token).inspect(|_| self.count_frame())
+    }
+
+    /// Sends the parts of `prefix` and a range of a buffer as one frame.
+    pub fn send_range(
+        &mut self,
+        interface: &mut uct::Operations,
+        id: u8,
+        prefix: &[&[u8]],
+        buffer: &mut Buffer,
+        range: Range<usize>,
+        token: Token,
+    ) -> Result<Status> {
+        if let ([first, []] | [first], Some(bytes)) = (prefix, buffer.view()) {
+            return self.send_bytes(interface, id, first, bytes.part(range.start, range.len()), Some(token));
+        }
+        let len = prefix.iter().map(|part| part.len()).sum::<usize>() + range.len();
+        let pack =
+            |out: &mut [u8]| buffer.read(range.start, prefix.iter().fold(out, |out, part| fill(out, part)).into());
+        interface.am_bcopy(self.path.endpoint, id, len, pack, Some(token)).inspect(|_| self.count_frame())
+    }
+
+    pub(super) fn check_invariants(&self) {
+        assert!(self.fast_below == 0 || self.is_clear(), "the fast path would overtake a queued request");
+        assert!(self.puts_confirmed <= self.puts, "a put was confirmed before it was made");
+    }
+}

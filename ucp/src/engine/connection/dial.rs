@@ -1,0 +1,190 @@
+//! Endpoints from addresses: the choice of transport, and both sides of a new channel.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ucs::{Error, ErrorKind, Result, error};
+use uct::{Address, Attributes, Transport};
+
+use super::path::{Interfaces, Path, PathState};
+use super::peer::PeerEvent;
+use super::states::Usage;
+use super::timers::Timer;
+use super::transport::Transports;
+use super::{Connections, merge};
+use crate::ids::{ChannelId, PeerId};
+use crate::wire::{Introduction, Origin};
+use crate::{Endpoint, ProtocolTable};
+
+/// What an endpoint uses, and why. It prints as text.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EndpointInfo {
+    /// Its transport.
+    pub transport: Transport,
+    /// That transport's devices.
+    pub devices: Vec<String>,
+    /// The cheaper transports, each with the reason that it is not used.
+    pub passed_over: Vec<(Transport, Error)>,
+    /// The protocol for each size of message.
+    pub protocols: ProtocolTable,
+    /// Messages below this size can be finished on return.
+    pub immediate_below: usize,
+    /// Our socket address and the peer's, if we met at a listener.
+    pub sockets: Option<(SocketAddr, SocketAddr)>,
+}
+
+impl fmt::Display for EndpointInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "transport {} on {}", self.transport, self.devices.join(", "))?;
+        self.passed_over.iter().try_for_each(|(transport, why)| writeln!(f, "not {transport}: {}", why.cause()))?;
+        self.protocols.fmt(f)
+    }
+}
+
+pub fn own_address(transports: &Transports, interfaces: &Interfaces) -> Address {
+    let mut addresses = transports.for_data(interfaces).map(|(_, interface)| interface.address());
+    let mut address = addresses.next().expect("a worker has a transport");
+    addresses.for_each(|sibling| address.merge(&sibling).expect("a worker's interfaces are siblings"));
+    address
+}
+
+pub fn connect(net: &mut Connections, interfaces: &Interfaces, address: &Address) -> Result<Endpoint> {
+    let ours: Vec<_> = net.transports.for_data(interfaces).map(|(state, _)| state.stats().transport).collect();
+    let theirs: Vec<_> = address.transports().collect();
+    if address.id() == 0 || !theirs.iter().any(|transport| ours.contains(transport)) {
+        return Err(error!(
+            Unreachable,
+            "the peer has the transports {theirs:?}, and this worker {ours:?}; see UCX_TLS"
+        ));
+    }
+    let peer = net.peers.healthy(address.id());
+    net.peers[peer].set_address(address.clone());
+    Ok(hold(net, peer))
+}
+
+pub fn hold(net: &mut Connections, id: PeerId) -> Endpoint {
+    net.peers[id].hold();
+    // Whoever holds it already has to hear of a suspect channel's failure.
+    let is_owed = |channel| net.peers[id].holds() > 1 && net.channels[channel].suspicion().is_some();
+    if net.peers[id].sending().is_some_and(|channel| !may_send_on(net, channel) && !is_owed(channel)) {
+        net.peers[id].set_sending(None);
+    }
+    net.peers[id].endpoint()
+}
+
+/// An endpoint of our own keeps off a channel that we have given up, since the peer may close it. Replies have no other.
+fn may_send_on(net: &Connections, id: ChannelId) -> bool {
+    let (channel, peer) = (&net.channels[id], &net.peers[net.channels[id].peer()]);
+    let is_ours = || !peer.was_left() && channel.usage().0 == Usage::Active && !net.closes.contains(id);
+    peer.own_address().is_none() || (channel.suspicion().is_none() && is_ours())
+}
+
+/// The channel on which an endpoint sends. It connects if there is none.
+pub fn sending_channel(net: &mut Connections, interfaces: &mut Interfaces, endpoint: Endpoint) -> Result<ChannelId> {
+    let peer = net.peers.get(endpoint)?;
+    if let Some(channel) = peer.sending() {
+        return Ok(channel);
+    }
+    peer.failure().cloned().map_or(Ok(()), Err)?;
+    let (id, address) = (endpoint.peer(), peer.own_address().cloned());
+    let usable = net.peers[id].channels().iter().copied().filter(|&channel| may_send_on(net, channel));
+    if let Some(channel) = usable.max_by_key(|&channel| net.channels[channel].usage().1 == Usage::Active) {
+        net.peers[id].set_sending(Some(channel));
+        return Ok(channel);
+    }
+    let dialled =
+        address.ok_or(ErrorKind::PeerClosed.into()).and_then(|address| dial_peer(net, interfaces, id, &address));
+    // More descriptors or memory may be free next time.
+    if let Some(error) = dialled.as_ref().err().filter(|error| error.kind() != ErrorKind::Exhausted) {
+        net.peers[id].on(PeerEvent::Lost(error.clone()));
+        net.timers.start(Timer::Departure(id), Duration::ZERO);
+        net.ping(id);
+    }
+    dialled
+}
+
+fn dial_peer(net: &mut Connections, interfaces: &mut Interfaces, id: PeerId, address: &Address) -> Result<ChannelId> {
+    let serial = net.peers.next_serial();
+    let introduction = Introduction::Worker { serial, lost: net.peers.lost_with(address.id()) };
+    let path = dial(&net.transports, interfaces, address, &introduction, |_| true, net.peers[id].passed_over())?;
+    if address.id() == net.own_id {
+        // We need not wait to hear that we have come back.
+        net.peers[id].note_dial(serial);
+    }
+    Ok(net.add_channel(id, path, Origin::Dialled(serial), PathState::Up))
+}
+
+/// Connects by the cheapest transport that `wanted` allows and that reaches the address.
+pub(super) fn dial(
+    transports: &Transports,
+    interfaces: &mut Interfaces,
+    address: &Address,
+    introduction: &Introduction<'_>,
+    wanted: impl Fn(&Attributes) -> bool,
+    passed_over: &mut Vec<(Transport, Error)>,
+) -> Result<Path> {
+    passed_over.clear();
+    for (transport, interface) in interfaces.iter_mut() {
+        if transports[transport].carries_data() && wanted(interface.attributes()) {
+            match interface.connect(address, &introduction.pack()) {
+                Ok(endpoint) => return Ok(Path { transport, endpoint }),
+                Err(error) if error.kind() == ErrorKind::Exhausted => return Err(error),
+                Err(error) => passed_over.push((interface.attributes().transport, error)),
+            }
+        }
+    }
+    let reasons: Vec<_> = passed_over.iter().map(|(transport, why)| format!("{transport}: {}", why.cause())).collect();
+    Err(error!(Unreachable, "{}", reasons.join("; ")))
+}
+
+/// Takes up a channel that a worker has dialled, and gives its peer. `lost` are the channels that it has seen fail.
+pub fn on_accepted(net: &mut Connections, path: Path, worker: u64, serial: u64, lost: &[Origin]) -> PeerId {
+    let known = net.peers.current(worker);
+    let channels = known.map(|id| net.peers[id].channels().to_vec()).unwrap_or_default();
+    let dead: Vec<_> = channels.into_iter().filter(|&id| lost.contains(&net.channels[id].origin())).collect();
+    let id = match known.map(|id| (id, &net.peers[id])) {
+        // Our side of the old connection will fail too, and must not take the new one along.
+        Some((_, peer)) if peer.sending().is_some_and(|sending| dead.contains(&sending)) => {
+            net.peers.add_worker(worker)
+        }
+        // It may have connected just before it ended, with messages that receives wait for.
+        Some((id, peer)) if peer.is_failing() && lost.is_empty() => id,
+        _ => net.peers.healthy(worker),
+    };
+    dead.into_iter()
+        .for_each(|id| net.suspect(id, error!(PeerFailed, "it has lost this connection, and made another")));
+    let channel = net.add_channel(id, path, Origin::Accepted(serial), PathState::Up);
+    net.peers[id].note_dial(serial);
+    merge::on_accepted(net, channel);
+    if net.peers[id].is_failing() {
+        net.ping(id);
+    }
+    id
+}
+
+pub fn endpoint_info(net: &mut Connections, interfaces: &mut Interfaces, endpoint: Endpoint) -> Result<EndpointInfo> {
+    let channel = sending_channel(net, interfaces, endpoint)?;
+    let (channel, peer) = (&net.channels[channel], &mut net.peers[endpoint.peer()]);
+    if channel.path_state().awaits_listener() {
+        return Err(ErrorKind::WouldBlock.into());
+    }
+    let used = channel.path().transport;
+    let (attributes, protocols) = (interfaces[used].attributes(), net.transports[used].table().clone());
+    let cheaper = interfaces.iter().filter(|&(id, _)| id < used).map(|(_, interface)| interface.attributes().transport);
+    let reason = |transport| {
+        let tried = peer.passed_over().iter().find(|(other, _)| *other == transport).cloned();
+        tried.unwrap_or_else(|| {
+            (transport, error!(Unreachable, "the connection was the peer's choice, or a listener's"))
+        })
+    };
+    Ok(EndpointInfo {
+        transport: attributes.transport,
+        devices: attributes.devices.clone(),
+        passed_over: cheaper.map(reason).collect(),
+        immediate_below: protocols.single_frame_below(),
+        protocols,
+        sockets: peer.sockets(),
+    })
+}

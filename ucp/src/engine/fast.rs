@@ -1,0 +1,283 @@
+//! The short send and the short receive. Whatever a function here declines, it has not touched, and the general
+//! paths deal with it. With `SHORT` a function makes no call, and so declines more.
+//!
+//! A *run* is the frames that wait in one ring, which are taken in one loop.
+
+use ucs::{View, ViewMut};
+use uct::raw::{RawOperations, Run};
+use uct::{Status, Token};
+
+use super::connection::{Channel, Connections, Interfaces, Transports, cost, fill};
+use super::parts::Parts;
+use super::recv::{Cursor, Posted};
+use super::request::{Op, Requests, Tokens};
+use super::send::Heading;
+use crate::ids::{ChannelId, TransportId};
+use crate::matching::{Label, Pattern};
+use crate::{Buffer, Endpoint, Traffic, wire};
+
+/// Calls of progress in a row that may end after one message.
+pub const SHORTCUTS: u32 = 7;
+
+/// Sends a message in one frame of a ring, if nothing is in the way.
+#[inline(always)]
+pub fn send_in_ring<const SHORT: bool>(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    endpoint: Endpoint,
+    heading: Heading<'_>,
+    data: View<'_>,
+) -> bool {
+    let Some(channel) = net.channels.get_mut(net.peers.sending(endpoint)).filter(|_| heading.header.is_empty()) else {
+        return false;
+    };
+    let (path, due) = (channel.path(), if heading.is_am { 0 } else { cost(data.len()) });
+    let sent = data.len() < channel.fast_below()
+        && channel.credit().covers(due)
+        && interfaces.get_mut(path.transport).is_some_and(
+            #[inline(always)]
+            |interface| interface.am_in_ring::<SHORT>(path.endpoint, heading.frame(), heading.key, data),
+        );
+    if sent {
+        channel.credit().spend(due);
+        channel.count_frame();
+        if let Some(transport) = net.transports.get_mut(path.transport) {
+            transport.count_whole(if SHORT { 0 } else { data.len() }, data.len());
+        }
+    }
+    sent
+}
+
+/// Sends a message in one frame of any transport, if nothing is in the way.
+#[inline(always)]
+pub fn send_frame(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    id: ChannelId,
+    heading: Heading<'_>,
+    data: View<'_>,
+    token: Option<Token>,
+) -> Option<Status> {
+    let (channel, len) = (net.channels.get_mut(id)?, heading.header.len() + data.len());
+    let (path, due, word) = (channel.path(), if heading.is_am { 0 } else { cost(len) }, heading.key.to_le_bytes());
+    if len >= channel.fast_below() || !channel.credit().covers(due) {
+        return None;
+    }
+    let interface = &mut interfaces[path.transport];
+    let sent = if heading.header.is_empty() {
+        interface.am_zcopy(path.endpoint, heading.frame(), &word, data, token)
+    } else {
+        let pack = |out: &mut [u8]| {
+            ViewMut::from(fill(fill(out, &word), heading.header)).copy_from(data);
+            Ok(())
+        };
+        interface.am_bcopy(path.endpoint, heading.frame(), word.len() + len, pack, token)
+    };
+    let status = sent.ok()?;
+    channel.credit().spend(due);
+    channel.count_frame();
+    net.transports[path.transport].count_whole(len, data.len());
+    Some(status)
+}
+
+/// Posts a receive that is watched by `token`, if it has only to wait. Otherwise it drops the buffer.
+#[inline(always)]
+pub fn post_watched(parts: &mut Parts, pattern: Pattern, buffer: Buffer, token: u64) -> bool {
+    let Parts { receives, requests, inbox, .. } = parts;
+    if inbox.has_abandoned()
+        || receives.unexpected() > 0
+        || !requests.has_free_slot()
+        || buffer.check_writable().is_err()
+    {
+        return false;
+    }
+    let slot = requests.insert(Op::Posted, buffer, 0);
+    receives.posted().prepare(slot, pattern);
+    slot.set_first_token(token);
+    let id = slot.id();
+    receives.posted().push(requests, id);
+    true
+}
+
+/// What a run of deliveries to the head of the line of receives changes, kept in registers until its end.
+struct Deliveries {
+    cursor: Cursor,
+    allowance: usize,
+}
+
+impl Deliveries {
+    #[inline(always)]
+    fn begin(posted: &Posted, channel: &mut Channel) -> Self {
+        Self { cursor: posted.cursor(), allowance: channel.credit().allowance() }
+    }
+
+    /// Gives a tagged frame to the receive at the head of the line, if that needs no care and `report` takes its token.
+    /// With `SHORT` all receives must be in line.
+    #[inline(always)]
+    fn deliver<const SHORT: bool>(
+        &mut self,
+        posted: &Posted,
+        requests: &mut Requests,
+        channel: &Channel,
+        bytes: &[u8],
+        report: impl FnOnce(&mut Tokens, u64) -> bool,
+    ) -> bool {
+        let (Some((tag, data)), Some((slot, tokens))) = (wire::split_word(bytes), requests.listed(self.cursor.head))
+        else {
+            return false;
+        };
+        let label = Label { tag, source: channel.source_id() };
+        if !slot.posting().pattern.accepts(label)
+            || self.allowance < cost(data.len())
+            || (!SHORT && posted.has_prior_claim(label))
+        {
+            return false;
+        }
+        if !slot.fill_at_once(data, |token| report(tokens, token)) {
+            return false;
+        }
+        self.cursor = Cursor { head: slot.posting().next, match_seq: self.cursor.match_seq + 1 };
+        self.allowance -= cost(data.len());
+        slot.set_received(channel.source(), label, self.cursor.match_seq, data.len());
+        true
+    }
+
+    /// Gives the count of messages.
+    #[inline(always)]
+    fn end(self, posted: &mut Posted, channel: &mut Channel, transports: &mut Transports) -> u64 {
+        let (count, spent) = (posted.advance(self.cursor), channel.credit().allowance() - self.allowance);
+        channel.credit().charge_allowed(spent);
+        if let Some(transport) = transports.get_mut(channel.path().transport) {
+            transport.counters().received.merge(Traffic { count, bytes: spent as u64 - count * cost(0) as u64 });
+        }
+        count
+    }
+}
+
+/// In place of a round of progress: gives one message of the likely channel to the receive that waits for it.
+/// Tells whether it did, or gives `None` if there is no frame to try. The token of a receive that is watched
+/// goes to `report`, which may decline it.
+#[inline(always)]
+pub fn take_shortcut<const SHORT: bool>(
+    parts: &mut Parts,
+    interfaces: &mut Interfaces,
+    report: impl FnOnce(&mut Tokens, u64) -> bool,
+) -> Option<bool> {
+    let Parts { receives, requests, net, shortcut, inbox, .. } = parts;
+    let (channel, posted) = (net.channels.get_mut(shortcut.likely)?, receives.posted());
+    if shortcut.left == 0 || channel.counts_arrivals() || inbox.wants_attention() {
+        return None;
+    }
+    if SHORT && !posted.are_in_line() {
+        return Some(false);
+    }
+    let (path, transports) = (channel.path(), &mut net.transports);
+    let interface = interfaces.get_mut(path.transport)?;
+    // SAFETY: a handler of an interface's progress does not get `Interfaces`, so none is running.
+    let is_taken = unsafe {
+        interface.take_from_ring::<SHORT>(
+            path.endpoint,
+            wire::TAG,
+            #[inline(always)]
+            |bytes| {
+                let mut one = Deliveries::begin(posted, channel);
+                one.deliver::<SHORT>(posted, requests, channel, bytes, report)
+                    && one.end(posted, channel, transports) > 0
+            },
+        )
+    }?;
+    if is_taken {
+        shortcut.left -= 1;
+        requests.note_finished();
+    }
+    Some(is_taken)
+}
+
+/// Takes the whole messages at the head of a ring. Any that needs more care is left to become an event.
+#[inline(always)]
+pub fn on_run(parts: &mut Parts, transport: TransportId, endpoint: uct::Endpoint, mut run: Run<'_>) {
+    let Some(channel) = parts.net.channel_at(transport, endpoint) else { return };
+    // Or each active message would first be tried, twice, as an awaited tagged one.
+    parts.shortcut.likely = None;
+    let took_any = match run.first() {
+        (wire::TAG, true) if parts.receives.posted().are_in_line() => {
+            deliver_expected::<true>(parts, channel, &mut run)
+        }
+        (wire::TAG, _) => deliver_expected::<false>(parts, channel, &mut run),
+        (wire::AM, true) => queue_short_messages(parts, channel, &mut run),
+        (wire::AM, false) => false,
+        _ => return,
+    };
+    if !took_any {
+        take_mixed(parts, channel, &mut run);
+    }
+}
+
+/// Gives messages to the receives at the head of the line, for as long as that needs no care. Tells whether it gave any.
+#[inline(never)]
+fn deliver_expected<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> bool {
+    let Parts { receives, requests, net, shortcut, .. } = parts;
+    let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    let posted = receives.posted();
+    let mut all = Deliveries::begin(posted, channel);
+    let mut take = std::convert::identity(
+        #[inline(always)]
+        |bytes: &[u8]| all.deliver::<SHORT>(posted, requests, channel, bytes, Tokens::try_push),
+    );
+    if SHORT {
+        run.take_short_while(wire::TAG, take);
+    } else {
+        run.take_while(
+            #[inline(always)]
+            |id, bytes| id == wire::TAG && take(bytes),
+        );
+    }
+    let count = all.end(posted, channel, &mut net.transports);
+    shortcut.likely = (count == 1).then_some(id);
+    if count > 0 {
+        requests.note_finished();
+    }
+    count > 0
+}
+
+/// Queues short active messages, for as long as that needs no call. Tells whether it queued any.
+#[inline(never)]
+fn queue_short_messages(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> bool {
+    let Some(channel) = parts.net.channels.get(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    let Some(transport) = parts.net.transports.get_mut(channel.path().transport) else { return false };
+    let (mut filler, mut bytes) = (parts.receives.mailbox().filler(), 0);
+    run.take_short_while(
+        wire::AM,
+        #[inline(always)]
+        |frame| {
+            let Some((word, rest)) = wire::split_word(frame) else { return false };
+            filler.add(channel.source(), word, rest).map(|len| bytes += len as u64).is_some()
+        },
+    );
+    let count = filler.end() as u64;
+    transport.counters().received.merge(Traffic { count, bytes });
+    count > 0
+}
+
+#[inline(never)]
+fn take_mixed(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) {
+    let Parts { receives, requests, net, .. } = parts;
+    let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return };
+    let (source, source_id, allowance) = (channel.source(), channel.source_id(), channel.credit().allowance());
+    let (mut spent, mut received) = (0, Traffic::default());
+    run.take_while(
+        #[inline(always)]
+        |frame, bytes| {
+            let Some((key, rest)) = wire::split_word(bytes) else { return false };
+            if frame == wire::TAG && spent + cost(rest.len()) <= allowance {
+                spent += cost(rest.len());
+                received.add(rest.len());
+                receives.on_tagged(requests, net, source, Label { tag: key, source: source_id }, rest);
+                return true;
+            }
+            frame == wire::AM && receives.on_active(source, key, rest).map(|len| received.add(len)).is_some()
+        },
+    );
+    net.channels[id].credit().charge_allowed(spent);
+    net.transport_of(id).counters().received.merge(received);
+}

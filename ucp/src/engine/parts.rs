@@ -1,0 +1,112 @@
+//! The parts of an engine, for the code that joins them. Each keeps its own state private.
+
+use std::sync::Arc;
+
+use ucs::Result;
+
+use super::connection::{Budget, Connections, Interfaces, Transports};
+use super::recv::Receives;
+use super::request::{Op, Requests};
+use super::rma::Rma;
+use super::send::Sends;
+use super::stream::Streams;
+use crate::ids::{ChannelId, TransportId};
+use crate::inbox::WorkerInbox;
+use crate::{Context, Stats};
+
+/// Whose rules a worker follows where the Rust API and UCX's differ.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Conventions {
+    #[default]
+    Rust,
+    /// A forced close never ends the peer's own endpoint, a graceful one does not wait long for a message's receive, and
+    /// unread stream bytes are buffered at once.
+    Ucx,
+}
+
+/// Lets progress end after one message, while requests and replies alternate.
+#[derive(Default)]
+pub struct Shortcut {
+    /// The channel whose last run was one expected message. Progress looks there first.
+    pub likely: Option<ChannelId>,
+    /// How many more calls may do so, before a whole round is due.
+    pub left: u32,
+}
+
+/// The protocols are dropped before the requests, whose buffers they may have registered.
+pub struct Parts {
+    pub sends: Sends,
+    pub receives: Receives,
+    pub rma: Rma,
+    pub streams: Streams,
+    pub requests: Requests,
+    pub net: Connections,
+    pub shortcut: Shortcut,
+    pub inbox: Arc<WorkerInbox>,
+    pub context: Context,
+    pub conventions: Conventions,
+}
+
+impl Parts {
+    pub fn open(context: &Context, inbox: Arc<WorkerInbox>, conventions: Conventions) -> Result<(Self, Interfaces)> {
+        let (transports, interfaces) = Transports::open(context, inbox.can_sleep())?;
+        interfaces.iter().try_for_each(|(_, interface)| inbox.watch(interface))?;
+        let settings = context.settings();
+        // That threshold asks for every send to be buffered, which a budget would undo.
+        let is_unbounded = !settings.is_given("RUCX_UNEXPECTED_BUDGET")
+            && [true, false]
+                .iter()
+                .any(|&is_intra_node| settings.rendezvous_threshold_for(is_intra_node) == Some(usize::MAX));
+        let budget = Budget::new(if is_unbounded { usize::MAX } else { *settings.unexpected_budget() });
+        let parts = Self {
+            sends: Sends::default(),
+            receives: Receives::new()?,
+            rma: Rma::default(),
+            streams: Streams::new(conventions == Conventions::Ucx),
+            requests: Requests::new(inbox.clone()),
+            net: Connections::new(interfaces[TransportId(0)].address().id(), transports, budget),
+            shortcut: Shortcut::default(),
+            inbox,
+            context: context.clone(),
+            conventions,
+        };
+        Ok((parts, interfaces))
+    }
+
+    pub fn stats(&self) -> Stats {
+        let Self { requests, receives, net, .. } = self;
+        let queued = net.channels.iter().flat_map(|(_, channel)| channel.queued());
+        Stats {
+            transports: net.transports.iter().map(|transport| transport.stats().clone()).collect(),
+            connections: net.channels.len(),
+            requests: requests.all().count(),
+            posted_receives: requests.all().filter(|slot| slot.op() == Op::Posted).count(),
+            // One that was cancelled stays in line until it reaches the head.
+            queued_sends: queued.filter(|&id| requests.pending(id).is_some()).count(),
+            unexpected_messages: receives.unexpected(),
+            unexpected_bytes: net.budget.held(),
+            unhandled_messages: receives.unhandled(),
+        }
+    }
+
+    /// Whether any send, put, get or close is unfinished.
+    pub fn has_outgoing(&self) -> bool {
+        !self.net.channels.sending().is_empty()
+            || self.net.channels.iter().any(|(id, _)| self.requests.count_on(id) > 0)
+    }
+
+    /// Panics unless what each part keeps agrees with the others.
+    pub fn check_invariants(&mut self) {
+        self.requests.check_invariants();
+        self.net.check_invariants();
+        self.sends.check_invariants(&self.requests);
+        self.rma.check_invariants(&self.requests);
+        let held = self.receives.check_invariants(&mut self.requests, &self.net) + self.streams.check_invariants();
+        assert_eq!(held, self.net.budget.held(), "the budget is miscounted");
+        let channels = self.requests.all().filter_map(|slot| slot.channel());
+        assert!(
+            channels.chain(self.shortcut.likely).all(|id| self.net.channels.get(id).is_some()),
+            "a channel has gone"
+        );
+    }
+}

@@ -1,0 +1,81 @@
+//! A message that no receive has, and how a whole one reaches its buffer.
+
+use ucs::error;
+
+use super::message::Envelope;
+use crate::engine::request::Requests;
+use crate::ids::{InboundId, RequestId};
+use crate::matching::{Label, Waiting};
+use crate::storage::Bytes;
+use crate::{Endpoint, Outcome};
+
+#[derive(Clone, Copy)]
+pub struct Identity {
+    pub label: Label,
+    /// Its place among the tagged messages. Zero for an active message, and for one that was withdrawn.
+    pub order: u64,
+    pub source: Endpoint,
+    pub len: usize,
+}
+
+pub struct Arrival {
+    pub identity: Identity,
+    pub body: Body,
+}
+
+#[repr(u8)]
+pub enum Body {
+    /// All that there is: less than its length only if a receive that was too small has been dropped.
+    Whole(Bytes),
+    Coming(InboundId),
+}
+
+impl Waiting for Arrival {
+    #[inline]
+    fn order(&self) -> u64 {
+        self.identity.order
+    }
+
+    #[inline]
+    fn label(&self) -> Label {
+        self.identity.label
+    }
+}
+
+impl Arrival {
+    pub fn envelope(&self) -> Envelope {
+        Envelope { tag: self.identity.label.tag, len: self.identity.len, source: self.identity.source }
+    }
+}
+
+#[cold]
+pub fn truncate(outcome: &mut Outcome, kept: usize) {
+    outcome.value = kept as u64;
+    outcome.result = Err(error!(Truncated, "the message has {} bytes, and the buffer took {kept}", outcome.len));
+}
+
+/// Finishes a receive that uses no channel with the bytes of a message.
+#[inline(always)]
+pub fn deliver(requests: &mut Requests, id: RequestId, identity: Identity, data: &[u8]) {
+    let slot = &mut requests[id];
+    slot.set_received(identity.source, identity.label, identity.order, identity.len);
+    let outcome = slot.outcome();
+    match outcome.buffer.short_mut() {
+        Some(mut to) if to.len() >= identity.len && data.len() == identity.len => _ = to.copy_from(data.into()),
+        _ => store_with_care(outcome, data),
+    }
+    if slot.is_awaited() {
+        requests.report_to_waiter(id);
+    }
+    requests.note_finished();
+}
+
+/// Stores a message in a buffer that is too small, not contiguous, or grows.
+#[inline(never)]
+fn store_with_care(outcome: &mut Outcome, data: &[u8]) {
+    let buffer = &mut outcome.buffer;
+    match buffer.prepare(data.len()).and_then(|fits| buffer.receive(0, (&data[..fits]).into()).map(|()| fits)) {
+        Ok(fits) if fits < outcome.len => truncate(outcome, fits),
+        stored => outcome.result = stored.map(drop),
+    }
+}

@@ -1,0 +1,185 @@
+//! Active messages that wait for their handlers.
+
+use std::fmt;
+
+use super::message::Message;
+use crate::Endpoint;
+use crate::storage::{Bytes, Storage};
+use crate::wire::split_am_word;
+
+/// An active message, which its handler owns and may keep.
+pub struct AmMessage {
+    /// The header, and then the data if that came along.
+    bytes: Bytes,
+    word: u64,
+    source: Endpoint,
+    announced: Option<Box<Message>>,
+}
+
+impl AmMessage {
+    /// The id that it was sent to.
+    #[inline]
+    pub fn id(&self) -> u32 {
+        split_am_word(self.word).0
+    }
+
+    /// The endpoint for replies. It is valid while the sender is connected; see [`keep`](crate::Operations::keep).
+    #[inline]
+    pub fn source(&self) -> Endpoint {
+        self.source
+    }
+
+    /// The header. It has no particular alignment.
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        &self.bytes[..split_am_word(self.word).1]
+    }
+
+    /// The data, or nothing if the sender still has it.
+    #[inline]
+    pub fn data(&self) -> &[u8] {
+        &self.bytes[split_am_word(self.word).1..]
+    }
+
+    /// Takes the right to [`receive`](crate::Operations::receive) the data, if the sender still has it.
+    #[inline]
+    pub fn take_rendezvous(&mut self) -> Option<Message> {
+        self.announced.take().map(|message| *message)
+    }
+}
+
+impl fmt::Debug for AmMessage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "AmMessage(id {}, {} + {} bytes, {:?})",
+            self.id(),
+            self.header().len(),
+            self.data().len(),
+            self.announced
+        )
+    }
+}
+
+/// Each message is filled in where it will stay: to move it just after would stall.
+#[derive(Default)]
+pub struct Mailbox {
+    /// Those outside `taken..filled` own nothing.
+    places: Vec<AmMessage>,
+    taken: usize,
+    filled: usize,
+    unhandled: u64,
+}
+
+/// Adds short messages to a [`Mailbox`], with no call and with its count in a register.
+pub struct Filler<'a> {
+    places: &'a mut [AmMessage],
+    filled: usize,
+    total: &'a mut usize,
+}
+
+impl Filler<'_> {
+    /// Gives the length of the data, or does nothing.
+    #[inline(always)]
+    pub fn add(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
+        let message = self.places.get_mut(self.filled)?;
+        let len = bytes.len().checked_sub(split_am_word(word).1).filter(|_| message.bytes.try_store(bytes))?;
+        (message.source, message.word, self.filled) = (source, word, self.filled + 1);
+        Some(len)
+    }
+
+    /// Gives the count added.
+    #[inline]
+    pub fn end(self) -> usize {
+        self.filled - std::mem::replace(self.total, self.filled)
+    }
+}
+
+impl Mailbox {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.filled - self.taken
+    }
+
+    #[inline]
+    pub fn next_id(&self) -> Option<u32> {
+        self.places.get(self.taken).filter(|_| self.taken < self.filled).map(AmMessage::id)
+    }
+
+    #[inline]
+    pub fn filler(&mut self) -> Filler<'_> {
+        Filler { places: &mut self.places, filled: self.filled, total: &mut self.filled }
+    }
+
+    #[inline]
+    fn add(&mut self, source: Endpoint, word: u64) -> &mut AmMessage {
+        if self.filled == self.places.len() {
+            self.grow();
+        }
+        let message = &mut self.places[self.filled];
+        (message.source, message.word, self.filled) = (source, word, self.filled + 1);
+        message
+    }
+
+    /// Adds room for a whole run, since one ends where the room does.
+    #[cold]
+    fn grow(&mut self) {
+        let empty = || AmMessage { bytes: Bytes::EMPTY, word: 0, source: Endpoint::NOBODY, announced: None };
+        self.places.resize_with(self.places.len() + 32, empty);
+    }
+
+    /// Adds a copy of a header and what follows it.
+    #[inline]
+    pub(super) fn add_copy(&mut self, storage: &mut Storage, source: Endpoint, word: u64, bytes: &[u8]) {
+        storage.store_in(&mut self.add(source, word).bytes, bytes);
+    }
+
+    pub(super) fn add_assembled(&mut self, source: Endpoint, word: u64, bytes: Vec<u8>) {
+        self.add(source, word).bytes = Bytes::Heap(bytes);
+    }
+
+    pub(super) fn add_announced(&mut self, storage: &mut Storage, word: u64, header: &[u8], data: Message) {
+        let message = self.add(data.envelope().source, word);
+        storage.store_in(&mut message.bytes, header);
+        message.announced = Some(Box::new(data));
+    }
+
+    /// Drops the oldest, which has no handler, and gives the count of those so far.
+    pub fn drop_unhandled(&mut self) -> u64 {
+        self.take();
+        self.unhandled += 1;
+        self.unhandled
+    }
+
+    pub fn unhandled(&self) -> u64 {
+        self.unhandled
+    }
+
+    /// Takes the oldest, of which there must be one.
+    #[inline(always)]
+    pub fn take(&mut self) -> AmMessage {
+        let AmMessage { bytes, word, source, announced } = &mut self.places[self.taken];
+        (self.taken, self.filled) = if self.taken + 1 < self.filled { (self.taken + 1, self.filled) } else { (0, 0) };
+        AmMessage { bytes: bytes.take(), word: *word, source: *source, announced: announced.take() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::am_word;
+
+    #[test]
+    fn messages_leave_in_the_order_that_they_came_by_either_way() {
+        let (mut mailbox, mut storage) = (Mailbox::default(), Storage::new().unwrap());
+        mailbox.add_copy(&mut storage, Endpoint::NOBODY, am_word(1, 2), &[7; 100]);
+        let mut filler = mailbox.filler();
+        let added = [(2, 1, 3), (3, 4, 3), (4, 0, 100)]
+            .map(|(id, header, len)| filler.add(Endpoint::NOBODY, am_word(id, header), &vec![0; len]));
+        assert_eq!((added, filler.end()), ([Some(2), None, None], 1));
+        let taken = [(); 2]
+            .map(|()| mailbox.take())
+            .map(|message| (message.id(), message.header().len(), message.data().len()));
+        assert_eq!((taken, mailbox.next_id()), ([(1, 2, 98), (2, 1, 2)], None));
+    }
+}

@@ -1,0 +1,469 @@
+//! Receiving: where tagged messages meet their receives, and active messages wait for their handlers.
+
+mod arrival;
+mod inbound;
+mod mailbox;
+mod message;
+mod posted;
+
+use std::time::Instant;
+
+use foldhash::HashMap;
+use ucs::{Error, ErrorKind, Result, error};
+use uct::raw::Reading;
+use zerocopy::FromBytes;
+
+use self::arrival::{Arrival, Body, Identity, deliver};
+use self::inbound::{Inbounds, Owner, Sender};
+pub use self::mailbox::{AmMessage, Mailbox};
+pub use self::message::{Envelope, Message, Selector};
+pub use self::posted::{Cursor, Posted};
+use super::connection::{Connections, Interfaces, cost};
+use super::rendezvous::Method;
+use super::request::{Op, RequestList, Requests};
+use crate::ids::{ChannelId, ClaimId, InboundId, MessageNumber, PeerId, RequestId};
+use crate::matching::{Label, Pattern, Unexpected};
+use crate::storage::{Bytes, Storage};
+use crate::table::{PerId, Table};
+use crate::wire::{self, Refusal, Start, malformed};
+use crate::{Buffer, Endpoint};
+
+/// A receive that has lost its message, while a device still fills its buffer.
+struct Draining {
+    _reading: Reading,
+    /// What it ends with afterwards. With `None` it waits for another message.
+    error: Option<Error>,
+}
+
+pub struct Receives {
+    posted: Posted,
+    unexpected: Unexpected<Arrival>,
+    inbound: Inbounds,
+    claimed: Table<ClaimId, Arrival>,
+    mailbox: Mailbox,
+    /// The receives that name each peer.
+    named: PerId<PeerId, RequestList>,
+    draining: HashMap<RequestId, Draining>,
+    storage: Storage,
+}
+
+impl Receives {
+    pub fn new() -> Result<Self> {
+        let (posted, unexpected, inbound, claimed, mailbox, named, draining) = Default::default();
+        Ok(Self { posted, unexpected, inbound, claimed, mailbox, named, draining, storage: Storage::new()? })
+    }
+
+    #[inline]
+    pub fn posted(&mut self) -> &mut Posted {
+        &mut self.posted
+    }
+
+    #[inline]
+    pub fn mailbox(&mut self) -> &mut Mailbox {
+        &mut self.mailbox
+    }
+
+    #[inline]
+    pub fn active_messages(&self) -> usize {
+        self.mailbox.len()
+    }
+
+    pub fn unhandled(&self) -> u64 {
+        self.mailbox.unhandled()
+    }
+
+    #[inline]
+    pub fn unexpected(&self) -> usize {
+        self.unexpected.len()
+    }
+
+    /// A tagged message in one frame, which has been paid for.
+    #[inline(always)]
+    pub fn on_tagged(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        source: Endpoint,
+        label: Label,
+        data: &[u8],
+    ) {
+        let identity = Identity { label, order: self.posted.next_seq(), source, len: data.len() };
+        match self.posted.take_match(requests, label) {
+            Some(id) => deliver(requests, id, identity, data),
+            None => self.keep_unexpected(net, label, identity.order, source, data),
+        }
+    }
+
+    #[inline(never)]
+    fn keep_unexpected(&mut self, net: &mut Connections, label: Label, order: u64, source: Endpoint, data: &[u8]) {
+        net.budget.hold(cost(data.len()));
+        let arrival =
+            Arrival { identity: Identity { label, order, source, len: data.len() }, body: Body::Whole(Bytes::EMPTY) };
+        if let Body::Whole(bytes) = &mut self.unexpected.push(arrival).body {
+            self.storage.store_in(bytes, data);
+        }
+    }
+
+    /// An active message in one frame. Gives the length of its data, or `None` if it is malformed.
+    #[inline]
+    pub fn on_active(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
+        let data_len = bytes.len().checked_sub(wire::split_am_word(word).1)?;
+        self.mailbox.add_copy(&mut self.storage, source, word, bytes);
+        Some(data_len)
+    }
+
+    pub fn on_start(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        channel: ChannelId,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let (start, rest) = Start::read_from_prefix(bytes).map_err(|_| malformed())?;
+        let [is_am, is_rts, is_synchronous] =
+            [Start::IS_AM, Start::RTS, Start::SYNCHRONOUS].map(|flag| start.flags & flag != 0);
+        let (method, rest) = Method::unpack(start.flags, rest).ok_or_else(malformed)?;
+        let (key, len, number) = (start.key.get(), start.len.get() as usize, MessageNumber(start.number.get()));
+        let (header, data) =
+            rest.split_at_checked(if is_am { wire::split_am_word(key).1 } else { 0 }).ok_or_else(malformed)?;
+        if len > isize::MAX as usize || (is_rts && !data.is_empty()) || self.inbound.find(channel, number).is_some() {
+            return Err(malformed());
+        }
+        let charged = if is_am || is_rts { 0 } else { net.charge(channel, len).map(|()| cost(len))? };
+        net.budget.hold(charged);
+        net.transport_of(channel).counters().received.add(len);
+        let (source, label) =
+            (net.channels[channel].source(), Label { tag: key, source: net.channels[channel].source_id() });
+        let identity = Identity { label, order: if is_am { 0 } else { self.posted.next_seq() }, source, len };
+        let sender = Sender {
+            channel,
+            number,
+            request: RequestId(start.request.get()),
+            awaits_match: is_synchronous && !is_rts,
+        };
+        let staged = if is_rts { Vec::new() } else { header.to_vec() };
+        let id = self.inbound.insert(identity, sender, is_rts.then_some(method), staged, charged);
+        let arrival = Arrival { identity, body: Body::Coming(id) };
+        if is_am && is_rts {
+            let message = self.claim(requests, arrival);
+            self.mailbox.add_announced(&mut self.storage, key, header, message);
+        } else if !is_am {
+            match self.posted.take_match(requests, label) {
+                Some(receive) => self.inbound.attach(requests, net, id, receive),
+                None => _ = self.unexpected.push(arrival),
+            }
+        }
+        if is_rts { Ok(()) } else { self.on_data(requests, net, channel, number, 0, data) }
+    }
+
+    pub fn on_data(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        channel: ChannelId,
+        number: MessageNumber,
+        offset: u32,
+        data: &[u8],
+    ) -> Result<()> {
+        // The data of a message that was given up is dropped.
+        let Some(id) = self.inbound.find(channel, number) else { return Ok(()) };
+        if let Some((identity, bytes)) = self.inbound.feed(requests, net, id, offset, data)? {
+            self.mailbox.add_assembled(identity.source, identity.label.tag, bytes);
+        }
+        Ok(())
+    }
+
+    pub fn on_key(
+        &mut self,
+        channel: ChannelId,
+        number: MessageNumber,
+        key: impl FnOnce() -> Result<uct::RemoteKey>,
+    ) -> Result<()> {
+        self.inbound.find(channel, number).map_or(Ok(()), |id| self.inbound.on_key(id, key().map_err(|_| malformed())?))
+    }
+
+    /// A device has finished a read for a matched receive.
+    pub fn on_read(&mut self, requests: &mut Requests, net: &mut Connections, id: InboundId, result: Result<()>) {
+        match result {
+            Ok(()) => self.inbound.on_read(id),
+            Err(error) => self.inbound.fail(requests, net, id, &error),
+        }
+    }
+
+    /// Gives a new receive the oldest waiting message that it accepts, if there is one.
+    #[inline]
+    pub fn take_unexpected(&mut self, requests: &mut Requests, net: &mut Connections, id: RequestId) -> bool {
+        let Some(arrival) = self.unexpected.take_match(&requests[id].posting().pattern) else { return false };
+        self.assign(requests, net, id, arrival);
+        true
+    }
+
+    #[inline(always)]
+    fn assign(&mut self, requests: &mut Requests, net: &mut Connections, id: RequestId, arrival: Arrival) {
+        match arrival.body {
+            Body::Whole(bytes) => {
+                net.budget.release(cost(bytes.len()));
+                deliver(requests, id, arrival.identity, &bytes);
+                self.storage.recycle(bytes);
+            }
+            Body::Coming(inbound) => self.inbound.attach(requests, net, inbound, id),
+        }
+    }
+
+    /// Offers a message that has lost its receive or its claim to the posted receives, and else queues it in its old place.
+    fn rematch(&mut self, requests: &mut Requests, net: &mut Connections, arrival: Arrival) {
+        if let Body::Coming(id) = arrival.body
+            && self.inbound.identity(id).order == 0
+        {
+            return self.inbound.discard(net, id, None);
+        }
+        match self.posted.take_match(requests, arrival.identity.label) {
+            Some(id) => self.assign(requests, net, id, arrival),
+            None => self.unexpected.restore(arrival),
+        }
+    }
+
+    pub fn probe(&mut self, pattern: &Pattern) -> Option<Envelope> {
+        self.unexpected.peek_match(pattern).map(Arrival::envelope)
+    }
+
+    pub fn claim_match(&mut self, requests: &mut Requests, pattern: &Pattern) -> Option<Message> {
+        self.unexpected.take_match(pattern).map(|arrival| self.claim(requests, arrival))
+    }
+
+    fn claim(&mut self, requests: &mut Requests, arrival: Arrival) -> Message {
+        let envelope = arrival.envelope();
+        let id = requests.insert(Op::Claimed(self.claimed.insert(arrival)), Buffer::empty(), 0).id();
+        Message::new(requests.handle(id, true), envelope)
+    }
+
+    /// Whether a request is a claim on a message that has all arrived.
+    pub fn is_whole(&self, op: Op) -> bool {
+        matches!(op, Op::Claimed(id) if matches!(self.claimed[id].body, Body::Whole(_)))
+    }
+
+    fn take_claimed(&mut self, requests: &mut Requests, id: RequestId) -> Arrival {
+        let Op::Claimed(claim) = requests[id].op() else { unreachable!("a message's handle is used once") };
+        requests[id].set_op(Op::Awaiting);
+        self.claimed.remove(claim)
+    }
+
+    pub fn receive_claimed(&mut self, requests: &mut Requests, net: &mut Connections, id: RequestId, buffer: Buffer) {
+        let arrival = self.take_claimed(requests, id);
+        (*requests[id].buffer(), requests[id].posting().order) = (buffer, 0);
+        self.assign(requests, net, id, arrival);
+    }
+
+    /// Ends a claim. With a `refusal` its message is given up, and otherwise a tagged one goes back in its place.
+    pub fn release_claimed(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        id: RequestId,
+        refusal: Option<Refusal>,
+    ) {
+        match (self.take_claimed(requests, id), refusal) {
+            (arrival, None) => self.rematch(requests, net, arrival),
+            (Arrival { body: Body::Coming(inbound), .. }, _) => self.inbound.discard(net, inbound, refusal),
+            (Arrival { body: Body::Whole(bytes), .. }, _) => net.budget.release(cost(bytes.len())),
+        }
+        requests.finish(id, Ok(()));
+    }
+
+    /// The place of the tagged message that a request has, if it has one.
+    pub fn order_of(&mut self, op: Op) -> Option<u64> {
+        match op {
+            Op::Received { order, .. } => Some(order),
+            Op::Receiving(id) => Some(self.inbound.identity(id).order),
+            Op::Claimed(id) => Some(self.claimed[id].identity.order),
+            _ => None,
+        }
+    }
+
+    /// Ends a receive that has not matched.
+    pub fn withdraw(&mut self, requests: &mut Requests, id: RequestId, error: Error) {
+        self.posted.remove(requests, id);
+        requests.finish(id, Err(error));
+    }
+
+    /// Ends a matched receive with `error`, and lets its message wait for another. If a device is filling the buffer,
+    /// the receive ends when that has.
+    pub fn detach(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        id: RequestId,
+        inbound: InboundId,
+        error: Error,
+    ) {
+        let reading = self.inbound.detach(requests, inbound);
+        self.leave_message(requests, net, id, reading, Some(error));
+        let identity = *self.inbound.identity(inbound);
+        self.rematch(requests, net, Arrival { identity, body: Body::Coming(inbound) });
+    }
+
+    /// Ends a receive that has lost its message, or with no `error` lets it wait for another.
+    fn leave_message(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        id: RequestId,
+        reading: Option<Reading>,
+        error: Option<Error>,
+    ) {
+        if let Some(_reading) = reading {
+            requests[id].set_op(Op::Draining);
+            return drop(self.draining.insert(id, Draining { _reading, error }));
+        }
+        if error.is_some() || requests[id].posting().order == 0 {
+            return requests.finish(id, Err(error.unwrap_or_else(withdrawn)));
+        }
+        requests.leave_channel(id);
+        requests[id].set_op(Op::Posted);
+        (requests[id].outcome().len, requests[id].outcome().source) = (0, None);
+        if !self.take_unexpected(requests, net, id) {
+            self.posted.restore(requests, id);
+        }
+    }
+
+    /// Takes a device's right to write a receive's buffer, once it has finished or must. That receive goes on as was
+    /// planned, but does not wait again if there is a `failure`.
+    pub fn end_draining(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        id: RequestId,
+        failure: Option<Error>,
+    ) {
+        let error = self.draining.remove(&id).and_then(|draining| draining.error).or(failure);
+        self.leave_message(requests, net, id, None, error);
+    }
+
+    /// Keeps a receive that is draining from waiting for another message.
+    pub fn doom_draining(&mut self, id: RequestId, error: Error) {
+        self.draining.get_mut(&id).into_iter().for_each(|draining| _ = draining.error.get_or_insert(error.clone()));
+    }
+
+    /// Puts back the message of a finished receive whose outcome nobody will take.
+    pub fn put_back(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        id: RequestId,
+        order: u64,
+        source_id: u64,
+    ) {
+        let outcome = requests[id].outcome();
+        let kept = match outcome.result.as_ref().map_err(Error::kind) {
+            Ok(()) => outcome.len,
+            Err(ErrorKind::Truncated) => outcome.value as usize,
+            Err(_) => return,
+        };
+        let Some(source) = outcome.source.filter(|_| order != 0) else { return };
+        // With no memory for the bytes, the next receive at least learns of the message.
+        let bytes = outcome.buffer.read_back(kept).unwrap_or_default();
+        net.budget.hold(cost(bytes.len()));
+        let identity =
+            Identity { label: Label { tag: outcome.tag, source: source_id }, order, source, len: outcome.len };
+        self.rematch(requests, net, Arrival { identity, body: Body::Whole(Bytes::Heap(bytes)) });
+    }
+
+    pub fn on_cancel(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        channel: ChannelId,
+        number: MessageNumber,
+    ) {
+        self.inbound.find(channel, number).into_iter().for_each(|id| self.on_withdrawn(requests, net, id));
+    }
+
+    /// The sender has taken a message back. It is as though it had never come.
+    fn on_withdrawn(&mut self, requests: &mut Requests, net: &mut Connections, id: InboundId) {
+        let order = std::mem::take(&mut self.inbound.identity(id).order);
+        match self.inbound.owner(id) {
+            Owner::Waiting if self.unexpected.remove(order).is_some() => self.inbound.forget(net, id),
+            Owner::Request(receive) => {
+                let reading = self.inbound.interrupt(id);
+                self.inbound.forget(net, id);
+                self.leave_message(requests, net, receive, reading, None);
+            }
+            _ => self.inbound.fail(requests, net, id, &withdrawn()),
+        }
+    }
+
+    /// No more will come of the messages that have begun on a channel.
+    pub fn fail_channel(&mut self, requests: &mut Requests, net: &mut Connections, channel: ChannelId, error: &Error) {
+        self.inbound.on_channel(channel).into_iter().for_each(|id| self.inbound.fail(requests, net, id, error));
+    }
+
+    #[inline]
+    pub fn note_named(&mut self, requests: &Requests, peer: PeerId, id: RequestId) {
+        self.named.at(peer).push(id, |&other| requests.pending(other).is_some());
+    }
+
+    pub fn awaits(&self, requests: &Requests, peer: PeerId) -> bool {
+        self.named.get(peer).is_some_and(|named| named.iter().any(|id| requests.pending(id).is_some()))
+    }
+
+    /// Ends the receives that name a peer. One that has matched goes on, but must not wait again if its message is withdrawn.
+    pub fn end_named(&mut self, requests: &mut Requests, peer: PeerId, error: &Error) {
+        for id in self.named.take(peer).iter() {
+            match requests.pending(id) {
+                Some(Op::Posted) => self.withdraw(requests, id, error.clone()),
+                Some(_) => requests[id].posting().order = 0,
+                None => {}
+            }
+        }
+    }
+
+    /// How many matched messages wait for [`fetch_all`](Self::fetch_all).
+    #[inline]
+    pub fn listed(&self) -> usize {
+        self.inbound.listed()
+    }
+
+    #[inline]
+    pub fn has_fetches(&self) -> bool {
+        self.inbound.has_fetches()
+    }
+
+    /// Gets the data of matched messages: by copying it out, or by asking for it. Counts what it did.
+    pub fn fetch_all(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        interfaces: &mut Interfaces,
+        now: fn() -> Instant,
+    ) -> usize {
+        let mut count = 0;
+        while let Some(id) = self.inbound.next_fetch() {
+            if !self.inbound.fetch(requests, net, interfaces, id) {
+                self.on_withdrawn(requests, net, id);
+            }
+            count += 1;
+        }
+        count + self.inbound.pull_tail(requests, net, interfaces, now)
+    }
+
+    /// Gives what messages count against the budget.
+    pub fn check_invariants(&self, requests: &mut Requests, net: &Connections) -> usize {
+        let count = |wanted: fn(Op) -> bool| requests.all().filter(|slot| wanted(slot.op())).count();
+        assert_eq!(count(|op| matches!(op, Op::Claimed(_))), self.claimed.len(), "a claim has no handle");
+        assert_eq!(count(|op| op == Op::Draining), self.draining.len(), "a read has no receive");
+        assert_eq!(count(|op| op == Op::Posted), self.posted.len(requests), "a posted receive is not in line");
+        let arrivals = self.unexpected.iter().chain(self.claimed.iter().map(|(_, arrival)| arrival));
+        let held = arrivals.map(|arrival| match arrival.body {
+            Body::Whole(ref bytes) => cost(bytes.len()),
+            Body::Coming(id) => {
+                assert_eq!(self.inbound.owner(id), Owner::Waiting, "{id:?} has two owners");
+                0
+            }
+        });
+        held.sum::<usize>() + self.inbound.check_invariants(requests, net)
+    }
+}
+
+fn withdrawn() -> Error {
+    error!(Cancelled, "the sender withdrew the message")
+}

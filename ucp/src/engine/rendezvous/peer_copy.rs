@@ -1,0 +1,157 @@
+//! Peer copy: the receiver copies out of the sender's memory, through a mapping or by cross-memory attach.
+//!
+//! ```text
+//! sender:    RTS, with an offer  ->
+//! receiver:                          copies ...  Copied
+//! ```
+//! A *tail pull* does that beside a pipeline: the sender sends frames from the message's start, and whenever none come,
+//! the receiver copies from its end. Two cores and the ring are faster than one core and the kernel, and this way a busy
+//! sender still holds nobody up. Only the receiver writes the destination, so it can be given back at any moment.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use ucs::{Result, ViewMut};
+use uct::raw::{Offer, RawOperations, Taken};
+
+/// A silent sender is often only filling its next buffer. So the receiver waits for about as long as the pull would
+/// take, by this rate, and loses at most that much to a sender that stays away.
+const BYTES_PER_NANOSECOND: usize = 12;
+const LONGEST_WAIT: Duration = Duration::from_millis(2);
+/// Idle rounds between looks at the clock. Each counts for this many nanoseconds at least.
+const LOOK: u64 = 32;
+const ROUND: u64 = 16;
+/// The pieces double while the sender stays away.
+const FIRST_PIECE: usize = 64 * 1024;
+const LARGEST_PIECE: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Pace {
+    /// No frame has come for so many rounds, since about this time.
+    Waiting {
+        rounds: u64,
+        since: Option<Instant>,
+    },
+    Pulling {
+        piece: usize,
+    },
+}
+
+impl Pace {
+    const PATIENT: Self = Self::Waiting { rounds: 0, since: None };
+
+    /// After a round in which no frame came.
+    fn after_silence(self, missing: usize, now: impl FnOnce() -> Instant) -> Self {
+        let Self::Waiting { rounds, since } = self else { return self };
+        let rounds = rounds + 1;
+        if !rounds.is_multiple_of(LOOK) {
+            return Self::Waiting { rounds, since };
+        }
+        let now = now();
+        let since = since.unwrap_or(now);
+        let patience = LONGEST_WAIT.min(Duration::from_nanos((missing / BYTES_PER_NANOSECOND) as u64));
+        match (now - since).max(Duration::from_nanos(rounds * ROUND)) >= patience {
+            true => Self::Pulling { piece: FIRST_PIECE },
+            false => Self::Waiting { rounds, since: Some(since) },
+        }
+    }
+}
+
+pub struct TailPull {
+    offer: Offer,
+    /// The bytes at the end of the message that have been copied.
+    pulled: usize,
+    /// The data frames that the channel had brought at the last look.
+    frames: u64,
+    pace: Pace,
+}
+
+/// What came of a round of a tail pull.
+pub enum Pulled {
+    /// Nothing yet, or a piece.
+    Partly,
+    TheRest,
+    /// The frames will bring the rest, or word of why not.
+    Impossible,
+}
+
+/// Copies a whole message, or as much as `to` takes.
+pub fn copy(
+    interface: &mut uct::Operations,
+    endpoint: uct::Endpoint,
+    offer: Offer,
+    to: Option<ViewMut<'_>>,
+) -> Result<Taken> {
+    to.map_or(Ok(Taken::Unavailable), |to| interface.take(endpoint, &offer, to))
+}
+
+impl TailPull {
+    pub fn new(offer: Offer) -> Self {
+        Self { offer, pulled: 0, frames: 0, pace: Pace::PATIENT }
+    }
+
+    pub fn pulled(&self) -> usize {
+        self.pulled
+    }
+
+    /// Forgets what was copied into a buffer that has gone.
+    pub fn restart(&mut self) {
+        *self = Self::new(self.offer);
+    }
+
+    /// Notes a round by which the channel has brought `frames` in all, and copies a piece of `missing` if it is time.
+    pub fn step(
+        &mut self,
+        interface: &mut uct::Operations,
+        endpoint: uct::Endpoint,
+        frames: u64,
+        missing: Range<usize>,
+        to: ViewMut<'_>,
+        now: impl FnOnce() -> Instant,
+    ) -> Pulled {
+        if std::mem::replace(&mut self.frames, frames) != frames {
+            self.pace = Pace::PATIENT;
+        }
+        let end = missing.end - self.pulled;
+        self.pace = self.pace.after_silence(end - missing.start, now);
+        let Pace::Pulling { piece } = self.pace else { return Pulled::Partly };
+        let start = end.saturating_sub(piece).max(missing.start);
+        let (offer, to, is_last) = (self.offer.skip(start), to.part(start, end - start), start == missing.start);
+        // Until a frame has come the sender may still cancel, so the last piece must win the offer.
+        let taken = if is_last { interface.take(endpoint, &offer, to) } else { interface.sample(endpoint, &offer, to) };
+        if !matches!(taken, Ok(Taken::Pulled | Taken::Mapped)) {
+            return Pulled::Impossible;
+        }
+        (self.pulled, self.pace) = (missing.end - start, Pace::Pulling { piece: LARGEST_PIECE.min(2 * piece) });
+        if is_last { Pulled::TheRest } else { Pulled::Partly }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The silent rounds before a pull, if each look at the clock finds it `tick` later.
+    fn rounds_waited(missing: usize, tick: Duration) -> u64 {
+        let (mut pace, mut now) = (Pace::PATIENT, Instant::now());
+        let mut is_pulling = || {
+            pace = pace.after_silence(missing, || {
+                now += tick;
+                now
+            });
+            pace == Pace::Pulling { piece: FIRST_PIECE }
+        };
+        (1..).find(|_| is_pulling()).unwrap()
+    }
+
+    #[test]
+    fn the_wait_is_about_as_long_as_the_pull_and_bounded() {
+        let tick = Duration::from_micros(10);
+        assert_eq!(
+            [100, 120_000, 1_200_000, 1 << 40].map(|missing| rounds_waited(missing, tick) / LOOK),
+            [1, 2, 11, 201]
+        );
+        // A clock that stands still does not hold it for ever.
+        assert_eq!(rounds_waited(12 * 1024, Duration::ZERO), 64);
+    }
+}

@@ -1,0 +1,102 @@
+//! The pipeline: data in frames, each of which carries its offset. A long eager message flows the same way, unasked.
+//!
+//! ```text
+//! sender:    RTS  ->                 ->  DATA  DATA ...
+//! receiver:          ClearToSend
+//! ```
+
+use ucs::Result;
+use uct::{Status, Token};
+
+use crate::Buffer;
+use crate::engine::connection::Channel;
+use crate::ids::MessageNumber;
+use crate::wire::{self, malformed};
+
+/// The sender's side.
+pub struct Outflow {
+    sent: usize,
+    end: usize,
+}
+
+/// What came of sending a frame.
+pub enum Sent {
+    More,
+    /// It was the last. Unless it is done, the transport reports it by the token.
+    Last(Status),
+}
+
+impl Outflow {
+    pub fn new(sent: usize, end: usize) -> Self {
+        Self { sent, end }
+    }
+
+    pub fn end(&self) -> usize {
+        self.end
+    }
+
+    /// Sends the next frame, which is at most `frame` bytes long.
+    pub fn send_next(
+        &mut self,
+        channel: &mut Channel,
+        interface: &mut uct::Operations,
+        frame: usize,
+        number: MessageNumber,
+        buffer: &mut Buffer,
+        token: Token,
+    ) -> Result<Sent> {
+        // Whole cache lines, so that each frame's copy is aligned like the first.
+        let end = self.end.min(self.sent + (frame - wire::WORD) / 64 * 64);
+        let token = if end == self.end { token } else { Token::IGNORED };
+        let status = channel.send_range(
+            interface,
+            wire::DATA,
+            &[&wire::data_word(number, self.sent)],
+            buffer,
+            self.sent..end,
+            token,
+        )?;
+        self.sent = end;
+        Ok(if end == self.end { Sent::Last(status) } else { Sent::More })
+    }
+}
+
+/// The receiver's side.
+pub struct Inflow {
+    received: usize,
+    expected: usize,
+}
+
+impl Inflow {
+    pub fn new(expected: usize) -> Self {
+        Self { received: 0, expected }
+    }
+
+    /// The bytes that have yet to come.
+    pub fn missing(&self) -> std::ops::Range<usize> {
+        self.received..self.expected
+    }
+
+    /// Takes a frame of `len` bytes, with the low half of its offset, and gives the whole offset. A channel has one
+    /// path, so a frame that is not the next is a fault.
+    pub fn accept(&mut self, offset: u32, len: usize) -> Result<usize> {
+        if offset != self.received as u32 || len > self.missing().len() {
+            return Err(malformed());
+        }
+        self.received += len;
+        Ok(self.received - len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn offsets_wrap_and_are_checked() {
+        let mut flow = Inflow::new((1 << 32) + 10);
+        assert_eq!([flow.accept(0, (1 << 32) + 4), flow.accept(4, 2)], [Ok(0), Ok((1 << 32) + 4)]);
+        assert!(flow.accept(7, 1).is_err() && flow.accept(6, 5).is_err());
+        assert_eq!(flow.missing().len(), 4);
+    }
+}

@@ -1,0 +1,182 @@
+//! Queueing requests on channels, and the turns in which the queues are served.
+
+use ucs::Result;
+use uct::Status;
+
+use super::connection::{Interfaces, Queue, Step, dial};
+use super::parts::Parts;
+use super::request::Op;
+use super::rma::{Direct, Notification, Queued};
+use super::send::{Awaits, Delivery, Heading};
+use super::stream;
+use crate::ids::{ChannelId, RequestId};
+use crate::{Buffer, Endpoint, Request};
+
+/// The frames of short operations that one queue sends in one round. A backlog must leave faster than a caller
+/// adds to it, or it would never end.
+const FRAMES_PER_ROUND: usize = 1024;
+/// An operation longer than this sends only one sixteenth as many.
+const SHORT: usize = 1024;
+
+/// An operation that is to be queued.
+pub enum Work<'a> {
+    Send(Heading<'a>, Delivery, Awaits),
+    /// With the bytes that it moves.
+    Rma(Queued, usize),
+    /// One for which no protocol keeps anything.
+    Plain(Op, Queue),
+}
+
+/// Adds an operation to an endpoint's queue, and starts it if it is the first. It connects if need be.
+pub fn enqueue(
+    parts: &mut Parts,
+    interfaces: &mut Interfaces,
+    endpoint: Endpoint,
+    work: Work<'_>,
+    buffer: Buffer,
+) -> Request {
+    let channel = match dial::sending_channel(&mut parts.net, interfaces, endpoint) {
+        Ok(channel) => channel,
+        Err(error) => return Request::failed(error, buffer),
+    };
+    let (op, queue, len) = match work {
+        Work::Send(..) => (Op::Awaiting, Queue::Ordered, buffer.len()),
+        Work::Rma(_, len) => (Op::Awaiting, Queue::Ordered, len),
+        Work::Plain(op, queue) => (op, queue, 0),
+    };
+    let id = parts.requests.begin(channel, op, buffer, len);
+    match work {
+        Work::Send(heading, delivery, awaits) => parts.sends.begin(&mut parts.requests, id, heading, delivery, awaits),
+        Work::Rma(operation, _) => parts.rma.begin(&mut parts.requests, id, operation),
+        Work::Plain(..) => {}
+    }
+    if parts.net.channels[channel].enqueue(queue, id) {
+        serve(parts, interfaces, channel, &mut 0);
+    }
+    Request::pending(parts.requests.handle(id, false))
+}
+
+/// Queues the active message that follows a batch.
+pub fn notify(parts: &mut Parts, channel: ChannelId, Notification { request, id, header }: Notification) {
+    parts.sends.begin_notification(&mut parts.requests, request, Heading::active(id, &header));
+    parts.net.channels[channel].enqueue(Queue::Ordered, request);
+    parts.net.channels.schedule_send(channel);
+}
+
+/// Flushes an endpoint. One that has no channel has nothing to flush, and `connects` says whether it makes one.
+pub fn flush(parts: &mut Parts, interfaces: &mut Interfaces, endpoint: Endpoint, connects: bool) -> Request {
+    let token = parts.requests.next_id().token();
+    let result = match Direct::of(&mut parts.net, interfaces, endpoint).map(|direct| direct.flush(token)) {
+        Some(Ok((channel, Status::InProgress))) => {
+            let op = Op::Flushing { puts: parts.net.channels[channel].puts() };
+            let id = parts.requests.begin(channel, op, Buffer::empty(), 0);
+            return Request::pending(parts.requests.handle(id, false));
+        }
+        Some(result) if !result.as_ref().is_err_and(ucs::Error::would_block) => result.map(drop),
+        _ => match parts.net.peers.get(endpoint) {
+            Ok(peer)
+                if peer.sending().is_some()
+                    || (connects && peer.failure().is_none() && peer.own_address().is_some()) =>
+            {
+                return enqueue(parts, interfaces, endpoint, Work::Plain(Op::Flush, Queue::Ordered), Buffer::empty());
+            }
+            peer => peer.and_then(|peer| peer.flush_result()),
+        },
+    };
+    result.map_or_else(|error| Request::failed(error, Buffer::empty()), |()| Request::done(Buffer::empty()))
+}
+
+/// Gives every scheduled channel its turn, and counts the frames.
+pub fn serve_all(parts: &mut Parts, interfaces: &mut Interfaces) -> usize {
+    parts.sends.end_spent_offers(interfaces);
+    parts.net.channels.begin_turns();
+    let (mut frames, mut position) = (0, 0);
+    while let Some(&channel) = parts.net.channels.sending().get(position) {
+        if serve(parts, interfaces, channel, &mut frames) {
+            position += 1;
+        } else {
+            parts.net.channels.unschedule(channel);
+        }
+    }
+    frames
+}
+
+/// Sends what a channel has queued, and adds to the count of `frames`. Tells whether it has been scheduled to go on.
+fn serve(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId, frames: &mut usize) -> bool {
+    let channel = &mut parts.net.channels[id];
+    if !channel.is_up() {
+        return false;
+    }
+    let transport = channel.path().transport;
+    let (mut result, mut is_cut_short) = (channel.send_control(&mut interfaces[transport], frames), false);
+    if result.is_ok() {
+        for queue in [Queue::Ordered, Queue::Bulk, Queue::Stream] {
+            match serve_queue(parts, interfaces, id, queue, frames) {
+                Ok(has_more) => is_cut_short |= has_more,
+                blocked => result = blocked.map(drop),
+            }
+        }
+        result = parts.net.channels[id].send_control(&mut interfaces[transport], frames).and(result);
+    }
+    // Any other error has ended the path, and that news is on its way.
+    let is_blocked = result.is_err_and(|error| error.would_block());
+    match is_cut_short {
+        true => parts.net.channels.schedule_send(id),
+        false if is_blocked => parts.net.channels.await_room(id),
+        false => {}
+    }
+    is_cut_short || is_blocked
+}
+
+/// Tells whether its turn ended before its work did. It fails only if it would block.
+fn serve_queue(
+    parts: &mut Parts,
+    interfaces: &mut Interfaces,
+    id: ChannelId,
+    queue: Queue,
+    frames: &mut usize,
+) -> Result<bool> {
+    let mut spent = 0;
+    while let Some(request) = parts.net.channels[id].head(queue) {
+        if spent >= FRAMES_PER_ROUND {
+            return Ok(true);
+        }
+        spent += if parts.requests[request].buffer().len() > SHORT { 16 } else { 1 };
+        match step(parts, interfaces, id, request)? {
+            Step::Again => {}
+            Step::Next => parts.net.channels[id].dequeue(queue),
+            Step::Wait => break,
+        }
+        *frames += 1;
+    }
+    Ok(false)
+}
+
+/// Moves a queued request on by one frame. It fails only if it would block.
+fn step(parts: &mut Parts, interfaces: &mut Interfaces, channel: ChannelId, request: RequestId) -> Result<Step> {
+    let Parts { sends, rma, requests, net, context, .. } = parts;
+    let (interface, op) = (&mut interfaces[net.channels[channel].path().transport], requests.pending(request));
+    let result = match op {
+        Some(Op::Send(id)) => sends.step(requests, net, interface, context, id),
+        Some(Op::Rma(_) | Op::Flush | Op::Fence) => {
+            rma.step(requests, net, interface, channel, request).map(|(step, notification)| {
+                notification.into_iter().for_each(|notification| notify(parts, channel, notification));
+                step
+            })
+        }
+        Some(Op::StreamWriting(_) | Op::StreamEnding(_)) => {
+            stream::write::step(requests, net, interface, channel, request)
+        }
+        // It was cancelled, or timed out.
+        _ => Ok(Step::Next),
+    };
+    let Parts { sends, rma, requests, net, .. } = parts;
+    match (result, op) {
+        (Err(error), _) if error.would_block() => return Err(error),
+        (Err(error), Some(Op::Send(id))) => _ = sends.withdraw(requests, net, interfaces, id, error, true),
+        (Err(error), Some(Op::Rma(id))) => rma.finish(requests, id, Err(error)),
+        (Err(error), _) => requests.finish(request, Err(error)),
+        (step, _) => return step,
+    }
+    Ok(Step::Next)
+}

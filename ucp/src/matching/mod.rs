@@ -1,0 +1,394 @@
+//! Tag matching.
+//!
+//! Both queues keep their newest entries in a list, where traffic that matches in order finds them at
+//! the head. Entries that searches have to pass over move to hash tables, one for each mask in use, so
+//! no search is long, whatever the masks. Hashed entries are always older than listed ones.
+
+mod index;
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use self::index::Index;
+
+/// A search may pass over this many listed entries and leave them listed.
+const TOLERATED: usize = 2;
+/// Unexpected messages are indexed under this many masks as soon as a receive uses one. A further mask must first have
+/// been searched for the long way `SCANS` times, which costs about what its index does.
+const EAGER_INDEXES: usize = 8;
+const SCANS: u8 = 8;
+/// The most indexes. A further one displaces the oldest.
+const INDEXES: usize = 64;
+
+/// What a message is matched by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Label {
+    pub tag: u64,
+    /// Never zero in a message.
+    pub source: u64,
+}
+
+/// What a receive accepts.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Pattern {
+    pub tag: u64,
+    pub mask: u64,
+    /// Zero for any.
+    pub source: u64,
+}
+
+/// The bits of a label that a pattern looks at.
+type Class = (u64, bool);
+
+impl Pattern {
+    #[inline]
+    pub fn accepts(&self, label: Label) -> bool {
+        (self.tag ^ label.tag) & self.mask == 0 && (self.source == 0 || self.source == label.source)
+    }
+
+    fn class(&self) -> Class {
+        (self.mask, self.source != 0)
+    }
+
+    fn label(&self) -> Label {
+        Label { tag: self.tag, source: self.source }
+    }
+}
+
+/// Receives that wait for a message.
+pub(crate) struct Posted<T> {
+    listed: VecDeque<(u64, Pattern, T)>,
+    hashed: HashMap<u64, (Pattern, T)>,
+    /// One for each class that has hashed receives.
+    indexes: Vec<Index>,
+}
+
+impl<T> Default for Posted<T> {
+    fn default() -> Self {
+        Self { listed: VecDeque::new(), hashed: HashMap::default(), indexes: Vec::new() }
+    }
+}
+
+impl<T> Posted<T> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.listed.len() + self.hashed.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// False if no receive accepts the message, and that is quick to see.
+    #[inline(never)]
+    pub fn may_accept(&self, label: Label) -> bool {
+        !self.listed.is_empty() || self.indexes.iter().any(|index| index.first(label).is_some())
+    }
+
+    /// Adds a receive whose order number is the highest so far.
+    #[inline]
+    pub fn push(&mut self, order: u64, pattern: Pattern, item: T) {
+        self.listed.push_back((order, pattern, item));
+    }
+
+    /// Puts a receive back in its old place.
+    pub fn restore(&mut self, order: u64, pattern: Pattern, item: T) {
+        self.hash_oldest(self.listed.len());
+        self.hash(order, pattern, item);
+    }
+
+    /// Takes the oldest receive that accepts a message.
+    #[inline]
+    pub fn take_match(&mut self, label: Label) -> Option<T> {
+        match self.listed.front() {
+            Some((_, pattern, _)) if self.indexes.is_empty() && pattern.accepts(label) => {
+                self.listed.pop_front().map(|entry| entry.2)
+            }
+            None if self.indexes.is_empty() => None,
+            _ => self.search(label),
+        }
+    }
+
+    fn search(&mut self, label: Label) -> Option<T> {
+        if let Some(order) = self.indexes.iter().filter_map(|index| index.first(label)).min() {
+            return self.remove(order);
+        }
+        let passed = self.listed.iter().position(|(_, pattern, _)| pattern.accepts(label)).unwrap_or(self.listed.len());
+        let found = self.listed.remove(passed);
+        if passed > TOLERATED {
+            self.hash_oldest(passed);
+        }
+        found.map(|entry| entry.2)
+    }
+
+    pub fn remove(&mut self, order: u64) -> Option<T> {
+        if let Ok(position) = self.listed.binary_search_by_key(&order, |entry| entry.0) {
+            // To close a gap in the middle would cost as much as the list is long, each time.
+            if position.min(self.listed.len() - 1 - position) <= TOLERATED {
+                return self.listed.remove(position).map(|entry| entry.2);
+            }
+            self.hash_oldest(position + 1);
+        }
+        let (pattern, item) = self.hashed.remove(&order)?;
+        self.indexes.retain_mut(|index| {
+            if index.class() == pattern.class() {
+                index.remove(pattern.label(), order);
+            }
+            !index.is_empty()
+        });
+        Some(item)
+    }
+
+    fn hash_oldest(&mut self, count: usize) {
+        for _ in 0..count {
+            if let Some((order, pattern, item)) = self.listed.pop_front() {
+                self.hash(order, pattern, item);
+            }
+        }
+    }
+
+    fn hash(&mut self, order: u64, pattern: Pattern, item: T) {
+        let position = self.indexes.iter().position(|index| index.class() == pattern.class()).unwrap_or_else(|| {
+            self.indexes.push(Index::new(pattern.class()));
+            self.indexes.len() - 1
+        });
+        self.indexes[position].insert(pattern.label(), order);
+        self.hashed.insert(order, (pattern, item));
+    }
+}
+
+/// A message that has no receive yet.
+pub(crate) trait Waiting {
+    /// Rises with each arrival.
+    fn order(&self) -> u64;
+    fn label(&self) -> Label;
+}
+
+/// Messages that wait for a receive.
+pub(crate) struct Unexpected<T> {
+    listed: VecDeque<T>,
+    hashed: HashMap<u64, T>,
+    /// Each has every hashed message. They are built when a receive of their class first looks.
+    indexes: VecDeque<Index>,
+    /// How often each class with no index has been searched for.
+    scans: HashMap<Class, u8>,
+}
+
+impl<T> Default for Unexpected<T> {
+    fn default() -> Self {
+        Self {
+            listed: VecDeque::new(),
+            hashed: HashMap::default(),
+            indexes: VecDeque::new(),
+            scans: HashMap::default(),
+        }
+    }
+}
+
+enum Found {
+    Listed(usize),
+    Hashed(u64),
+}
+
+impl<T: Waiting> Unexpected<T> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.listed.len() + self.hashed.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.listed.iter().chain(self.hashed.values())
+    }
+
+    /// Adds a message whose order number is the highest so far.
+    #[inline]
+    pub fn push(&mut self, message: T) -> &mut T {
+        self.listed.push_back(message);
+        self.listed.back_mut().expect("it was just added")
+    }
+
+    /// Puts a message back in its old place.
+    pub fn restore(&mut self, message: T) {
+        self.hash_oldest(self.listed.len());
+        self.hash(message);
+    }
+
+    /// The oldest message that `pattern` accepts.
+    pub fn peek_match(&mut self, pattern: &Pattern) -> Option<&T> {
+        match self.search(pattern)? {
+            Found::Listed(position) => self.listed.get(position),
+            Found::Hashed(order) => self.hashed.get(&order),
+        }
+    }
+
+    #[inline]
+    pub fn take_match(&mut self, pattern: &Pattern) -> Option<T> {
+        if self.hashed.is_empty() && pattern.accepts(self.listed.front()?.label()) {
+            return self.listed.pop_front();
+        }
+        match self.search(pattern)? {
+            Found::Listed(position) => self.listed.remove(position),
+            Found::Hashed(order) => self.remove(order),
+        }
+    }
+
+    fn search(&mut self, pattern: &Pattern) -> Option<Found> {
+        if !self.hashed.is_empty()
+            && let Some(order) = self.search_hashed(pattern)
+        {
+            return Some(Found::Hashed(order));
+        }
+        let position = self.listed.iter().position(|message| pattern.accepts(message.label()));
+        match position.unwrap_or(self.listed.len()) {
+            ..=TOLERATED => position.map(Found::Listed),
+            passed => {
+                self.hash_oldest(passed);
+                position.map(|_| Found::Listed(0))
+            }
+        }
+    }
+
+    pub fn remove(&mut self, order: u64) -> Option<T> {
+        if let Ok(position) = self.listed.binary_search_by_key(&order, T::order) {
+            if position.min(self.listed.len() - 1 - position) <= TOLERATED {
+                return self.listed.remove(position);
+            }
+            self.hash_oldest(position + 1);
+        }
+        let message = self.hashed.remove(&order)?;
+        self.indexes.iter_mut().for_each(|index| index.remove(message.label(), order));
+        if self.hashed.is_empty() {
+            self.indexes.truncate(EAGER_INDEXES);
+        }
+        Some(message)
+    }
+
+    fn search_hashed(&mut self, pattern: &Pattern) -> Option<u64> {
+        let class = pattern.class();
+        if let Some(index) = self.indexes.iter().find(|index| index.class() == class) {
+            return index.first(pattern.label());
+        }
+        if self.indexes.len() >= EAGER_INDEXES {
+            if self.scans.len() > 16 * INDEXES {
+                self.scans.clear();
+            }
+            let scans = self.scans.entry(class).or_default();
+            if *scans < SCANS {
+                *scans += 1;
+                return self.hashed.values().filter(|message| pattern.accepts(message.label())).map(T::order).min();
+            }
+            self.scans.remove(&class);
+        }
+        let mut labels: Vec<_> = self.hashed.iter().map(|(&order, message)| (order, message.label())).collect();
+        labels.sort_unstable_by_key(|&(order, _)| order);
+        let mut index = Index::new(class);
+        labels.into_iter().for_each(|(order, label)| index.insert(label, order));
+        self.indexes.truncate(INDEXES - 1);
+        self.indexes.push_front(index);
+        self.indexes[0].first(pattern.label())
+    }
+
+    fn hash_oldest(&mut self, count: usize) {
+        for _ in 0..count {
+            if let Some(message) = self.listed.pop_front() {
+                self.hash(message);
+            }
+        }
+    }
+
+    fn hash(&mut self, message: T) {
+        self.indexes.iter_mut().for_each(|index| index.insert(message.label(), message.order()));
+        self.hashed.insert(message.order(), message);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    impl Waiting for (u64, Label) {
+        fn order(&self) -> u64 {
+            self.0
+        }
+
+        fn label(&self) -> Label {
+            self.1
+        }
+    }
+
+    /// A step's kind, a pattern, a label, and a number that picks an entry.
+    fn steps() -> impl Strategy<Value = Vec<(u8, Pattern, Label, usize)>> {
+        let mask = prop_oneof![3 => Just(u64::MAX), 2 => 0..16u64];
+        let pattern = (0..16u64, mask, 0..3u64).prop_map(|(tag, mask, source)| Pattern { tag, mask, source });
+        let label = (0..16u64, 1..3u64).prop_map(|(tag, source)| Label { tag, source });
+        vec((0..10u8, pattern, label, 0..1000usize), 0..300)
+    }
+
+    fn accepts(pattern: Pattern, label: Label) -> bool {
+        pattern.tag & pattern.mask == label.tag & pattern.mask && [0, label.source].contains(&pattern.source)
+    }
+
+    /// Takes the entry at `position` out of a naive list, and remembers it for putting back.
+    fn take<T: Copy>(list: &mut Vec<T>, taken: &mut Vec<T>, position: Option<usize>) -> Option<T> {
+        position.map(|position| list.remove(position)).inspect(|entry| taken.push(*entry))
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn posted_receives_match_as_in_a_naive_list(steps in steps()) {
+            let (mut posted, mut naive, mut taken) = (Posted::default(), Vec::new(), Vec::new());
+            for (order, (kind, pattern, label, pick)) in (0u64..).zip(steps) {
+                match kind {
+                    0..5 => {
+                        posted.push(order, pattern, order);
+                        naive.push((order, pattern));
+                    }
+                    5..8 => {
+                        let position = naive.iter().position(|&(_, pattern)| accepts(pattern, label));
+                        prop_assert_eq!(posted.take_match(label), take(&mut naive, &mut taken, position).map(|entry| entry.0));
+                    }
+                    8 => if let Some((order, _)) = pick.checked_rem(naive.len()).map(|position| naive.remove(position)) {
+                        prop_assert_eq!(posted.remove(order), Some(order));
+                    },
+                    _ => if let Some((order, pattern)) = taken.pop() {
+                        posted.restore(order, pattern, order);
+                        naive.insert(naive.partition_point(|entry| entry.0 < order), (order, pattern));
+                    },
+                }
+                prop_assert_eq!(posted.listed.len() + posted.hashed.len(), naive.len());
+            }
+        }
+
+        #[test]
+        fn unexpected_messages_match_as_in_a_naive_list(steps in steps()) {
+            let (mut unexpected, mut naive, mut taken) = (Unexpected::default(), Vec::new(), Vec::new());
+            for (order, (kind, pattern, label, pick)) in (0u64..).zip(steps) {
+                let position = naive.iter().position(|&(_, label)| accepts(pattern, label));
+                match kind {
+                    0..4 => {
+                        unexpected.push((order, label));
+                        naive.push((order, label));
+                    }
+                    4 | 5 => prop_assert_eq!(unexpected.peek_match(&pattern), position.map(|position| &naive[position])),
+                    6 | 7 => prop_assert_eq!(unexpected.take_match(&pattern), take(&mut naive, &mut taken, position)),
+                    8 => if let Some(entry) = pick.checked_rem(naive.len()).map(|position| naive.remove(position)) {
+                        prop_assert_eq!(unexpected.remove(entry.0), Some(entry));
+                    },
+                    _ => if let Some(entry) = taken.pop() {
+                        unexpected.restore(entry);
+                        naive.insert(naive.partition_point(|other| other.0 < entry.0), entry);
+                    },
+                }
+                prop_assert_eq!(unexpected.len(), naive.len());
+            }
+        }
+    }
+}

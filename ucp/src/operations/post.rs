@@ -1,0 +1,266 @@
+//! Posting sends, receives and reads: first by a fast path, and else by the general one.
+
+use ucs::{ErrorKind, Result, View, ViewMut, error};
+use uct::Status;
+
+use crate::engine::connection::{cost, dial};
+use crate::engine::request::Op;
+use crate::engine::schedule::{self, Work};
+use crate::engine::send::{Awaits, Heading};
+use crate::engine::{Engine, Parts, cancel, fast};
+use crate::ids::{ChannelId, RequestId, StreamId};
+use crate::matching::Pattern;
+use crate::request::RequestHandle;
+use crate::wire::{Refusal, Start};
+use crate::{Buffer, Delivery, Endpoint, Message, Request, Selector, limits};
+
+/// Headers up to this long fit every transport, so they need no check.
+const SHORT_HEADER: usize = 256;
+
+pub fn max_am_header(engine: &Engine) -> usize {
+    engine
+        .parts()
+        .0
+        .net
+        .transports
+        .iter()
+        .map(|transport| transport.frame() - Start::LONGEST)
+        .fold(limits::AM_HEADER, usize::min)
+}
+
+#[inline]
+pub fn check_header(engine: &Engine, header: &[u8]) -> Result<()> {
+    if header.len() > SHORT_HEADER && header.len() > max_am_header(engine) {
+        return Err(error!(TooLarge, "a header of {} bytes; the limit is {}", header.len(), max_am_header(engine)));
+    }
+    Ok(())
+}
+
+pub fn enqueue(engine: &mut Engine, endpoint: Endpoint, work: Work<'_>, buffer: Buffer) -> Request {
+    engine.call(|parts, interfaces| schedule::enqueue(parts, interfaces, endpoint, work, buffer))
+}
+
+/// A request for what the transport has taken, with the next id as its token.
+#[inline(never)]
+pub fn await_report(engine: &mut Engine, channel: ChannelId, buffer: Buffer, len: usize) -> RequestHandle {
+    engine.call(|parts, _| {
+        let id = parts.requests.begin(channel, Op::Awaiting, buffer, len);
+        parts.requests.handle(id, false)
+    })
+}
+
+/// Runs a slow path. It gives a small value, so that a fast path beside it can keep its request in registers.
+#[inline(never)]
+pub fn out_of_line(engine: &mut Engine, post: impl FnOnce(&mut Engine) -> Request) -> RequestHandle {
+    let request = post(engine);
+    engine.parts_mut().0.requests.handle_of(request)
+}
+
+/// Sends a message of any size.
+#[inline(always)]
+pub fn send(
+    engine: &mut Engine,
+    endpoint: Endpoint,
+    heading: Heading<'_>,
+    buffer: Buffer,
+    delivery: Delivery,
+) -> Request {
+    /// Gives the buffer back if the message is done, and else a handle.
+    #[inline(never)]
+    fn longer(
+        engine: &mut Engine,
+        endpoint: Endpoint,
+        is_am: bool,
+        key: u64,
+        header: &[u8],
+        buffer: Buffer,
+        delivery: Delivery,
+    ) -> Result<Buffer, RequestHandle> {
+        let ((parts, interfaces), heading) = (engine.parts_mut(), Heading { is_am, key, header });
+        if let Some(data) = buffer.short().filter(|_| delivery != Delivery::Rendezvous) {
+            if fast::send_in_ring::<false>(&mut parts.net, interfaces, endpoint, heading, data) {
+                return Ok(buffer);
+            }
+            if let Some(channel) = parts.net.peers.sending(endpoint) {
+                let (token, len) = (parts.requests.next_id().token(), data.len());
+                match fast::send_frame(&mut parts.net, interfaces, channel, heading, data, Some(token)) {
+                    Some(Status::Done(())) => return Ok(engine.call(|_, _| buffer)),
+                    Some(Status::InProgress) => return Err(await_report(engine, channel, buffer, len)),
+                    None => {}
+                }
+            }
+        }
+        Err(out_of_line(engine, move |engine| {
+            enqueue(engine, endpoint, Work::Send(heading, delivery, Awaits::Write), buffer)
+        }))
+    }
+
+    let (parts, interfaces) = engine.parts_mut();
+    if let Some(data) = buffer.short().filter(|_| delivery != Delivery::Rendezvous)
+        && fast::send_in_ring::<true>(&mut parts.net, interfaces, endpoint, heading, data)
+    {
+        return Request::done(buffer);
+    }
+    // Taken apart, the arguments and the result leave the path above in registers.
+    match longer(engine, endpoint, heading.is_am, heading.key, heading.header, buffer, delivery) {
+        Ok(buffer) => Request::done(buffer),
+        Err(handle) => Request::pending(handle),
+    }
+}
+
+/// Sends a message that is finished on return.
+#[inline(always)]
+pub fn try_send(engine: &mut Engine, endpoint: Endpoint, heading: Heading<'_>, data: View<'_>) -> Result<()> {
+    #[inline(never)]
+    fn longer(
+        engine: &mut Engine,
+        endpoint: Endpoint,
+        is_am: bool,
+        key: u64,
+        header: &[u8],
+        data: View<'_>,
+    ) -> Result<()> {
+        let ((parts, interfaces), heading) = (engine.parts_mut(), Heading { is_am, key, header });
+        if fast::send_in_ring::<false>(&mut parts.net, interfaces, endpoint, heading, data) {
+            return Ok(());
+        }
+        engine.call(|Parts { net, .. }, interfaces| {
+            let channel =
+                net.peers.sending(endpoint).map_or_else(|| dial::sending_channel(net, interfaces, endpoint), Ok)?;
+            if fast::send_frame(net, interfaces, channel, heading, data, None).is_some() {
+                return Ok(());
+            }
+            let (len, limit) = (header.len() + data.len(), net.transport_of(channel).table().single_frame_below());
+            if len >= limit {
+                return Err(error!(
+                    TooLarge,
+                    "{len} bytes cannot finish on return; on this endpoint, messages below {limit} can"
+                ));
+            }
+            if !is_am && !net.channels[channel].credit().covers(cost(len)) {
+                net.channels.ask_for_credit(channel, len);
+            }
+            Err(ErrorKind::WouldBlock.into())
+        })
+    }
+
+    let (parts, interfaces) = engine.parts_mut();
+    if fast::send_in_ring::<true>(&mut parts.net, interfaces, endpoint, heading, data) {
+        return Ok(());
+    }
+    longer(engine, endpoint, heading.is_am, heading.key, heading.header, data)
+}
+
+#[inline(always)]
+pub fn pattern(parts: &mut Parts, selector: Selector) -> Result<Pattern> {
+    cancel::reap(parts);
+    let (tag, mask, source) = selector.parts();
+    let source = match source {
+        Some(source) => parts.net.peers.get(source)?.source_id(),
+        None => 0,
+    };
+    Ok(Pattern { tag, mask, source })
+}
+
+#[inline(always)]
+pub fn receive(engine: &mut Engine, selector: Selector, buffer: Buffer) -> Request {
+    #[inline(never)]
+    fn take_unexpected(engine: &mut Engine, id: RequestId) -> bool {
+        let parts = engine.parts_mut().0;
+        let is_matched = parts.receives.take_unexpected(&mut parts.requests, &mut parts.net, id);
+        if is_matched {
+            fetch_now(engine);
+        }
+        is_matched
+    }
+
+    let parts = engine.parts_mut().0;
+    let pattern = match buffer.check_writable().and_then(|()| pattern(parts, selector)) {
+        Ok(pattern) => pattern,
+        Err(error) => return Request::failed(error, buffer),
+    };
+    let slot = parts.requests.insert(Op::Posted, buffer, 0);
+    parts.receives.posted().prepare(slot, pattern);
+    let id = slot.id();
+    if parts.receives.unexpected() == 0 || !take_unexpected(engine, id) {
+        let parts = engine.parts_mut().0;
+        parts.receives.posted().push(&mut parts.requests, id);
+    }
+    if let (.., Some(source)) = selector.parts() {
+        await_peer(engine, source, id);
+    }
+    Request::pending(engine.parts_mut().0.requests.handle(id, true))
+}
+
+/// Makes sure that a peer's end will be noticed by the receive `id`.
+#[inline]
+fn await_peer(engine: &mut Engine, source: Endpoint, id: RequestId) {
+    #[cold]
+    fn without_channel(engine: &mut Engine, source: Endpoint) {
+        engine.call(|Parts { receives, requests, net, .. }, interfaces| {
+            match net.peers[source.peer()].end().cloned() {
+                Some(error) => receives.end_named(requests, source.peer(), &error),
+                // A failure reaches the receive when the peer is finalized.
+                None => _ = dial::sending_channel(net, interfaces, source),
+            }
+        });
+    }
+    let Parts { receives, requests, net, .. } = engine.parts_mut().0;
+    if !requests[id].is_finished() {
+        receives.note_named(requests, source.peer(), id);
+        if net.peers.sending(source).is_none() {
+            without_channel(engine, source);
+        }
+    }
+}
+
+/// Gets the data of a message that has just been matched, and answers its sender.
+#[inline]
+pub fn fetch_now(engine: &mut Engine) {
+    let parts = engine.parts().0;
+    if parts.receives.has_fetches() || parts.net.channels.has_untried() {
+        engine.run_deferred();
+    }
+    engine.call(|_, _| {});
+}
+
+pub fn refuse(engine: &mut Engine, message: Message, refusal: Refusal) {
+    let Parts { receives, requests, net, .. } = engine.parts_mut().0;
+    if let Some(id) = requests.redeem(Request::pending(message.into_handle())) {
+        receives.release_claimed(requests, net, id, Some(refusal));
+        drop(requests.remove(id));
+        fetch_now(engine);
+    }
+}
+
+/// Runs a read of a stream. It connects if need be, so that the peer's end is noticed.
+fn reading<T>(engine: &mut Engine, from: Endpoint, read: impl FnOnce(&mut Parts, Result<()>) -> T) -> T {
+    let (parts, interfaces) = engine.parts_mut();
+    cancel::reap(parts);
+    let is_lazy = parts.net.peers.get(from).map(|peer| peer.sending().is_none() && peer.holds() > 0);
+    if is_lazy == Ok(true) {
+        // A failure reaches readers when the peer is finalized.
+        _ = dial::sending_channel(&mut parts.net, interfaces, from);
+    }
+    let result = read(parts, is_lazy.map(drop));
+    engine.run_deferred();
+    engine.call(|_, _| result)
+}
+
+pub fn read_stream(engine: &mut Engine, from: Endpoint, stream: StreamId, buffer: Buffer, is_exact: bool) -> Request {
+    reading(engine, from, |Parts { streams, requests, net, .. }, is_valid| {
+        match buffer.check_writable().and(is_valid) {
+            Ok(()) => {
+                let id = streams.read(requests, net, from, stream, buffer, is_exact);
+                Request::pending(requests.handle(id, true))
+            }
+            Err(error) => Request::failed(error, buffer),
+        }
+    })
+}
+
+pub fn try_read_stream(engine: &mut Engine, from: Endpoint, stream: StreamId, to: ViewMut<'_>) -> Result<usize> {
+    reading(engine, from, |parts, is_valid| {
+        is_valid.and_then(|()| parts.streams.try_read(&mut parts.net, from.peer(), stream, to))
+    })
+}

@@ -1,0 +1,297 @@
+//! What the C interface and the tests need beyond the documented API. It may change in any release.
+//!
+//! `use ucp::raw::*` brings in every extension trait. A method is `unsafe` if a wrong call could cause undefined
+//! behaviour.
+
+use ucs::{AsyncContext, ErrorKind, Result, Settings, View, ViewMut};
+use uct::MemoryDomain;
+use uct::raw::RawMemoryDomain;
+
+use crate::engine::connection::{Queue, dial};
+use crate::engine::request::Op;
+use crate::engine::schedule::Work;
+use crate::engine::send::Heading;
+use crate::engine::{Conventions, cancel, fast};
+use crate::ids::{RequestId, StreamId};
+use crate::matching::Pattern;
+use crate::operations::post;
+use crate::wire::{Control, Refusal};
+use crate::{
+    Buffer, Cancel, Context, Delivery, Endpoint, Message, Operations, Outcome, Request, Worker, WorkerBuilder, limits,
+};
+
+/// A receive that has no [`Request`], for a caller with handles of its own. It is also the receive's token for
+/// [`next_finished`](Operations::next_finished).
+#[derive(Clone, Copy, Debug)]
+pub struct Number(RequestId);
+
+impl Number {
+    /// Sets them apart from the caller's other tokens. No slot's index is that high.
+    const MARK: u64 = 1 << 31;
+
+    /// The number that a token stands for, if any.
+    #[inline]
+    pub fn from_token(token: u64) -> Option<Self> {
+        (token & Self::MARK != 0).then_some(Self(RequestId(token ^ Self::MARK)))
+    }
+
+    /// Its token.
+    #[inline]
+    pub fn token(self) -> u64 {
+        self.0.0 | Self::MARK
+    }
+
+    /// A small number that no other unfinished receive has.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0.index()
+    }
+}
+
+/// More of [`Context`].
+pub trait RawContext: Sized {
+    /// For the simulation, which polls `events` itself.
+    fn with_async_context(settings: Settings, events: AsyncContext) -> Result<Self>;
+}
+
+impl RawContext for Context {
+    fn with_async_context(settings: Settings, events: AsyncContext) -> Result<Self> {
+        Self::on(MemoryDomain::with_async_context(settings, events)?)
+    }
+}
+
+/// More of [`WorkerBuilder`].
+pub trait RawWorkerBuilder {
+    /// Follows UCX where the Rust API differs: a forced close never ends the peer's own endpoint, a graceful one does
+    /// not wait long for a message's receive, and unread stream bytes are buffered at once.
+    fn ucx_conventions(self) -> Self;
+}
+
+impl RawWorkerBuilder for WorkerBuilder {
+    fn ucx_conventions(self) -> Self {
+        self.conventions(Conventions::Ucx)
+    }
+}
+
+/// More of [`Worker`]: the two halves of [`progress`](Worker::progress).
+pub trait RawWorker {
+    /// `Some(true)` means that it has ended a receive, whose token comes here in place of
+    /// [`next_finished`](Operations::next_finished). After `Some(false)` a try without `SHORT` may succeed.
+    fn progress_by_shortcut<const SHORT: bool>(&mut self, token: &mut Option<u64>) -> Option<bool>;
+
+    /// The second half, which follows if the first has done nothing.
+    fn progress_in_full(&mut self) -> usize;
+
+    /// [`arm`](Worker::arm), for a caller that sleeps with no call between.
+    fn arm_once(&mut self) -> Result<bool>;
+}
+
+impl RawWorker for Worker {
+    #[inline(always)]
+    fn progress_by_shortcut<const SHORT: bool>(&mut self, token: &mut Option<u64>) -> Option<bool> {
+        let (parts, interfaces) = self.engine().parts_mut();
+        fast::take_shortcut::<SHORT>(
+            parts,
+            interfaces,
+            #[inline(always)]
+            |finished, found| finished.is_empty() && token.replace(found).is_none(),
+        )
+    }
+
+    #[inline(always)]
+    fn progress_in_full(&mut self) -> usize {
+        self.round()
+    }
+
+    fn arm_once(&mut self) -> Result<bool> {
+        self.arm_to_sleep()
+    }
+}
+
+/// More of [`Operations`].
+pub trait RawOperations {
+    /// A part of [`try_tag_send`](Operations::try_tag_send): it takes only what a ring does at once. With `SHORT` it makes
+    /// no call, and so declines more.
+    fn tag_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool;
+
+    /// [`tag_send`](Operations::tag_send), with a choice of how the data goes.
+    fn tag_send_with(&mut self, endpoint: Endpoint, tag: u64, buffer: Buffer, delivery: Delivery) -> Request;
+
+    /// How a message of `len` bytes should go if its sender will wait for it before it receives.
+    fn buffered_delivery(&self, len: usize) -> Delivery;
+
+    /// Whether a `try_` call would put its bytes in the ring or the kernel, and not leave them with the async thread.
+    /// It connects if need be.
+    fn is_established(&mut self, endpoint: Endpoint) -> Result<bool>;
+
+    /// The number that the next [`post_numbered`](Self::post_numbered) gives its receive.
+    fn next_number(&self) -> Number;
+
+    /// Posts a receive and watches it. It makes no call, and so drops the buffer and gives false unless the receive
+    /// has only to wait.
+    fn post_numbered(&mut self, tag: u64, mask: u64, buffer: Buffer) -> bool;
+
+    /// Frees such a receive if it has finished, and gives its result, tag and length.
+    ///
+    /// # Safety
+    /// `post_numbered` must have used the number. To free the slot of a [`Request`] would let that take the outcome,
+    /// and so the borrowed buffer, of the slot's next user.
+    unsafe fn test_numbered(&mut self, number: Number) -> Option<(Result<()>, u64, usize)>;
+
+    /// As [`cancel`](Operations::cancel).
+    fn cancel_numbered(&mut self, number: Number) -> Cancel;
+
+    /// Whether [`next_finished`](Operations::next_finished) would give a token.
+    fn has_finished(&self) -> bool;
+
+    /// Whether all of a claimed message is here, so that [`receive`](Operations::receive) finishes at once.
+    fn has_arrived(&self, message: &Message) -> bool;
+
+    /// [`refuse`](Operations::refuse), with a code that the send's [`Outcome::value`] gets in its low half.
+    fn refuse_with_code(&mut self, message: Message, kind: ErrorKind, code: i32);
+
+    /// [`stream_send`](Operations::stream_send), on one of many streams. The documented calls use number zero.
+    fn send_on_stream(&mut self, endpoint: Endpoint, stream: u64, buffer: Buffer) -> Request;
+
+    /// [`stream_recv`](Operations::stream_recv) or its exact form, likewise.
+    fn read_from_stream(&mut self, endpoint: Endpoint, stream: u64, buffer: Buffer, is_exact: bool) -> Request;
+
+    /// [`try_stream_recv`](Operations::try_stream_recv), likewise.
+    fn try_read_from_stream(&mut self, endpoint: Endpoint, stream: u64, to: ViewMut<'_>) -> Result<usize>;
+
+    /// The unread bytes of one stream.
+    fn unread_in_stream(&mut self, endpoint: Endpoint, stream: u64) -> usize;
+
+    /// The endpoint and number of each stream that has unread bytes.
+    fn all_readable_streams(&self) -> impl Iterator<Item = (Endpoint, u64)>;
+
+    /// Cancels the reads of the stream `read`, and drops what it brings from now on. If the endpoint is connected, it also
+    /// ends the stream `written`: after what was sent, unless that is about to be cancelled by a `forced` close.
+    fn close_streams(&mut self, endpoint: Endpoint, read: u64, written: u64, forced: bool);
+
+    /// Panics unless all that the worker keeps agrees. It takes time in proportion to that.
+    fn check_invariants(&mut self);
+}
+
+impl RawOperations for Operations {
+    #[inline(always)]
+    fn tag_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool {
+        let (parts, interfaces) = self.engine().parts_mut();
+        fast::send_in_ring::<SHORT>(&mut parts.net, interfaces, endpoint, Heading::tagged(tag), data)
+    }
+
+    #[inline(always)]
+    fn tag_send_with(&mut self, endpoint: Endpoint, tag: u64, buffer: Buffer, delivery: Delivery) -> Request {
+        post::send(self.engine(), endpoint, Heading::tagged(tag), buffer, delivery)
+    }
+
+    fn buffered_delivery(&self, len: usize) -> Delivery {
+        let is_chosen =
+            [true, false].iter().any(|&intra| self.context().settings().rendezvous_threshold_for(intra).is_some());
+        if len < limits::EAGER && !is_chosen { Delivery::Eager } else { Delivery::Auto }
+    }
+
+    fn is_established(&mut self, endpoint: Endpoint) -> Result<bool> {
+        self.engine().call(|parts, interfaces| {
+            let channel = dial::sending_channel(&mut parts.net, interfaces, endpoint)?;
+            let (path, is_up) = (parts.net.channels[channel].path(), parts.net.channels[channel].is_up());
+            Ok(is_up && uct::raw::RawOperations::is_established(&mut *interfaces[path.transport], path.endpoint))
+        })
+    }
+
+    #[inline]
+    fn next_number(&self) -> Number {
+        Number(self.parts().requests.next_id())
+    }
+
+    #[inline(always)]
+    fn post_numbered(&mut self, tag: u64, mask: u64, buffer: Buffer) -> bool {
+        let token = self.next_number().token();
+        fast::post_watched(self.engine().parts_mut().0, Pattern { tag, mask, source: 0 }, buffer, token)
+    }
+
+    #[inline(always)]
+    unsafe fn test_numbered(&mut self, number: Number) -> Option<(Result<()>, u64, usize)> {
+        let requests = &mut self.engine().parts_mut().0.requests;
+        requests.get(number.0).filter(|slot| slot.is_finished())?;
+        let Outcome { result, tag, len, .. } = requests.remove(number.0);
+        Some((result, tag, len))
+    }
+
+    fn cancel_numbered(&mut self, number: Number) -> Cancel {
+        match self.parts().requests.pending(number.0) {
+            Some(_) => self
+                .engine()
+                .call(|parts, interfaces| cancel::cancel(parts, interfaces, number.0, ErrorKind::Cancelled.into())),
+            None => Cancel::Finished,
+        }
+    }
+
+    #[inline]
+    fn has_finished(&self) -> bool {
+        self.parts().requests.has_tokens()
+    }
+
+    fn has_arrived(&self, message: &Message) -> bool {
+        let (parts, handle) = (self.parts(), message.handle());
+        parts.requests.issued(handle) && parts.receives.is_whole(parts.requests[handle.id()].op())
+    }
+
+    fn refuse_with_code(&mut self, message: Message, kind: ErrorKind, code: i32) {
+        post::refuse(self.engine(), message, Refusal { kind, code });
+    }
+
+    fn send_on_stream(&mut self, endpoint: Endpoint, stream: u64, buffer: Buffer) -> Request {
+        post::enqueue(self.engine(), endpoint, Work::Plain(Op::StreamWriting(StreamId(stream)), Queue::Stream), buffer)
+    }
+
+    fn read_from_stream(&mut self, endpoint: Endpoint, stream: u64, buffer: Buffer, is_exact: bool) -> Request {
+        post::read_stream(self.engine(), endpoint, StreamId(stream), buffer, is_exact)
+    }
+
+    fn try_read_from_stream(&mut self, endpoint: Endpoint, stream: u64, to: ViewMut<'_>) -> Result<usize> {
+        post::try_read_stream(self.engine(), endpoint, StreamId(stream), to)
+    }
+
+    fn unread_in_stream(&mut self, endpoint: Endpoint, stream: u64) -> usize {
+        let parts = self.engine().parts_mut().0;
+        if parts.net.peers.get(endpoint).is_ok() {
+            parts.streams.unread_in(endpoint.peer(), StreamId(stream))
+        } else {
+            0
+        }
+    }
+
+    fn all_readable_streams(&self) -> impl Iterator<Item = (Endpoint, u64)> {
+        self.parts().streams.readable().map(|(peer, stream, _)| (self.parts().net.peers[peer].endpoint(), stream.0))
+    }
+
+    fn close_streams(&mut self, endpoint: Endpoint, read: u64, written: u64, forced: bool) {
+        let (parts, interfaces) = self.engine().parts_mut();
+        let Ok((channel, holds)) = parts.net.peers.get(endpoint).map(|peer| (peer.sending(), peer.holds())) else {
+            return;
+        };
+        parts.streams.close(&mut parts.requests, &mut parts.net, endpoint.peer(), StreamId(read), true);
+        match (channel, StreamId(written)) {
+            // The close itself ends the first stream, and tells how.
+            (None, _) => {}
+            (_, StreamId::FIRST) if holds <= 1 => {}
+            (Some(channel), stream) if forced && holds <= 1 => {
+                parts.net.channels.notify_now(interfaces, channel, Control::StreamEnd { stream })
+            }
+            (_, stream) => {
+                let end = post::enqueue(
+                    self.engine(),
+                    endpoint,
+                    Work::Plain(Op::StreamEnding(stream), Queue::Stream),
+                    Buffer::empty(),
+                );
+                self.release(end);
+            }
+        }
+    }
+
+    fn check_invariants(&mut self) {
+        self.engine().parts_mut().0.check_invariants();
+    }
+}

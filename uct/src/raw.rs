@@ -75,12 +75,6 @@ pub trait RawOperations {
         offset: u64,
         token: Token,
     ) -> Result<Option<Reading>>;
-
-    /// Blocks until the device has finished the endpoint's reads in place, so that a [`Reading`] can be dropped
-    /// without harm. The read that has `abandoned` as its token is not reported.
-    ///
-    /// It needs nothing of the peer's process. If its host has gone, it takes some seconds.
-    fn await_reads(&mut self, endpoint: Endpoint, abandoned: Token);
 }
 
 impl RawOperations for Operations {
@@ -130,10 +124,6 @@ impl RawOperations for Operations {
     ) -> Result<Option<Reading>> {
         // SAFETY: the caller's promise.
         unsafe { self.read_in_place(endpoint, to, key, offset, token) }
-    }
-
-    fn await_reads(&mut self, endpoint: Endpoint, abandoned: Token) {
-        self.await_reads(endpoint, abandoned);
     }
 }
 

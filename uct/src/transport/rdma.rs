@@ -53,9 +53,6 @@ pub(crate) trait Rdma {
         token: Token,
     ) -> Result<Option<Registration>>;
 
-    /// Waits for a link's reads into callers' memory, and leaves their completions for progress.
-    fn await_reads(&mut self, link: u32, abandoned: Token);
-
     fn post_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Option<Token>) -> Result<Status>;
 
     fn fetch_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Token) -> Result<()>;

@@ -77,13 +77,4 @@ impl Operations {
         });
         started.transpose()
     }
-
-    pub(crate) fn await_reads(&mut self, endpoint: Endpoint, abandoned: Token) {
-        if self.connections.find(endpoint).is_ok() {
-            self.backend.with_rdma(|device| {
-                device.await_reads(endpoint.link, abandoned);
-                Some(())
-            });
-        }
-    }
 }

@@ -92,23 +92,6 @@ impl Rdma for Verbs {
         Ok(memory.map(|memory| Box::new(memory) as _))
     }
 
-    fn await_reads(&mut self, number: u32, abandoned: Token) {
-        _ = self.ring(number);
-        let Some(link) = self.links.get(number) else { return };
-        link.out.forget_read(abandoned);
-        let Some(last) = link.out.last_filling().filter(|_| link.failure.is_none()) else { return };
-        let (pair, mut seen) = (link.line.pair.number, 0);
-        let ends_it = |completion: &ibv_wc| {
-            let is_last = completion.wr_id & REQUEST != 0 && completion.wr_id >= last;
-            completion.qp_num == pair && (is_last || completion.status != IBV_WC_SUCCESS)
-        };
-        while !self.completions[seen..].iter().any(ends_it) && link.line.wire.is_open() {
-            seen = self.completions.len();
-            self.shared.queues.poll(&mut self.completions);
-            std::thread::yield_now();
-        }
-    }
-
     fn post_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Option<Token>) -> Result<Status> {
         let work = self.atomic_work(link, atomic, word)?;
         self.submit(link, work, Local::Registered(self.resources.sink()), None, token)
@@ -123,6 +106,23 @@ impl Rdma for Verbs {
 }
 
 impl Verbs {
+    /// Waits for a link's reads into callers' memory. Only a driver that is being dropped may wait.
+    pub(super) fn await_reads(&mut self, number: u32) {
+        _ = self.ring(number);
+        let Some(link) = self.links.get(number) else { return };
+        let Some(last) = link.out.last_filling().filter(|_| link.failure.is_none()) else { return };
+        let (pair, mut seen) = (link.line.pair.number, 0);
+        let ends_it = |completion: &ibv_wc| {
+            let is_last = completion.wr_id & REQUEST != 0 && completion.wr_id >= last;
+            completion.qp_num == pair && (is_last || completion.status != IBV_WC_SUCCESS)
+        };
+        while !self.completions[seen..].iter().any(ends_it) && link.line.wire.is_open() {
+            seen = self.completions.len();
+            self.shared.queues.poll(&mut self.completions);
+            std::thread::yield_now();
+        }
+    }
+
     fn atomic_work(&mut self, link: u32, atomic: Atomic, word: Remote) -> Result<Work> {
         self.admit(link, false)?;
         loopback::native(atomic, word).ok_or_else(|| ucs::error!(Unsupported, "devices lack {atomic:?}"))

@@ -286,15 +286,6 @@ impl SendQueue {
         self.actions.iter().rfind(|(_, action)| fills(action)).map(|(number, _)| number << 1 | REQUEST)
     }
 
-    /// Lets a read in place end with no report, so that its token can be used again.
-    pub fn forget_read(&mut self, abandoned: Token) {
-        for (_, action) in &mut self.actions {
-            if matches!(action, CompletionAction::Filled(token) if *token == abandoned) {
-                *action = CompletionAction::Filled(Token::IGNORED);
-            }
-        }
-    }
-
     /// Adds a request, for which there is room.
     #[inline]
     pub fn push(&mut self, resources: &mut SendResources, work: Work, local: Local, action: Option<CompletionAction>) {

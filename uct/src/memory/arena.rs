@@ -3,6 +3,7 @@
 //! An offset is never used twice, so a peer's late write cannot reach a later region. The pages of a region that has
 //! gone are given back to the system. A file that is used up is closed with its last region.
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
@@ -42,6 +43,8 @@ struct Space {
     /// No offset from here on has been used.
     next: u64,
     windows: Windows,
+    /// How many extents begin or end in each window.
+    users: HashMap<u64, usize>,
     /// With their offsets.
     free_records: Vec<(u64, Record)>,
 }
@@ -117,8 +120,14 @@ impl File {
             None => space.windows.map(offset, len, || Ok(self.descriptor.clone())),
         }?;
         space.next = offset + len as u64;
+        end_windows(offset, len).into_iter().for_each(|window| *space.users.entry(window).or_default() += 1);
         Ok(Some((offset, extent)))
     }
+}
+
+/// The offsets of the windows in which a range begins and ends.
+fn end_windows(offset: u64, len: usize) -> [u64; 2] {
+    [offset, offset + len as u64 - 1].map(|at| at - at % WINDOW)
 }
 
 impl Allocation {
@@ -144,9 +153,19 @@ impl Allocation {
     /// Gives back its pages, which need not stay for the mappings that peers keep, and its record.
     pub fn free(self) {
         self.revoke();
-        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        _ = fallocate(&self.file.descriptor, punch, self.data.0, self.view().len() as u64);
-        lock(&self.file.space).free_records.push(self.record);
+        let (flags, len) = (FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, self.view().len());
+        let punch = |offset, len| _ = fallocate(&self.file.descriptor, flags, offset, len);
+        punch(self.data.0, len as u64);
+        let space = &mut *lock(&self.file.space);
+        for window in end_windows(self.data.0, len) {
+            let users = space.users.entry(window).and_modify(|users| *users -= 1).or_default();
+            // Under `mlockall`, mapping a window fills its holes again.
+            if *users == 0 {
+                space.users.remove(&window);
+                punch(window, WINDOW);
+            }
+        }
+        space.free_records.push(self.record);
     }
 }
 
@@ -180,6 +199,17 @@ mod tests {
         freed.take().unwrap().free();
         assert_eq!(before - bytes_in_use(), 1 << 20);
         assert_eq!(kept.unwrap().view().into_view().to_vec(), vec![1; 1 << 20]);
+    }
+
+    #[test]
+    fn a_window_goes_whole_with_its_last_region() {
+        let arena = Arena::default();
+        let (kept, last) = (allocate(&arena, WINDOW as usize - page_size()), allocate(&arena, 1));
+        let bytes_in_use = || 512 * rustix::fs::fstat(&kept.file.descriptor).unwrap().st_blocks;
+        let before = bytes_in_use();
+        rustix::io::pwrite(&kept.file.descriptor, &[1], last.data.0 + WINDOW / 2).unwrap();
+        last.free();
+        assert_eq!(bytes_in_use(), before);
     }
 
     #[test]

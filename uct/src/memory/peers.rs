@@ -77,7 +77,11 @@ impl PeerFile {
             Ok(Mapped { record, data, access: found.access })
         };
         let mapped = map();
-        if let (Source::Awaited(_), Some(sleeper)) = (source, sleeper)
+        if !matches!(source, Source::Awaited(_)) {
+            // `mmap` too gives `EAGAIN`, at the limit on locked memory, and no waiting would cure that.
+            return mapped.map_err(io::Error::other);
+        }
+        if let Some(sleeper) = sleeper
             && !sleepers.iter().any(|known| Arc::ptr_eq(known, sleeper))
         {
             sleepers.push(sleeper.clone());

@@ -165,9 +165,9 @@ pub trait RawOperations {
     /// The endpoint and number of each stream that has unread bytes.
     fn all_readable_streams(&self) -> impl Iterator<Item = (Endpoint, u64)>;
 
-    /// Cancels the reads of the stream `read`, and drops what it brings from now on. If the endpoint is connected, it also
-    /// ends the stream `written`: after what was sent, unless that is about to be cancelled by a `forced` close.
-    fn close_streams(&mut self, endpoint: Endpoint, read: u64, written: u64, forced: bool);
+    /// Cancels the reads of the stream `read`, and drops what it brings from now on. If the peer is connected, it also
+    /// ends the stream `written`, after what was sent.
+    fn close_streams(&mut self, endpoint: Endpoint, read: u64, written: u64);
 
     /// Panics unless all that the worker keeps agrees. It takes time in proportion to that.
     fn check_invariants(&mut self);
@@ -266,28 +266,23 @@ impl RawOperations for Operations {
         self.parts().streams.readable().map(|(peer, stream, _)| (self.parts().net.peers[peer].endpoint(), stream.0))
     }
 
-    fn close_streams(&mut self, endpoint: Endpoint, read: u64, written: u64, forced: bool) {
-        let (parts, interfaces) = self.engine().parts_mut();
-        let Ok((channel, holds)) = parts.net.peers.get(endpoint).map(|peer| (peer.sending(), peer.holds())) else {
-            return;
-        };
+    fn close_streams(&mut self, endpoint: Endpoint, read: u64, written: u64) {
+        let parts = self.engine().parts_mut().0;
+        let Ok(peer) = parts.net.peers.get(endpoint) else { return };
+        let (sending, any, stream) = (peer.sending(), peer.channels().first().copied(), StreamId(written));
         parts.streams.close(&mut parts.requests, &mut parts.net, endpoint.peer(), StreamId(read), true);
-        match (channel, StreamId(written)) {
-            // The close itself ends the first stream, and tells how.
-            (None, _) => {}
-            (_, StreamId::FIRST) if holds <= 1 => {}
-            (Some(channel), stream) if forced && holds <= 1 => {
+        if sending.is_some() {
+            let end = post::enqueue(
+                self.engine(),
+                endpoint,
+                Work::Plain(Op::StreamEnding(stream), Queue::Stream),
+                Buffer::empty(),
+            );
+            self.release(end);
+        } else if let Some(channel) = any {
+            self.engine().call(|parts, interfaces| {
                 parts.net.channels.notify_now(interfaces, channel, Control::StreamEnd { stream })
-            }
-            (_, stream) => {
-                let end = post::enqueue(
-                    self.engine(),
-                    endpoint,
-                    Work::Plain(Op::StreamEnding(stream), Queue::Stream),
-                    Buffer::empty(),
-                );
-                self.release(end);
-            }
+            });
         }
     }
 

@@ -137,7 +137,7 @@ unsafe fn close(endpoint: *mut Endpoint, force: bool, options: &Options) -> Resu
         return finish_empty(&mut worker, options, Kind::Send);
     }
     if let Some(Streams { read, written }) = streams {
-        worker.engine.close_streams(id, read, written, force);
+        worker.engine.close_streams(id, read, written);
     }
     if !force {
         return post(&mut worker, options, Kind::Flush(Some(id)), None, |engine| engine.close(id));

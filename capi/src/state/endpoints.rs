@@ -279,7 +279,7 @@ impl Endpoints {
             if peer.endpoints().next().is_none() {
                 self.open.remove(&id);
             }
-            if role == Role::OwnAndReply { self.retire(endpoint) } else { drop(from_handle(endpoint)) }
+            if role == Role::Own { drop(from_handle(endpoint)) } else { self.retire(endpoint) }
         }
         true
     }

@@ -221,6 +221,28 @@ static void a_forced_close_spares_the_peers_endpoint_and_the_next(void)
     EQUAL(failures, 0);
 }
 
+static void a_closed_endpoints_stream_ends_though_others_follow(void)
+{
+    ucp_ep_h eps[4] = {peer};
+    char byte = 0;
+    size_t length;
+    for (size_t i = 1; !rank && i < COUNT(eps); i++)
+        eps[i] = connect_to(peer_address);
+    for (size_t i = 0; rank && i < COUNT(eps); i++) {
+        OK(finish(ucp_stream_send_nbx(peer, "x", 1, &plain)));
+        if (i % 2)
+            force_close(peer);
+        else
+            OK(finish(ucp_ep_close_nbx(peer, &plain)));
+        peer = connect_to(peer_address);
+    }
+    barrier();
+    for (size_t i = 0; !rank && i < COUNT(eps); i++) {
+        OK(finish(ucp_stream_recv_nbx(eps[i], &byte, 1, &length, &plain)));
+        EQUAL(finish(ucp_stream_recv_nbx(eps[i], &byte, 1, &length, &plain)), UCS_ERR_CONNECTION_RESET);
+    }
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -229,6 +251,7 @@ int main(int argc, char **argv)
         CASE(old_handles_never_reach_a_restarted_peer),
         CASE(what_was_sent_before_a_close_survives_the_exit),
         CASE(a_cancel_that_races_arrival_loses_no_message),
+        CASE(a_closed_endpoints_stream_ends_though_others_follow),
         CASE(an_idle_endpoint_learns_that_its_peer_was_killed),
         CASE(a_forced_close_spares_the_peers_endpoint_and_the_next),
     };

@@ -226,6 +226,33 @@ static void a_refused_connection_is_not_connected(void)
     EQUAL(refusal(), UCS_ERR_NOT_CONNECTED);
 }
 
+static void a_close_waits_for_a_server_that_accepts_late(void)
+{
+    enum { LENGTH = 3000000 };
+    uint8_t *bytes = rank ? filled(LENGTH, 1) : calloc(LENGTH, 1);
+    if (rank) {
+        ucp_ep_h ep = dial();
+        void *send = ucp_tag_send_nbx(ep, bytes, LENGTH, 5, &plain), *close = ucp_ep_close_nbx(ep, &plain);
+        /* Longer than a close waits for a receive. */
+        for (int i = 0; i < 300; i++, usleep(1000))
+            step();
+        barrier();
+        OK(finish(close));
+        OK(finish(send));
+    } else {
+        ucp_listener_h listener = listen_with(UCP_LISTENER_PARAM_FIELD_CONN_HANDLER);
+        void *receive = ucp_tag_recv_nbx(worker, bytes, LENGTH, 5, ALL_BITS, &plain);
+        barrier();
+        UNTIL(incoming);
+        ucp_ep_h ep = create((ucp_ep_params_t){.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = incoming});
+        OK(finish(receive));
+        CHECK(holds(bytes, LENGTH, 1));
+        finish(ucp_ep_close_nbx(ep, &plain));
+        ucp_listener_destroy(listener);
+    }
+    free(bytes);
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -233,6 +260,7 @@ int main(int argc, char **argv)
         CASE(strangers_at_a_listener_do_no_harm),
         CASE(every_size_can_be_sent_straight_after_connecting),
         CASE(a_crowd_is_accepted_or_told_why_not),
+        CASE(a_close_waits_for_a_server_that_accepts_late),
         CASE(truncation_has_one_rule_at_every_size),
         CASE(every_operation_takes_a_length_of_zero),
         CASE(unexpected_messages_stay_within_the_budget),

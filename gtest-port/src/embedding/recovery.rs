@@ -10,6 +10,7 @@ suites! {
         redial_after_a_forced_close_is_answered,
         redial_after_a_failure_starts_afresh,
         forced_close_spares_the_peers_own_endpoint,
+        forced_closes_to_a_hung_peer_leave_few_connections,
         watched_endpoint_learns_of_an_end_without_sending,
         watched_endpoint_to_nobody_ends_once,
         flush_connects,
@@ -72,6 +73,17 @@ fn forced_close_spares_the_peers_own_endpoint(run: &Run) {
         }
         assert_eq!((sides.near.status(sides.forth), sides.near.next_ended()), (Ok(()), None));
     }
+}
+
+fn forced_closes_to_a_hung_peer_leave_few_connections(run: &Run) {
+    let mut sides = Sides::dialled(run);
+    for _ in 0..40 {
+        drop(sides.send(1, LARGE));
+        sides.near.abort(sides.forth).unwrap();
+        sides.forth = sides.near.connect(&sides.far.address()).unwrap();
+    }
+    assert!(sides.near.stats().connections <= 8, "{}", sides.near.stats());
+    sides.assert_works();
 }
 
 fn watched_endpoint_learns_of_an_end_without_sending(run: &Run) {

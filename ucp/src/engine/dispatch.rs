@@ -4,7 +4,7 @@ use ucs::Result;
 use uct::{Event, Reply};
 
 use super::connection::{Path, Queue, dial, listener, merge};
-use super::parts::Parts;
+use super::parts::{Conventions, Parts};
 use super::request::Op;
 use super::{schedule, teardown};
 use crate::Protocol;
@@ -86,7 +86,7 @@ fn on_other_frame(
 }
 
 fn on_control(parts: &mut Parts, interface: &mut uct::Operations, id: ChannelId, frame: Control) -> Result<()> {
-    let Parts { sends, receives, streams, requests, net, context, .. } = parts;
+    let Parts { sends, receives, streams, requests, net, context, conventions, .. } = parts;
     let (peer, endpoint) = (net.channels[id].peer(), net.channels[id].path().endpoint);
     match frame {
         Control::ClearToSend { request, len } => sends.on_asked(requests, net, id, request, Some(len as usize))?,
@@ -117,6 +117,9 @@ fn on_control(parts: &mut Parts, interface: &mut uct::Operations, id: ChannelId,
             .head(Queue::Stream)
             .into_iter()
             .for_each(|send| net.budget.note_denied(&mut net.timers, send)),
+        Control::StreamEnd { stream } if *conventions == Conventions::Ucx => {
+            streams.on_finish(requests, net, peer, stream)
+        }
         Control::StreamEnd { stream } => streams.on_end(requests, net, peer, stream, Ok(())),
         Control::Release(release) => teardown::on_release(parts, id, release),
         Control::FramesSeen { serial, frames } => merge::on_frames_seen(net, requests, id, serial, frames),

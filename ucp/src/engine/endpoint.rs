@@ -4,15 +4,19 @@ use std::time::Duration;
 
 use ucs::{Error, ErrorKind, Result};
 
-use super::connection::{Interfaces, Timer, close};
+use super::connection::{Interfaces, Timer, Usage, close};
 use super::parts::{Conventions, Parts};
 use super::request::Op;
 use super::{schedule, teardown};
 use crate::ids::{ChannelId, StreamId};
+use crate::wire::Control;
 use crate::{Buffer, Endpoint, Request};
 
 /// How long a close under UCX's conventions waits for the receives of its messages.
 const CLOSE_PATIENCE: Duration = Duration::from_millis(100);
+
+/// The channels to one peer that stay after forced closes, until it answers.
+const UNANSWERED: usize = 8;
 
 /// Gives up one hold on an endpoint. With the last, its handles go stale, its receives end, and this gives true.
 fn release(parts: &mut Parts, endpoint: Endpoint) -> Result<bool> {
@@ -47,7 +51,7 @@ pub fn close(parts: &mut Parts, interfaces: &mut Interfaces, endpoint: Endpoint)
         (Ok(true), Some(id)) if !parts.net.closes.contains(id) => {
             let request = parts.net.begin_close(&mut parts.requests, id);
             if parts.conventions == Conventions::Ucx && parts.requests.count_on(id) > 0 {
-                parts.net.timers.start(Timer::ClosePatience(id), CLOSE_PATIENCE);
+                review_patience(parts, id);
             }
             teardown::review_channel(parts, interfaces, id);
             return Request::pending(parts.requests.handle(request, false));
@@ -57,13 +61,29 @@ pub fn close(parts: &mut Parts, interfaces: &mut Interfaces, endpoint: Endpoint)
     flushed.unwrap_or_else(|| Request::done(Buffer::empty()))
 }
 
+/// Under UCX's conventions a close waits for the receives of its messages only for a while after they have all left.
+pub fn review_patience(parts: &mut Parts, id: ChannelId) {
+    let Parts { sends, requests, net, .. } = parts;
+    let is_being_read =
+        |request| matches!(requests.pending(request), Some(Op::Send(send)) if sends.is_being_read(send));
+    let is_sent = net.channels[id].is_up() && net.channels[id].queued().next().is_none();
+    if net.closes.review_patience(id, is_sent && !requests.on_channel(id).into_iter().any(is_being_read)) {
+        net.timers.start(Timer::ClosePatience(id), CLOSE_PATIENCE);
+    }
+}
+
 pub fn abort(parts: &mut Parts, interfaces: &mut Interfaces, endpoint: Endpoint) -> Result<()> {
     if release(parts, endpoint)? {
-        let channels = parts.net.peers[endpoint.peer()].channels().to_vec();
+        let (channels, error) = (parts.net.peers[endpoint.peer()].channels().to_vec(), ErrorKind::Cancelled.into());
         if channels.is_empty() {
             teardown::review_peer(parts, endpoint.peer());
         }
-        channels.into_iter().for_each(|id| force_close(parts, interfaces, id, &ErrorKind::Cancelled.into()));
+        for id in channels {
+            // One forced close may remove another's channel.
+            if parts.net.channels.get(id).is_some() {
+                force_close(parts, interfaces, id, &error);
+            }
+        }
     }
     Ok(())
 }
@@ -83,9 +103,17 @@ pub fn force_close(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId
     if !keeps_path || !channel.is_up() {
         return teardown::remove_channel(parts, &mut interfaces[transport], id, error, false);
     }
+    if channel.usage().0 == Usage::Aborted {
+        return;
+    }
     for request in others {
-        if let Some(Op::Send(send)) = parts.requests.pending(request) {
-            parts.sends.withdraw_offer(&parts.net, interfaces, send);
+        match parts.requests.pending(request) {
+            Some(Op::Send(send)) => _ = parts.sends.withdraw_offer(&parts.net, interfaces, send),
+            // Its reader has no other way to learn of it.
+            Some(Op::StreamEnding(stream)) if parts.conventions == Conventions::Ucx => {
+                parts.net.channels.notify(id, Control::StreamEnd { stream })
+            }
+            _ => {}
         }
         teardown::fail_request(parts, request, error);
     }
@@ -94,4 +122,11 @@ pub fn force_close(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId
     let frame = close::release(&mut net.peers, &mut net.channels, id, dials, true);
     net.channels.notify_now(interfaces, id, frame);
     net.channels.review(id);
+    // A peer that answers none of them has stopped, and can be sending only on the oldest.
+    let mut unanswered = net.peers[net.channels[id].peer()].channels().to_vec();
+    unanswered.retain(|&other| other != id && net.channels[other].usage().0 == Usage::Aborted);
+    if unanswered.len() >= UNANSWERED {
+        let transport = net.channels[unanswered[1]].path().transport;
+        teardown::remove_channel(parts, &mut interfaces[transport], unanswered[1], error, false);
+    }
 }

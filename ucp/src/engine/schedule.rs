@@ -104,7 +104,7 @@ pub fn serve_all(parts: &mut Parts, interfaces: &mut Interfaces) -> usize {
 /// Sends what a channel has queued, and adds to the count of `frames`. Tells whether it has been scheduled to go on.
 fn serve(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId, frames: &mut usize) -> bool {
     let channel = &mut parts.net.channels[id];
-    if !channel.is_up() {
+    if !channel.is_up() || parts.receives.is_draining(&parts.requests, id) {
         return false;
     }
     let transport = channel.path().transport;

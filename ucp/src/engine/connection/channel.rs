@@ -146,8 +146,8 @@ impl Channel {
         (self.here, self.there)
     }
 
-    pub(super) fn release_here(&mut self) {
-        self.here = self.here.after(Usage::Released);
+    pub(super) fn release_here(&mut self, how: Usage) {
+        self.here = self.here.after(how);
     }
 
     pub(super) fn on_peer_usage(&mut self, said: Usage) {

@@ -17,6 +17,8 @@ use crate::wire::{Control, Release};
 #[derive(Clone, Copy, PartialEq)]
 enum Patience {
     Requests,
+    /// The same, but only sends that await their match were left at the last look.
+    Waning,
     /// Not for sends that only await their match. The peer is then not told, since they may yet be received.
     Queues,
 }
@@ -53,7 +55,7 @@ pub fn release(peers: &mut Peers, channels: &mut Channels, id: ChannelId, dials:
     let peer = &mut peers[channels[id].peer()];
     let stays = peer.holds() > 0 && peer.sending().is_some_and(|sending| sending != id);
     peer.set_left(!stays);
-    channels[id].release_here();
+    channels[id].release_here(if is_forced { Usage::Aborted } else { Usage::Released });
     tracing::debug!("{id:?} is released, {}", if is_forced { "by force" } else { "in good order" });
     Control::Release(Release { is_forced, stays, dials })
 }
@@ -77,10 +79,15 @@ impl Closes {
         request
     }
 
-    pub fn stop_awaiting_matches(&mut self, id: ChannelId) {
-        if let Some(close) = self.0.get_mut(&id).filter(|close| close.step == CloseStep::Finishing) {
-            close.patience = Patience::Queues;
-        }
+    /// Has a close stop waiting if at two looks in a row it `awaits_only_matches`. Tells whether to look again.
+    pub fn review_patience(&mut self, id: ChannelId, awaits_only_matches: bool) -> bool {
+        let Some(close) = self.0.get_mut(&id).filter(|close| close.step == CloseStep::Finishing) else { return false };
+        close.patience = match (close.patience, awaits_only_matches) {
+            (_, false) => Patience::Requests,
+            (Patience::Requests, true) => Patience::Waning,
+            (_, true) => Patience::Queues,
+        };
+        close.patience != Patience::Queues
     }
 
     /// Ends a close because its channel ends, and gives its `dials`. A peer that has left in good order wants nothing more.
@@ -95,7 +102,7 @@ impl Closes {
     pub fn is_due(&self, requests: &Requests, channels: &Channels, id: ChannelId) -> Option<bool> {
         let (close, channel) = (self.0.get(&id)?, &channels[id]);
         let is_quiet = match close.patience {
-            Patience::Requests => requests.count_on(id) == 0,
+            Patience::Requests | Patience::Waning => requests.count_on(id) == 0,
             Patience::Queues => channel.queued().next().is_none(),
         };
         (is_quiet && channel.is_up() && !channel.has_control() && !close.step.awaits_transport())

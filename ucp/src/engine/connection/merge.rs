@@ -79,7 +79,7 @@ pub fn move_over(net: &mut Connections, id: ChannelId) {
     let Some((into, serial)) = invitation(net, id) else { return };
     tracing::debug!("{id:?} is merged into {into:?}");
     net.channels[id].on_merge(MergeEvent::Lapsed);
-    net.channels[id].release_here();
+    net.channels[id].release_here(Usage::Released);
     net.peers[net.channels[id].peer()].set_sending(Some(into));
     // On the new channel it must precede our leave, and on the old one it outlives the new.
     [into, id].into_iter().for_each(|channel| net.channels.notify(channel, Control::Merged { serial }));

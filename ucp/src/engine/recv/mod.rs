@@ -335,8 +335,15 @@ impl Receives {
         id: RequestId,
         failure: Option<Error>,
     ) {
+        requests[id].channel().into_iter().for_each(|channel| net.channels.schedule_send(channel));
         let error = self.draining.remove(&id).and_then(|draining| draining.error).or(failure);
         self.leave_message(requests, net, id, None, error);
+    }
+
+    /// Whether a device is reading for a receive that has lost its message. Until it has, the sender must hear nothing
+    /// that would make it end its registration.
+    pub fn is_draining(&self, requests: &Requests, channel: ChannelId) -> bool {
+        !self.draining.is_empty() && self.draining.keys().any(|&id| requests[id].channel() == Some(channel))
     }
 
     /// Keeps a receive that is draining from waiting for another message.

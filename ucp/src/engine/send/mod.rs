@@ -9,6 +9,7 @@
 //! A send also ends in any phase after `Queued` when the receiver has copied its data, or does not want it.
 
 mod message;
+mod numbers;
 
 use ucs::{Error, Result};
 use uct::raw::{Offer, RawOperations};
@@ -16,6 +17,7 @@ use uct::{Status, Token};
 use zerocopy::IntoBytes;
 
 pub use self::message::{Awaits, Delivery, Heading};
+use self::numbers::Reserved;
 use super::connection::{Connections, Interfaces, Path, Queue, Step, cost};
 use super::rendezvous::Method;
 use super::rendezvous::pipeline::{Outflow, Sent};
@@ -65,6 +67,7 @@ pub struct Sends {
     table: Table<SendId, SendState>,
     /// Offers that their receivers are done with.
     spent: Vec<(Path, Offer)>,
+    reserved: Reserved,
 }
 
 impl Sends {
@@ -145,6 +148,21 @@ impl Sends {
         Ok(self.on_last_frame(requests, id, status))
     }
 
+    fn next_number(&mut self, net: &mut Connections, channel: ChannelId) -> MessageNumber {
+        let in_use = || self.table.iter().filter(|(_, send)| send.channel == channel).map(|(_, send)| send.number);
+        loop {
+            let number = net.channels[channel].next_message_number();
+            if self.reserved.admits(channel, number, in_use) {
+                return number;
+            }
+        }
+    }
+
+    /// Whether the receiver's device may be reading a send's buffer.
+    pub fn is_being_read(&self, id: SendId) -> bool {
+        matches!(self.table[id].phase, Phase::RemoteRead(_))
+    }
+
     /// Sends a message's first frame.
     fn start(
         &mut self,
@@ -153,6 +171,7 @@ impl Sends {
         interface: &mut uct::Operations,
         id: SendId,
     ) -> Result<Step> {
+        let number = self.next_number(net, self.table[id].channel);
         let send = &mut self.table[id];
         let (channel, buffer, len) =
             (&mut net.channels[send.channel], requests[send.request].buffer(), send.len.unwrap_or(0));
@@ -167,7 +186,7 @@ impl Sends {
             net.channels.ask_for_credit(send.channel, len);
             return Ok(Step::Wait);
         }
-        send.number = channel.next_message_number();
+        send.number = number;
         let heading = Heading { is_am: send.is_am, key: send.key, header: &send.header };
         let (key, request, number) = (send.key.into(), send.request.0.into(), send.number.0.into());
         let mut start = Start { key, len: (len as u64).into(), request, number, flags: heading.flags() };

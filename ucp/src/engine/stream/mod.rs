@@ -32,6 +32,8 @@ enum StreamState {
     Open,
     /// The peer will send no more, and this is what a reader is told after the last byte.
     Ended(Result<()>),
+    /// The same, for a stream that no later connection continues.
+    Finished,
     /// We will read no more, so what comes is dropped.
     Closed,
 }
@@ -98,6 +100,7 @@ impl FromPeer {
     fn status(&self, stream: StreamId) -> Option<Result<()>> {
         match self.streams.get(&stream).map(|incoming| &incoming.state) {
             Some(StreamState::Ended(status)) => Some(status.clone()),
+            Some(StreamState::Finished) => Some(Ok(())),
             Some(StreamState::Closed) => Some(Err(ErrorKind::Cancelled.into())),
             _ => self.end.clone(),
         }
@@ -125,6 +128,9 @@ impl Streams {
         stream: StreamId,
         bytes: &[u8],
     ) -> Result<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
         net.channels[channel].stream_window().charge(bytes.len())?;
         let peer = net.channels[channel].peer();
         self.peers.at(peer).end = None;
@@ -148,6 +154,17 @@ impl Streams {
     ) {
         if let state @ StreamState::Open = &mut self.peers.at(peer).streams.entry(stream).or_default().state {
             *state = StreamState::Ended(status);
+        }
+        self.feed(requests, net, peer, stream);
+    }
+
+    /// The peer will never use a stream again. It is forgotten once it is closed here too.
+    pub fn on_finish(&mut self, requests: &mut Requests, net: &mut Connections, peer: PeerId, stream: StreamId) {
+        let streams = &mut self.peers.at(peer).streams;
+        if let StreamState::Closed =
+            std::mem::replace(&mut streams.entry(stream).or_default().state, StreamState::Finished)
+        {
+            streams.remove(&stream);
         }
         self.feed(requests, net, peer, stream);
     }
@@ -179,12 +196,16 @@ impl Streams {
         stream: StreamId,
         for_good: bool,
     ) {
-        if for_good || self.peers.at(peer).streams.contains_key(&stream) {
+        let is_open = |incoming: &Incoming| !matches!(incoming.state, StreamState::Closed);
+        if for_good || self.peers.at(peer).streams.get(&stream).is_some_and(is_open) {
             let state = if for_good { StreamState::Closed } else { StreamState::Open };
             let old = self
                 .peers
                 .at(peer)
                 .change(net, stream, |incoming| std::mem::replace(incoming, Incoming { state, ..Incoming::default() }));
+            if let StreamState::Finished = old.state {
+                self.peers.at(peer).streams.remove(&stream);
+            }
             for reader in old.readers {
                 if requests.pending(reader).is_some() {
                     requests[reader].outcome().len = 0;

@@ -4,6 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 
 use ucs::Result;
 
+use crate::limits::STREAM_WINDOW;
+
+/// The room that an empty stream keeps. One whose reader keeps up never needs more.
+const KEPT: usize = 2 * STREAM_WINDOW;
+
 /// Where some bytes were in their stream, and how many.
 pub type Piece = (u64, usize);
 
@@ -54,6 +59,9 @@ impl Unread {
             }
             self.returned.extend(returned.filter(|(_, bytes)| !bytes.is_empty()));
             taken?;
+        }
+        if self.fresh.is_empty() {
+            self.fresh.shrink_to(KEPT);
         }
         Ok(done)
     }

@@ -33,6 +33,7 @@ impl<I: Id, T> Table<I, T> {
         self.free.last().copied().unwrap_or_else(|| id_at(self.entries.len()))
     }
 
+    #[inline]
     pub fn insert(&mut self, thing: T) -> I {
         let id = self.next_id();
         match self.free.pop() {
@@ -42,6 +43,7 @@ impl<I: Id, T> Table<I, T> {
         id
     }
 
+    #[inline]
     pub fn remove(&mut self, id: I) -> T {
         let thing = self.entries[id.index()].take().expect("the id is in use");
         self.free.push(id);

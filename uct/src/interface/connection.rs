@@ -146,7 +146,7 @@ impl<P> Connections<P> {
     }
 
     /// Whether the endpoint may send now.
-    #[inline]
+    #[inline(always)]
     pub fn is_open(&self, endpoint: Endpoint) -> bool {
         self.records.get(endpoint.index()).is_some_and(|connection| connection.gate == endpoint.generation)
     }
@@ -159,7 +159,7 @@ impl<P> Connections<P> {
     }
 
     /// The connection of an endpoint that may send now.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&mut self, endpoint: Endpoint) -> Result<&mut Connection<P>> {
         if self.is_open(endpoint) {
             return Ok(self.at(endpoint.link));

@@ -7,12 +7,12 @@
 //! ```
 //! Processes map the file in aligned *windows*, so that thousands of small regions take only a few mappings.
 
-use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::sync::{Arc, Weak};
 
+use foldhash::HashMap;
 use ucs::ViewMut;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};

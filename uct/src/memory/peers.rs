@@ -2,7 +2,6 @@
 //!
 //! A region that cannot be mapped is reached by messages.
 
-use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,6 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use rustix::net::{self, Shutdown, SocketAddrUnix};
 use ucs::{AsyncContext, Interest, ViewMut, lock};
 

@@ -88,7 +88,7 @@ impl SendTimer {
     }
 
     fn postpone_at(&mut self, now: Instant) {
-        if now - self.postponed > DELAY / 2 {
+        if now - self.postponed > DELAY * 3 / 4 {
             self.postponed = now;
             let schedule = lock(&self.shared.schedule);
             if schedule.is_imminent {

@@ -266,7 +266,12 @@ impl Channel {
     }
 
     /// Sends the control frames that wait, and adds them to `count`.
+    #[inline]
     pub fn send_control(&mut self, interface: &mut uct::Operations, count: &mut usize) -> Result<()> {
+        if self.has_control() { self.send_queued_control(interface, count) } else { Ok(()) }
+    }
+
+    fn send_queued_control(&mut self, interface: &mut uct::Operations, count: &mut usize) -> Result<()> {
         while let Some((id, bytes)) = self.control.front().filter(|_| self.is_up()).map(|frame| frame.pack()) {
             // With no token the frame leaves at once, though the call that made it may be the last for long.
             let token = (self.control.len() > 1).then_some(Token::IGNORED);

@@ -165,7 +165,7 @@ impl Requests {
     }
 
     /// [`finish`](Self::finish), made short for each send of a batch. It declines any other request.
-    #[inline]
+    #[inline(always)]
     pub fn finish_awaiting(&mut self, id: RequestId) -> bool {
         let Some(slot) = self.get(id).filter(|slot| slot.op == Op::Awaiting) else { return false };
         slot.op = Op::Finished;

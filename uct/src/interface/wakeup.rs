@@ -43,8 +43,8 @@ pub(super) struct Wakeup {
     arming: Arming,
     /// Present if the interface may sleep. The async thread rings it too, when memory that was awaited can be mapped.
     bell: Option<Sleeper>,
-    /// It has done so, and no `arm` has said false for that yet.
-    has_mapping: bool,
+    /// It has rung, and no `arm` has said false for that yet. A driver may say only once that a send would now go.
+    has_news: bool,
 }
 
 impl Wakeup {
@@ -67,14 +67,13 @@ impl Wakeup {
 
     /// A quick guess that [`arm`](Self::arm) would say false for a reason of its own.
     pub fn is_ready(&self) -> bool {
-        self.has_mapping || self.bell.as_ref().is_some_and(|bell| bell.is_filled())
+        self.has_news || self.bell.as_ref().is_some_and(|bell| bell.is_filled())
     }
 
     /// Begins a new arming, if `arm_driver` finds nothing to do.
     pub fn arm(&mut self, arm_driver: impl FnOnce() -> bool) -> bool {
         self.silence();
-        // A driver may say only once that it has work, and it said so to whoever rang.
-        let is_idle = !std::mem::take(&mut self.has_mapping) && self.arming != Arming::Rung && arm_driver();
+        let is_idle = !std::mem::take(&mut self.has_news) && arm_driver();
         self.arming = if is_idle { Arming::On(RENEWALS) } else { Arming::Off };
         is_idle
     }
@@ -109,7 +108,7 @@ impl Wakeup {
 
     fn silence(&mut self) {
         if let Some(bell) = self.bell.as_ref().filter(|bell| bell.is_filled()) {
-            self.has_mapping |= bell.take().len() > usize::from(self.arming == Arming::Rung);
+            self.has_news |= !bell.take().is_empty();
         }
     }
 }

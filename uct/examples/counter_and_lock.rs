@@ -1,10 +1,7 @@
 //! UCT alone: clients draw tickets from a remote counter, and take a remote lock to update a balance by get and put.
 //! The argument names the transport (default `shm`). The memory's owner makes no call meanwhile.
 
-use uct::{
-    Access, Address, Atomic, Endpoint, Event, Interface, MemoryDomain, Operations, RemoteKey, Reply, Result, Settings,
-    Status, Token, Transport,
-};
+use uct::{Access, Address, Atomic, Endpoint, Interface, MemoryDomain, RemoteKey, Result, Settings, Transport};
 
 /// Offsets of the region's three words.
 const COUNTER: u64 = 0;
@@ -38,9 +35,6 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// It has one operation under way at a time, so one token will do.
-const TOKEN: Token = Token(0);
-
 struct Client {
     interface: Interface,
     endpoint: Endpoint,
@@ -56,65 +50,25 @@ impl Client {
     }
 
     /// Adds each ticket that it draws to the balance.
-    fn run(mut self, id: u64) -> Result<Vec<u64>> {
+    fn run(self, id: u64) -> Result<Vec<u64>> {
+        let Self { mut interface, endpoint, key } = self;
         let round = |_| {
-            let ticket = self.atomic(Atomic::add(1u64), COUNTER)?;
-            while self.atomic(Atomic::compare_swap(0, id), LOCK)? != 0 {
+            let ticket = interface.atomic_blocking(endpoint, Atomic::add(1u64), &key, COUNTER)?;
+            while interface.atomic_blocking(endpoint, Atomic::compare_swap(0, id), &key, LOCK)? != 0 {
                 std::thread::yield_now();
             }
-            let balance = (self.get(BALANCE)? + ticket).to_ne_bytes();
-            self.start(|to, endpoint, key| to.put_short(endpoint, &balance, key, BALANCE, None).map(drop))?;
+            let mut balance = [0; 8];
+            interface.get_blocking(endpoint, &mut balance, &key, BALANCE)?;
+            interface.put_blocking(endpoint, &(u64::from_ne_bytes(balance) + ticket).to_ne_bytes(), &key, BALANCE)?;
             // The next holder must see the put.
-            self.start(|to, endpoint, _| to.fence(endpoint))?;
-            assert_eq!(self.atomic(Atomic::swap(0u64), LOCK)?, id, "nobody else took the lock");
+            interface.flush_blocking(endpoint)?;
+            assert_eq!(
+                interface.atomic_blocking(endpoint, Atomic::swap(0u64), &key, LOCK)?,
+                id,
+                "nobody else took the lock"
+            );
             Ok(ticket)
         };
         (0..ROUNDS).map(round).collect()
-    }
-
-    fn atomic(&mut self, atomic: Atomic, offset: u64) -> Result<u64> {
-        match self.start(|to, endpoint, key| to.atomic_fetch(endpoint, atomic, key, offset, TOKEN))? {
-            Status::Done(previous) => Ok(previous),
-            Status::InProgress => self.answer(),
-        }
-    }
-
-    fn get(&mut self, offset: u64) -> Result<u64> {
-        let mut word = [0; 8];
-        match self.start(|to, endpoint, key| to.get_short(endpoint, &mut word, key, offset, TOKEN))? {
-            Status::Done(()) => Ok(u64::from_ne_bytes(word)),
-            Status::InProgress => self.answer(),
-        }
-    }
-
-    /// Starts an operation, as soon as there is room for it.
-    fn start<T>(&mut self, mut call: impl FnMut(&mut Operations, Endpoint, &RemoteKey) -> Result<T>) -> Result<T> {
-        loop {
-            match call(&mut self.interface, self.endpoint, &self.key) {
-                Err(error) if error.would_block() => self.interface.sleep(None)?,
-                result => return result,
-            }
-            self.interface.progress(|_, _| {});
-        }
-    }
-
-    /// Sleeps until the operation under way has brought its word.
-    fn answer(&mut self) -> Result<u64> {
-        let mut answer = None;
-        loop {
-            self.interface.progress(|_, event| {
-                if let Event::Completed { result, .. } = event {
-                    answer = Some(result.map(|reply| match reply {
-                        Reply::Value(previous) => previous,
-                        Reply::Data(bytes) => u64::from_ne_bytes(bytes.try_into().expect("a word was asked for")),
-                        _ => unreachable!("only gets and atomics have a token"),
-                    }));
-                }
-            });
-            match answer {
-                Some(answer) => return answer,
-                None => self.interface.sleep(None)?,
-            }
-        }
     }
 }

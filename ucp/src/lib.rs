@@ -63,7 +63,7 @@ pub use protocol::{Memory, Protocol, ProtocolTable};
 pub use request::{Cancel, Outcome, Request};
 #[cfg(feature = "tokio")]
 pub use shared::Stream;
-pub use shared::{Pending, ProgressThread, Role, SharedWorker, WorkerGuard};
+pub use shared::{AmReceiver, Pending, ProgressThread, Role, SharedListener, SharedWorker, WorkerGuard};
 pub use stats::{Stats, Traffic, TransportStats};
 pub use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut};
 pub use uct::{
@@ -72,6 +72,6 @@ pub use uct::{
 pub use worker::{WaitMode, Worker, WorkerBuilder};
 
 /// Compiles the guide's code.
-#[cfg(all(doctest, feature = "tokio"))]
+#[cfg(all(doctest, feature = "tokio", feature = "bytes"))]
 #[doc = include_str!("../../docs/embedding.md")]
 struct Guide;

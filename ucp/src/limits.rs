@@ -11,6 +11,8 @@ pub const FIRST_CREDIT: usize = 64 * 1024;
 /// What each unexpected message counts against the budget, besides its bytes: its place in the queue and
 /// in an index, when both have just doubled.
 pub const RECORD: usize = 640;
+/// What may be kept of one peer's active messages, once [`am_receiver`](crate::SharedWorker::am_receiver) has been called.
+pub const AM_BUDGET: usize = 16 << 20;
 /// Stream bytes that may be under way on one connection. Half as many again may wait unread, and any more
 /// count against the budget.
 pub const STREAM_WINDOW: usize = 1 << 20;

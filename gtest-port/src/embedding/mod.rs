@@ -15,6 +15,7 @@ mod recovery;
 mod refusal;
 mod scale;
 mod send_first;
+mod server;
 pub mod sides;
 mod stream;
 
@@ -33,6 +34,7 @@ pub const SUITES: &[&[crate::harness::Suite]] = &[
     batch::SUITES,
     budget::SUITES,
     send_first::SUITES,
+    server::SUITES,
     counters::SUITES,
     scale::SUITES,
 ];

@@ -6,6 +6,7 @@ pub mod fixture;
 mod futures;
 mod progress;
 mod runtime;
+mod service;
 mod shared;
 mod wakeup;
 
@@ -19,4 +20,5 @@ pub const SUITES: &[&[Suite]] = &[
     futures::SUITES,
     abandon::SUITES,
     runtime::SUITES,
+    service::SUITES,
 ];

@@ -2,8 +2,9 @@
 
 mod copy;
 mod handle;
+mod owner;
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::fmt;
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use ucs::{Result, View, ViewMut, error};
 use uct::Span;
 
 use self::handle::Handle;
+use self::owner::Owner;
 use crate::Memory;
 
 /// Data that is not contiguous, as a sequence of packed bytes. The other side may use any kind of buffer.
@@ -36,7 +38,8 @@ pub trait Datatype: Any + Send {
 
 /// The source or destination of an operation, which hands it back in its [`Outcome`](crate::Outcome).
 ///
-/// A `Vec<u8>` (all of its length), a [`Span`] and, for sending, an `Arc<[u8]>` convert into one.
+/// A `Vec<u8>` (all of its length), a [`Span`] and a `Box<[T]>` of plain values convert into one, and for sending an
+/// `Arc<[u8]>`. So do `BytesMut` and `Bytes`, with the feature `bytes`. [`from_owner`](Self::from_owner) takes any other owner.
 /// Nothing borrowed does, because forgetting the request would end the borrow and not the transfer:
 ///
 /// ```compile_fail
@@ -54,6 +57,7 @@ enum Kind {
     Vec(Vec<u8>),
     Span(Span),
     Shared(Arc<[u8]>),
+    Owned(TypeId, Owner),
     Growing {
         bytes: Vec<u8>,
         limit: usize,
@@ -93,6 +97,7 @@ impl Kind {
             Self::Vec(bytes) | Self::Growing { bytes, .. } => bytes.into(),
             Self::Span(span) => span.view().into_view(),
             Self::Shared(bytes) => bytes.into(),
+            Self::Owned(_, owner) => owner.view(),
             Self::Parts { .. } | Self::Packed { .. } => return None,
         })
     }
@@ -104,6 +109,7 @@ impl Kind {
             Self::Raw(Raw(start, len)) => Some(unsafe { ViewMut::from_raw(*start, *len) }),
             Self::Vec(bytes) | Self::Growing { bytes, .. } => Some(bytes.into()),
             Self::Span(span) => Some(span.view()),
+            Self::Owned(_, owner) => owner.view_mut(),
             Self::Shared(_) | Self::Parts { .. } | Self::Packed { .. } => None,
         }
     }
@@ -112,6 +118,7 @@ impl Kind {
     fn check_writable(&self) -> Result<()> {
         match self {
             Self::Shared(_) => Err(read_only()),
+            Self::Owned(_, owner) if !owner.is_writable() => Err(read_only()),
             Self::Parts { parts, .. } => parts.iter().try_for_each(Buffer::check_writable),
             _ => Ok(()),
         }

@@ -16,6 +16,7 @@ pub fn cancel(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, err
     let (channel, has_sent) = (requests[id].channel(), requests[id].outcome().len > 0);
     match requests[id].op() {
         Op::Posted => receives.withdraw(requests, id, error),
+        Op::AwaitingEnd => requests.finish(id, Err(error)),
         Op::StreamReading => streams.withdraw(requests, net, id, error),
         Op::Send(send) => match sends.withdraw(requests, net, interfaces, send, error, false) {
             Withdrawal::Withdrawn => {}
@@ -82,6 +83,7 @@ pub fn abandon(parts: &mut Parts, id: RequestId) {
         Op::Received { order, source_id } => receives.put_back(requests, net, id, order, source_id),
         Op::StreamReading | Op::StreamRead => streams.withdraw(requests, net, id, cancelled),
         Op::Claimed(_) => receives.release_claimed(requests, net, id, None),
+        Op::AwaitingEnd => requests.finish(id, Err(cancelled)),
         _ => {}
     }
     if requests[id].is_finished() { drop(requests.remove(id)) } else { requests.detach(id) }

@@ -3,7 +3,7 @@
 use ucs::Result;
 use uct::{Event, Reply};
 
-use super::connection::{Path, Queue, dial, listener, merge};
+use super::connection::{PacingEvent, Path, Queue, dial, listener, merge};
 use super::parts::{Conventions, Parts};
 use super::request::Op;
 use super::{schedule, teardown};
@@ -124,6 +124,8 @@ fn on_control(parts: &mut Parts, interface: &mut uct::Operations, id: ChannelId,
         Control::Release(release) => teardown::on_release(parts, id, release),
         Control::FramesSeen { serial, frames } => merge::on_frames_seen(net, requests, id, serial, frames),
         Control::Merged { serial } => merge::on_merged(net, id, serial),
+        Control::Pause => net.channels.on_pacing(id, PacingEvent::Pause),
+        Control::Resume => net.channels.on_pacing(id, PacingEvent::Resume),
         Control::Ping => net.channels.notify(id, Control::Pong),
         Control::Pong => teardown::on_pong(parts, peer),
         Control::Welcome => listener::on_welcome(net, id, interface.socket_addresses(endpoint)),

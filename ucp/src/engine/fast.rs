@@ -7,7 +7,7 @@ use ucs::{View, ViewMut};
 use uct::raw::{RawOperations, Run};
 use uct::{Status, Token};
 
-use super::connection::{Channel, Connections, Interfaces, Transports, cost, fill};
+use super::connection::{Channel, Connections, Interfaces, Prefix, Transports, cost, fill};
 use super::parts::Parts;
 use super::recv::{Cursor, Posted};
 use super::request::{Op, Requests, Tokens};
@@ -31,15 +31,15 @@ pub fn send_in_ring<const SHORT: bool>(
     let Some(channel) = net.channels.get_mut(net.peers.sending(endpoint)).filter(|_| heading.header.is_empty()) else {
         return false;
     };
-    let (path, due) = (channel.path(), if heading.is_am { 0 } else { cost(data.len()) });
+    let path = channel.path();
     let sent = data.len() < channel.fast_below()
-        && channel.credit().covers(due)
+        && channel.admits(heading.is_am, data.len())
         && interfaces.get_mut(path.transport).is_some_and(
             #[inline(always)]
             |interface| interface.am_in_ring::<SHORT>(path.endpoint, heading.frame(), heading.key, data),
         );
     if sent {
-        channel.credit().spend(due);
+        channel.spend(heading.is_am, data.len());
         channel.count_frame();
         if let Some(transport) = net.transports.get_mut(path.transport) {
             transport.count_whole(if SHORT { 0 } else { data.len() }, data.len());
@@ -59,13 +59,15 @@ pub fn send_frame(
     token: Option<Token>,
 ) -> Option<Status> {
     let (channel, len) = (net.channels.get_mut(id)?, heading.header.len() + data.len());
-    let (path, due, word) = (channel.path(), if heading.is_am { 0 } else { cost(len) }, heading.key.to_le_bytes());
-    if len >= channel.fast_below() || !channel.credit().covers(due) {
+    let (path, word) = (channel.path(), heading.key.to_le_bytes());
+    if len >= channel.fast_below() || !channel.admits(heading.is_am, len) {
         return None;
     }
     let interface = &mut interfaces[path.transport];
     let sent = if heading.header.is_empty() {
         interface.am_zcopy(path.endpoint, heading.frame(), &word, data, token)
+    } else if let Some(prefix) = Prefix::join(&[&word, heading.header], data.len()) {
+        interface.am_zcopy(path.endpoint, heading.frame(), prefix.bytes(), data, token)
     } else {
         let pack = |out: &mut [u8]| {
             ViewMut::from(fill(fill(out, &word), heading.header)).copy_from(data);
@@ -74,7 +76,7 @@ pub fn send_frame(
         interface.am_bcopy(path.endpoint, heading.frame(), word.len() + len, pack, token)
     };
     let status = sent.ok()?;
-    channel.credit().spend(due);
+    channel.spend(heading.is_am, len);
     channel.count_frame();
     net.transports[path.transport].count_whole(len, data.len());
     Some(status)

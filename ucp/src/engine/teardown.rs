@@ -5,7 +5,7 @@ use std::time::Duration;
 use ucs::{Error, ErrorKind, error};
 
 use super::connection::close::Stepped;
-use super::connection::{Interfaces, PathState, PeerEvent, Timer, Usage, merge};
+use super::connection::{Interfaces, PacingEvent, PathState, PeerEvent, Timer, Usage, merge};
 use super::parts::{Conventions, Parts};
 use super::request::Op;
 use crate::ids::{ChannelId, PeerId, RequestId, StreamId};
@@ -172,7 +172,7 @@ fn judge(parts: &Parts, id: ChannelId) -> Verdict {
         }
         (_, Some(error)) if channel.usage().1 == Usage::Aborted => Verdict::Remove(error.clone()),
         _ if is_unwanted(parts, id) && net.is_quiet(requests, id) => Verdict::Remove(ErrorKind::PeerClosed.into()),
-        _ if is_unwanted(parts, id) => Verdict::Wait,
+        _ if is_unwanted(parts, id) || channel.is_round_due() => Verdict::Wait,
         _ => merge::is_due(net, requests, id)
             .map_or(Verdict::Nothing, |is_due| if is_due { Verdict::Merge } else { Verdict::Wait }),
     }
@@ -180,7 +180,10 @@ fn judge(parts: &Parts, id: ChannelId) -> Verdict {
 
 /// Whether [`review_channels`] has work for which no transport would wake a sleeper.
 pub fn review_is_due(parts: &Parts) -> bool {
-    let is_due = |&id| !matches!(judge(parts, id), Verdict::StepClose(true) | Verdict::Wait | Verdict::Nothing);
+    let is_due = |&id| {
+        parts.net.channels[id].is_round_due()
+            || !matches!(judge(parts, id), Verdict::StepClose(true) | Verdict::Wait | Verdict::Nothing)
+    };
     parts.net.channels.under_review().iter().any(is_due)
 }
 
@@ -188,6 +191,10 @@ pub fn review_is_due(parts: &Parts) -> bool {
 pub fn review_channels(parts: &mut Parts, interfaces: &mut Interfaces) -> usize {
     let (mut count, mut position) = (0, 0);
     while let Some(&id) = parts.net.channels.under_review().get(position) {
+        if parts.net.channels[id].is_round_due() {
+            parts.net.channels.on_pacing(id, PacingEvent::Round);
+            count += 1;
+        }
         count += review_channel(parts, interfaces, id);
         position += usize::from(parts.net.channels.under_review().get(position) == Some(&id));
     }

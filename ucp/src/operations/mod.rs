@@ -19,8 +19,8 @@ use crate::engine::{Engine, cancel, endpoint, stream};
 use crate::ids::StreamId;
 use crate::wire::Refusal;
 use crate::{
-    Batch, Buffer, Cancel, ConnectionRequest, Context, Delivery, Endpoint, EndpointInfo, Envelope, Listener, Message,
-    Outcome, ProtocolTable, Request, Selector, Stats,
+    AmMessage, Batch, Buffer, Cancel, ConnectionRequest, Context, Delivery, Endpoint, EndpointInfo, Envelope, Listener,
+    Message, Outcome, ProtocolTable, Request, Selector, Stats,
 };
 
 /// The calls of a [`Worker`](crate::Worker) that do not make progress. None of them blocks.
@@ -257,6 +257,37 @@ impl Operations {
         parts.receives.receive_claimed(&mut parts.requests, &mut parts.net, handle.id(), buffer);
         post::fetch_now(&mut self.engine);
         Request::pending(handle)
+    }
+
+    /// Receives the data of an active message, whether that came along or its sender still has it.
+    pub fn receive_into(&mut self, mut message: AmMessage, buffer: impl Into<Buffer>) -> Request {
+        match message.take_rendezvous() {
+            Some(data) => self.receive(data, buffer),
+            None => Request::pending(self.engine.parts_mut().0.requests.finished(message.store_in(buffer.into()))),
+        }
+    }
+
+    /// Drops one message that the selector accepts, now or when it comes: a reply that is no longer awaited, say.
+    /// Its send finishes as usual.
+    ///
+    /// Until then it is a posted receive. Name the sender, so that it ends with that peer if no such message comes.
+    pub fn tag_discard(&mut self, selector: impl Into<Selector>) {
+        let request = self.tag_recv(selector, Buffer::empty());
+        let requests = &mut self.engine.parts_mut().0.requests;
+        match requests.redeem(request) {
+            Some(id) if requests[id].is_finished() => drop(requests.remove(id)),
+            id => id.into_iter().for_each(|id| requests.detach(id)),
+        }
+    }
+
+    /// Bounds what the program may keep of one peer's active messages. Each counts as its bytes plus
+    /// [`RECORD`](crate::limits::RECORD), from its handler's call until it is dropped.
+    ///
+    /// Past `bytes`, that peer's next active message waits, with all that follows it on its endpoint, until half as much
+    /// is kept. What was under way still arrives. Other peers go on. At first there is no bound, since a program that
+    /// keeps messages until a later one comes would hang at one.
+    pub fn set_am_budget(&mut self, bytes: usize) {
+        self.engine.parts_mut().0.receives.set_am_budget(bytes);
     }
 
     /// Gives up a claimed message, or the data of an active message, and has its send fail with an error of this kind.

@@ -77,7 +77,7 @@ pub fn send(
         delivery: Delivery,
     ) -> Result<Buffer, RequestHandle> {
         let ((parts, interfaces), heading) = (engine.parts_mut(), Heading { is_am, key, header });
-        if let Some(data) = buffer.short().filter(|_| delivery != Delivery::Rendezvous) {
+        if let Some(data) = buffer.view().filter(|_| delivery != Delivery::Rendezvous) {
             if fast::send_in_ring::<false>(&mut parts.net, interfaces, endpoint, heading, data) {
                 return Ok(buffer);
             }
@@ -127,7 +127,9 @@ pub fn try_send(engine: &mut Engine, endpoint: Endpoint, heading: Heading<'_>, d
         engine.call(|Parts { net, .. }, interfaces| {
             let channel =
                 net.peers.sending(endpoint).map_or_else(|| dial::sending_channel(net, interfaces, endpoint), Ok)?;
-            if fast::send_frame(net, interfaces, channel, heading, data, None).is_some() {
+            if (!is_am || net.channels.admit_active(channel))
+                && fast::send_frame(net, interfaces, channel, heading, data, None).is_some()
+            {
                 return Ok(());
             }
             let (len, limit) = (header.len() + data.len(), net.transport_of(channel).table().single_frame_below());
@@ -212,6 +214,17 @@ fn await_peer(engine: &mut Engine, source: Endpoint, id: RequestId) {
             without_channel(engine, source);
         }
     }
+}
+
+/// A request that ends when a peer does.
+pub fn await_end(engine: &mut Engine, peer: Endpoint) -> Request {
+    let Parts { requests, net, .. } = engine.parts_mut().0;
+    if let Err(error) = net.peers.get(peer) {
+        return Request::failed(error, Buffer::empty());
+    }
+    let id = requests.insert(Op::AwaitingEnd, Buffer::empty(), 0).id();
+    await_peer(engine, peer, id);
+    Request::pending(engine.parts_mut().0.requests.handle(id, false))
 }
 
 /// Gets the data of a message that has just been matched, and answers its sender.

@@ -10,7 +10,8 @@ use std::time::Instant;
 
 use super::threads::{Driving, receive};
 use super::{SharedWorker, WorkerGuard};
-use crate::{Outcome, Request, WaitMode, Worker};
+use crate::operations::post;
+use crate::{AmMessage, Buffer, Endpoint, Error, ErrorKind, Outcome, Request, Selector, WaitMode, Worker};
 
 /// Turns of progress in one poll.
 const TURNS: usize = 32;
@@ -28,6 +29,49 @@ impl Pending<'_> {
     /// The request, to cancel it or give it a deadline.
     pub fn request(&self) -> &Request {
         &self.request
+    }
+
+    /// Has it end with `TimedOut` at `deadline`, as [`set_deadline`](crate::Operations::set_deadline) does.
+    pub fn deadline(self, deadline: Instant) -> Self {
+        if self.request.handle().is_some() {
+            self.worker.lock().set_deadline(&self.request, deadline);
+        }
+        self
+    }
+}
+
+/// The commonest operations, each [posted](Self::post) at once.
+impl SharedWorker {
+    /// [`tag_send`](crate::Operations::tag_send), as a future.
+    pub fn tag_send(&self, endpoint: Endpoint, tag: u64, buffer: impl Into<Buffer>) -> Pending<'_> {
+        self.post(|worker| worker.tag_send(endpoint, tag, buffer))
+    }
+
+    /// [`tag_recv`](crate::Operations::tag_recv), as a future.
+    pub fn tag_recv(&self, selector: impl Into<Selector>, buffer: impl Into<Buffer>) -> Pending<'_> {
+        self.post(|worker| worker.tag_recv(selector, buffer))
+    }
+
+    /// [`am_send`](crate::Operations::am_send), as a future.
+    pub fn am_send(&self, endpoint: Endpoint, id: u32, header: &[u8], data: impl Into<Buffer>) -> Pending<'_> {
+        self.post(|worker| worker.am_send(endpoint, id, header, data))
+    }
+
+    /// [`receive_into`](crate::Operations::receive_into), as a future. Dropping it drops the message.
+    pub fn receive_into(&self, message: AmMessage, buffer: impl Into<Buffer>) -> Pending<'_> {
+        self.post(|worker| worker.receive_into(message, buffer))
+    }
+
+    /// [`close`](crate::Operations::close), as a future.
+    pub fn close(&self, endpoint: Endpoint) -> Pending<'_> {
+        self.post(|worker| worker.close(endpoint))
+    }
+
+    /// Waits until an endpoint has ended and its last message has arrived, and gives the cause. It connects if need be.
+    /// If the endpoint is closed here meanwhile, that is `Cancelled`.
+    pub async fn ended(&self, endpoint: Endpoint) -> Error {
+        let outcome = self.post(|worker| post::await_end(worker.engine(), endpoint)).await;
+        outcome.result.err().unwrap_or(ErrorKind::PeerClosed.into())
     }
 }
 
@@ -69,7 +113,7 @@ impl SharedWorker {
 
     /// Looks, and makes progress for a while. An error means that the task should leave its waker with the guard.
     #[inline]
-    fn poll_with<T>(
+    pub(super) fn poll_with<T>(
         &self,
         task: &Context<'_>,
         since: &mut Option<Instant>,

@@ -1,5 +1,8 @@
 //! A worker's counters.
 
+#[cfg(feature = "openmetrics")]
+mod openmetrics;
+
 use std::fmt;
 use std::io::Write;
 
@@ -64,6 +67,19 @@ impl TransportStats {
         }
     }
 
+    /// Each counter, with its kind, and its protocol if it has one.
+    fn rows(&self) -> impl Iterator<Item = (&'static str, &'static str, Traffic)> {
+        let sent = Protocol::ALL.iter().map(|&protocol| ("sent", protocol.name(), self.sent(protocol)));
+        let rest = [
+            ("received", self.received),
+            ("put", self.puts),
+            ("get", self.gets),
+            ("atomic", self.atomics),
+            ("stream", self.streamed),
+        ];
+        sent.chain(rest.map(|(kind, traffic)| (kind, "", traffic)))
+    }
+
     /// Tagged and active messages sent by a protocol. A rendezvous counts when it is known how its data went.
     pub fn sent(&self, protocol: Protocol) -> Traffic {
         self.sent[protocol as usize]
@@ -96,16 +112,8 @@ pub struct Stats {
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for stats in &self.transports {
-            let sent =
-                Protocol::ALL.iter().map(|&protocol| (format!("sent {}", protocol.name()), stats.sent(protocol)));
-            let rest = [
-                ("received", stats.received),
-                ("put", stats.puts),
-                ("get", stats.gets),
-                ("atomic", stats.atomics),
-                ("stream", stats.streamed),
-            ];
-            for (name, traffic) in sent.chain(rest.map(|(name, traffic)| (name.to_owned(), traffic))) {
+            for (kind, protocol, traffic) in stats.rows() {
+                let name = format!("{kind} {protocol}");
                 if traffic.count > 0 {
                     writeln!(
                         f,

@@ -69,6 +69,9 @@ pub(crate) enum Control {
     Welcome,
     /// A listener's owner accepted, and has called back on another transport.
     Moved,
+    /// Too many active messages are kept: send none until `Resume`.
+    Pause,
+    Resume,
 }
 
 /// The sender has no more use for this channel. The side that hears it, and has none either, closes it.
@@ -147,6 +150,8 @@ impl Control {
             Self::Pong => (32, [0; 2]),
             Self::Welcome => (33, [0; 2]),
             Self::Moved => (34, [0; 2]),
+            Self::Pause => (35, [0; 2]),
+            Self::Resume => (36, [0; 2]),
         };
         (id, zerocopy::transmute!(words.map(U64::new)))
     }
@@ -174,6 +179,8 @@ impl Control {
             32 => Self::Pong,
             33 => Self::Welcome,
             34 => Self::Moved,
+            35 => Self::Pause,
+            36 => Self::Resume,
             _ => return None,
         })
     }
@@ -187,7 +194,7 @@ mod tests {
     fn every_frame_survives_packing_and_a_longer_form() {
         let words = [3u64.to_le_bytes(), 7u64.to_le_bytes()].concat();
         let known: Vec<_> = (0..=u8::MAX).filter_map(|id| Some((id, Control::unpack(id, &words)?))).collect();
-        assert_eq!(known.len(), 19);
+        assert_eq!(known.len(), 21);
         for (id, frame) in known {
             let (packed_id, bytes) = frame.pack();
             assert_eq!((packed_id, Control::unpack(id, &[&bytes[..], b"more"].concat())), (id, Some(frame)));

@@ -6,7 +6,8 @@ use std::ops::Range;
 use ucs::{Error, ErrorKind, Result, View, ViewMut};
 use uct::{Status, Token};
 
-use super::credit::{Credit, StreamWindow};
+use super::credit::{Credit, StreamWindow, cost};
+use super::pacing::Pacing;
 use super::path::{Path, PathEvent, PathState};
 use super::states::{Merge, MergeEvent, Usage};
 use crate::ids::{MessageNumber, PeerId, RequestId};
@@ -38,6 +39,7 @@ pub struct Channel {
     /// Sizes below this go at once in one frame. It is `single_frame_limit`, or zero while anything is in the way.
     fast_below: usize,
     credit: Credit,
+    pacing: Pacing,
     /// All frames but those of one-sided operations.
     frames_sent: u64,
     merge: Merge,
@@ -56,6 +58,8 @@ pub struct Channel {
     puts_confirmed: u64,
     here: Usage,
     there: Usage,
+    /// We have told the peer to send no active messages.
+    is_peer_paused: bool,
 }
 
 /// Copies `bytes` to the start of `out`, and gives the rest.
@@ -66,12 +70,36 @@ pub fn fill<'a>(out: &'a mut [u8], bytes: &[u8]) -> &'a mut [u8] {
     rest
 }
 
+/// What comes before a frame's data, in one piece, so that the data need not be copied behind it.
+pub struct Prefix([u8; Self::LONGEST], usize);
+
+impl Prefix {
+    const LONGEST: usize = 256;
+    /// Less data than this is as quickly copied.
+    const LEAST_DATA: usize = 4096;
+
+    #[inline]
+    pub fn join(parts: &[&[u8]], data_len: usize) -> Option<Self> {
+        let len = parts.iter().map(|part| part.len()).sum();
+        (data_len >= Self::LEAST_DATA && len <= Self::LONGEST).then(|| {
+            let mut bytes = [0; Self::LONGEST];
+            parts.iter().fold(&mut bytes[..], |out, part| fill(out, part));
+            Self(bytes, len)
+        })
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0[..self.1]
+    }
+}
+
 impl Channel {
     pub(super) fn new(source: Endpoint, source_id: u64, origin: Origin, path: Path, state: PathState) -> Self {
         Self {
             path,
             fast_below: 0,
             credit: Credit::default(),
+            pacing: Pacing::default(),
             frames_sent: 0,
             merge: Merge::Apart,
             source,
@@ -87,6 +115,7 @@ impl Channel {
             puts_confirmed: 0,
             here: Usage::Active,
             there: Usage::Active,
+            is_peer_paused: false,
         }
     }
 
@@ -179,6 +208,31 @@ impl Channel {
 
     pub(super) fn granted(&self) -> usize {
         self.credit.window().0
+    }
+
+    /// Whether a message of `len` bytes may go now.
+    #[inline(always)]
+    pub fn admits(&self, is_am: bool, len: usize) -> bool {
+        if is_am { self.pacing.has_room() } else { self.credit.covers(cost(len)) }
+    }
+
+    /// Counts a message that was admitted.
+    #[inline(always)]
+    pub fn spend(&mut self, is_am: bool, len: usize) {
+        if is_am { self.pacing.spend(len) } else { self.credit.spend(cost(len)) }
+    }
+
+    pub(super) fn pacing(&mut self) -> &mut Pacing {
+        &mut self.pacing
+    }
+
+    pub fn is_round_due(&self) -> bool {
+        self.pacing.is_round_due()
+    }
+
+    /// Tells whether that is a change.
+    pub fn set_peer_paused(&mut self, is_paused: bool) -> bool {
+        std::mem::replace(&mut self.is_peer_paused, is_paused) != is_paused
     }
 
     pub fn stream_window(&mut self) -> &mut StreamWindow {
@@ -320,6 +374,9 @@ impl Channel {
     ) -> Result<Status> {
         if let ([first, []] | [first], Some(bytes)) = (prefix, buffer.view()) {
             return self.send_bytes(interface, id, first, bytes.part(range.start, range.len()), Some(token));
+        }
+        if let Some((prefix, bytes)) = Prefix::join(prefix, range.len()).zip(buffer.view()) {
+            return self.send_bytes(interface, id, prefix.bytes(), bytes.part(range.start, range.len()), Some(token));
         }
         let len = prefix.iter().map(|part| part.len()).sum::<usize>() + range.len();
         let pack =

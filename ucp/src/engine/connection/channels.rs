@@ -4,6 +4,7 @@ use std::ops::{Index, IndexMut};
 
 use super::channel::Channel;
 use super::credit::cost;
+use super::pacing::PacingEvent;
 use super::path::{Interfaces, Path};
 use super::states::Usage;
 use crate::ids::ChannelId;
@@ -98,6 +99,20 @@ impl Channels {
         if self[id].credit().begin_asking() {
             self.notify(id, Control::Want { bytes: cost(len) as u64 });
         }
+    }
+
+    /// Whether an active message may go now. If it begins a second window, a round of progress becomes due.
+    pub fn admit_active(&mut self, id: ChannelId) -> bool {
+        if !self[id].pacing().has_room() {
+            self[id].pacing().on(PacingEvent::WindowSent);
+            self.review(id);
+        }
+        self[id].pacing().has_room()
+    }
+
+    pub fn on_pacing(&mut self, id: ChannelId, event: PacingEvent) {
+        self[id].pacing().on(event);
+        self.schedule_send(id);
     }
 
     /// The peer has no more use for a channel.

@@ -72,7 +72,7 @@ pub fn deliver(requests: &mut Requests, id: RequestId, identity: Identity, data:
 
 /// Stores a message in a buffer that is too small, not contiguous, or grows.
 #[inline(never)]
-fn store_with_care(outcome: &mut Outcome, data: &[u8]) {
+pub fn store_with_care(outcome: &mut Outcome, data: &[u8]) {
     let buffer = &mut outcome.buffer;
     match buffer.prepare(data.len()).and_then(|fits| buffer.receive(0, (&data[..fits]).into()).map(|()| fits)) {
         Ok(fits) if fits < outcome.len => truncate(outcome, fits),

@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use super::arrival::store_with_care;
+use super::kept::Charge;
 use super::message::Message;
-use crate::Endpoint;
 use crate::storage::{Bytes, Storage};
 use crate::wire::split_am_word;
+use crate::{Buffer, Endpoint, Outcome};
 
 /// An active message, which its handler owns and may keep.
 pub struct AmMessage {
@@ -13,7 +15,14 @@ pub struct AmMessage {
     bytes: Bytes,
     word: u64,
     source: Endpoint,
-    announced: Option<Box<Message>>,
+    rare: Option<Box<Rare>>,
+}
+
+/// What a short message to a worker with no budget does not have.
+#[derive(Default)]
+struct Rare {
+    announced: Option<Message>,
+    _charge: Option<Charge>,
 }
 
 impl AmMessage {
@@ -44,7 +53,18 @@ impl AmMessage {
     /// Takes the right to [`receive`](crate::Operations::receive) the data, if the sender still has it.
     #[inline]
     pub fn take_rendezvous(&mut self) -> Option<Message> {
-        self.announced.take().map(|message| *message)
+        self.rare.as_mut()?.announced.take()
+    }
+
+    pub(super) fn set_charge(&mut self, charge: Option<Charge>) {
+        self.rare.get_or_insert_default()._charge = charge;
+    }
+
+    /// Copies the data that came along to a buffer.
+    pub(crate) fn store_in(&self, buffer: Buffer) -> Outcome {
+        let mut outcome = Outcome { source: Some(self.source), ..Outcome::new(Ok(()), buffer, self.data().len()) };
+        store_with_care(&mut outcome, self.data());
+        outcome
     }
 }
 
@@ -56,7 +76,7 @@ impl fmt::Debug for AmMessage {
             self.id(),
             self.header().len(),
             self.data().len(),
-            self.announced
+            self.rare.as_ref().and_then(|rare| rare.announced.as_ref())
         )
     }
 }
@@ -124,7 +144,7 @@ impl Mailbox {
     /// Adds room for a whole run, since one ends where the room does.
     #[cold]
     fn grow(&mut self) {
-        let empty = || AmMessage { bytes: Bytes::EMPTY, word: 0, source: Endpoint::NOBODY, announced: None };
+        let empty = || AmMessage { bytes: Bytes::EMPTY, word: 0, source: Endpoint::NOBODY, rare: None };
         self.places.resize_with(self.places.len() + 32, empty);
     }
 
@@ -141,7 +161,7 @@ impl Mailbox {
     pub(super) fn add_announced(&mut self, storage: &mut Storage, word: u64, header: &[u8], data: Message) {
         let message = self.add(data.envelope().source, word);
         storage.store_in(&mut message.bytes, header);
-        message.announced = Some(Box::new(data));
+        message.rare = Some(Box::new(Rare { announced: Some(data), _charge: None }));
     }
 
     /// Drops the oldest, which has no handler, and gives the count of those so far.
@@ -158,9 +178,9 @@ impl Mailbox {
     /// Takes the oldest, of which there must be one.
     #[inline(always)]
     pub fn take(&mut self) -> AmMessage {
-        let AmMessage { bytes, word, source, announced } = &mut self.places[self.taken];
+        let AmMessage { bytes, word, source, rare } = &mut self.places[self.taken];
         (self.taken, self.filled) = if self.taken + 1 < self.filled { (self.taken + 1, self.filled) } else { (0, 0) };
-        AmMessage { bytes: bytes.take(), word: *word, source: *source, announced: announced.take() }
+        AmMessage { bytes: bytes.take(), word: *word, source: *source, rare: rare.take() }
     }
 }
 

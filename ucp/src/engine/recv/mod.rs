@@ -2,10 +2,12 @@
 
 mod arrival;
 mod inbound;
+mod kept;
 mod mailbox;
 mod message;
 mod posted;
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use foldhash::HashMap;
@@ -15,6 +17,7 @@ use zerocopy::FromBytes;
 
 use self::arrival::{Arrival, Body, Identity, deliver};
 use self::inbound::{Inbounds, Owner, Sender};
+use self::kept::Kept;
 pub use self::mailbox::{AmMessage, Mailbox};
 pub use self::message::{Envelope, Message, Selector};
 pub use self::posted::{Cursor, Posted};
@@ -22,6 +25,7 @@ use super::connection::{Connections, Interfaces, cost};
 use super::rendezvous::Method;
 use super::request::{Op, RequestList, Requests};
 use crate::ids::{ChannelId, ClaimId, InboundId, MessageNumber, PeerId, RequestId};
+use crate::inbox::WorkerInbox;
 use crate::matching::{Label, Pattern, Unexpected};
 use crate::storage::{Bytes, Storage};
 use crate::table::{PerId, Table};
@@ -41,6 +45,7 @@ pub struct Receives {
     inbound: Inbounds,
     claimed: Table<ClaimId, Arrival>,
     mailbox: Mailbox,
+    kept: Kept,
     /// The receives that name each peer.
     named: PerId<PeerId, RequestList>,
     draining: HashMap<RequestId, Draining>,
@@ -49,8 +54,8 @@ pub struct Receives {
 
 impl Receives {
     pub fn new() -> Result<Self> {
-        let (posted, unexpected, inbound, claimed, mailbox, named, draining) = Default::default();
-        Ok(Self { posted, unexpected, inbound, claimed, mailbox, named, draining, storage: Storage::new()? })
+        let (posted, unexpected, inbound, claimed, mailbox, kept, named, draining) = Default::default();
+        Ok(Self { posted, unexpected, inbound, claimed, mailbox, kept, named, draining, storage: Storage::new()? })
     }
 
     #[inline]
@@ -66,6 +71,29 @@ impl Receives {
     #[inline]
     pub fn active_messages(&self) -> usize {
         self.mailbox.len()
+    }
+
+    #[inline]
+    pub fn am_budget(&self) -> Option<usize> {
+        self.kept.limit()
+    }
+
+    pub fn set_am_budget(&mut self, limit: usize) {
+        self.kept.set_limit(limit);
+    }
+
+    /// Counts an active message against the budget, until it is dropped.
+    #[inline(never)]
+    pub fn charge(&mut self, net: &mut Connections, inbox: &Arc<WorkerInbox>, message: &mut AmMessage) {
+        // A peer that has gone, or been closed, can be told nothing.
+        if net.peers.get(message.source()).is_ok() {
+            let len = message.header().len() + message.data().len();
+            message.set_charge(self.kept.charge(net, inbox, message.source().peer(), len));
+        }
+    }
+
+    pub fn resume_senders(&mut self, net: &mut Connections) {
+        self.kept.resume(net);
     }
 
     pub fn unhandled(&self) -> u64 {
@@ -418,6 +446,7 @@ impl Receives {
         for id in self.named.take(peer).iter() {
             match requests.pending(id) {
                 Some(Op::Posted) => self.withdraw(requests, id, error.clone()),
+                Some(Op::AwaitingEnd) => requests.finish(id, Err(error.clone())),
                 Some(_) => requests[id].posting().order = 0,
                 None => {}
             }

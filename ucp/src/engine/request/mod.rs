@@ -335,12 +335,15 @@ impl Requests {
     /// its request in registers.
     pub fn handle_of(&mut self, mut request: Request) -> RequestHandle {
         let outcome = request.take_ready();
-        request.into_handle().unwrap_or_else(|| {
-            let slot = self.insert(Op::Finished, Buffer::empty(), 0);
-            slot.outcome = outcome.unwrap_or_else(misused);
-            let id = slot.id;
-            self.handle(id, false)
-        })
+        request.into_handle().unwrap_or_else(|| self.finished(outcome.unwrap_or_else(misused)))
+    }
+
+    /// Makes a request that has this outcome.
+    pub fn finished(&mut self, outcome: Outcome) -> RequestHandle {
+        let slot = self.insert(Op::Finished, Buffer::empty(), 0);
+        slot.outcome = outcome;
+        let id = slot.id;
+        self.handle(id, false)
     }
 
     pub fn check_invariants(&self) {

@@ -41,6 +41,8 @@ pub enum Op {
         left: usize,
     },
     Close(ChannelId),
+    /// It ends when a peer does.
+    AwaitingEnd,
     StreamReading,
     StreamWriting(StreamId),
     StreamEnding(StreamId),

@@ -171,7 +171,11 @@ impl Sends {
         interface: &mut uct::Operations,
         id: SendId,
     ) -> Result<Step> {
-        let number = self.next_number(net, self.table[id].channel);
+        let SendState { channel, is_am, .. } = self.table[id];
+        if is_am && !net.channels.admit_active(channel) {
+            return Ok(Step::Wait);
+        }
+        let number = self.next_number(net, channel);
         let send = &mut self.table[id];
         let (channel, buffer, len) =
             (&mut net.channels[send.channel], requests[send.request].buffer(), send.len.unwrap_or(0));
@@ -207,7 +211,9 @@ impl Sends {
                 method.offer().into_iter().for_each(|offer| _ = interface.withdraw(endpoint, offer));
                 return Err(error);
             }
-            if lacks_credit {
+            if is_am {
+                channel.spend(true, heading.header.len());
+            } else if lacks_credit {
                 net.budget.note_denied(&mut net.timers, send.request);
             }
             (send.phase, send.offer) = (Phase::Announced, method.offer());
@@ -224,7 +230,7 @@ impl Sends {
         let count = len.min(transport.frame() - first.len() - heading.header.len());
         let token = if count == len { send.request.token() } else { Token::IGNORED };
         let status = channel.send_range(interface, frame, &[first, heading.header], buffer, 0..count, token)?;
-        channel.credit().spend(if send.is_am { 0 } else { cost(len) });
+        channel.spend(is_am, heading.header.len() + len);
         if count < len {
             transport.count_sent(Protocol::Fragmented, len);
             send.phase = Phase::Frames(Outflow::new(count, len));

@@ -83,6 +83,10 @@ fn forced_closes_to_a_hung_peer_leave_few_connections(run: &Run) {
         sides.forth = sides.near.connect(&sides.far.address()).unwrap();
     }
     assert!(sides.near.stats().connections <= 8, "{}", sides.near.stats());
+    // A receive that named the near side would fail if it heard of a forced close before the new connection.
+    let send = sides.send(2, 8);
+    sides.expect(2, 2, 8);
+    sides.finish([send]);
     sides.assert_works();
 }
 

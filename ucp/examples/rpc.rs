@@ -6,6 +6,7 @@
 #[path = "rpc/bench.rs"]
 mod bench;
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 use ucp::{AmMessage, Buffer, Context, Endpoint, ErrorKind, Selector, Settings, SharedListener, SharedWorker};
 
@@ -24,6 +25,8 @@ const ECHO: u32 = 1;
 const SLOW_ECHO: u32 = 2;
 
 const LONGEST: usize = 64 << 20;
+/// The calls of one client that are answered at a time.
+const CALLS_AT_ONCE: usize = 8;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 fn driven_worker(settings: Settings) -> Result<SharedWorker> {
@@ -35,11 +38,17 @@ fn driven_worker(settings: Settings) -> Result<SharedWorker> {
 /// Answers one procedure's requests, each in a task of its own.
 fn serve(worker: &SharedWorker, procedure: u32, delay: Option<Duration>) {
     let (worker, requests) = (worker.clone(), worker.am_receiver(procedure));
-    let spare = Arc::new(Mutex::new(Vec::new()));
+    let (spare, mut quotas) = (Arc::new(Mutex::new(Vec::new())), HashMap::<_, Arc<Semaphore>>::new());
     tokio::spawn(async move {
         loop {
             let (request, worker, spare) = (requests.next().await, worker.clone(), spare.clone());
+            if quotas.len() == quotas.capacity() {
+                quotas.retain(|_, quota| Arc::strong_count(quota) > 1);
+            }
+            let quota = quotas.entry(request.source()).or_insert_with(|| Semaphore::new(CALLS_AT_ONCE).into()).clone();
             tokio::spawn(async move {
+                // A request that waits here counts against its client's budget, so a flood holds up only that client.
+                let _permit = quota.acquire().await;
                 // A request fails only if its client has gone or sent nonsense, and then nobody waits for a reply.
                 let bytes = spare.lock().unwrap().pop().unwrap_or_default();
                 if let Ok(bytes) = echo(&worker, request, bytes, delay).await {
@@ -52,7 +61,6 @@ fn serve(worker: &SharedWorker, procedure: u32, delay: Option<Duration>) {
 
 async fn echo(worker: &SharedWorker, request: AmMessage, bytes: Vec<u8>, delay: Option<Duration>) -> Result<Vec<u8>> {
     let (client, id) = (request.source(), u64::from_le_bytes(request.header().try_into()?));
-    // The request counts against its client's budget until it has been received.
     if let Some(delay) = delay {
         tokio::time::sleep(delay).await;
     }
@@ -99,9 +107,11 @@ impl Client {
             Ok(()) => answer.await.into_result(),
             Err(error) => Err(error),
         };
-        // A reply that comes after all would wait for a receive for ever.
-        let answer = answer.inspect_err(|_| self.worker.lock().tag_discard(selector))?;
-        Ok(answer.buffer.into_vec().expect("it was a vector"))
+        if answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
+            // A reply that comes after all would wait for a receive for ever.
+            self.worker.lock().tag_discard(selector, Some(deadline + 10 * PATIENCE));
+        }
+        Ok(answer?.buffer.into_vec().expect("it was a vector"))
     }
 }
 

@@ -19,12 +19,12 @@ suites! {
         kept_messages_hold_up_their_sender_alone,
         sender_that_makes_no_progress_is_held_up_too,
         no_budget_holds_up_nobody,
-        #[on(REAL)] immediate_sends_between_rounds_never_block,
+        #[on(MAPPING)] immediate_sends_need_no_progress,
     }
     ucp_discard_test {
         late_replies_take_no_budget,
         discard_takes_one_message,
-        discard_ends_with_its_peer,
+        discard_ends_at_its_deadline_or_with_its_peer,
         receive_into_takes_either_protocol,
     }
 }
@@ -127,12 +127,12 @@ fn sender_that_makes_no_progress_is_held_up_too(run: &Run) {
     let mut sides = Sides::new(run);
     let kept = inbox(&mut sides.far, 1);
     sides.far.set_am_budget(BUDGET);
-    let mut sent = 0;
     for _ in 0..2 * BOUND / 400 {
-        sent += usize::from(sides.near.try_am_send(sides.forth, 1, &[], &[0; 400]).is_ok());
+        drop(sides.near.am_send(sides.forth, 1, &[], vec![0; 400]));
         sides.far.progress();
     }
-    assert!(sent * 400 < BOUND && kept.try_iter().count() <= sent, "{sent} messages were sent");
+    let count = kept.try_iter().count();
+    assert!(count * 400 < BOUND, "{count} messages came");
 }
 
 fn no_budget_holds_up_nobody(run: &Run) {
@@ -147,12 +147,12 @@ fn no_budget_holds_up_nobody(run: &Run) {
     });
 }
 
-fn immediate_sends_between_rounds_never_block(run: &Run) {
+fn immediate_sends_need_no_progress(run: &Run) {
     let mut sides = Sides::new(run);
     let kept = inbox(&mut sides.far, 1);
     for _ in 0..BOUND / REQUEST {
         sides.near.try_am_send(sides.forth, 1, &[], &[0; REQUEST]).unwrap();
-        sides.wait_for("the message", |_| kept.try_recv().ok());
+        sides.far.wait_for("the message", |_| kept.try_recv().ok());
     }
 }
 
@@ -164,7 +164,7 @@ fn late_replies_take_no_budget(run: &Run) {
         if is_early {
             sides.await_arrival(tag);
         }
-        sides.far.tag_discard(selector);
+        sides.far.tag_discard(selector, None);
         sides.finish([send]);
     }
     sides.assert_clean();
@@ -172,17 +172,18 @@ fn late_replies_take_no_budget(run: &Run) {
 
 fn discard_takes_one_message(run: &Run) {
     let mut sides = Sides::new(run);
-    sides.far.tag_discard(1);
+    sides.far.tag_discard(1, None);
     let sends = [sides.send(1, 8), sides.send(1, 9)];
     sides.expect(1, 1, 9);
     sides.finish(sends);
     sides.assert_clean();
 }
 
-fn discard_ends_with_its_peer(run: &Run) {
+fn discard_ends_at_its_deadline_or_with_its_peer(run: &Run) {
     let Sides { near, mut far, back, .. } = Sides::new(run);
-    far.tag_discard(Selector::ANY.sent_by(back));
-    assert_eq!(far.stats().requests, 1);
+    far.tag_discard(Selector::ANY.sent_by(back), None);
+    far.tag_discard(1, Some(std::time::Instant::now()));
+    far.until("the deadline", |far| far.stats().requests == 1);
     drop(near);
     far.until("the discard to end", |far: &mut Worker| far.stats().requests == 0);
 }

@@ -13,6 +13,7 @@ suites! {
         silent_host_fails_and_busy_one_does_not,
         short_outage_loses_nothing,
         connecting_into_silence_ends,
+        client_returns_before_the_server_has_given_it_up,
     }
 }
 
@@ -76,6 +77,23 @@ fn short_outage_loses_nothing(run: &Run) {
     pairs[2].finish(sends);
     pairs[1].finish([stuck]);
     pairs.iter_mut().for_each(Sides::assert_clean);
+}
+
+/// The server still holds the old connection, and its endpoint, when the new one comes.
+fn client_returns_before_the_server_has_given_it_up(run: &Run) {
+    let impatient = within(run, Duration::from_secs(1));
+    let mut sides = Sides::unused(worker(&impatient), worker(&impatient.with("RUCX_TCP_TIMEOUT", "600s")));
+    sides.assert_works();
+    firewall(run, "drop");
+    let lost = sides.near.tag_send_sync(sides.forth, 1, vec![0; 8]);
+    assert_error(alone(&mut sides.near, lost).result, ErrorKind::PeerFailed, "");
+    sides.near.abort(sides.forth).unwrap();
+    firewall(run, "accept");
+    sides.forth = sides.near.connect(&sides.far.address()).unwrap();
+    let question = sides.send(2, 8);
+    sides.back = sides.await_arrival(2).source;
+    sides.finish([question]);
+    sides.assert_works();
 }
 
 fn connecting_into_silence_ends(run: &Run) {

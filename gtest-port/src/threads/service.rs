@@ -20,6 +20,8 @@ suites! {
         an_end_can_be_awaited,
         a_queue_bounds_what_waits_in_it,
         waiters_are_woken_only_by_their_own_events,
+        a_queue_outlives_its_driver,
+        a_send_thread_sends_past_an_unhandled_message,
         locking_twice_panics,
     }
 }
@@ -129,6 +131,32 @@ fn waiters_are_woken_only_by_their_own_events(run: &Run) {
     block_on(near.worker.post(|worker| worker.flush(client))).result.unwrap();
     block_on(near.worker.close(client)).result.unwrap();
     assert_eq!(block_on(far.worker.ended(accepted)).kind(), ErrorKind::PeerClosed);
+}
+
+fn a_queue_outlives_its_driver(run: &Run) {
+    let [near, far] = Side::pair(&sleepy(run));
+    let (requests, runtime) =
+        (far.worker.am_receiver(1), tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap());
+    let driver = runtime.spawn(far.worker.clone().drive());
+    runtime.block_on(async {
+        tokio::task::yield_now().await;
+        let waiter = tokio::spawn(async move { requests.next().await.id() });
+        tokio::task::yield_now().await;
+        driver.abort();
+        assert!(driver.await.unwrap_err().is_cancelled());
+        near.worker.am_send(near.peer, 1, &[], vec![0; 8]).await.result.unwrap();
+        assert_eq!(waiter.await.unwrap(), 1);
+    });
+}
+
+fn a_send_thread_sends_past_an_unhandled_message(run: &Run) {
+    const COUNT: usize = 1000;
+    let [near, far] = Side::pair(run);
+    let arrived = crate::protocol::fixture::inbox(&mut far.worker.lock(), 1);
+    near.worker.progress_thread(ucp::Role::Send).spawn().unwrap();
+    block_on(far.worker.am_send(far.peer, 1, &[], vec![0; 8])).result.unwrap();
+    (0..COUNT).for_each(|_| drop(near.worker.am_send(near.peer, 1, &[], vec![0; 4000])));
+    (0..COUNT).for_each(|_| drop(far.worker.wait_until(None, |_| arrived.try_recv().ok())));
 }
 
 fn locking_twice_panics(run: &Run) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ucs::{Error, ErrorKind, error};
 
 use super::connection::close::Stepped;
-use super::connection::{Interfaces, PacingEvent, PathState, PeerEvent, Timer, Usage, merge};
+use super::connection::{Interfaces, PathState, PeerEvent, Timer, Usage, merge};
 use super::parts::{Conventions, Parts};
 use super::request::Op;
 use crate::ids::{ChannelId, PeerId, RequestId, StreamId};
@@ -189,12 +189,8 @@ pub fn review_is_due(parts: &Parts) -> bool {
 
 /// Moves on the channels that are closing, merging, suspect or unwanted, and counts the steps.
 pub fn review_channels(parts: &mut Parts, interfaces: &mut Interfaces) -> usize {
-    let (mut count, mut position) = (0, 0);
+    let (mut count, mut position) = (parts.net.channels.note_round(), 0);
     while let Some(&id) = parts.net.channels.under_review().get(position) {
-        if parts.net.channels[id].is_round_due() {
-            parts.net.channels.on_pacing(id, PacingEvent::Round);
-            count += 1;
-        }
         count += review_channel(parts, interfaces, id);
         position += usize::from(parts.net.channels.under_review().get(position) == Some(&id));
     }

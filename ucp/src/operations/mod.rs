@@ -270,9 +270,10 @@ impl Operations {
     /// Drops one message that the selector accepts, now or when it comes: a reply that is no longer awaited, say.
     /// Its send finishes as usual.
     ///
-    /// Until then it is a posted receive. Name the sender, so that it ends with that peer if no such message comes.
-    pub fn tag_discard(&mut self, selector: impl Into<Selector>) {
+    /// Until then it is a posted receive, which ends at `deadline` or with a peer that it names.
+    pub fn tag_discard(&mut self, selector: impl Into<Selector>, deadline: Option<Instant>) {
         let request = self.tag_recv(selector, Buffer::empty());
+        deadline.into_iter().for_each(|deadline| self.set_deadline(&request, deadline));
         let requests = &mut self.engine.parts_mut().0.requests;
         match requests.redeem(request) {
             Some(id) if requests[id].is_finished() => drop(requests.remove(id)),
@@ -284,7 +285,8 @@ impl Operations {
     /// [`RECORD`](crate::limits::RECORD), from its handler's call until it is dropped.
     ///
     /// Past `bytes`, that peer's next active message waits, with all that follows it on its endpoint, until half as much
-    /// is kept. What was under way still arrives. Other peers go on. At first there is no bound, since a program that
+    /// is kept. What was under way still arrives, and a peer that uses only
+    /// [`try_am_send`](Self::try_am_send) is first held up when it makes progress. Other peers go on. At first there is no bound, since a program that
     /// keeps messages until a later one comes would hang at one.
     pub fn set_am_budget(&mut self, bytes: usize) {
         self.engine.parts_mut().0.receives.set_am_budget(bytes);

@@ -127,7 +127,7 @@ pub fn try_send(engine: &mut Engine, endpoint: Endpoint, heading: Heading<'_>, d
         engine.call(|Parts { net, .. }, interfaces| {
             let channel =
                 net.peers.sending(endpoint).map_or_else(|| dial::sending_channel(net, interfaces, endpoint), Ok)?;
-            if (!is_am || net.channels.admit_active(channel))
+            if (!is_am || net.channels.admit_immediate(channel))
                 && fast::send_frame(net, interfaces, channel, heading, data, None).is_some()
             {
                 return Ok(());

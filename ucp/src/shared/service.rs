@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Poll, Waker};
 
 use ucs::{Result, lock};
@@ -23,10 +23,26 @@ impl Wakers {
     }
 }
 
+type Queue = Mutex<(VecDeque<AmMessage>, Wakers)>;
+
+/// A worker's queues, whose tasks rely on a driver.
+#[derive(Default)]
+pub(super) struct Queues(Vec<Weak<Queue>>);
+
+impl Queues {
+    pub fn are_awaited(&self) -> bool {
+        self.0.iter().filter_map(Weak::upgrade).any(|queue| !lock(&queue).1.0.is_empty())
+    }
+
+    pub fn take_wakers(&self) -> impl Iterator<Item = Waker> {
+        self.0.iter().filter_map(Weak::upgrade).flat_map(|queue| std::mem::take(&mut lock(&queue).1.0))
+    }
+}
+
 /// The active messages with one id, in the order that they came. Dropping it drops them, and those that follow.
 pub struct AmReceiver {
     worker: SharedWorker,
-    queue: Arc<Mutex<(VecDeque<AmMessage>, Wakers)>>,
+    queue: Arc<Queue>,
 }
 
 impl AmReceiver {
@@ -97,7 +113,9 @@ impl SharedWorker {
         if worker.parts().receives.am_budget().is_none() {
             worker.set_am_budget(limits::AM_BUDGET);
         }
-        let queue = Arc::downgrade(&receiver.queue);
+        let (queue, queues) = (Arc::downgrade(&receiver.queue), &mut worker.state().queues.0);
+        queues.retain(|queue| queue.strong_count() > 0);
+        queues.push(queue.clone());
         worker.set_am_handler(id, move |operations, message| {
             if let Some(queue) = queue.upgrade() {
                 let (messages, wakers) = &mut *lock(&queue);

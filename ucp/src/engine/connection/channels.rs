@@ -110,6 +110,22 @@ impl Channels {
         self[id].pacing().has_room()
     }
 
+    /// [`admit_active`](Self::admit_active), for a send with no request. Its caller may retry without progress, so it is
+    /// held to rounds only by a peer that has said `Pause` before.
+    pub fn admit_immediate(&mut self, id: ChannelId) -> bool {
+        if !self[id].pacing().has_room() && !self[id].pacing().was_paused() {
+            self[id].pacing().on(PacingEvent::Round);
+        }
+        self.admit_active(id)
+    }
+
+    /// Opens the windows that waited for a round of progress, and counts them.
+    pub fn note_round(&mut self) -> usize {
+        let due = Vec::from_iter(self.under_review().iter().copied().filter(|&id| self[id].is_round_due()));
+        due.iter().for_each(|&id| self.on_pacing(id, PacingEvent::Round));
+        due.len()
+    }
+
     pub fn on_pacing(&mut self, id: ChannelId, event: PacingEvent) {
         self[id].pacing().on(event);
         self.schedule_send(id);

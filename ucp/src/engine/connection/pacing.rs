@@ -39,11 +39,12 @@ pub struct Pacing {
     /// What is left of the window. The message that ends it may be of any length.
     left: isize,
     state: State,
+    was_paused: bool,
 }
 
 impl Default for Pacing {
     fn default() -> Self {
-        Self { left: WINDOW as isize, state: State::Open }
+        Self { left: WINDOW as isize, state: State::Open, was_paused: false }
     }
 }
 
@@ -59,12 +60,17 @@ impl Pacing {
         self.left = self.left.wrapping_sub_unsigned(len + OVERHEAD);
     }
 
+    pub fn was_paused(&self) -> bool {
+        self.was_paused
+    }
+
     pub fn is_round_due(&self) -> bool {
         self.state == State::RoundDue
     }
 
     pub fn on(&mut self, event: PacingEvent) {
         let next = self.state.after(event);
+        self.was_paused |= next == State::Paused;
         if std::mem::replace(&mut self.state, next) != next {
             self.left = if next == State::Paused { 0 } else { WINDOW as isize };
         }

@@ -18,7 +18,12 @@ pub(crate) fn read(prefix: Option<&str>, path: Option<&str>) -> Result<Settings>
     let settings = Settings::gather(path.map(Path::new), prefix);
     // Also on failure, so that its cause is seen.
     settings.as_ref().unwrap_or(&Settings::default()).log_to_stderr();
-    Ok(settings?)
+    Ok(with_c_defaults(settings?)?)
+}
+
+/// UCX admits tracers unasked, and its programs count on cross-memory attach.
+fn with_c_defaults(settings: Settings) -> ucp::Result<Settings> {
+    if settings.is_given("RUCX_SHM_PTRACER") { Ok(settings) } else { settings.with("RUCX_SHM_PTRACER", "y") }
 }
 
 fn modify(settings: &mut Settings, name: &str, value: &str) -> Result<()> {
@@ -95,4 +100,16 @@ unsafe extern "C" fn ucp_config_print(config: &Settings, stream: *mut FILE, titl
             print(stream, &format!("{}{name}={value}\n", if as_comment { "# " } else { "" }));
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tracers_are_admitted_in_c_unless_that_is_switched_off_and_not_in_rust() {
+        let switched_off = Settings::default().with("RUCX_SHM_PTRACER", "n").unwrap();
+        let admits = [Settings::default(), switched_off].map(|given| *with_c_defaults(given).unwrap().shm_ptracer());
+        assert_eq!((admits, *Settings::default().shm_ptracer()), ([true, false], false));
+    }
 }

@@ -1,5 +1,7 @@
 //! What a process's workers share.
 
+use std::os::fd::AsFd;
+
 use ucs::{Result, Settings, error};
 use uct::{Access, Device, MemoryDomain, Region};
 
@@ -67,9 +69,17 @@ impl Context {
         self.domain.allocate_at(address, len, access)
     }
 
-    /// Makes a region of a vector's bytes, where they are. Peers reach it when a worker makes progress.
+    /// Makes a region of a vector's bytes, where they are. Peers on this host reach it by cross-memory attach where the
+    /// system allows that. Their atomics, their puts and gets of up to 256 bytes, and all other peers are served when a
+    /// worker makes progress.
     pub fn register(&self, bytes: Vec<u8>, access: Access) -> Result<Region> {
         self.domain.register(bytes, access)
+    }
+
+    /// Makes a region of `len` bytes at `offset` of a file. Peers on this host map it if the file is sealed against
+    /// shrinking; see [`MemoryDomain::register_file`].
+    pub fn register_file(&self, file: impl AsFd, offset: u64, len: usize, access: Access) -> Result<Region> {
+        self.domain.register_file(file, offset, len, access)
     }
 
     /// [`register`](Self::register), for memory whose lifetime the caller manages.

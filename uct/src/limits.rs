@@ -24,6 +24,10 @@ pub const CROWDED_HANDSHAKE: Duration = Duration::from_secs(2);
 pub const AWAITED_REPLIES: usize = 512;
 /// The bytes of those answers, past which no more are asked for.
 pub const AWAITED_BYTES: usize = 1 << 20;
+/// The most bytes that one system call puts or gets by cross-memory attach, and so that a revocation waits for.
+pub const ATTACHED_CALL: usize = 1 << 20;
+/// How long one call of progress goes on serving puts and gets while they keep arriving.
+pub const SERVING_TIME: Duration = Duration::from_millis(5);
 /// The bytes of events that a [served](crate::Served) interface keeps for its owner before it stops receiving.
 pub const SERVED_BACKLOG: usize = 16 << 20;
 /// Callers that wait at one listener for its owner's decision. A further one is rejected.

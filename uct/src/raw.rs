@@ -3,16 +3,17 @@
 //! `use uct::raw::*` brings in every extension trait. A method is `unsafe` if a wrong call could cause undefined
 //! behaviour. A wrong call of any other can at worst lose or garble a message.
 
-use ucs::{AsyncContext, Result, Settings, View, ViewMut};
+use ucs::{AsyncContext, Error, Result, Settings, View, ViewMut};
 
 pub use crate::interface::Reading;
+pub use crate::memory::Block;
 pub use crate::transport::{Offer, Run, Taken};
 use crate::{
-    Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, RemoteKey, Span,
-    Token, Transport,
+    Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, Region, RemoteKey,
+    Span, Token, Transport,
 };
 
-/// More of [`Operations`]: the short paths, offers, and reads in place.
+/// More of [`Operations`]: the short paths, offers, reads in place, and cross-memory attach.
 pub trait RawOperations {
     /// Whether the connection's set-up is over, so that a send with no token goes straight to the ring, the kernel or
     /// the device. It stays true, and holds too for an endpoint that has ended, whose sends fail.
@@ -75,6 +76,29 @@ pub trait RawOperations {
         offset: u64,
         token: Token,
     ) -> Result<Option<Reading>>;
+
+    /// Whether [`put_attached`](Self::put_attached) and [`get_attached`](Self::get_attached) would be tried now.
+    fn attaches(&mut self, endpoint: Endpoint, key: &RemoteKey) -> bool;
+
+    /// Writes blocks of buffers to the key's region by cross-memory attach, many in one system call. Gives true when the
+    /// target has them all. False means that they have to go by message, though some may have been written.
+    fn put_attached<'a, B: IntoIterator<Item = Block>>(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        buffers: impl Iterator<Item = (View<'a>, B)>,
+    ) -> Result<bool>;
+
+    /// The same, the other way.
+    fn get_attached<'a, B: IntoIterator<Item = Block>>(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        buffers: impl Iterator<Item = (ViewMut<'a>, B)>,
+    ) -> Result<bool>;
+
+    /// Why cross-memory attach to the endpoint's peer has failed, if it has.
+    fn attach_refusal(&mut self, endpoint: Endpoint) -> Option<Error>;
 }
 
 impl RawOperations for Operations {
@@ -124,6 +148,67 @@ impl RawOperations for Operations {
     ) -> Result<Option<Reading>> {
         // SAFETY: the caller's promise.
         unsafe { self.read_in_place(endpoint, to, key, offset, token) }
+    }
+
+    #[inline]
+    fn attaches(&mut self, endpoint: Endpoint, key: &RemoteKey) -> bool {
+        self.attaches(endpoint, key)
+    }
+
+    fn put_attached<'a, B: IntoIterator<Item = Block>>(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        buffers: impl Iterator<Item = (View<'a>, B)>,
+    ) -> Result<bool> {
+        self.put_attached(endpoint, key, buffers)
+    }
+
+    fn get_attached<'a, B: IntoIterator<Item = Block>>(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        buffers: impl Iterator<Item = (ViewMut<'a>, B)>,
+    ) -> Result<bool> {
+        self.copier(endpoint, key)?.map_or(Ok(false), |copier| copier.read(buffers))
+    }
+
+    fn attach_refusal(&mut self, endpoint: Endpoint) -> Option<Error> {
+        self.attach_refusal(endpoint)
+    }
+}
+
+/// More of [`RemoteKey`].
+pub trait RawRemoteKey {
+    /// Whether its region is one that cross-memory attach may reach.
+    fn is_attached(&self) -> bool;
+
+    /// Whether both are keys to one region.
+    fn is_same(&self, other: &Self) -> bool;
+}
+
+impl RawRemoteKey for RemoteKey {
+    #[inline]
+    fn is_attached(&self) -> bool {
+        self.attached().is_some()
+    }
+
+    #[inline]
+    fn is_same(&self, other: &Self) -> bool {
+        (self.domain(), self.name()) == (other.domain(), other.name())
+    }
+}
+
+/// More of [`Region`].
+pub trait RawRegion {
+    /// The last process that has mapped it, by the id that this has in its own namespace. Once the region is revoked,
+    /// no other can.
+    fn mapper(&self) -> Option<u32>;
+}
+
+impl RawRegion for Region {
+    fn mapper(&self) -> Option<u32> {
+        self.mapper()
     }
 }
 

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use rustix::net::{self, RecvAncillaryMessage, RecvFlags, SendAncillaryMessage, SendFlags};
-use ucs::{View, ViewMut};
+use ucs::{Error, View, ViewMut, error};
 pub use ucs::{random, wait_readable};
 
 /// The same for all processes under one running kernel, or zero if that is hidden. A mere hint: every connection
@@ -109,6 +109,69 @@ pub fn read_process<const N: usize>(process: i32, parts: [(u64, ViewMut<'_>); N]
     check(unsafe { libc::process_vm_readv(process, local.as_ptr(), N as _, remote.as_ptr(), N as _, 0) })
 }
 
+/// Addresses in this process or another, laid out as an `iovec`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Range {
+    pub address: usize,
+    pub len: usize,
+}
+
+const _: () = assert!(size_of::<Range>() == size_of::<libc::iovec>());
+
+impl Range {
+    pub fn new(start: *const u8, len: usize) -> Self {
+        Self { address: start.expose_provenance(), len }
+    }
+}
+
+/// Copies from another process, in order and up to the first fault, and counts the bytes.
+///
+/// # Safety
+/// The local ranges may be written.
+pub unsafe fn read_ranges(process: i32, local: &[Range], remote: &[Range]) -> io::Result<usize> {
+    let (ours, theirs) = (local.as_ptr().cast(), remote.as_ptr().cast());
+    // SAFETY: the caller's promise. The kernel checks the remote ranges.
+    check(unsafe { libc::process_vm_readv(process, ours, local.len() as _, theirs, remote.len() as _, 0) })
+}
+
+/// Copies to another process, in order and up to the first fault, and counts the bytes.
+///
+/// # Safety
+/// That process, which may be this one, expects the remote ranges to be written.
+pub unsafe fn write_ranges(process: i32, local: &[Range], remote: &[Range]) -> io::Result<usize> {
+    let (ours, theirs) = (local.as_ptr().cast(), remote.as_ptr().cast());
+    // SAFETY: the caller's promise. The kernel checks the local ranges.
+    check(unsafe { libc::process_vm_writev(process, ours, local.len() as _, theirs, remote.len() as _, 0) })
+}
+
+/// Lets any process of this user attach to this one, where Yama would allow only its ancestors.
+pub fn admit_tracers() {
+    // A kernel without Yama refuses the call, and needs none.
+    _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
+}
+
+/// Says why cross-memory attach has failed.
+pub fn attach_refusal(error: &io::Error) -> Error {
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    explain_refusal(error, scope.trim())
+}
+
+fn explain_refusal(error: &io::Error, yama_scope: &str) -> Error {
+    match (error.kind(), yama_scope) {
+        (io::ErrorKind::PermissionDenied, "1") => {
+            error!(AccessDenied, "{error}; Yama's ptrace_scope is 1, so the peer needs RUCX_SHM_PTRACER=y")
+        }
+        (io::ErrorKind::PermissionDenied, "2" | "3") => {
+            error!(AccessDenied, "{error}; Yama's ptrace_scope is {yama_scope}")
+        }
+        (io::ErrorKind::PermissionDenied, _) => {
+            error!(AccessDenied, "{error}; a seccomp filter forbids it, or the peer may not be traced")
+        }
+        _ => error!(Unreachable, "{error}"),
+    }
+}
+
 /// Sends one packet with a descriptor attached.
 pub fn send_descriptor(socket: BorrowedFd<'_>, bytes: &[u8], descriptor: BorrowedFd<'_>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -135,5 +198,18 @@ pub fn receive_descriptor(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> io::Resul
         }
         None if received.flags.contains(net::ReturnFlags::CTRUNC) => Err(rustix::io::Errno::MFILE.into()),
         None => Err(io::ErrorKind::UnexpectedEof.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_names_yama_only_where_that_may_be_the_cause() {
+        let cause = |errno, scope| explain_refusal(&io::Error::from_raw_os_error(errno), scope).cause().to_owned();
+        assert!(cause(libc::EPERM, "1").contains("RUCX_SHM_PTRACER=y"));
+        assert!(cause(libc::EPERM, "3").ends_with("ptrace_scope is 3"));
+        assert!(!cause(libc::EPERM, "0").contains("Yama") && !cause(libc::ESRCH, "1").contains("Yama"));
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::channel;
 
-use ucp::{Access, Batch, ErrorKind, Region, RemoteKey, Transport};
+use ucp::{Access, Batch, Buffer, ErrorKind, Region, RemoteKey, Transport};
 
 use super::sides::*;
 use crate::harness::{Driven, Run, assert_bytes, assert_error, on, pattern, suites};
@@ -16,6 +16,13 @@ suites! {
         one_bad_block_moves_nothing,
         refused_batch_sends_no_notification,
         close_waits_for_the_notification,
+        prepared_once_across_regions,
+        a_bad_block_of_a_later_region_moves_nothing,
+        #[on(SOCKETS)] one_call_serves_what_has_arrived,
+    }
+    ucp_window_test {
+        #[on(SOFTWARE)] revoking_one_shuts_out_only_its_writes,
+        is_bounded_by_its_region_and_ends_with_it,
     }
     ucp_mapped_view_test {
         only_mapped_regions_have_a_view,
@@ -146,6 +153,110 @@ fn close_waits_for_the_notification(run: &Run) {
     assert_eq!(sides.far_end().kind(), ErrorKind::PeerClosed);
     assert_eq!(notifications.try_iter().count(), 2);
     regions.iter().for_each(|(region, _)| assert_bytes(&contents(region), &remote, "the region"));
+}
+
+/// A pool for each layer on both sides, of which the far ones are reached in every way there is.
+fn prepared_once_across_regions(run: &Run) {
+    const BLOCK: usize = 24;
+    let (mut sides, count) = (Sides::new(run), run.size(2500, 25_000));
+    let layers: Vec<_> = (0..2).flat_map(|_| regions(&mut sides, &vec![0; 2 * count * BLOCK])).collect();
+    let (notifications, mut batch, layer) = (inbox(&mut sides.far, 1), Batch::new(), count * BLOCK);
+    for (nth, (_, key)) in layers.iter().enumerate() {
+        batch.region(key).push_strided(nth * layer, BLOCK as u64, BLOCK, count, BLOCK, 2 * BLOCK as u64);
+    }
+    batch.notify(1, b"moved");
+    let pools = |data: &[u8]| Buffer::parts(data.chunks(layer).map(|pool| pool.to_vec().into()).collect());
+    for round in 0..2 {
+        let data = pattern(round, layers.len() * layer);
+        let put = sides.near.put_batch(sides.forth, pools(&data), &layers[0].1, batch.clone());
+        sides.finish([put]);
+        for ((region, _), pool) in layers.iter().zip(data.chunks(layer)) {
+            let spread: Vec<_> = pool.chunks(BLOCK).flat_map(|block| [&[0; BLOCK], block].concat()).collect();
+            assert_bytes(&contents(region), &spread, "a layer");
+        }
+        let get = sides.near.get_batch(sides.forth, pools(&vec![0; data.len()]), &layers[0].1, batch.clone());
+        let parts = sides.near_outcome(get).into_result().unwrap().buffer.into_parts().unwrap();
+        assert_bytes(&Vec::from_iter(parts.into_iter().flat_map(|part| part.into_vec().unwrap())), &data, "the pools");
+    }
+    sides.assert_clean();
+    assert_eq!(notifications.try_iter().count(), 4);
+}
+
+fn a_bad_block_of_a_later_region_moves_nothing(run: &Run) {
+    let mut sides = Sides::new(run);
+    let ([(region, large), _], [(_region, small), _]) = (regions(&mut sides, &[0; 100]), regions(&mut sides, &[0; 10]));
+    for (count, stride) in [(3, 5), (3, u64::MAX)] {
+        let mut batch = Batch::new();
+        batch.push(0, 0, 50).region(&small).push_strided(0, 0, 1, count, 1, stride).push(0, 0, 1);
+        let put = sides.near.put_batch(sides.forth, vec![1; 50], &large, batch);
+        assert_error(sides.near_outcome(put).result, ErrorKind::OutOfBounds, "of 10 bytes");
+    }
+    assert_eq!(contents(&region), [0; 100]);
+}
+
+/// The frames are more than a link's turn, and so few that the time cannot run out in ten calls.
+fn one_call_serves_what_has_arrived(run: &Run) {
+    let mut sides = Sides::new(&run.with("RUCX_SHM_CMA", "n"));
+    let [_, (region, key)] = regions(&mut sides, &[0; 200]);
+    let calls = (1..=10).map(|value| {
+        for at in 0..200 {
+            sides.near.put_blocking(sides.forth, &[value], &key, at).unwrap();
+        }
+        let mut calls = 0;
+        sides.far.until("the puts", |_| {
+            calls += usize::from(contents(&region)[0] == value);
+            contents(&region) == [value; 200]
+        });
+        sides.assert_works();
+        calls
+    });
+    assert_eq!(calls.min(), Some(1));
+}
+
+/// The batch has timed out, and its frames may be waiting in the ring or the socket.
+fn revoking_one_shuts_out_only_its_writes(run: &Run) {
+    let mut sides = Sides::new(run);
+    for (pool, _) in regions(&mut sides, &[0; 3000]) {
+        let windows = [(); 2].map(|()| pool.window(1000.., Access::WRITE).unwrap());
+        let [late, other] =
+            windows.each_ref().map(|each| sides.near.unpack_key(sides.forth, &each.pack_key()).unwrap());
+        assert!(!late.is_mapped());
+        let batch = Batch::new().push(0, 0, 1000).clone();
+        let put = sides.near.put_batch(sides.forth, vec![1; 1000], &late, batch.clone());
+        sides.near.set_deadline(&put, std::time::Instant::now());
+        _ = alone(&mut sides.near, put);
+        let revocation = sides.far.revoke(&windows[0]);
+        sides.far_outcome(revocation).result.unwrap();
+        pool.write(1000, &[0; 1000]).unwrap();
+
+        let again = sides.near.put_batch(sides.forth, vec![1; 1000], &late, batch);
+        assert_error(sides.near_outcome(again).result, ErrorKind::InvalidKey, "");
+        let put = sides.near.put_batch(sides.forth, vec![2; 1000], &other, Batch::new().push(0, 1000, 1000).clone());
+        sides.finish([put]);
+        assert_bytes(&contents(&pool), &[[0; 1000], [0; 1000], [2; 1000]].concat(), "the pool");
+    }
+}
+
+fn is_bounded_by_its_region_and_ends_with_it(run: &Run) {
+    let mut sides = Sides::new(run);
+    let pool = sides.far.context().register(pattern(1, 100), Access::READ | Access::ATOMIC).unwrap();
+    assert_error(pool.window(50..101, Access::READ), ErrorKind::OutOfBounds, "");
+    for access in [Access::WRITE, Access::ATOMIC] {
+        assert_error(pool.window(.., access), ErrorKind::InvalidArgument, "may grant");
+    }
+    let window = pool.window(50..60, Access::READ).unwrap();
+    assert_error(window.window(.., Access::READ), ErrorKind::InvalidArgument, "of a window");
+    let (pool, key) = (pool.into_vec().unwrap_err(), sides.near.unpack_key(sides.forth, &window.pack_key()).unwrap());
+    let [within, beyond] = [10, 11].map(|len| sides.near.get(sides.forth, vec![0; len], &key, 0));
+    assert_eq!(bytes(sides.near_outcome(within)), pattern(1, 100)[50..60]);
+    assert_error(sides.near_outcome(beyond).result, ErrorKind::OutOfBounds, "");
+    pool.revoke();
+    assert_error(pool.window(.., Access::READ), ErrorKind::InvalidKey, "");
+    let get = sides.near.get(sides.forth, vec![0; 10], &key, 0);
+    // A device's refusal has a kind of its own.
+    assert!(sides.near_outcome(get).result.is_err());
+    drop(window);
+    assert_eq!(pool.into_vec().unwrap(), pattern(1, 100));
 }
 
 fn only_mapped_regions_have_a_view(run: &Run) {

@@ -236,7 +236,8 @@ fn send_races_a_receiver_in_another_process(run: &Run) {
 
 fn deadlines_against_a_stalled_peer(run: &Run) {
     const HUGE: usize = 16 << 20;
-    let mut sides = Sides::new(run);
+    // By cross-memory attach, puts and gets would not wait for the peer.
+    let mut sides = Sides::new(&run.with("RUCX_SHM_CMA", "n"));
     let region = sides.far.context().register(vec![0; HUGE], Access::all()).unwrap();
     let (near, to) = (&mut sides.near, sides.forth);
     let key = near.unpack_key(to, &region.pack_key()).unwrap();

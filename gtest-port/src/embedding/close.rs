@@ -308,13 +308,13 @@ fn cycles(run: &Run, at_listener: bool) {
 fn every_drop_order_is_harmless(run: &Run) {
     let mut far = worker(run);
     let target = far.context().register(vec![0; 64], Access::all()).unwrap();
-    let at_start = descriptors();
+    let (packed_key, at_start) = (target.pack_key(), descriptors());
     for mut order in 0..120usize {
         let context = Context::new(run.settings()).unwrap();
         let mut sides = Sides::unused(context.worker().build().unwrap(), far);
         sides.assert_works();
         let region = context.allocate(LARGE, Access::all()).unwrap();
-        let key = sides.near.unpack_key(sides.forth, &target.pack_key()).unwrap();
+        let key = sides.near.unpack_key(sides.forth, &packed_key).unwrap();
         let incoming = [1, 2].map(|tag| sides.far.tag_send(sides.back, tag, vec![0; LARGE]));
         let claimed = sides.wait_for("the announcement", |sides| sides.near.tag_claim(2));
         let Sides { mut near, forth, back, .. } = sides;

@@ -96,7 +96,8 @@ fn death_ends_only_that_peers_operations(run: &Run) {
         channel.send(&region.pack_key());
         channel.receive(&mut ());
     });
-    let (mut sides, mut victim) = (Sides::new(run), victim.spawn());
+    // By cross-memory attach, puts and gets would not wait for the victim.
+    let (mut sides, mut victim) = (Sides::new(&run.with("RUCX_SHM_CMA", "n")), victim.spawn());
     let to = greet(&mut sides.near, &mut victim);
     let key = victim.receive(&mut sides);
     let (bystander, near) = (sides.send(1, LARGE), &mut sides.near);

@@ -3,6 +3,7 @@
 //! Counts and sizes are small unless `--full` is given.
 
 mod addresses;
+mod attach;
 mod containers;
 #[allow(unsafe_code)]
 mod data;
@@ -20,6 +21,7 @@ mod limits;
 mod listeners;
 mod outage;
 mod regions;
+mod revocation;
 mod stopped;
 mod traffic;
 
@@ -37,6 +39,8 @@ pub const SUITES: &[&[crate::harness::Suite]] = &[
     fork::SUITES,
     limits::SUITES,
     regions::SUITES,
+    attach::SUITES,
+    revocation::SUITES,
     stopped::SUITES,
     identity::SUITES,
 ];

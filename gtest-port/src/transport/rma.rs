@@ -181,7 +181,7 @@ fn get_is_not_changed_by_a_later_put(run: &Run) {
 
 /// Answers fill both directions, which must not deadlock.
 fn large_gets_both_ways_at_once(run: &Run) {
-    let (mut pair, len) = (Pair::new(run), run.count(8 << 20));
+    let (mut pair, len) = (Pair::new(&run.with("RUCX_SHM_CMA", "n")), run.count(8 << 20));
     let back = pair.back();
     let (_far, far_key) = pair.expose(Memory::Registered, &pattern(1, len), Access::READ);
     let near = Memory::Registered.region(pair.sender.node.interface.domain(), &pattern(2, len), Access::READ);

@@ -252,6 +252,19 @@ impl Buffer {
         self.0.boxed().map_or_else(|| Err(read_only()), Kind::check_writable)
     }
 
+    /// The innermost part that holds the byte at `offset`, and the offset at which it begins. A buffer that has no such
+    /// part gives itself.
+    pub(crate) fn part_at(&mut self, offset: usize) -> (usize, &mut Self) {
+        if !matches!(self.0.boxed(), Some(Kind::Parts { .. })) || offset >= self.len() {
+            return (0, self);
+        }
+        let Some(Kind::Parts { parts, ends }) = self.0.boxed_mut() else { unreachable!("it was checked above") };
+        let index = ends.partition_point(|&end| end <= offset);
+        let start = ends[..index].last().copied().unwrap_or(0);
+        let (within, part) = parts[index].part_at(offset - start);
+        (start + within, part)
+    }
+
     pub(crate) fn is_raw(&self) -> bool {
         self.0.with(|kind| matches!(kind, Kind::Raw(_)))
     }

@@ -1,5 +1,7 @@
 //! Queueing requests on channels, and the turns in which the queues are served.
 
+use std::time::Instant;
+
 use ucs::Result;
 use uct::Status;
 
@@ -27,7 +29,7 @@ pub enum Work<'a> {
     Plain(Op, Queue),
 }
 
-/// Adds an operation to an endpoint's queue, and starts it if it is the first. It connects if need be.
+/// Adds an operation to an endpoint's queue, and starts it if it is the first or ends a burst. It connects if need be.
 pub fn enqueue(
     parts: &mut Parts,
     interfaces: &mut Interfaces,
@@ -44,13 +46,19 @@ pub fn enqueue(
         Work::Rma(_, len) => (Op::Awaiting, Queue::Ordered, len),
         Work::Plain(op, queue) => (op, queue, 0),
     };
-    let id = parts.requests.begin(channel, op, buffer, len);
+    let (is_single, id) =
+        (matches!(work, Work::Rma(Queued::Single(_), _)), parts.requests.begin(channel, op, buffer, len));
     match work {
         Work::Send(heading, delivery, awaits) => parts.sends.begin(&mut parts.requests, id, heading, delivery, awaits),
         Work::Rma(operation, _) => parts.rma.begin(&mut parts.requests, id, operation),
         Work::Plain(..) => {}
     }
-    if parts.net.channels[channel].enqueue(queue, id) {
+    let is_first = parts.net.channels[channel].enqueue(queue, id);
+    let is_held = |head| parts.rma.single(&parts.requests, head).is_some();
+    let may_start = is_first || parts.net.channels[channel].head(queue).is_some_and(is_held);
+    if may_start && is_single && parts.rma.burst().holds(len, is_first, Instant::now) {
+        parts.net.channels.schedule_send(channel);
+    } else if may_start {
         serve(parts, interfaces, channel, &mut 0);
     }
     Request::pending(parts.requests.handle(id, false))

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use ucs::{Error, ErrorKind, Result, View, ViewMut, error};
-use uct::{Address, Atomic, Destination, RemoteKey};
+use uct::{Address, Atomic, Destination, Region, RemoteKey};
 
 use crate::engine::connection::{Queue, dial, listener};
 use crate::engine::request::{Notify, Op};
@@ -347,6 +347,13 @@ impl Operations {
             let path = parts.net.channels[channel].path();
             interfaces[path.transport].unpack_key(path.endpoint, bytes)
         })
+    }
+
+    /// [Revokes](Region::revoke) a region of our own, and succeeds when no further write can land in it, even if the
+    /// writer is stopped or killed. If a peer has mapped the region that cannot be known, and it fails with
+    /// `Unsupported` and that peer's process id. No peer maps a [window](Region::window).
+    pub fn revoke(&mut self, region: &Region) -> Request {
+        one_sided::revoke(region)
     }
 
     /// Writes the buffer at `offset` of the key's region.

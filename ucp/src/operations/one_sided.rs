@@ -1,12 +1,13 @@
 //! Posting puts, gets, atomics and fences: first straight to the transport, and else through the queue.
 
-use ucs::{ErrorKind, Result};
-use uct::{Atomic, RemoteKey, Status, Token};
+use ucs::{ErrorKind, Result, error};
+use uct::raw::RawRegion;
+use uct::{Atomic, Region, RemoteKey, Status, Token};
 
 use super::post::{await_report, check_header, enqueue, out_of_line};
 use crate::engine::connection::{Queue, dial};
 use crate::engine::request::Op;
-use crate::engine::rma::{Direct, Direction, Issued, Queued, Transfer};
+use crate::engine::rma::{Direct, Direction, Issued, Queued, Single, Transfer};
 use crate::engine::schedule::Work;
 use crate::engine::{Engine, cancel};
 use crate::{Batch, Buffer, Endpoint, Request};
@@ -93,6 +94,10 @@ fn moved(
         Some(Ok((channel, Status::InProgress))) => Request::pending(await_report(engine, channel, buffer, len)),
         Some(Err(error)) => Request::failed(error, buffer),
         None => Request::pending(out_of_line(engine, move |engine| {
+            let mut buffer = buffer;
+            if let Some(single) = Single::new(direction, key, offset, &mut buffer) {
+                return enqueue(engine, endpoint, Work::Rma(Queued::Single(single), len), buffer);
+            }
             let mut batch = Batch::new();
             batch.push(0, offset, len);
             transfer(engine, endpoint, direction, buffer, key, batch)
@@ -149,6 +154,20 @@ pub fn atomic(
             let operation = Queued::Atomic { atomic, key: key.clone(), offset, fetches };
             enqueue(engine, endpoint, Work::Rma(operation, atomic.size()), Buffer::empty())
         })),
+    }
+}
+
+pub fn revoke(region: &Region) -> Request {
+    region.revoke();
+    match region.mapper() {
+        None => Request::done(Buffer::empty()),
+        Some(process) => {
+            let error = error!(
+                Unsupported,
+                "process {process} has mapped the region, so a write of its may yet land; give it a window"
+            );
+            Request::failed(error, Buffer::empty())
+        }
     }
 }
 

@@ -10,12 +10,13 @@ extern crate std as real_std;
 extern crate ucs as real_ucs;
 
 mod bell;
+mod claims;
 mod mail;
 mod ring;
 mod words;
 
 pub use real_std::prelude;
-use real_std::{fmt, mem, os, ptr, time};
+use real_std::{fmt, io, mem, os, ptr, time};
 use real_ucs::{Error, Result, ViewMut, error, fork};
 
 use self::bell::Bell;

@@ -94,6 +94,10 @@ pub mod crate_root {
             Ok(super::SECRET)
         }
 
+        pub fn attach_refusal(error: &real_std::io::Error) -> crate::Error {
+            crate::error!(Unreachable, "{error}")
+        }
+
         pub fn read_process(_: i32, parts: [(u64, real_ucs::ViewMut<'_>); 2]) -> real_std::io::Result<usize> {
             let [(_, mut secret), (_, mut to)] = parts;
             let byte = OFFERED.guard.with(|_| OFFERED.byte.load(Ordering::Relaxed));

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use ucs::{Error, ErrorKind, Result, error};
 
 use super::one_sided::{Answers, Requests};
+use crate::memory::Attachment;
 use crate::types::{Endpoint, Token};
 
 /// `P` is a pending send: one that is retried until it no longer would block.
@@ -22,13 +23,14 @@ pub(super) struct Connection<P> {
     pending: VecDeque<P>,
     requests: Requests,
     answers: Answers,
+    attachment: Attachment,
     /// In the list of stalled connections.
     is_listed: bool,
 }
 
 impl<P> Connection<P> {
     fn new(generation: u32, domain: u64) -> Self {
-        let (pending, requests, answers) = Default::default();
+        let (pending, requests, answers, attachment) = Default::default();
         Self {
             generation,
             gate: 0,
@@ -38,6 +40,7 @@ impl<P> Connection<P> {
             pending,
             requests,
             answers,
+            attachment,
             is_listed: false,
         }
     }
@@ -69,6 +72,10 @@ impl<P> Connection<P> {
     /// If one is left queued, [`Connections::refresh`] must follow.
     pub fn answers(&mut self) -> &mut Answers {
         &mut self.answers
+    }
+
+    pub fn attachment(&mut self) -> &mut Attachment {
+        &mut self.attachment
     }
 }
 

@@ -35,6 +35,7 @@ impl Interface {
 
     /// Receives, retries stalled sends and transmits, without blocking. It gives each event to `handler`,
     /// and returns how many things it did. The work of one call is bounded, and may end with the answer to a send.
+    /// While puts and gets keep arriving, it serves them for up to [`SERVING_TIME`](crate::limits::SERVING_TIME).
     #[inline(always)]
     pub fn progress(&mut self, mut handler: impl FnMut(&mut Operations, Event<'_>)) -> usize {
         let (operations, backlog) = self.parts();

@@ -14,7 +14,7 @@ use rustix::param::page_size;
 use ucs::{ViewMut, lock};
 
 use super::access::Access;
-use super::file::{Description, Extent, Location, RECORD, Record, WINDOW, Windows, label};
+use super::file::{Description, Extent, Location, RECORD, Record, Source, WINDOW, Windows, label};
 use super::mapping::{create_file, longest_file};
 
 /// The length of a file, unless `ulimit -f` is lower or one region longer. Only pages in use cost anything.
@@ -49,10 +49,16 @@ struct Space {
     free_records: Vec<(u64, Record)>,
 }
 
+/// The record of one region. Dropping it only unmaps it, as a forked child must; see [`free`](Self::free).
+pub(super) struct Entry {
+    file: Arc<File>,
+    offset: u64,
+    record: Record,
+}
+
 /// The memory of one region. Dropping it only unmaps it, as a forked child must; see [`free`](Self::free).
 pub(super) struct Allocation {
-    file: Arc<File>,
-    record: (u64, Record),
+    entry: Entry,
     /// Whole pages, and their offset.
     data: (u64, Extent),
 }
@@ -61,9 +67,18 @@ impl Arena {
     /// Allocates zeros that peers find by `token`, at `address` if one is given.
     pub fn allocate(&self, len: usize, access: Access, token: u64, address: Option<usize>) -> io::Result<Allocation> {
         let padded = len.max(1).checked_next_multiple_of(page_size()).filter(|&padded| (padded as u64) < 1 << 62);
-        let allocation = lock(&self.0).allocate(padded.ok_or(Errno::NOMEM)?, address)?;
-        allocation.record.1.publish(token, Description { len: len as u64, access, offset: allocation.data.0 });
+        let padded = padded.ok_or(Errno::NOMEM)?;
+        let allocation = lock(&self.0).take(padded, |file| file.allocate(padded, address))?;
+        let description = Description { len: len as u64, access, start: allocation.data.0, source: Source::Allocated };
+        allocation.entry.record.publish(token, description);
         Ok(allocation)
+    }
+
+    /// Makes the record of a region whose bytes are elsewhere.
+    pub fn publish(&self, token: u64, description: Description) -> io::Result<Entry> {
+        let entry = lock(&self.0).take(0, |file| file.entry(&mut lock(&file.space)))?;
+        entry.record.publish(token, description);
+        Ok(entry)
     }
 
     /// The file with this id, while it is open.
@@ -74,16 +89,17 @@ impl Arena {
 }
 
 impl Files {
-    fn allocate(&mut self, len: usize, address: Option<usize>) -> io::Result<Allocation> {
-        if let Some(allocation) = self.current.as_ref().map_or(Ok(None), |file| file.allocate(len, address))? {
-            return Ok(allocation);
+    /// Has `take` use a file with room for a record and `len` bytes.
+    fn take<T>(&mut self, len: usize, take: impl Fn(&Arc<File>) -> io::Result<Option<T>>) -> io::Result<T> {
+        if let Some(taken) = self.current.as_ref().map_or(Ok(None), &take)? {
+            return Ok(taken);
         }
         let file = File::create((len + page_size()) as u64)?;
-        let allocation = file.allocate(len, address)?.expect("the file was made long enough");
+        let taken = take(&file)?.expect("the file was made long enough");
         self.all.retain(|file| file.strong_count() > 0);
         self.all.push(Arc::downgrade(&file));
         self.current = Some(file);
-        Ok(allocation)
+        Ok(taken)
     }
 }
 
@@ -98,14 +114,24 @@ impl File {
     /// Gives `None` if the file is used up.
     fn allocate(self: &Arc<Self>, len: usize, address: Option<usize>) -> io::Result<Option<Allocation>> {
         let space = &mut *lock(&self.space);
+        let Some(entry) = self.entry(space)? else { return Ok(None) };
+        match self.carve(space, len, address) {
+            Ok(Some(data)) => Ok(Some(Allocation { entry, data })),
+            failed => {
+                space.free_records.push((entry.offset, entry.record));
+                failed.map(|_| None)
+            }
+        }
+    }
+
+    fn entry(self: &Arc<Self>, space: &mut Space) -> io::Result<Option<Entry>> {
         if space.free_records.is_empty() {
             let Some((offset, page)) = self.carve(space, page_size(), None)? else { return Ok(None) };
             for at in (0..page_size()).step_by(RECORD).rev() {
                 space.free_records.push((offset + at as u64, Record::new(page.part(at, RECORD))?));
             }
         }
-        let data = self.carve(space, len, address)?;
-        Ok(data.and_then(|data| Some(Allocation { file: self.clone(), record: space.free_records.pop()?, data })))
+        Ok(space.free_records.pop().map(|(offset, record)| Entry { file: self.clone(), offset, record }))
     }
 
     /// Takes and maps the next `len` bytes. It begins a new window for them, if that saves a mapping.
@@ -130,16 +156,11 @@ fn end_windows(offset: u64, len: usize) -> [u64; 2] {
     [offset, offset + len as u64 - 1].map(|at| at - at % WINDOW)
 }
 
-impl Allocation {
-    /// All its pages.
-    pub fn view(&self) -> ViewMut<'_> {
-        self.data.1.view()
-    }
-
+impl Entry {
     pub fn location(&self) -> Location {
         Location {
             file: self.file.id.into(),
-            record: self.record.0.into(),
+            record: self.offset.into(),
             process: self.file.process.into(),
             descriptor: (self.file.descriptor.as_raw_fd() as u32).into(),
         }
@@ -147,16 +168,39 @@ impl Allocation {
 
     /// Fails the checks that peers make before they use their mappings.
     pub fn revoke(&self) {
-        self.record.1.revoke();
+        self.record.revoke();
+    }
+
+    /// The last process that has mapped the region.
+    pub fn mapper(&self) -> Option<u32> {
+        self.record.mapper()
+    }
+
+    /// Lets the record serve another region.
+    pub fn free(self) {
+        self.revoke();
+        lock(&self.file.space).free_records.push((self.offset, self.record));
+    }
+}
+
+impl Allocation {
+    /// All its pages.
+    pub fn view(&self) -> ViewMut<'_> {
+        self.data.1.view()
+    }
+
+    pub fn entry(&self) -> &Entry {
+        &self.entry
     }
 
     /// Gives back its pages, which need not stay for the mappings that peers keep, and its record.
     pub fn free(self) {
-        self.revoke();
         let (flags, len) = (FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, self.view().len());
-        let punch = |offset, len| _ = fallocate(&self.file.descriptor, flags, offset, len);
+        let file = self.entry.file.clone();
+        self.entry.free();
+        let punch = |offset, len| _ = fallocate(&file.descriptor, flags, offset, len);
         punch(self.data.0, len as u64);
-        let space = &mut *lock(&self.file.space);
+        let space = &mut *lock(&file.space);
         for window in end_windows(self.data.0, len) {
             let users = space.users.entry(window).and_modify(|users| *users -= 1).or_default();
             // Under `mlockall`, mapping a window fills its holes again.
@@ -165,7 +209,6 @@ impl Allocation {
                 punch(window, WINDOW);
             }
         }
-        space.free_records.push(self.record);
     }
 }
 
@@ -181,10 +224,10 @@ mod tests {
     fn a_record_is_used_again_and_an_offset_never() {
         let arena = Arena::default();
         let first = allocate(&arena, 1);
-        let (location, offset) = (first.location(), first.data.0);
+        let (location, offset) = (first.entry.location(), first.data.0);
         first.free();
         let second = allocate(&arena, 1);
-        assert_eq!(second.location(), location);
+        assert_eq!(second.entry.location(), location);
         assert!(second.data.0 > offset);
     }
 
@@ -192,7 +235,7 @@ mod tests {
     fn freeing_gives_the_pages_back() {
         let arena = Arena::default();
         let [mut freed, kept] = [(); 2].map(|()| Some(allocate(&arena, 1 << 20)));
-        let file = kept.as_ref().unwrap().file.clone();
+        let file = kept.as_ref().unwrap().entry.file.clone();
         let bytes_in_use = || 512 * rustix::fs::fstat(&file.descriptor).unwrap().st_blocks as usize;
         [&freed, &kept].into_iter().flatten().for_each(|each| _ = each.view().copy_from((&vec![1; 1 << 20]).into()));
         let before = bytes_in_use();
@@ -205,9 +248,9 @@ mod tests {
     fn a_window_goes_whole_with_its_last_region() {
         let arena = Arena::default();
         let (kept, last) = (allocate(&arena, WINDOW as usize - page_size()), allocate(&arena, 1));
-        let bytes_in_use = || 512 * rustix::fs::fstat(&kept.file.descriptor).unwrap().st_blocks;
+        let bytes_in_use = || 512 * rustix::fs::fstat(&kept.entry.file.descriptor).unwrap().st_blocks;
         let before = bytes_in_use();
-        rustix::io::pwrite(&kept.file.descriptor, &[1], last.data.0 + WINDOW / 2).unwrap();
+        rustix::io::pwrite(&kept.entry.file.descriptor, &[1], last.data.0 + WINDOW / 2).unwrap();
         last.free();
         assert_eq!(bytes_in_use(), before);
     }
@@ -216,9 +259,9 @@ mod tests {
     fn a_used_up_file_closes_with_its_last_region() {
         let arena = Arena::default();
         let old = allocate(&arena, 1);
-        lock(&old.file.space).next = old.file.len;
-        let (new, id) = (allocate(&arena, 1), old.file.id);
-        assert!(new.file.id != id && arena.descriptor(id).is_some());
+        lock(&old.entry.file.space).next = old.entry.file.len;
+        let (new, id) = (allocate(&arena, 1), old.entry.file.id);
+        assert!(new.entry.file.id != id && arena.descriptor(id).is_some());
         old.free();
         assert!(arena.descriptor(id).is_none());
     }

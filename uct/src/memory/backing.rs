@@ -6,13 +6,16 @@ use ucs::{Result, ViewMut};
 
 use super::arena::Allocation;
 use super::atomic::Atomic;
+use super::listing::Listing;
 use super::pins::Pins;
+use super::user_file::UserFile;
 
 pub(super) struct Backing {
     start: NonNull<u8>,
     len: usize,
     /// Before the storage, so that devices lose the memory before it is freed.
     pins: Pins,
+    listing: Listing,
     storage: Storage,
 }
 
@@ -20,6 +23,7 @@ pub(super) struct Backing {
 pub(super) enum Storage {
     Allocated(Allocation),
     Vector(Vec<u8>),
+    File(UserFile),
     Caller,
 }
 
@@ -39,6 +43,10 @@ impl Backing {
         Self::new(bytes.as_mut_ptr(), bytes.len(), Storage::Vector(bytes))
     }
 
+    pub fn file(file: UserFile) -> Self {
+        Self::new(file.view().as_ptr(), file.view().len(), Storage::File(file))
+    }
+
     /// # Safety
     /// As for [`MemoryDomain::register_raw`](crate::MemoryDomain::register_raw). Only no bytes may be at null.
     pub unsafe fn borrowed(start: *mut u8, len: usize) -> Self {
@@ -46,7 +54,8 @@ impl Backing {
     }
 
     fn new(start: *mut u8, len: usize, storage: Storage) -> Self {
-        Self { start: NonNull::new(start).unwrap_or(NonNull::dangling()), len, pins: Pins::default(), storage }
+        let start = NonNull::new(start).unwrap_or(NonNull::dangling());
+        Self { start, len, pins: Pins::default(), listing: Listing::default(), storage }
     }
 
     #[inline]
@@ -64,16 +73,30 @@ impl Backing {
         &self.pins
     }
 
+    pub fn listing(&self) -> &Listing {
+        &self.listing
+    }
+
+    /// The last process that has mapped it.
+    pub fn mapper(&self) -> Option<u32> {
+        match &self.storage {
+            Storage::Allocated(allocation) => allocation.entry().mapper(),
+            Storage::File(_) => self.listing.mapper(),
+            _ => None,
+        }
+    }
+
     #[inline]
     pub fn storage(&self) -> &Storage {
         &self.storage
     }
 
-    /// Ends the access of peers that go round the owner: through devices, and through mappings.
+    /// Ends the access of peers that go round the owner: through devices, cross-memory attach and mappings.
     pub fn revoke(&self) {
         self.pins.revoke();
+        self.listing.revoke();
         if let Storage::Allocated(allocation) = &self.storage {
-            allocation.revoke();
+            allocation.entry().revoke();
         }
     }
 

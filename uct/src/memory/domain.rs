@@ -1,18 +1,23 @@
 //! The memory domain.
 
-use std::fmt;
+use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use ucs::{AsyncContext, Error, Result, Settings, error};
 
 use super::access::Access;
+use super::attached::Attached;
 use super::backing::Backing;
 use super::exports::Exports;
-use super::file::Location;
+use super::file::{Location, Source};
+use super::key::Reach;
+use super::listing::Listed;
 use super::peers::{Owner, PeerRegion, Peers};
 use super::pins::Devices;
 use super::region::Region;
 use super::table::Table;
+use super::user_file::UserFile;
 use crate::acceptor::{Acceptor, Host, local_address};
 use crate::sys;
 
@@ -36,7 +41,10 @@ impl MemoryDomain {
     }
 
     pub(crate) fn with_async_context(settings: Settings, events: AsyncContext) -> Result<Self> {
-        let exports = Exports::new(events)?;
+        let exports = Exports::new(&settings, events)?;
+        if exports.allows_attach() && *settings.shm_ptracer() {
+            sys::admit_tracers();
+        }
         Ok(Self(Arc::new(Domain { host: sys::host_id(), settings, exports, peers: Peers::default() })))
     }
 
@@ -63,10 +71,7 @@ impl MemoryDomain {
 
     fn allocate_region(&self, len: usize, access: Access, address: Option<usize>) -> Result<Region> {
         let (exports, token) = (&self.0.exports, sys::random()?);
-        // `self` reaches the regions of this process's other domains the same way.
-        if ["shm", "self"].iter().any(|name| self.settings().transports().allows(name)) {
-            exports.serve_files(|server| Acceptor::open_local(self, self.id(), server))?;
-        }
+        exports.serve_files(|server| Acceptor::open_local(self, self.id(), server))?;
         let allocation = exports.arena().allocate(len, access, token, address);
         let allocation = allocation.map_err(|error| Error::system(format_args!("allocating {len} bytes"), error))?;
         Ok(Region::new(exports.clone(), Backing::allocated(allocation, len), access, token))
@@ -75,7 +80,8 @@ impl MemoryDomain {
     /// Makes a region of a vector's bytes, where they are. [`Region::into_vec`] gives the vector back.
     ///
     /// Peers reach it through the owner's interface, which must make progress or be
-    /// [served](crate::Interface::serve).
+    /// [served](crate::Interface::serve). On shared memory, zcopy operations go by cross-memory attach where the system
+    /// allows it, and need neither.
     pub fn register(&self, bytes: Vec<u8>, access: Access) -> Result<Region> {
         Ok(Region::new(self.0.exports.clone(), Backing::vector(bytes), access, sys::random()?))
     }
@@ -92,6 +98,17 @@ impl MemoryDomain {
         }
         // SAFETY: the caller's promise, and the check above.
         let backing = unsafe { Backing::borrowed(start, len) };
+        Ok(Region::new(self.0.exports.clone(), backing, access, sys::random()?))
+    }
+
+    /// Makes a region of `len` bytes at `offset` of a file that is open for reading and writing: a memory file, a file
+    /// in `/dev/shm`, or huge pages. It maps the file itself, and so shares the bytes with the caller's own mappings.
+    ///
+    /// If the file is sealed with `F_SEAL_SHRINK`, local peers map it as they do an allocated region. Otherwise they
+    /// reach it as they do a [registered](Self::register) one, so that they survive its shrinking; this process, as
+    /// with any mapping, gets SIGBUS if it touches a page that has gone.
+    pub fn register_file(&self, file: impl AsFd, offset: u64, len: usize, access: Access) -> Result<Region> {
+        let backing = Backing::file(UserFile::map(file.as_fd(), offset, len)?);
         Ok(Region::new(self.0.exports.clone(), backing, access, sys::random()?))
     }
 
@@ -121,17 +138,37 @@ impl MemoryDomain {
     /// Maps a region of the local domain `owner`, or starts to. It never waits. Only with `retries` does it try one
     /// again that it could not map lately.
     pub(crate) fn attach(&self, owner: u64, location: Location, token: u64, retries: bool) -> Arc<PeerRegion> {
-        let Domain { exports, peers, .. } = &*self.0;
-        peers.find(owner, location, token).filter(|known| !(retries && known.is_useless())).unwrap_or_else(|| {
-            let file = (owner == self.id()).then(|| exports.arena().descriptor(location.file.get())).flatten();
-            let owner = Owner {
-                id: owner,
-                file,
-                address: local_address(self.settings(), owner).ok(),
-                events: exports.events(),
-            };
-            peers.attach(&owner, location, token)
-        })
+        let peers = &self.0.peers;
+        let known = peers.find(owner, location, token).filter(|known| !(retries && known.is_useless()));
+        known.unwrap_or_else(|| peers.attach(&self.owner(owner, location), location, token))
+    }
+
+    /// Finds the best way to a region of the local domain `owner` that was not allocated. It asks the owner for
+    /// nothing. Unless it `attaches`, it only maps. An error says why attaching is not possible.
+    pub(crate) fn reach(&self, owner: u64, listed: Listed, token: u64, attaches: bool) -> io::Result<Reach> {
+        let (peers, attaches) = (&self.0.peers, attaches && self.0.exports.allows_attach());
+        let found = self.owner(owner, listed.record);
+        let opened = peers.open_record(&found, listed.record, token);
+        let Some((record, description)) = (if attaches { opened? } else { opened.ok().flatten() }) else {
+            return Ok(Reach::Messages);
+        };
+        if let Source::Sealed(_) = description.source
+            && let Some(region) = peers.map_at_once(&found, listed.record, token)
+        {
+            return Ok(Reach::Mapping(region));
+        }
+        if !attaches || description.source == Source::Allocated {
+            return Ok(Reach::Messages);
+        }
+        let board = peers.board(&self.owner(owner, listed.board), listed.board, listed.board_token.get());
+        let board = board.ok_or_else(|| io::Error::other("the owner does not allow it"))?;
+        Ok(Reach::Attach(Arc::new(Attached::new(record, token, description, board)?)))
+    }
+
+    fn owner(&self, id: u64, location: Location) -> Owner<'_> {
+        let exports = &self.0.exports;
+        let file = (id == self.id()).then(|| exports.arena().descriptor(location.file.get())).flatten();
+        Owner { id, file, address: local_address(self.settings(), id).ok(), events: exports.events() }
     }
 
     /// Lets go of a departed peer's memory.

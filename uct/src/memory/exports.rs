@@ -4,9 +4,12 @@ use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use ucs::{AsyncContext, Result, lock};
+use ucs::{AsyncContext, Result, Settings, lock};
 
 use super::arena::Arena;
+use super::file::{Description, Source};
+use super::gates::Gates;
+use super::listing::Published;
 use super::pins::Devices;
 use super::sharing::FileServer;
 use super::table::Table;
@@ -19,19 +22,28 @@ pub(super) struct Exports {
     arena: Arc<Arena>,
     /// Opened with the first allocated region.
     file_server: Mutex<Option<Acceptor>>,
+    /// Whether local peers may map regions, and whether they may attach to them.
+    is_local: bool,
+    allows_attach: bool,
+    /// Made with the first key to a region that they may attach to.
+    gates: Mutex<Option<Arc<Gates>>>,
     devices: OnceLock<Box<dyn Devices>>,
     /// Whether peers may reach regions by way of a processor. Relaxed throughout: a hint, on which only speed depends.
     has_processor_access: AtomicBool,
 }
 
 impl Exports {
-    pub fn new(events: AsyncContext) -> Result<Arc<Self>> {
+    pub fn new(settings: &Settings, events: AsyncContext) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             id: ucs::random()?,
             events,
             table: Table::default(),
             arena: Arc::default(),
             file_server: Mutex::default(),
+            // `self` reaches the regions of this process's other domains as `shm` does.
+            is_local: ["shm", "self"].iter().any(|name| settings.transports().allows(name)),
+            allows_attach: settings.transports().allows("shm") && *settings.shm_cma(),
+            gates: Mutex::default(),
             devices: OnceLock::new(),
             has_processor_access: AtomicBool::new(false),
         }))
@@ -57,10 +69,28 @@ impl Exports {
         &self.arena
     }
 
+    pub fn allows_attach(&self) -> bool {
+        self.allows_attach
+    }
+
+    /// Makes the record of a region that was not allocated, if local peers could use one. Without it they send messages.
+    pub fn publish(&self, token: u64, description: Description) -> Option<Published> {
+        let report = |error: &std::io::Error| tracing::info!("local peers will reach a region by message: {error}");
+        let mut gates = lock(&self.gates);
+        if gates.is_none() && self.allows_attach {
+            *gates = Gates::new(&self.arena).inspect_err(report).ok().map(Arc::new);
+        }
+        if gates.is_none() && !(self.is_local && matches!(description.source, Source::Sealed(_))) {
+            return None;
+        }
+        let entry = self.arena.publish(token, description).inspect_err(report).ok()?;
+        Some(Published { entry, token, gates: gates.clone() })
+    }
+
     /// Starts to hand the arena's files to local peers, unless it has.
     pub fn serve_files(&self, listen: impl FnOnce(FileServer) -> Result<Acceptor>) -> Result<()> {
         let mut server = lock(&self.file_server);
-        if server.is_none() {
+        if server.is_none() && self.is_local {
             *server = Some(listen(FileServer(self.arena.clone()))?);
         }
         Ok(())

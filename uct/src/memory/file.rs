@@ -2,9 +2,11 @@
 //!
 //! The file is sparse. Each region takes whole pages, and has a *record* in one of the pages that hold records:
 //! ```text
-//! 0                        8        16       24                   32
-//! | token (0 once revoked) | length | rights | offset of the data |
+//! 0                        8        16                          24      32                       56       64
+//! | token (0 once revoked) | length | rights, source, descriptor | start | device, inode, offset | mapper |
 //! ```
+//! A region that the library did not allocate has a record here too, and its bytes elsewhere.
+//!
 //! Processes map the file in aligned *windows*, so that thousands of small regions take only a few mappings.
 
 use std::io;
@@ -23,7 +25,7 @@ use super::mapping::{Mapping, sealed_len};
 /// The bytes of a window. What does not lie within one gets a mapping of its own.
 pub(super) const WINDOW: u64 = 2 << 20;
 /// The bytes of a record.
-pub(super) const RECORD: usize = 32;
+pub(super) const RECORD: usize = 64;
 
 /// The name that the system shows for the file with this id.
 pub(super) fn label(id: u64) -> String {
@@ -59,6 +61,11 @@ impl Extent {
         if sealed_len(file)?.checked_sub(offset).is_none_or(|left| left < len as u64) {
             return Err(outside());
         }
+        Self::unchecked(file, offset, len, address)
+    }
+
+    /// The same, for a caller that has checked the file's length.
+    pub fn unchecked(file: BorrowedFd<'_>, offset: u64, len: usize, address: Option<usize>) -> io::Result<Self> {
         Ok(Self { mapping: Arc::new(Mapping::part(file, offset, len, address)?), start: 0, len })
     }
 
@@ -115,6 +122,28 @@ impl Windows {
 pub(super) struct Description {
     pub len: u64,
     pub access: Access,
+    /// An allocated region's offset in this file, and any other's address in its owner's process.
+    pub start: u64,
+    pub source: Source,
+}
+
+/// Where a region's bytes are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Source {
+    Allocated,
+    /// In memory that only cross-memory attach reaches.
+    Private,
+    /// In a file that may shrink, which therefore no peer maps.
+    Unsealed,
+    Sealed(FileName),
+}
+
+/// The owner's descriptor of a file, what proves that it is that file, and a region's offset in it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct FileName {
+    pub descriptor: u32,
+    pub device: u64,
+    pub inode: u64,
     pub offset: u64,
 }
 
@@ -137,11 +166,18 @@ impl Record {
     }
 
     /// Fills a record that is new or revoked.
-    pub fn publish(&self, token: u64, Description { len, access, offset }: Description) {
+    pub fn publish(&self, token: u64, Description { len, access, start, source }: Description) {
+        let (kind, FileName { descriptor, device, inode, offset }) = match source {
+            Source::Allocated => (0, FileName::default()),
+            Source::Private => (1, FileName::default()),
+            Source::Unsealed => (2, FileName::default()),
+            Source::Sealed(name) => (3, name),
+        };
+        let packed = u64::from(access.bits()) | kind << 8 | u64::from(descriptor) << 32;
         // Pairs with the fence in `read`: whoever sees a new word also sees that the old token is gone.
         fence(Ordering::Release);
         (1..)
-            .zip([len, access.bits().into(), offset])
+            .zip([len, packed, start, device, inode, offset, 0])
             .for_each(|(at, word)| self.word(at).store(word, Ordering::Relaxed));
         // Release: pairs with the first load in `read`.
         self.token().store(token, Ordering::Release);
@@ -152,16 +188,39 @@ impl Record {
         self.token().store(0, Ordering::Release);
     }
 
+    /// Says that this process is about to map the region. [`read`](Self::read) must follow.
+    pub fn note_mapper(&self) {
+        self.word(7).store(std::process::id().into(), Ordering::Relaxed);
+        // Pairs with the fence in `mapper`: the owner sees the note, or we see that the token is gone.
+        fence(Ordering::SeqCst);
+    }
+
+    /// The last process that has mapped the region. Once that is revoked, no other can.
+    pub fn mapper(&self) -> Option<u32> {
+        // Pairs with the fence in `note_mapper`.
+        fence(Ordering::SeqCst);
+        Some(self.word(7).load(Ordering::Relaxed) as u32).filter(|&process| process != 0)
+    }
+
     /// The description, if the record is that of the region with this token.
     pub fn read(&self, token: u64) -> Option<Description> {
         // Acquire, and the fence: pair with those in `publish`.
         let before = self.token().load(Ordering::Acquire);
-        let [len, access, offset] = [1, 2, 3].map(|at| self.word(at).load(Ordering::Relaxed));
+        let [len, packed, start, device, inode, offset] =
+            [1, 2, 3, 4, 5, 6].map(|at| self.word(at).load(Ordering::Relaxed));
         fence(Ordering::Acquire);
+        let source = match (packed >> 8) as u8 {
+            0 => Source::Allocated,
+            1 => Source::Private,
+            2 => Source::Unsealed,
+            3 => Source::Sealed(FileName { descriptor: (packed >> 32) as u32, device, inode, offset }),
+            _ => return None,
+        };
         (token != 0 && [before, self.token().load(Ordering::Relaxed)] == [token; 2]).then(|| Description {
             len,
-            access: Access::from_bits_truncate(access as u8),
-            offset,
+            access: Access::from_bits_truncate(packed as u8),
+            start,
+            source,
         })
     }
 }
@@ -196,7 +255,13 @@ mod tests {
     #[test]
     fn a_record_answers_only_to_its_token() {
         let record = Record::new(Extent::alone(file(64).as_fd(), 0, RECORD, None).unwrap()).unwrap();
-        let [old, new] = [1, 2].map(|len| Description { len, access: Access::READ, offset: 4096 * len });
+        let sealed = Source::Sealed(FileName { descriptor: 3, device: 4, inode: 5, offset: 6 });
+        let [old, new] = [(1, sealed), (2, Source::Private)].map(|(len, source)| Description {
+            len,
+            access: Access::READ,
+            start: 4096 * len,
+            source,
+        });
         record.publish(7, old);
         assert_eq!([7, 8].map(|token| record.read(token)), [Some(old), None]);
         record.revoke();

@@ -9,13 +9,29 @@ use std::{fmt, ptr};
 use ucs::{Result, ViewMut, error};
 
 use super::access::{Access, check, revoked};
+use super::attached::Attached;
 use super::file::Location;
+use super::listing::Listed;
 use super::packed_key::PackedKey;
 use super::peers::{Mapped, PeerRegion, Sleeper};
 use super::table::RegionName;
 
 /// How long [`RemoteKey::view`] waits for an owner whose whole process is stopped.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+/// What a key says of where a local peer finds its region.
+pub(crate) enum Whereabouts {
+    Allocated(Location),
+    Listed(Listed),
+}
+
+/// The best way to a region.
+pub(crate) enum Reach {
+    /// It is mapped, or may yet be.
+    Mapping(Arc<PeerRegion>),
+    Attach(Arc<Attached>),
+    Messages,
+}
 
 /// A peer's region, as [`Operations::unpack_key`](crate::Operations::unpack_key) gives it.
 pub struct RemoteKey {
@@ -29,6 +45,7 @@ pub struct RemoteKey {
     token: AtomicPtr<AtomicU64>,
     /// Present if the region is mapped, or may yet be.
     region: Option<Arc<PeerRegion>>,
+    attached: Option<Arc<Attached>>,
     grants: Option<Arc<[u8]>>,
 }
 
@@ -41,20 +58,19 @@ impl RemoteKey {
         PackedKey::measure(prefix)
     }
 
-    /// Reads a key that belongs to the domain `owner` (zero if unknown). `attach` may map its region, given its
-    /// domain, location and token.
-    pub(crate) fn unpack(
-        bytes: &[u8],
-        owner: u64,
-        attach: impl FnOnce(u64, Location, u64) -> Option<Arc<PeerRegion>>,
-    ) -> Result<Self> {
-        let PackedKey { domain, name, access, len, start, location, grants } = PackedKey::from_bytes(bytes)?;
+    /// Reads a key that belongs to the domain `owner` (zero if unknown). `reach` finds the way to its region,
+    /// given its domain, whereabouts and token.
+    pub(crate) fn unpack(bytes: &[u8], owner: u64, reach: impl FnOnce(u64, Whereabouts, u64) -> Reach) -> Result<Self> {
+        let PackedKey { domain, name, access, len, start, location, listed, grants } = PackedKey::from_bytes(bytes)?;
         let (data, token, grants) =
             (AtomicPtr::default(), AtomicPtr::default(), (!grants.is_empty()).then(|| grants.into()));
-        let mut key = Self { domain, name, len, start, access, data, token, region: None, grants };
+        let mut key = Self { domain, name, len, start, access, data, token, region: None, attached: None, grants };
         key.check_owner(owner)?;
-        let Some(region) = location.and_then(|location| attach(domain, location, name.token.get())) else {
-            return Ok(key);
+        let whereabouts = location.map(Whereabouts::Allocated).or(listed.map(Whereabouts::Listed));
+        let region = match whereabouts.map_or(Reach::Messages, |found| reach(domain, found, name.token.get())) {
+            Reach::Mapping(region) => region,
+            Reach::Attach(attached) => return Ok(Self { attached: Some(attached), ..key }),
+            Reach::Messages => return Ok(key),
         };
         match region.poll(None) {
             Poll::Ready(None) => return Ok(key),
@@ -89,6 +105,12 @@ impl RemoteKey {
     #[inline]
     pub(crate) fn is_mappable(&self) -> bool {
         self.region.is_some()
+    }
+
+    /// The region, if cross-memory attach may reach it.
+    #[inline]
+    pub(crate) fn attached(&self) -> Option<&Attached> {
+        self.attached.as_deref()
     }
 
     /// The region's length.
@@ -139,7 +161,9 @@ impl RemoteKey {
         self.region.iter().for_each(|region| region.wait(PATIENCE));
         match self.poll_mapping(None) {
             Poll::Ready(true) => self.view(),
-            Poll::Ready(false) => Err(error!(Unsupported, "only allocated regions of peers on this host are mapped")),
+            Poll::Ready(false) => {
+                Err(error!(Unsupported, "only allocated regions and sealed files of peers on this host are mapped"))
+            }
             Poll::Pending => Err(error!(TimedOut, "the region's owner has not sent its memory within {PATIENCE:?}")),
         }
     }
@@ -196,7 +220,14 @@ impl Clone for RemoteKey {
     fn clone(&self) -> Self {
         // Acquire: pairs with the store in `adopt`, so `token` is set if `data` is.
         let (data, token) = (self.data.load(Ordering::Acquire).into(), self.token.load(Ordering::Relaxed).into());
-        Self { data, token, region: self.region.clone(), grants: self.grants.clone(), ..*self }
+        Self {
+            data,
+            token,
+            region: self.region.clone(),
+            attached: self.attached.clone(),
+            grants: self.grants.clone(),
+            ..*self
+        }
     }
 }
 

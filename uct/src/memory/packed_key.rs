@@ -12,6 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::access::Access;
 use super::file::Location;
+use super::listing::Listed;
 use super::table::RegionName;
 use crate::address::{VERSION, packed_len};
 use crate::{fields, limits};
@@ -24,6 +25,8 @@ const FEATURES: u32 = 0;
 const LOCATION: u8 = 1;
 /// What the owner's devices let peers do, in their transport's own format.
 const GRANTS: u8 = 2;
+/// A [`Listed`], for a region that was not allocated.
+const LISTED: u8 = 3;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -50,6 +53,7 @@ pub(super) struct PackedKey<'a> {
     /// The region's address in its owner's process.
     pub start: u64,
     pub location: Option<Location>,
+    pub listed: Option<Listed>,
     pub grants: &'a [u8],
 }
 
@@ -61,8 +65,9 @@ impl<'a> PackedKey<'a> {
 
     pub fn to_bytes(&self) -> Vec<u8> {
         let location = self.location.as_ref().map_or(&[][..], Location::as_bytes);
+        let listed = self.listed.as_ref().map_or(&[][..], Listed::as_bytes);
         let mut rest = Vec::new();
-        for (kind, bytes) in [(LOCATION, location), (GRANTS, self.grants)] {
+        for (kind, bytes) in [(LOCATION, location), (GRANTS, self.grants), (LISTED, listed)] {
             if !bytes.is_empty() {
                 fields::push(&mut rest, kind, bytes);
             }
@@ -93,6 +98,7 @@ impl<'a> PackedKey<'a> {
             len: header.len.get(),
             start: header.start.get(),
             location: None,
+            listed: None,
             grants: &[],
         };
         let damaged = || error!(InvalidKey, "one of its fields is cut short");
@@ -100,6 +106,7 @@ impl<'a> PackedKey<'a> {
             match kind {
                 LOCATION => key.location = Some(Location::read_from_prefix(field).map_err(|_| damaged())?.0),
                 GRANTS => key.grants = field,
+                LISTED => key.listed = Some(Listed::read_from_prefix(field).map_err(|_| damaged())?.0),
                 _ => {}
             }
         }
@@ -121,6 +128,7 @@ mod tests {
             len: 9,
             start: 10,
             location: Some(location),
+            listed: Some(Listed { record: location, board: Location::default(), board_token: 11.into() }),
             grants: b"grants",
         }
     }

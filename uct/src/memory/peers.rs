@@ -1,4 +1,4 @@
-//! Local peers' allocated regions, mapped here. Nothing waits for a peer but [`PeerRegion::wait`].
+//! Local peers' regions, mapped here. Nothing waits for a peer but [`PeerRegion::wait`].
 //!
 //! A region that cannot be mapped is reached by messages.
 
@@ -14,8 +14,8 @@ use rustix::net::{self, Shutdown, SocketAddrUnix};
 use ucs::{AsyncContext, Interest, ViewMut, lock};
 
 use super::access::Access;
-use super::file::{Extent, Location, RECORD, Record, Windows};
-use super::sharing;
+use super::file::{self, Description, Extent, Location, RECORD, Record, Windows};
+use super::{sharing, user_file};
 use crate::inbox::Inbox;
 
 /// Regions that stay mapped for later keys and offers, beyond those that keys hold.
@@ -71,9 +71,16 @@ impl PeerFile {
         let FileState { source, windows, sleepers } = &mut *lock(&self.state);
         let mut map = || {
             let record = Record::new(windows.map(location.record.get(), RECORD, || source.open(location))?)?;
-            let found = record.read(token).ok_or_else(|| io::Error::other("it has been revoked"))?;
+            let read = || record.read(token).ok_or_else(|| io::Error::other("it has been revoked"));
+            let found = read()?;
             let len = usize::try_from(found.len).map_err(io::Error::other)?;
-            let data = windows.map(found.offset, len, || source.open(location))?;
+            let data = match found.source {
+                file::Source::Allocated => windows.map(found.start, len, || source.open(location))?,
+                file::Source::Sealed(name) => user_file::map_peers(location.process.get(), name, len)?,
+                _ => return Err(io::Error::other("it is not in a file that peers may map")),
+            };
+            record.note_mapper();
+            read()?;
             Ok(Mapped { record, data, access: found.access })
         };
         let mapped = map();
@@ -167,7 +174,7 @@ impl Mapped {
     }
 }
 
-/// A peer's allocated region, which is mapped, cannot be, or waits for its file.
+/// A peer's region, which is mapped, cannot be, or waits for its file.
 pub(crate) struct PeerRegion {
     file: Arc<PeerFile>,
     location: Location,
@@ -241,6 +248,37 @@ impl Peers {
         }
         lock(&self.0).keep(owner.id, region.clone());
         region
+    }
+
+    /// Maps a region, if that needs nothing of its owner. Only the caller keeps the mapping.
+    pub fn map_at_once(&self, owner: &Owner<'_>, location: Location, token: u64) -> Option<Arc<PeerRegion>> {
+        let file = lock(&self.0).file(owner, location.file.get());
+        let region = PeerRegion { file, location, token, outcome: OnceLock::new() };
+        matches!(region.poll(None), Poll::Ready(Some(_))).then(|| Arc::new(region))
+    }
+
+    /// [`map_at_once`](Self::map_at_once), for a board, which stays mapped for later keys.
+    pub fn board(&self, owner: &Owner<'_>, location: Location, token: u64) -> Option<Arc<PeerRegion>> {
+        self.find(owner.id, location, token).or_else(|| {
+            self.map_at_once(owner, location, token).inspect(|board| lock(&self.0).keep(owner.id, board.clone()))
+        })
+    }
+
+    /// Maps a region's record alone, if that needs nothing of its owner. Gives `None` if the region has been revoked.
+    pub fn open_record(
+        &self,
+        owner: &Owner<'_>,
+        location: Location,
+        token: u64,
+    ) -> io::Result<Option<(Record, Description)>> {
+        let file = lock(&self.0).file(owner, location.file.get());
+        let FileState { source, windows, .. } = &mut *lock(&file.state);
+        let open = || match source {
+            Source::Held(file) => Ok(file.clone()),
+            _ => sharing::open_through_proc(location).map(Arc::new),
+        };
+        let record = Record::new(windows.map(location.record.get(), RECORD, open)?)?;
+        Ok(record.read(token).map(|description| (record, description)))
     }
 
     /// Lets go of a departed peer's memory, as far as no key holds it.

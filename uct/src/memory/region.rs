@@ -1,18 +1,19 @@
 //! Regions and spans.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Bound, RangeBounds};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex};
 
-use ucs::{Result, View, ViewMut, error};
+use ucs::{Result, View, ViewMut, error, lock};
 
-use super::access::{Access, check};
+use super::access::{Access, check, revoked};
 use super::atomic::Atomic;
 use super::backing::{Backing, Storage};
 use super::exports::Exports;
-use super::file::Location;
+use super::file::{Description, Location, Source};
 use super::packed_key::PackedKey;
 use super::pins::Pins;
 use super::table::RegionName;
@@ -23,6 +24,10 @@ struct Registration {
     access: Access,
     /// Shared with the table until the region is revoked.
     backing: ManuallyDrop<Arc<Backing>>,
+    /// Present in a window: the region that keeps its memory, which is no window.
+    whole: Option<Region>,
+    /// Its windows that have not been dropped, or `None` once it is revoked.
+    windows: Mutex<Option<HashMap<RegionName, Arc<Backing>>>>,
 }
 
 /// Memory that peers can reach with a key.
@@ -40,9 +45,13 @@ pub struct Region(Arc<Registration>);
 
 impl Region {
     pub(super) fn new(exports: Arc<Exports>, backing: Backing, access: Access, token: u64) -> Self {
-        let backing = Arc::new(backing);
+        Self::within(None, exports, backing, access, token)
+    }
+
+    fn within(whole: Option<Self>, exports: Arc<Exports>, backing: Backing, access: Access, token: u64) -> Self {
+        let (backing, windows) = (Arc::new(backing), Mutex::new(Some(HashMap::new())));
         let name = exports.table().insert(token, access, backing.clone());
-        Self(Arc::new(Registration { exports, name, access, backing: ManuallyDrop::new(backing) }))
+        Self(Arc::new(Registration { exports, name, access, backing: ManuallyDrop::new(backing), whole, windows }))
     }
 
     /// The number of bytes.
@@ -130,28 +139,70 @@ impl Region {
         Ok(Span { region: self.clone(), offset, len })
     }
 
+    /// A *window*: a second region over a range of this one's memory, with a key of its own. Give one to each peer or
+    /// transfer, and [revoking](Self::revoke) it shuts out that one's unfinished writes while all other keys go on working.
+    ///
+    /// No peer maps a window, so its revocation is always final. It keeps this region alive, and is revoked with it.
+    /// It may grant reading and writing as far as this region does, and has no windows of its own.
+    pub fn window(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Self> {
+        let (span, allowed) = (self.span(range)?, self.access() - Access::ATOMIC);
+        if !allowed.contains(access) {
+            return Err(error!(InvalidArgument, "a window with {access:?}; this region's may grant {allowed:?}"));
+        }
+        if self.0.whole.is_some() || self.0.exports.is_inherited() {
+            return Err(error!(InvalidArgument, "a window of a window, or of a region of the parent process"));
+        }
+        let (token, mut windows) = (ucs::random()?, lock(&self.0.windows));
+        let windows = windows.as_mut().ok_or_else(revoked)?;
+        // SAFETY: the window keeps this region, and so the memory, and is revoked whenever this region is.
+        let backing = unsafe { Backing::borrowed(span.view().as_ptr(), span.len()) };
+        let window = Self::within(Some(self.clone()), self.0.exports.clone(), backing, access, token);
+        windows.insert(window.name(), Arc::clone(&window.0.backing));
+        Ok(window)
+    }
+
     /// The bytes that a peer needs to reach this region. It registers the region with the RDMA devices on
     /// which the domain has opened interfaces.
     pub fn pack_key(&self) -> Vec<u8> {
-        let Registration { exports, name, access, backing } = &*self.0;
+        let Registration { exports, name, access, backing, .. } = &*self.0;
         let (pins, bytes) = (backing.pins(), self.view().into_view());
         pins.settle(|| access.contains(Access::ATOMIC) && exports.confines_atomics());
         // SAFETY: the bytes are this region's.
         let grants = exports.devices().map(|devices| unsafe { devices.expose(pins, bytes, name.token.get(), *access) });
+        let (len, start) = (bytes.len() as u64, bytes.as_ptr().expose_provenance() as u64);
+        let listed = self.source().filter(|_| !exports.is_inherited()).and_then(|source| {
+            let description = Description { len, access: *access, start, source };
+            backing.listing().get_or_publish(|| exports.publish(name.token.get(), description))
+        });
         PackedKey {
             domain: exports.id(),
             name: *name,
             access: *access,
-            len: bytes.len() as u64,
-            start: bytes.as_ptr().addr() as u64,
+            len,
+            start,
+            listed,
             location: self.location().filter(|_| !pins.is_confined()),
             grants: &grants.unwrap_or_default(),
         }
         .to_bytes()
     }
 
-    /// Makes every key fail from now on. The memory stays. A mapped peer's operation that has already
-    /// passed its check may still land.
+    /// What its record is to say of its bytes, unless it has had one since it was allocated, or has no bytes.
+    fn source(&self) -> Option<Source> {
+        let is_mappable = self.0.whole.is_none() && !self.pins().is_confined();
+        match self.0.whole.as_ref().unwrap_or(self).0.backing.storage() {
+            _ if self.is_allocated() || self.is_empty() => None,
+            Storage::File(file) if is_mappable || file.source() == Source::Unsealed => Some(file.source()),
+            _ => Some(Source::Private),
+        }
+    }
+
+    /// Makes every key fail from now on, and those of its windows. The memory stays.
+    ///
+    /// When it returns no write can land any more, even if the writer is stopped or killed. It waits at most for the
+    /// copies that are under way in the kernel, of [`ATTACHED_CALL`](crate::limits::ATTACHED_CALL) bytes each. The
+    /// exception is a peer that maps the region: its operation may still land if it has passed its check. Give such
+    /// peers [windows](Self::window) where that matters.
     pub fn revoke(&self) {
         self.0.revoke();
     }
@@ -171,7 +222,11 @@ impl Region {
         }
     }
 
-    #[allow(dead_code, reason = "a build may have no transport whose devices register memory")]
+    /// The last process that has mapped it.
+    pub(crate) fn mapper(&self) -> Option<u32> {
+        self.0.backing.mapper()
+    }
+
     pub(crate) fn pins(&self) -> &Pins {
         self.0.backing.pins()
     }
@@ -179,7 +234,7 @@ impl Region {
     /// Where local peers find it, if it is allocated.
     pub(crate) fn location(&self) -> Option<Location> {
         match self.0.backing.storage() {
-            Storage::Allocated(allocation) => Some(allocation.location()),
+            Storage::Allocated(allocation) => Some(allocation.entry().location()),
             _ => None,
         }
     }
@@ -195,9 +250,15 @@ impl Region {
 
 impl Registration {
     fn revoke(&self) {
+        let revoke = |name, backing: &Backing| {
+            self.exports.table().remove(name);
+            backing.revoke();
+        };
         if !self.exports.is_inherited() {
-            self.exports.table().remove(self.name);
-            self.backing.revoke();
+            revoke(self.name, &self.backing);
+            // The lock stays, so that a second caller too returns only when they are all revoked.
+            let mut windows = lock(&self.windows);
+            windows.take().into_iter().flatten().for_each(|(name, backing)| revoke(name, &backing));
         }
     }
 }
@@ -205,6 +266,12 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         self.revoke();
+        if !self.exports.is_inherited() {
+            self.backing.listing().free();
+            if let Some(whole) = &self.whole {
+                lock(&whole.0.windows).as_mut().and_then(|windows| windows.remove(&self.name));
+            }
+        }
         // SAFETY: the field is not used again.
         let backing = unsafe { ManuallyDrop::take(&mut self.backing) };
         // A forked child shares the pages with its parent.

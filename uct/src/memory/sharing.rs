@@ -75,7 +75,8 @@ mod tests {
     #[test]
     fn only_the_file_of_that_name_is_opened() {
         let arenas = [(); 2].map(|()| Arena::default());
-        let [own, other] = arenas.each_ref().map(|arena| arena.allocate(1, Access::all(), 1, None).unwrap().location());
+        let [own, other] =
+            arenas.each_ref().map(|arena| arena.allocate(1, Access::all(), 1, None).unwrap().entry().location());
         open_through_proc(own).unwrap();
         let refusal = open_through_proc(Location { descriptor: other.descriptor, ..own }).unwrap_err();
         assert!(refusal.to_string().contains("not the owner's"), "{refusal}");

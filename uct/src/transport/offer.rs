@@ -1,6 +1,6 @@
 //! What a driver has if a peer can copy a buffer out by itself.
 
-use ucs::{Result, View, ViewMut};
+use ucs::{Error, Result, View, ViewMut};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -13,6 +13,10 @@ pub(crate) trait Offering {
     fn withdraw(&mut self, link: u32, offer: &Offer) -> bool;
     /// Unless it `closes` the offer, the owner can still withdraw it.
     fn take(&mut self, link: u32, offer: &Offer, to: ViewMut<'_>, closes: bool) -> Result<Taken>;
+    /// Wakes the peer after a put by cross-memory attach, as a put by message would.
+    fn announce_put(&mut self, link: u32);
+    /// Why taking by cross-memory attach has stopped working.
+    fn refusal(&mut self, link: u32) -> Option<Error>;
 }
 
 /// A buffer that the peer may copy out by itself. Send it the [bytes](Self::to_bytes).

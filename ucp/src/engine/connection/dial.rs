@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ucs::{Error, ErrorKind, Result, error};
+use uct::raw::RawOperations;
 use uct::{Address, Attributes, Transport};
 
 use super::path::{Interfaces, Path, PathState};
@@ -33,12 +34,16 @@ pub struct EndpointInfo {
     pub immediate_below: usize,
     /// Our socket address and the peer's, if we met at a listener.
     pub sockets: Option<(SocketAddr, SocketAddr)>,
+    /// Why cross-memory attach to the peer has failed, if it has. Long messages, puts and gets then go through the ring,
+    /// and need the peer's progress.
+    pub attach_lost: Option<Error>,
 }
 
 impl fmt::Display for EndpointInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "transport {} on {}", self.transport, self.devices.join(", "))?;
         self.passed_over.iter().try_for_each(|(transport, why)| writeln!(f, "not {transport}: {}", why.cause()))?;
+        self.attach_lost.iter().try_for_each(|why| writeln!(f, "no cross-memory attach: {}", why.cause()))?;
         self.protocols.fmt(f)
     }
 }
@@ -171,6 +176,7 @@ pub fn endpoint_info(net: &mut Connections, interfaces: &mut Interfaces, endpoin
         return Err(ErrorKind::WouldBlock.into());
     }
     let used = channel.path().transport;
+    let attach_lost = interfaces[used].attach_refusal(channel.path().endpoint);
     let (attributes, protocols) = (interfaces[used].attributes(), net.transports[used].table().clone());
     let cheaper = interfaces.iter().filter(|&(id, _)| id < used).map(|(_, interface)| interface.attributes().transport);
     let reason = |transport| {
@@ -186,5 +192,6 @@ pub fn endpoint_info(net: &mut Connections, interfaces: &mut Interfaces, endpoin
         immediate_below: protocols.single_frame_below(),
         protocols,
         sockets: peer.sockets(),
+        attach_lost,
     })
 }

@@ -1,11 +1,17 @@
 //! One-sided operations that go to the transport as they are posted, on a channel that has nothing queued.
 
-use ucs::{Result, View, ViewMut};
+use std::iter::once;
+
+use ucs::{ErrorKind, Result, View, ViewMut};
+use uct::raw::{Block, RawOperations};
 use uct::{Atomic, RemoteKey, Status, Token};
 
 use crate::engine::connection::{Channel, Connections, Interfaces};
 use crate::ids::ChannelId;
 use crate::{Endpoint, TransportStats};
+
+/// A put or get up to this long is faster as a message than by cross-memory attach.
+const SHORT: usize = 256;
 
 /// All that an operation on one channel needs.
 pub struct Direct<'a> {
@@ -21,6 +27,39 @@ pub type Issued = Result<(ChannelId, Status<u64>)>;
 #[inline]
 fn without_value(status: Status) -> Status<u64> {
     if status == Status::InProgress { Status::InProgress } else { Status::Done(0) }
+}
+
+/// Tells whether it has put the data by cross-memory attach. One that `can_wait` may be part of a burst, and so goes
+/// through the queue.
+#[inline(never)]
+fn put_attached(
+    interface: &mut uct::Operations,
+    to: uct::Endpoint,
+    data: View<'_>,
+    key: &RemoteKey,
+    offset: u64,
+    can_wait: bool,
+) -> Result<bool> {
+    if can_wait {
+        return if interface.attaches(to, key) { Err(ErrorKind::WouldBlock.into()) } else { Ok(false) };
+    }
+    interface.put_attached(to, key, once((data, [Block { local: 0, remote: offset, len: data.len() }])))
+}
+
+/// Starts a get from memory that is not mapped. One by cross-memory attach goes through the queue.
+#[inline(never)]
+fn ask(
+    interface: &mut uct::Operations,
+    from: uct::Endpoint,
+    len: usize,
+    key: &RemoteKey,
+    offset: u64,
+    token: Token,
+) -> Result<()> {
+    if len > SHORT && interface.attaches(from, key) {
+        return Err(ErrorKind::WouldBlock.into());
+    }
+    interface.get_bcopy(from, len, |_| {}, key, offset, token).map(drop)
 }
 
 impl<'a> Direct<'a> {
@@ -41,19 +80,31 @@ impl<'a> Direct<'a> {
 
     #[inline(always)]
     pub fn put(self, data: View<'_>, key: &RemoteKey, offset: u64, token: Option<Token>) -> Issued {
+        let endpoint = self.channel.path().endpoint;
         // A key may become mapped at any moment, and never ceases to be.
-        let is_mapped = key.is_mapped();
-        let status = self.interface.put_short(self.channel.path().endpoint, data, key, offset, token)?;
+        let status = if key.is_mapped() {
+            self.interface.put_short(endpoint, data, key, offset, token)?
+        } else if data.len() > SHORT && put_attached(self.interface, endpoint, data, key, offset, token.is_some())? {
+            Status::Done(())
+        } else {
+            self.interface.put_short(endpoint, data, key, offset, token).inspect(|_| self.channel.note_put(true))?
+        };
         self.stats.puts.add(data.len());
-        self.channel.note_put(!is_mapped);
         Ok((self.id, without_value(status)))
     }
 
     #[inline(always)]
     pub fn get(self, mut to: ViewMut<'_>, key: &RemoteKey, offset: u64, token: Token) -> Issued {
-        let status = self.interface.get_short(self.channel.path().endpoint, to.reborrow(), key, offset, token)?;
+        let endpoint = self.channel.path().endpoint;
+        let status = match self.interface.mapped_source(endpoint, key, offset, to.len())? {
+            Some(from) => {
+                to.copy_from(from);
+                Status::Done(0)
+            }
+            None => ask(self.interface, endpoint, to.len(), key, offset, token).map(|()| Status::InProgress)?,
+        };
         self.stats.gets.add(to.len());
-        Ok((self.id, without_value(status)))
+        Ok((self.id, status))
     }
 
     #[inline(always)]

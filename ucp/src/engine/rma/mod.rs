@@ -1,20 +1,29 @@
 //! Put, get, atomics, flush and fence, when they have to queue or take several steps.
 
+mod batch;
+mod burst;
 mod direct;
 mod transfer;
 
+use std::time::Instant;
+
 use ucs::Result;
+use uct::limits::ATTACHED_CALL;
 use uct::{Atomic, RemoteKey, Reply, Status};
 
+pub use self::batch::Batch;
+pub use self::burst::{Burst, Single};
 pub use self::direct::{Direct, Issued};
-pub use self::transfer::{Batch, Direction, Transfer};
-use super::connection::{Connections, Step};
+use self::transfer::BLOCKS_PER_STEP;
+pub use self::transfer::{Direction, Transfer};
+use super::connection::{Connections, Queue, Step};
 use super::request::{Op, Requests};
 use crate::ids::{ChannelId, RequestId, RmaId};
 use crate::table::Table;
 
 pub enum Queued {
     Transfer(Transfer),
+    Single(Single),
     Atomic { atomic: Atomic, key: RemoteKey, offset: u64, fetches: bool },
 }
 
@@ -26,20 +35,33 @@ pub struct Notification {
 }
 
 #[derive(Default)]
-pub struct Rma(Table<RmaId, (RequestId, Queued)>);
+pub struct Rma {
+    operations: Table<RmaId, (RequestId, Queued)>,
+    burst: Burst,
+}
 
 impl Rma {
     /// Makes a request a one-sided operation, which its channel is to queue.
     pub fn begin(&mut self, requests: &mut Requests, request: RequestId, operation: Queued) {
-        requests[request].set_op(Op::Rma(self.0.insert((request, operation))));
+        requests[request].set_op(Op::Rma(self.operations.insert((request, operation))));
+    }
+
+    pub fn burst(&mut self) -> &mut Burst {
+        &mut self.burst
+    }
+
+    /// The operation of a request, if that is a single block.
+    pub fn single(&self, requests: &Requests, request: RequestId) -> Option<(RmaId, &Single)> {
+        let Some(Op::Rma(id)) = requests.pending(request) else { return None };
+        if let Queued::Single(single) = &self.operations[id].1 { Some((id, single)) } else { None }
     }
 
     pub fn has_begun(&self, id: RmaId) -> bool {
-        matches!(&self.0[id].1, Queued::Transfer(transfer) if transfer.has_begun())
+        matches!(&self.operations[id].1, Queued::Transfer(transfer) if transfer.has_begun())
     }
 
     pub fn finish(&mut self, requests: &mut Requests, id: RmaId, result: Result<()>) {
-        requests.finish(self.0.remove(id).0, result);
+        requests.finish(self.operations.remove(id).0, result);
     }
 
     /// Moves the operation at the head of a channel's queue on by one call of the transport.
@@ -53,7 +75,7 @@ impl Rma {
     ) -> Result<(Step, Option<Notification>)> {
         let (token, op) = (request.token(), requests[request].op());
         let (_, status) = match op {
-            Op::Rma(id) => match &mut self.0[id].1 {
+            Op::Rma(id) => match &mut self.operations[id].1 {
                 Queued::Transfer(transfer) => {
                     let channel = &mut net.channels[channel];
                     let stats = net.transports[channel.path().transport].counters();
@@ -64,6 +86,7 @@ impl Rma {
                         (Step::Next, self.end_if_done(requests, id))
                     });
                 }
+                Queued::Single(_) => return Ok((self.copy_singles(requests, net, interface, channel, request)?, None)),
                 &mut Queued::Atomic { atomic, ref key, offset, fetches } => {
                     let direct = Direct::at_head(net, interface, channel);
                     let issued = if fetches {
@@ -71,7 +94,7 @@ impl Rma {
                     } else {
                         direct.post(atomic, key, offset, Some(token))
                     };
-                    issued.inspect(|_| drop(self.0.remove(id)))?
+                    issued.inspect(|_| drop(self.operations.remove(id)))?
                 }
             },
             Op::Flush => Direct::at_head(net, interface, channel).flush(token)?,
@@ -89,6 +112,48 @@ impl Rma {
         Ok((Step::Next, None))
     }
 
+    /// Copies the single block at the head of a channel's queue, with those behind it that can share its system call.
+    fn copy_singles(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        interface: &mut uct::Operations,
+        channel: ChannelId,
+        head: RequestId,
+    ) -> Result<Step> {
+        let ((head_id, first), channel) =
+            (self.single(requests, head).expect("the head is one"), &mut net.channels[channel]);
+        let (path, direction, mut group, mut bytes) = (channel.path(), first.direction(), Vec::new(), 0);
+        let room = if first.attaches(interface, path.endpoint) { BLOCKS_PER_STEP } else { 0 };
+        for request in channel.queued().take(room) {
+            let beside = self.single(requests, request).and_then(|(id, next)| Some((id, next.offset_beside(first)?)));
+            let Some((id, offset)) = beside.filter(|_| bytes < ATTACHED_CALL) else { break };
+            // The buffers leave their slots, to be borrowed all at once.
+            let buffer = std::mem::take(requests[request].buffer());
+            bytes += buffer.len();
+            group.push((request, id, buffer, offset));
+        }
+        let buffers = group.iter_mut().map(|(_, _, buffer, offset)| (buffer, *offset));
+        let copied = if room == 0 { Ok(false) } else { first.copy(interface, path.endpoint, buffers) };
+        if copied == Ok(false) {
+            group.into_iter().for_each(|(request, _, buffer, _)| *requests[request].buffer() = buffer);
+            self.operations[head_id].1 = Queued::Transfer(first.to_transfer(requests[head].buffer().len())?);
+            return Ok(Step::Again);
+        }
+        // The caller takes the last one out of the queue.
+        (1..group.len()).for_each(|_| channel.dequeue(Queue::Ordered));
+        let count = group.len();
+        for (request, id, buffer, _) in group {
+            if copied.is_ok() {
+                direction.count(net.transports[path.transport].counters(), buffer.len());
+            }
+            *requests[request].buffer() = buffer;
+            self.finish(requests, id, copied.clone().map(drop));
+        }
+        self.burst.on_copied(count, Instant::now());
+        Ok(Step::Next)
+    }
+
     pub fn on_reported(
         &mut self,
         requests: &mut Requests,
@@ -96,7 +161,7 @@ impl Rma {
         id: RmaId,
         result: Result<Reply<'_>>,
     ) -> Option<Notification> {
-        let (request, Queued::Transfer(transfer)) = &mut self.0[id] else { return None };
+        let (request, Queued::Transfer(transfer)) = &mut self.operations[id] else { return None };
         let slot = &mut requests[*request];
         match transfer.on_reported(&mut net.channels[slot.channel()?], slot.buffer(), result) {
             Ok(()) => return self.end_if_done(requests, id),
@@ -107,10 +172,10 @@ impl Rma {
     }
 
     fn end_if_done(&mut self, requests: &mut Requests, id: RmaId) -> Option<Notification> {
-        if !matches!(&self.0[id].1, Queued::Transfer(transfer) if transfer.is_done()) {
+        if !matches!(&self.operations[id].1, Queued::Transfer(transfer) if transfer.is_done()) {
             return None;
         }
-        let (request, Queued::Transfer(transfer)) = self.0.remove(id) else { return None };
+        let (request, Queued::Transfer(transfer)) = self.operations.remove(id) else { return None };
         let notification = transfer.into_notification().map(|(id, header)| Notification { request, id, header });
         if notification.is_none() {
             requests.finish(request, Ok(()));
@@ -120,7 +185,7 @@ impl Rma {
 
     pub fn check_invariants(&self, requests: &Requests) {
         assert!(
-            self.0.iter().all(|(id, (request, _))| requests.pending(*request) == Some(Op::Rma(id))),
+            self.operations.iter().all(|(id, (request, _))| requests.pending(*request) == Some(Op::Rma(id))),
             "one has no request"
         );
     }

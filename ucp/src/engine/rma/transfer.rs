@@ -1,65 +1,19 @@
 //! Puts and gets that take several calls of the transport: long ones, scattered ones and batches.
 
-use ucs::{Result, error};
-use uct::{Access, RemoteKey, Reply, Status, Token};
+use std::collections::VecDeque;
+use std::iter::once;
 
+use ucs::{Result, View};
+use uct::limits::ATTACHED_CALL;
+use uct::raw::{Block, RawOperations};
+use uct::{Access, Endpoint, RemoteKey, Reply, Status, Token};
+
+use super::batch::{Batch, Cursor};
 use crate::engine::connection::Channel;
 use crate::{Buffer, TransportStats};
 
-#[derive(Clone, Copy, Debug)]
-struct Block {
-    local: usize,
-    remote: u64,
-    len: usize,
-}
-
-/// Many blocks between one buffer and one region, for [`put_batch`](crate::Operations::put_batch) and
-/// [`get_batch`](crate::Operations::get_batch).
-#[derive(Clone, Debug, Default)]
-pub struct Batch {
-    blocks: Vec<Block>,
-    notification: Option<(u32, Vec<u8>)>,
-}
-
-impl Batch {
-    /// No blocks, and no notification.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Adds `len` bytes, at the offset `local` of the buffer and `remote` of the region.
-    pub fn push(&mut self, local: usize, remote: u64, len: usize) -> &mut Self {
-        self.blocks.push(Block { local, remote, len });
-        self
-    }
-
-    /// Sends an active message with this header once all the blocks have been moved. It is not sent if any failed.
-    pub fn notify(&mut self, id: u32, header: &[u8]) -> &mut Self {
-        self.notification = Some((id, header.to_vec()));
-        self
-    }
-
-    /// The header of its notification.
-    pub(crate) fn header(&self) -> &[u8] {
-        self.notification.as_ref().map_or(&[], |(_, header)| header)
-    }
-}
-
-/// A place in a list of blocks: which block, and how far into it.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct Cursor(usize, usize);
-
-impl Cursor {
-    /// What is left of the block that it is in.
-    fn rest(self, blocks: &[Block]) -> Option<Block> {
-        let block = blocks.get(self.0)?;
-        Some(Block { local: block.local + self.1, remote: block.remote + self.1 as u64, len: block.len - self.1 })
-    }
-
-    fn advance(&mut self, blocks: &[Block], len: usize) {
-        *self = if self.1 + len < blocks[self.0].len { Self(self.0, self.1 + len) } else { Self(self.0 + 1, 0) };
-    }
-}
+/// The most blocks that one step copies. They fit one system call.
+pub(super) const BLOCKS_PER_STEP: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
@@ -67,6 +21,16 @@ pub enum Direction {
     Put,
     /// A put that ends only when the target has the data.
     FlushedPut,
+}
+
+impl Direction {
+    pub(super) fn needs(self) -> Access {
+        if self == Self::Get { Access::READ } else { Access::WRITE }
+    }
+
+    pub(super) fn count(self, stats: &mut TransportStats, len: usize) {
+        if self == Self::Get { &mut stats.gets } else { &mut stats.puts }.add(len);
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -82,26 +46,22 @@ pub struct Transfer {
     batch: Batch,
     stage: Stage,
     issued: Cursor,
-    answered: Cursor,
+    /// Where in the buffer the answers to its gets go, and their lengths, oldest first.
+    asked: VecDeque<(usize, usize)>,
     /// The reports that the transport owes.
     unreported: usize,
 }
 
 impl Transfer {
-    /// Checks every block against a buffer of `size` bytes and the key.
+    /// Checks every block against a buffer of `size` bytes and its key.
     pub fn new(direction: Direction, key: &RemoteKey, batch: Batch, size: usize) -> Result<Self> {
-        for &Block { local, remote, len } in &batch.blocks {
-            if local > size || len > size - local {
-                return Err(error!(OutOfBounds, "{len} bytes at offset {local} of a buffer of {size} bytes"));
-            }
-            key.check(remote, len, if direction == Direction::Get { Access::READ } else { Access::WRITE })?;
-        }
-        let (issued, answered) = Default::default();
-        Ok(Self { direction, key: key.clone(), batch, stage: Stage::Issuing, issued, answered, unreported: 0 })
+        batch.check(size, key, direction.needs())?;
+        let (issued, asked) = Default::default();
+        Ok(Self { direction, key: key.clone(), batch, stage: Stage::Issuing, issued, asked, unreported: 0 })
     }
 
     pub fn len(&self) -> usize {
-        self.batch.blocks.iter().map(|block| block.len).fold(0, usize::saturating_add)
+        self.batch.bytes()
     }
 
     pub fn has_begun(&self) -> bool {
@@ -118,10 +78,10 @@ impl Transfer {
 
     /// The id and header of the active message that is to follow it.
     pub fn into_notification(self) -> Option<(u32, Vec<u8>)> {
-        self.batch.notification
+        self.batch.into_notification()
     }
 
-    /// Issues the next piece, or ends the issuing.
+    /// Copies a run of blocks, or issues the next frame, or ends the issuing.
     pub fn step(
         &mut self,
         channel: &mut Channel,
@@ -130,7 +90,7 @@ impl Transfer {
         buffer: &mut Buffer,
         token: Token,
     ) -> Result<()> {
-        let (endpoint, key, blocks) = (channel.path().endpoint, &self.key, &self.batch.blocks);
+        let (endpoint, before, (blocks, key)) = (channel.path().endpoint, self.issued, self.batch.section(self.issued));
         let (is_put, flushes) = (self.direction != Direction::Get, self.direction == Direction::FlushedPut);
         let Some(Block { local, remote, len: left }) = self.issued.rest(blocks) else {
             match flushes.then(|| interface.flush(endpoint, token)).transpose()? {
@@ -141,35 +101,27 @@ impl Transfer {
             self.stage = Stage::Issued(flushes.then(|| channel.puts()));
             return Ok(());
         };
-        let copied = match is_put {
-            true => interface.mapped_destination(endpoint, key, remote, left)?.map(|to| buffer.read(local, to)),
-            false => interface.mapped_source(endpoint, key, remote, left)?.map(|from| buffer.write(local, from)),
-        };
-        let (len, status) = match copied {
-            Some(result) => (left, result.map(Status::Done)?),
-            None => {
-                let len = left.min(interface.attributes().rma.bcopy);
-                // Frames are written in order, so the report of a put's last covers them all.
-                let token = if is_put && (flushes || len < left) { Token::IGNORED } else { token };
-                let status = match buffer.view() {
-                    _ if !is_put => interface.get_bcopy(endpoint, len, |_| {}, key, remote, token)?,
-                    Some(bytes) => interface.put_short(endpoint, bytes.part(local, len), key, remote, Some(token))?,
-                    None => {
-                        interface.put_bcopy(endpoint, len, |out| buffer.read(local, out), key, remote, Some(token))?
-                    }
-                };
-                channel.note_put(is_put);
-                (len, if token == Token::IGNORED { Status::Done(()) } else { status })
-            }
-        };
-        if len == left {
-            if is_put { &mut stats.puts } else { &mut stats.gets }.add(blocks[self.issued.0].len);
+        let (key, (start, part), mut after) = (key.unwrap_or(&self.key), buffer.part_at(local), before);
+        let pieces = after.run(blocks, start, part.len(), ATTACHED_CALL).take(BLOCKS_PER_STEP);
+        let run = Run { interface, endpoint, key };
+        let is_copied = if is_put { run.put(part, pieces) } else { run.get(part, pieces) };
+        if is_copied? {
+            self.issued = after;
+        } else {
+            let len = left.min(interface.attributes().rma.bcopy);
+            // Frames are written in order, so the report of a put's last covers them all.
+            let token = if is_put && (flushes || len < left) { Token::IGNORED } else { token };
+            let status = match buffer.view() {
+                _ if !is_put => interface.get_bcopy(endpoint, len, |_| {}, key, remote, token)?,
+                Some(bytes) => interface.put_short(endpoint, bytes.part(local, len), key, remote, Some(token))?,
+                None => interface.put_bcopy(endpoint, len, |out| buffer.read(local, out), key, remote, Some(token))?,
+            };
+            channel.note_put(is_put);
+            self.issued.advance(blocks, len);
+            self.unreported += usize::from(status == Status::InProgress && token != Token::IGNORED);
+            self.asked.extend((!is_put).then_some((local, len)));
         }
-        self.issued.advance(blocks, len);
-        match status {
-            Status::InProgress => self.unreported += 1,
-            Status::Done(()) => self.answered = self.issued,
-        }
+        self.issued.finished(before, blocks).iter().for_each(|block| self.direction.count(stats, block.len));
         Ok(())
     }
 
@@ -178,27 +130,69 @@ impl Transfer {
         if let Stage::Issued(Some(puts)) = self.stage {
             channel.confirm_puts(puts, &result.clone().map(drop));
         }
-        let (Reply::Data(bytes), Some(block)) = (result?, self.answered.rest(&self.batch.blocks)) else {
-            return Ok(());
-        };
-        self.answered.advance(&self.batch.blocks, bytes.len());
-        buffer.write(block.local, (&bytes[..bytes.len().min(block.len)]).into())
+        match (result?, self.asked.pop_front()) {
+            (Reply::Data(bytes), Some((local, len))) => buffer.write(local, View::from(bytes).part(0, len)),
+            _ => Ok(()),
+        }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Blocks that are copied with no help from the target: through a mapping, or by cross-memory attach.
+struct Run<'a> {
+    interface: &'a mut uct::Operations,
+    endpoint: Endpoint,
+    key: &'a RemoteKey,
+}
 
-    #[test]
-    fn a_cursor_visits_every_byte_once_and_every_empty_block() {
-        let mut batch = Batch::new();
-        batch.push(10, 100, 5).push(0, 0, 0).push(20, 200, 2);
-        let (mut cursor, mut pieces) = (Cursor::default(), Vec::new());
-        while let Some(Block { local, remote, len }) = cursor.rest(&batch.blocks) {
-            pieces.push((local, remote, len.min(3)));
-            cursor.advance(&batch.blocks, len.min(3));
+/// Each tells whether it has copied the blocks, of which a buffer that is not contiguous gets only one.
+impl Run<'_> {
+    fn put(self, buffer: &mut Buffer, mut blocks: impl Iterator<Item = Block>) -> Result<bool> {
+        let Self { interface, endpoint, key } = self;
+        match (interface.mapped_destination(endpoint, key, 0, key.len() as usize)?, buffer.view()) {
+            (Some(mut region), Some(from)) => blocks.for_each(|Block { local, remote, len }| {
+                region.reborrow().part(remote as usize, len).copy_from(from.part(local, len));
+            }),
+            (Some(region), None) => {
+                let Block { local, remote, len } = blocks.next().unwrap_or_default();
+                buffer.read(local, region.part(remote as usize, len))?;
+            }
+            (None, _) if !interface.attaches(endpoint, key) => return Ok(false),
+            (None, Some(from)) => return interface.put_attached(endpoint, key, once((from, blocks))),
+            (None, None) => {
+                let block = blocks.next().unwrap_or_default();
+                let mut staged = vec![0; block.len];
+                buffer.read(block.local, (&mut staged).into())?;
+                return interface.put_attached(endpoint, key, once(((&staged).into(), [Block { local: 0, ..block }])));
+            }
         }
-        assert_eq!(pieces, [(10, 100, 3), (13, 103, 2), (0, 0, 0), (20, 200, 2)]);
+        Ok(true)
+    }
+
+    fn get(self, buffer: &mut Buffer, mut blocks: impl Iterator<Item = Block>) -> Result<bool> {
+        let Self { interface, endpoint, key } = self;
+        match (interface.mapped_source(endpoint, key, 0, key.len() as usize)?, buffer.view_mut()) {
+            (Some(region), Some(mut to)) => blocks.for_each(|Block { local, remote, len }| {
+                to.reborrow().part(local, len).copy_from(region.part(remote as usize, len));
+            }),
+            (Some(region), None) => {
+                let Block { local, remote, len } = blocks.next().unwrap_or_default();
+                buffer.write(local, region.part(remote as usize, len))?;
+            }
+            (None, _) if !interface.attaches(endpoint, key) => return Ok(false),
+            (None, Some(to)) => return interface.get_attached(endpoint, key, once((to, blocks))),
+            (None, None) => {
+                let block = blocks.next().unwrap_or_default();
+                let mut staged = vec![0; block.len];
+                if !interface.get_attached(
+                    endpoint,
+                    key,
+                    once(((&mut staged).into(), [Block { local: 0, ..block }])),
+                )? {
+                    return Ok(false);
+                }
+                buffer.write(block.local, (&staged).into())?;
+            }
+        }
+        Ok(true)
     }
 }

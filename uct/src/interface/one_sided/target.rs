@@ -41,6 +41,11 @@ impl<'a> Target<'a> {
         Self { backend, link, answers }
     }
 
+    /// The bytes that the frame of a get asks for.
+    pub fn asked_for(frame: &[u8]) -> usize {
+        Get::read_from_bytes(frame).map_or(0, |get| get.len.get() as usize)
+    }
+
     /// Serves a frame from `table`, where a get may ask for `limit` bytes. An error is the peer's breach of the
     /// protocol.
     #[inline]

@@ -1,5 +1,6 @@
 //! [`Operations`]: endpoints and active messages here, and its other subjects in a file each.
 
+mod attached;
 #[allow(unsafe_code)]
 mod receive;
 #[allow(unsafe_code)]
@@ -20,7 +21,7 @@ use super::one_sided::Initiator;
 use crate::address::{Address, Identity};
 use crate::attributes::{Attributes, Capabilities, DeviceCounters};
 use crate::limits;
-use crate::memory::MemoryDomain;
+use crate::memory::{MemoryDomain, Ranges};
 use crate::transport::tcp::{ConnectionRequest, Destination};
 use crate::transport::{Notice, Payload};
 use crate::types::{Endpoint, Status, Token};
@@ -51,6 +52,9 @@ pub struct Operations<Unsized: ?Sized = [()]> {
     attributes: Attributes,
     /// Links that [`Operations::flush_all`] has asked to drain, and that have not reported.
     draining: usize,
+    /// What this round has served by message, in bytes.
+    served: usize,
+    ranges: Ranges,
     identity: Identity,
     domain: MemoryDomain,
     _unsized: Unsized,
@@ -59,7 +63,17 @@ pub struct Operations<Unsized: ?Sized = [()]> {
 impl Operations<[(); 0]> {
     pub(super) fn new(backend: Backend, attributes: Attributes, identity: Identity, domain: MemoryDomain) -> Self {
         let connections = Connections::new(attributes.capabilities.contains(Capabilities::MAPPED));
-        Self { backend, connections, attributes, draining: 0, identity, domain, _unsized: [] }
+        Self {
+            backend,
+            connections,
+            attributes,
+            draining: 0,
+            served: 0,
+            ranges: Ranges::default(),
+            identity,
+            domain,
+            _unsized: [],
+        }
     }
 }
 

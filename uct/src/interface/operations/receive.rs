@@ -1,20 +1,50 @@
 //! A round of progress, and arming between rounds.
 
 use std::os::fd::BorrowedFd;
+use std::time::Instant;
 
 use ucs::Error;
 
 use super::{FLUSH_ALL, Operations};
+use crate::attributes::Transport;
 use crate::interface::one_sided::Target;
 use crate::interface::wakeup::Arming;
 use crate::limits;
 use crate::transport::{Frame, Notice, frame_id};
 use crate::types::{Endpoint, Event, Reply, Token};
 
+/// A round that has served this many bytes has probably left more.
+const BUSY_ROUND: usize = 16 * 1024;
+/// What a frame counts besides its data, so that a full turn of short ones makes a busy round.
+const FRAME_COST: usize = 1024;
+/// So many rounds in a row that serve nothing show that all is served. One may have read only a part of a frame.
+const IDLE_ROUNDS: usize = 3;
+
 impl Operations {
     /// Receives, retries stalled sends and transmits. Gives the count of things done.
     #[inline(always)]
     pub(in crate::interface) fn run(&mut self, handler: &mut impl FnMut(&mut Operations, Event<'_>)) -> usize {
+        let count = self.round(handler);
+        if self.served == 0 { count } else { count + self.serve_the_rest(handler) }
+    }
+
+    /// Makes more rounds while puts and gets keep arriving, since the owner of a region may call rarely.
+    #[inline(never)]
+    fn serve_the_rest(&mut self, mut handler: &mut dyn FnMut(&mut Operations, Event<'_>)) -> usize {
+        // A simulation must not depend on the clock.
+        if std::mem::take(&mut self.served) < BUSY_ROUND || self.attributes.transport == Transport::Sim {
+            return 0;
+        }
+        let (began, mut count, mut idle) = (Instant::now(), 0, 0);
+        while idle < IDLE_ROUNDS && began.elapsed() < limits::SERVING_TIME {
+            count += self.round(&mut handler);
+            idle = if std::mem::take(&mut self.served) == 0 { idle + 1 } else { 0 };
+        }
+        count
+    }
+
+    #[inline(always)]
+    fn round(&mut self, handler: &mut impl FnMut(&mut Operations, Event<'_>)) -> usize {
         let mut count = 0;
         self.backend.poll();
         if self.backend.has_notices() {
@@ -77,6 +107,7 @@ impl Operations {
 
     #[inline(never)]
     fn serve(&mut self, endpoint: Endpoint, id: u8, bytes: &[u8]) {
+        self.served += FRAME_COST + if id == frame_id::GET { Target::asked_for(bytes) } else { bytes.len() };
         let answers = self.connections.at(endpoint.link).answers();
         let mut target = Target::new(&mut self.backend, endpoint.link, answers);
         match target.serve(self.domain.table(), self.attributes.rma.bcopy, id, bytes) {

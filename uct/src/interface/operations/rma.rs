@@ -1,5 +1,6 @@
 //! Put, get, atomics, flush and fence. On mapped memory they are plain copies and processor atomics.
 
+use std::iter::once;
 use std::sync::atomic::{Ordering, fence};
 use std::task::Poll;
 
@@ -7,7 +8,7 @@ use ucs::{ErrorKind, Result, View, ViewMut};
 
 use super::{FLUSH_ALL, Operations};
 use crate::interface::one_sided::{Initiator, misaligned};
-use crate::memory::{Access, Atomic, AtomicOp, RemoteKey, Span};
+use crate::memory::{Access, Atomic, AtomicOp, Block, RemoteKey, Span};
 use crate::transport::{Notice, Payload, Remote};
 use crate::types::{Endpoint, Status, Token};
 
@@ -18,8 +19,8 @@ impl Operations {
     /// across PID namespaces, it asks the peer's async thread for that. Operations on the key then would block until
     /// the answer has come, which needs no call by the peer and wakes a sleeper.
     pub fn unpack_key(&mut self, endpoint: Endpoint, bytes: &[u8]) -> Result<RemoteKey> {
-        RemoteKey::unpack(bytes, self.connections.find(endpoint)?.domain(), |owner, location, token| {
-            self.connections.maps().then(|| self.domain.attach(owner, location, token, true))
+        RemoteKey::unpack(bytes, self.connections.find(endpoint)?.domain(), |owner, whereabouts, token| {
+            self.reach(endpoint.link, owner, whereabouts, token)
         })
     }
 
@@ -81,7 +82,8 @@ impl Operations {
         }
     }
 
-    /// Writes a span of any length, which should stay as it is until the put is done.
+    /// Writes a span of any length, which should stay as it is until the put is done. On shared memory it reaches a
+    /// registered region by cross-memory attach, unless an operation by message is unfinished.
     pub fn put_zcopy(
         &mut self,
         endpoint: Endpoint,
@@ -92,6 +94,10 @@ impl Operations {
     ) -> Result<Status> {
         if let Some(to) = self.direct(endpoint, key, offset, data.len(), Access::WRITE)? {
             return Ok(copy(to, data.view().into_view()));
+        }
+        let whole = once((data.view().into_view(), [Block { local: 0, remote: offset, len: data.len() }]));
+        if self.put_attached(endpoint, key, whole)? {
+            return Ok(Status::Done(()));
         }
         if let Some(status) = self.transfer(endpoint, data, (key, offset), false, token)? {
             return Ok(status);
@@ -137,7 +143,7 @@ impl Operations {
         Ok(Status::Done(()))
     }
 
-    /// Fills a span of any length.
+    /// Fills a span of any length, in the ways of [`put_zcopy`](Self::put_zcopy).
     pub fn get_zcopy(
         &mut self,
         endpoint: Endpoint,
@@ -148,6 +154,10 @@ impl Operations {
     ) -> Result<Status> {
         if let Some(from) = self.direct(endpoint, key, offset, to.len(), Access::READ)? {
             return Ok(copy(to.view(), from.into_view()));
+        }
+        let whole = once((to.view(), [Block { local: 0, remote: offset, len: to.len() }]));
+        if self.copier(endpoint, key)?.map_or(Ok(false), |copier| copier.read(whole))? {
+            return Ok(Status::Done(()));
         }
         if let Some(status) = self.transfer(endpoint, to, (key, offset), true, token)? {
             return Ok(status);

@@ -403,10 +403,21 @@ impl Link {
         }
     }
 
-    /// Whether there is something to do. Room for a refused frame counts once.
+    /// Whether there is something to do. Room for a refused frame counts once, and so does an announced put.
     pub fn take_readiness(&mut self) -> bool {
         let room = self.refused.take_if(|&mut len| self.producer.fits(len)).is_some();
-        room || self.gone || self.consumer.owes_room() || self.has_frame()
+        let was_put = self.consumer.memory().take_put();
+        room || was_put || self.gone || self.consumer.owes_room() || self.has_frame()
+    }
+
+    /// Ends the peer's sleep, or else fails its next arming, since its memory has changed with no frame.
+    pub fn announce_put(&mut self) {
+        if self.peer_sleeps {
+            self.producer.memory().set_put();
+            if self.producer.claim_sleeper() {
+                self.ring_bell();
+            }
+        }
     }
 
     /// Takes a ring out of the doorbell. One that is left there, or a hang-up, only ends the sleep early.
@@ -432,6 +443,10 @@ impl Link {
         });
         let (location, token, offset) = mappable.unwrap_or_default();
         Some(Offer { id, address: (bytes.as_ptr().addr() as u64).into(), location, token, offset })
+    }
+
+    pub fn attach_refusal(&self) -> Option<Error> {
+        self.offers.refusal().cloned()
     }
 
     pub fn withdraw(&mut self, offer: &Offer) -> bool {

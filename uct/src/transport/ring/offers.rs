@@ -4,9 +4,10 @@
 //! word; the owner clears it to withdraw. Whoever finds it still set has won. So the owner can take
 //! its buffer back at any moment, even from a stopped peer, and a copy that raced with that is void.
 
+use std::io;
 use std::sync::atomic::Ordering;
 
-use ucs::{Result, ViewMut};
+use ucs::{Error, Result, ViewMut};
 use zerocopy::IntoBytes;
 
 use super::segment::{Half, OFFERS};
@@ -20,8 +21,8 @@ pub(super) struct Offers {
     /// A random word that no other process has. A peer that finds it knows that it is copying from this one.
     /// Shared memory could prove nothing: a forked worker may have the segment at the same address.
     _secret: Option<Box<u64>>,
-    /// The peer's process, while cross-memory attach may work.
-    peer_process: Option<i32>,
+    /// The peer's process while cross-memory attach may work, and afterwards why it does not.
+    peer_process: Option<Result<i32, Error>>,
     /// Ids whose words are free again. Each use of a word has a higher id than the last.
     free: Vec<u64>,
     issued: usize,
@@ -40,7 +41,11 @@ impl Offers {
 
     /// Allows cross-memory attach to the process that the system says is the peer.
     pub fn pull_from(&mut self, process: i32) {
-        self.peer_process = Some(process);
+        self.peer_process = Some(Ok(process));
+    }
+
+    pub fn refusal(&self) -> Option<&Error> {
+        self.peer_process.as_ref()?.as_ref().err()
     }
 
     /// Opens an offer and gives its id, unless too many are open.
@@ -93,7 +98,7 @@ impl Offers {
     /// Copies by cross-memory attach. Each call also reads the peer's secret, since the process id may be wrong, or
     /// have been used again.
     pub fn pull(&mut self, inbound: &Half, address: u64, mut to: ViewMut<'_>) -> Taken {
-        let Some(process) = self.peer_process else { return Taken::Unavailable };
+        let Some(Ok(process)) = self.peer_process else { return Taken::Unavailable };
         let [secret_at, complement] = inbound.proof().map(|word| word.load(Ordering::Relaxed));
         let mut done = 0;
         while done < to.len() {
@@ -105,9 +110,10 @@ impl Offers {
                     copied => done += copied,
                 },
                 refused => {
-                    let why = refused.map_or_else(|error| error.to_string(), |_| "it is not the peer".to_owned());
-                    tracing::info!("cross-memory attach does not work with process {process}: {why}");
-                    self.peer_process = None;
+                    let why =
+                        sys::attach_refusal(&refused.err().unwrap_or_else(|| io::Error::other("it is not the peer")));
+                    tracing::info!("cross-memory attach does not work with process {process}: {}", why.cause());
+                    self.peer_process = Some(Err(why));
                     return Taken::Unavailable;
                 }
             }

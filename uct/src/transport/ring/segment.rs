@@ -3,7 +3,7 @@
 //! ```text
 //! 0        128        256        384                  512      3072     20480         36864
 //! | credit | consumer | producer | closed, present,   | offers | reply  | 256 slots   | data ring |
-//! |        | bell     | bell     | proof of identity  |        | buffer | of 64 bytes |           |
+//! |        | bell     | bell     | put, proof of id   |        | buffer | of 64 bytes |           |
 //! ```
 //! The connecting side produces into the first half, whose reply buffer both directions use. Words that different sides
 //! write lie 128 bytes apart, since processors fetch cache lines in pairs.
@@ -27,6 +27,7 @@ const CLOSED: usize = 384;
 const PRESENT: usize = 392;
 const SECRET_ADDRESS: usize = 400;
 const SECRET_COMPLEMENT: usize = 408;
+const PUT: usize = 416;
 const OFFERS_AT: usize = 512;
 const REPLY_BUFFER_AT: usize = 3072;
 const SLOTS_AT: usize = 20480;
@@ -149,6 +150,18 @@ impl Half {
     /// Whether the producer's process has made or accepted the link, even if its driver has yet to take it up.
     pub fn is_present(&self) -> bool {
         self.word(PRESENT).load(Ordering::Relaxed) != 0
+    }
+
+    /// Records that the producer has put by cross-memory attach.
+    pub fn set_put(&self) {
+        // Release: pairs with the swap in `take_put`, after which the consumer looks at its memory.
+        self.word(PUT).store(1, Ordering::Release);
+    }
+
+    /// Whether it has done so since the last call.
+    pub fn take_put(&self) -> bool {
+        // Acquire: pairs with the store in `set_put`.
+        self.word(PUT).load(Ordering::Relaxed) != 0 && self.word(PUT).swap(0, Ordering::Acquire) != 0
     }
 
     /// Where the producer's process keeps a random word in private memory, and that word's complement.

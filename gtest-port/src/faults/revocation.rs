@@ -1,0 +1,131 @@
+//! Revocation against a writer in another process, which runs, is stopped, or is killed.
+
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use ucp::{Access, Batch, ErrorKind, Region, Worker};
+
+use super::traffic::*;
+use crate::harness::{Child, Driven, Role, Run, Waiter, assert_error, suites};
+
+suites! {
+    #[on(SHM)] fault_revocation_test {
+        no_byte_is_late,
+        a_stopped_writer_outlives_the_domain,
+        killed_writers_leave_room_for_others,
+    }
+}
+
+const BLOCK: usize = 4096;
+const BLOCKS: usize = 16;
+const LEN: usize = BLOCK * BLOCKS;
+
+/// For each key that it is sent, it writes ones to the whole region until it is refused, and then answers.
+fn writer(run: &Run) -> Role {
+    run.role("writer", |run, channel| {
+        let (mut worker, mut batch, mut ones) = (worker(run), Batch::new(), vec![1; LEN]);
+        let to = connect(&mut worker, &channel.receive(&mut ()));
+        // Backwards, so that each block is a step of its own in the kernel.
+        (0..BLOCKS).rev().for_each(|block| _ = batch.push(0, (block * BLOCK) as u64, BLOCK));
+        loop {
+            let key = worker.unpack_key(to, &channel.receive(&mut ())).unwrap();
+            let refusal = loop {
+                let put = worker.put_batch(to, ones, &key, batch.clone());
+                let outcome = alone(&mut worker, put);
+                ones = outcome.buffer.into_vec().unwrap();
+                if outcome.result.is_err() {
+                    break outcome.result;
+                }
+            };
+            assert_error(refusal, ErrorKind::InvalidKey, "");
+            channel.send(b"refused");
+        }
+    })
+}
+
+fn start(role: &Role, owner: &Worker) -> Child {
+    let child = role.spawn();
+    child.send(&owner.address().to_bytes());
+    child
+}
+
+/// Returns once the writer is at work on a region of zeros. The owner makes no call.
+fn lend(region: &Region, writer: &Child) {
+    writer.send(&region.pack_key());
+    let (mut first, mut waiter) = ([0], Waiter::new("the first write"));
+    while region.read(0, &mut first).map(|()| first == [0]).unwrap() {
+        // A sleep leaves the writer this core, and takes it back at any point of its work.
+        std::thread::sleep(Duration::from_micros(20));
+        waiter.round(1);
+    }
+}
+
+fn signal(child: &Child, signal: Signal) {
+    kill_process(Pid::from_raw(child.id() as i32).unwrap(), signal).unwrap();
+}
+
+/// The memory comes back by `into_vec`, or stays while a window of it is revoked.
+fn no_byte_is_late(run: &Run) {
+    let (role, mut owner, mut rng) = (writer(run), worker(run), run.rng(0));
+    let (mut child, mut bytes) = (start(&role, &owner), vec![0; LEN]);
+    let (zeros, pool) = (vec![0; LEN], owner.context().allocate(LEN, Access::all()).unwrap());
+    for round in 0..run.size(2000, 10_000) {
+        let region = match round % 2 {
+            0 => owner.context().register(std::mem::take(&mut bytes), Access::WRITE).unwrap(),
+            _ => pool.window(.., Access::WRITE).unwrap(),
+        };
+        lend(&region, &child);
+        let is_killed = rng.usize(..100) == 0;
+        match rng.usize(..3) {
+            _ if is_killed => signal(&child, Signal::KILL),
+            0 => {}
+            1 => signal(&child, Signal::STOP),
+            _ => child.stop(),
+        }
+        if round % 2 == 0 {
+            bytes = region.into_vec().unwrap();
+            bytes.fill(0);
+        } else {
+            let mut request = owner.revoke(&region);
+            owner.test(&mut request).expect("it waits for no peer").result.unwrap();
+            pool.write(0, &zeros).unwrap();
+        }
+        if is_killed {
+            child = start(&role, &owner);
+        } else {
+            child.resume();
+            child.receive(&mut ());
+        }
+        assert!(*std::hint::black_box(&bytes) == zeros && contents(&pool) == zeros, "a late write in round {round}");
+    }
+}
+
+fn a_stopped_writer_outlives_the_domain(run: &Run) {
+    let role = writer(run);
+    for _ in 0..20 {
+        let owner = worker(run);
+        let (mut child, region) =
+            (start(&role, &owner), owner.context().register(vec![0; LEN], Access::WRITE).unwrap());
+        lend(&region, &child);
+        child.stop();
+        let mut bytes = region.into_vec().unwrap();
+        bytes.fill(0);
+        drop(owner);
+        child.resume();
+        child.receive(&mut ());
+        assert!(std::hint::black_box(&bytes).iter().all(|&byte| byte == 0), "a late write");
+    }
+}
+
+/// More of them than there are gates, and the region is never revoked.
+fn killed_writers_leave_room_for_others(run: &Run) {
+    let (role, mut owner) = (writer(run), worker(run));
+    let region = owner.context().register(vec![0; LEN], Access::WRITE).unwrap();
+    for _ in 0..200 {
+        let child = start(&role, &owner);
+        lend(&region, &child);
+        drop(child);
+        owner.settle();
+        region.write(0, &[0]).unwrap();
+    }
+}

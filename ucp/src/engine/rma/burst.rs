@@ -1,0 +1,138 @@
+//! Puts and gets of one block by cross-memory attach, of which a burst shares system calls.
+//!
+//! The first few of a burst are copied as they are posted. Later ones are held in their channel's queue until enough have
+//! gathered, until anything else is posted there, or until the next call of progress.
+
+use std::time::{Duration, Instant};
+
+use ucs::Result;
+use uct::limits::ATTACHED_CALL;
+use uct::raw::{Block, RawOperations, RawRemoteKey};
+use uct::{Endpoint, RemoteKey};
+
+use super::batch::Batch;
+use super::transfer::{Direction, Transfer};
+use crate::Buffer;
+
+/// So many in a row make a burst, and it lasts while at least so many gather.
+const BURST: usize = 8;
+/// A longer pause ends a row.
+const PAUSE: Duration = Duration::from_micros(20);
+/// A system call costs a longer block too little to hold it back.
+const LONGEST_HELD: usize = 64 * 1024;
+/// The most that are held.
+const HELD: usize = 256;
+
+/// A put or get of a whole contiguous buffer, on a key that cross-memory attach may reach.
+pub struct Single {
+    direction: Direction,
+    key: RemoteKey,
+    offset: u64,
+}
+
+impl Single {
+    /// `None` if it is no such operation, or would be refused.
+    pub fn new(direction: Direction, key: &RemoteKey, offset: u64, buffer: &mut Buffer) -> Option<Self> {
+        let is_plain = if direction == Direction::Get { buffer.view_mut().is_some() } else { buffer.view().is_some() };
+        (key.is_attached() && is_plain && key.check(offset, buffer.len(), direction.needs()).is_ok()).then(|| Self {
+            direction,
+            key: key.clone(),
+            offset,
+        })
+    }
+
+    pub(super) fn direction(&self) -> Direction {
+        self.direction
+    }
+
+    pub(super) fn attaches(&self, interface: &mut uct::Operations, endpoint: Endpoint) -> bool {
+        interface.attaches(endpoint, &self.key)
+    }
+
+    /// Its offset, if it can share a system call with `first`.
+    pub(super) fn offset_beside(&self, first: &Self) -> Option<u64> {
+        (self.direction == first.direction && self.key.is_same(&first.key)).then_some(self.offset)
+    }
+
+    /// Copies buffers, its own among them, each at its offset. False means that they have to go by message.
+    pub(super) fn copy<'a>(
+        &self,
+        interface: &mut uct::Operations,
+        endpoint: Endpoint,
+        buffers: impl Iterator<Item = (&'a mut Buffer, u64)>,
+    ) -> Result<bool> {
+        let buffers = buffers.map(|(buffer, remote)| ([Block { local: 0, remote, len: buffer.len() }], buffer));
+        const CHECKED: &str = "`new` has checked the buffer";
+        if self.direction == Direction::Get {
+            interface.get_attached(endpoint, &self.key, buffers.map(|(all, to)| (to.view_mut().expect(CHECKED), all)))
+        } else {
+            interface.put_attached(endpoint, &self.key, buffers.map(|(all, from)| (from.view().expect(CHECKED), all)))
+        }
+    }
+
+    /// The same operation, of `len` bytes, in the form that can go by message.
+    pub(super) fn to_transfer(&self, len: usize) -> Result<Transfer> {
+        let mut batch = Batch::new();
+        batch.push(0, self.offset, len);
+        Transfer::new(self.direction, &self.key, batch, len)
+    }
+}
+
+/// Decides which of a worker's [`Single`]s are held.
+#[derive(Default)]
+pub struct Burst {
+    /// How many have come in a row, and when the last copy ended.
+    row: usize,
+    copied: Option<Instant>,
+    /// The blocks and bytes that have been held since.
+    held: (usize, usize),
+}
+
+impl Burst {
+    /// Whether one of `len` bytes that has just been queued is to wait there.
+    pub fn holds(&mut self, len: usize, is_first: bool, now: impl FnOnce() -> Instant) -> bool {
+        if is_first {
+            self.row = if self.copied.is_some_and(|copied| now() - copied < PAUSE) { self.row + 1 } else { 0 };
+        }
+        let (blocks, bytes) = (self.held.0 + 1, self.held.1.saturating_add(len));
+        let holds = self.row >= BURST && len <= LONGEST_HELD && blocks < HELD && bytes < ATTACHED_CALL;
+        self.held = if holds { (blocks, bytes) } else { (0, 0) };
+        holds
+    }
+
+    pub(super) fn on_copied(&mut self, count: usize, now: Instant) {
+        if self.row >= BURST && count < BURST {
+            self.row = 0;
+        }
+        (self.copied, self.held) = (Some(now), (0, 0));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Posts blocks `pause` apart, and gives the count of each copy. A caller that `waits` for each makes progress.
+    fn copies(count: usize, len: usize, pause: Duration, waits: bool) -> Vec<usize> {
+        let (mut burst, mut now, mut queued, mut copies) = (Burst::default(), Instant::now(), 0, Vec::new());
+        for _ in 0..count {
+            (now, queued) = (now + pause, queued + 1);
+            if !burst.holds(len, queued == 1, || now) || waits {
+                burst.on_copied(queued, now);
+                copies.push(std::mem::take(&mut queued));
+            }
+        }
+        copies
+    }
+
+    #[test]
+    fn only_a_burst_of_short_blocks_is_held() {
+        assert_eq!(copies(BURST + 2 * HELD, 512, Duration::ZERO, false), [&[1; BURST][..], &[HELD; 2]].concat());
+        assert_eq!(copies(BURST + 32, 32 << 10, Duration::ZERO, false), [&[1; BURST][..], &[32]].concat());
+        for (len, pause, waits) in
+            [(512, PAUSE, false), (LONGEST_HELD + 1, Duration::ZERO, false), (8, PAUSE / 2, true)]
+        {
+            assert_eq!(copies(100, len, pause, waits), [1; 100]);
+        }
+    }
+}

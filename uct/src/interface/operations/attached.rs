@@ -1,0 +1,63 @@
+//! Puts and gets by cross-memory attach. [`RawOperations`](crate::raw::RawOperations) describes the calls.
+//!
+//! They are finished on return, so nothing later overtakes them. While an operation by message is unfinished they are
+//! not used, so they overtake nothing.
+
+use ucs::{Error, Result, View};
+
+use super::Operations;
+use crate::attributes::Transport;
+use crate::memory::{Block, Copier, Reach, RemoteKey, Whereabouts};
+use crate::types::Endpoint;
+
+impl Operations {
+    /// Finds the best way to a region of a link's peer, whose domain is `owner`.
+    pub(super) fn reach(&mut self, link: u32, owner: u64, whereabouts: Whereabouts, token: u64) -> Reach {
+        let listed = match whereabouts {
+            _ if !self.connections.maps() => return Reach::Messages,
+            Whereabouts::Allocated(location) => {
+                return Reach::Mapping(self.domain.attach(owner, location, token, true));
+            }
+            Whereabouts::Listed(listed) => listed,
+        };
+        let attachment = self.connections.at(link).attachment();
+        // Within one process a message is cheaper.
+        let attaches = self.attributes.transport == Transport::Shm && !attachment.is_lost();
+        match self.domain.reach(owner, listed, token, attaches).inspect_err(|error| attachment.note(error)) {
+            Ok(Reach::Attach(region)) if !attachment.prove(&region) => Reach::Messages,
+            reach => reach.unwrap_or(Reach::Messages),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn attaches(&mut self, endpoint: Endpoint, key: &RemoteKey) -> bool {
+        key.attached().is_some() && matches!(self.copier(endpoint, key), Ok(Some(_)))
+    }
+
+    /// Gives `None` if operations on the key have to go another way now.
+    pub(crate) fn copier<'a>(&'a mut self, endpoint: Endpoint, key: &'a RemoteKey) -> Result<Option<Copier<'a>>> {
+        let Some(region) = key.attached().filter(|_| self.connections.maps()) else { return Ok(None) };
+        let connection = self.connections.admit(endpoint)?;
+        key.check_owner(connection.domain())?;
+        let is_usable = connection.requests().is_settled() && !connection.attachment().is_lost();
+        Ok(is_usable.then(|| Copier::new(region, connection.attachment(), &mut self.ranges)))
+    }
+
+    pub(crate) fn put_attached<'a, B: IntoIterator<Item = Block>>(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        buffers: impl Iterator<Item = (View<'a>, B)>,
+    ) -> Result<bool> {
+        let is_put = self.copier(endpoint, key)?.map_or(Ok(false), |copier| copier.write(buffers))?;
+        if is_put && let Some(offering) = self.backend.offering() {
+            offering.announce_put(endpoint.link);
+        }
+        Ok(is_put)
+    }
+
+    pub(crate) fn attach_refusal(&mut self, endpoint: Endpoint) -> Option<Error> {
+        let of_keys = self.connections.find(endpoint).ok()?.attachment().refusal().cloned();
+        of_keys.or_else(|| self.backend.offering()?.refusal(endpoint.link))
+    }
+}

@@ -1,0 +1,201 @@
+//! The owner's side of cross-memory attach: the memory behind the protocol of [`claims`].
+//!
+//! ```text
+//!                      0         8            16                24       64
+//! The shared board:    | process | namespaces | address of area | secret | a claim for each gate |
+//!                      0        8                      one page
+//! The private area:    | secret | a mark for each gate | a page for each gate |
+//! ```
+//! The area lies at a random address and is not inherited, so a call that reaches a later process with our id faults
+//! before it has written anything.
+
+use std::ptr::{self, NonNull};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::time::Duration;
+use std::{io, thread};
+
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::param::page_size;
+use ucs::fork::Origin;
+use ucs::{ViewMut, lock};
+
+use super::access::Access;
+use super::arena::{Allocation, Arena};
+use super::claims::{self, State, Writer};
+use super::file::Location;
+use super::threads;
+
+/// How many calls may write to one domain at once.
+const GATES: usize = 128;
+const CLAIMS_AT: usize = 64;
+const MARKS_AT: usize = 8;
+
+/// A board's memory, on either side.
+pub(super) struct Board<'a>(&'a [AtomicU64; CLAIMS_AT / 8 + GATES]);
+
+impl<'a> Board<'a> {
+    const LEN: usize = CLAIMS_AT + 8 * GATES;
+
+    pub fn new(memory: ViewMut<'a>) -> Option<Self> {
+        let start = memory.as_ptr();
+        memory.word64(Self::LEN - 8).ok()?;
+        // SAFETY: the last word is aligned and lies in the view, so all do, and the view is writable for `'a`.
+        Some(Self(unsafe { &*start.cast() }))
+    }
+
+    pub fn claims(&self) -> impl Iterator<Item = &'a AtomicU64> + use<'a> {
+        self.0[CLAIMS_AT / 8..].iter()
+    }
+
+    pub fn header(&self) -> Header {
+        // Relaxed, as in `Gates::new`: the words are written before any key leads to them.
+        let [process, namespaces, area, secret] = [0, 1, 2, 3].map(|at| self.0[at].load(Ordering::Relaxed));
+        Header { process: process as i32, namespaces, area: area as usize, secret }
+    }
+}
+
+/// What a board says of its owner.
+#[derive(Clone, Copy)]
+pub(super) struct Header {
+    pub process: i32,
+    pub namespaces: u64,
+    /// The address of the private area, and so of the secret.
+    pub area: usize,
+    pub secret: u64,
+}
+
+impl Header {
+    pub fn mark(&self, index: usize) -> usize {
+        self.area.wrapping_add(MARKS_AT + index)
+    }
+
+    pub fn gate(&self, index: usize) -> usize {
+        self.area.wrapping_add((1 + index) * page_size())
+    }
+}
+
+/// The private area. It stays mapped unless it is [unmapped](Self::unmap).
+struct Area(NonNull<u8>);
+
+// SAFETY: it is reached only by atomics and system calls.
+unsafe impl Send for Area {}
+
+impl Area {
+    fn len() -> usize {
+        (1 + GATES) * page_size()
+    }
+
+    fn map(secret: u64) -> io::Result<Self> {
+        // From 17 to 49 TiB, where neither the kernel nor the sanitizers put anything by themselves.
+        let hint = ((17 << 40) + ucs::random()? % (32 << 40)) as usize & !(page_size() - 1);
+        let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: without MAP_FIXED, the call replaces no mapping.
+        let start = unsafe { mm::mmap_anonymous(ptr::without_provenance_mut(hint), Self::len(), rights, flags) }?;
+        let area = Self(NonNull::new(start.cast()).ok_or(io::ErrorKind::InvalidInput)?);
+        // SAFETY: the range is new and ours, and a forked child never uses it.
+        unsafe {
+            start.cast::<u64>().write(secret);
+            // The second advice makes the gates a mapping of their own, for `close`.
+            mm::madvise(start, Self::len(), Advice::LinuxDontFork)
+                .and_then(|()| mm::madvise(start.byte_add(page_size()), GATES * page_size(), Advice::LinuxDontDump))
+                .inspect_err(|_| area.unmap())?;
+        }
+        Ok(area)
+    }
+
+    fn protect(&self, first: usize, count: usize, rights: MprotectFlags) -> bool {
+        assert!(first + count <= GATES);
+        // SAFETY: the pages are gates, which this process never reads or writes.
+        unsafe { mm::mprotect(self.0.as_ptr().add((1 + first) * page_size()).cast(), count * page_size(), rights) }
+            .is_ok()
+    }
+
+    /// # Safety
+    /// It is not used again, by us or by a writer.
+    unsafe fn unmap(&self) {
+        // SAFETY: the caller's promise.
+        _ = unsafe { mm::munmap(self.0.as_ptr().cast(), Self::len()) };
+    }
+}
+
+impl claims::Gates for Area {
+    fn close(&self, index: usize) -> bool {
+        // Closing one splits a mapping, which `vm.max_map_count` may forbid. Closing all of them splits none.
+        self.protect(index, 1, MprotectFlags::empty()) || self.protect(0, GATES, MprotectFlags::empty())
+    }
+
+    fn open(&self, index: usize) -> bool {
+        self.protect(index, 1, MprotectFlags::READ | MprotectFlags::WRITE)
+    }
+
+    fn is_marked(&self, index: usize) -> bool {
+        assert!(index < GATES);
+        // SAFETY: the byte is in the first page, which stays readable and writable.
+        // Acquire: pairs with the kernel's barriers between the parts of a call.
+        unsafe { AtomicU8::from_ptr(self.0.as_ptr().add(MARKS_AT + index)) }.load(Ordering::Acquire) != 0
+    }
+
+    fn state(&self, writer: Writer) -> State {
+        threads::state(writer)
+    }
+
+    fn pause(&self, count: usize) {
+        if count < 16 { thread::yield_now() } else { thread::sleep(Duration::from_micros(50)) }
+    }
+}
+
+/// A domain's gates. They outlive its regions.
+pub(super) struct Gates {
+    /// Present until the drop.
+    board: Option<Allocation>,
+    token: u64,
+    area: Mutex<Area>,
+    origin: Origin,
+}
+
+impl Gates {
+    pub fn new(arena: &Arena) -> io::Result<Self> {
+        let (namespaces, token, secret) = (threads::namespaces()?, ucs::random()?, ucs::random()?);
+        let area = Area::map(secret)?;
+        // SAFETY: no writer knows of it yet.
+        let board = arena.allocate(Board::LEN, Access::all(), token, None).inspect_err(|_| unsafe { area.unmap() })?;
+        let header = [std::process::id().into(), namespaces, area.0.as_ptr().expose_provenance() as u64, secret];
+        let gates = Self { board: Some(board), token, area: Mutex::new(area), origin: Origin::here() };
+        gates.board().0.iter().zip(header).for_each(|(word, value)| word.store(value, Ordering::Relaxed));
+        Ok(gates)
+    }
+
+    fn allocation(&self) -> &Allocation {
+        self.board.as_ref().expect("only the drop takes it")
+    }
+
+    fn board(&self) -> Board<'_> {
+        Board::new(self.allocation().view()).expect("it was allocated as a board")
+    }
+
+    /// Where peers find the board, and its token.
+    pub fn location(&self) -> (Location, u64) {
+        (self.allocation().entry().location(), self.token)
+    }
+
+    /// Ends all writes to a region whose record has lost `token`. It waits only for calls that are under way.
+    pub fn exclude(&self, token: u64) {
+        claims::exclude(self.board().claims(), token, &*lock(&self.area));
+    }
+}
+
+impl Drop for Gates {
+    fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return;
+        }
+        self.board().claims().for_each(|word| claims::release_if_gone(word, threads::state));
+        // A stopped writer may make its call at any time, so its closed gate keeps the address for good.
+        if !claims::is_claimed(self.board().claims()) {
+            // SAFETY: every region has been revoked, so a later claim leads to no call.
+            unsafe { lock(&self.area).unmap() };
+        }
+        self.board.take().into_iter().for_each(Allocation::free);
+    }
+}

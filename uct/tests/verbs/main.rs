@@ -2,6 +2,7 @@
 #![cfg(feature = "verbs")]
 
 mod failures;
+mod layout;
 mod one_sided;
 mod peer;
 mod traffic;

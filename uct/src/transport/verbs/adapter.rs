@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use rdma_mummy_sys::ibv_atomic_cap;
 use ucs::{AsyncContext, Interest, Result, Settings, error, lock};
 
 use super::AsyncEvent;
+use super::abi::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA};
 use super::buffers::Chunk;
 use super::ibv::{Context, Queues};
 use super::loopback::Loopback;
@@ -84,8 +84,8 @@ impl Adapter {
         let inline = [INLINE, INLINE / 2, INLINE / 4].into_iter().find(granted).unwrap_or(0);
 
         let claimed = match context.limits.atomic_cap {
-            ibv_atomic_cap::IBV_ATOMIC_GLOB => Atomicity::Global,
-            ibv_atomic_cap::IBV_ATOMIC_HCA => Atomicity::Device,
+            IBV_ATOMIC_GLOB => Atomicity::Global,
+            IBV_ATOMIC_HCA => Atomicity::Device,
             _ => Atomicity::None,
         };
         let loopback = (claimed != Atomicity::None).then(|| Loopback::new(&context, port)).and_then(|made| {

@@ -9,9 +9,9 @@ use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use rdma_mummy_sys::ibv_sge;
 use ucs::{Error, Result};
 
+use super::abi::ibv_sge;
 use super::ibv::{Context, Memory};
 use crate::Access;
 use crate::memory::{Mapping, create_file};

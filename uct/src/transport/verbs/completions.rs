@@ -2,10 +2,9 @@
 
 use std::ptr::NonNull;
 
-use rdma_mummy_sys::ibv_wc;
-use rdma_mummy_sys::ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 use ucs::{Error, ErrorKind, error};
 
+use super::abi::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR, ibv_wc};
 use super::buffers::Buffer;
 use super::queue_pair::{completion_error, immediate};
 use super::receive::LEAST_WINDOW;

@@ -8,10 +8,11 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{fmt, io, mem};
 
-use rdma_mummy_sys::*;
 use rustix::process::{Resource, getrlimit};
 use ucs::{Error, Result, View, error};
 
+use super::abi::*;
+use super::library::{self, Library};
 use crate::Access;
 
 /// Names the limit on locked memory where that is the likely cause: queues and registrations count against it.
@@ -41,9 +42,9 @@ unsafe fn string(text: *const c_char) -> String {
     if text.is_null() { String::new() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned() }
 }
 
-pub(super) fn status_text(status: ibv_wc_status::Type) -> String {
+pub(super) fn status_text(status: u32) -> String {
     // SAFETY: the call takes any number, and gives a static string.
-    unsafe { string(ibv_wc_status_str(status)) }
+    library::load().map_or(String::new(), |library| unsafe { string((library.ibv_wc_status_str)(status)) })
 }
 
 fn set_nonblocking(descriptor: BorrowedFd<'_>) -> Result<()> {
@@ -53,6 +54,7 @@ fn set_nonblocking(descriptor: BorrowedFd<'_>) -> Result<()> {
 /// An open device with its protection domain.
 pub(super) struct Context {
     raw: NonNull<ibv_context>,
+    pub library: &'static Library,
     pub pd: NonNull<ibv_pd>,
     pub name: String,
     pub limits: ibv_device_attr,
@@ -76,37 +78,44 @@ pub(super) struct DeviceEvent {
 }
 
 impl Context {
-    /// Opens the InfiniBand and RoCE devices whose names `wanted` accepts. There are none where the library is missing.
+    /// Opens the InfiniBand and RoCE devices whose names `wanted` accepts. A host that has none loads no library.
     pub fn open_all(wanted: impl Fn(&str) -> bool) -> Vec<Result<Self>> {
+        if library::kernel_devices().is_empty() {
+            return Vec::new();
+        }
+        let library = match library::load() {
+            Ok(library) => library,
+            Err(error) => return vec![Err(error)],
+        };
         let mut count = 0;
         // SAFETY: the list has `count` devices, which stay valid until it is freed; opened ones stay valid beyond.
         unsafe {
-            let list = ibv_get_device_list(&mut count);
+            let list = (library.ibv_get_device_list)(&mut count);
             if list.is_null() {
                 tracing::debug!("libibverbs lists no devices: {}", io::Error::last_os_error());
                 return Vec::new();
             }
             let opened = (std::slice::from_raw_parts(list, count as usize).iter())
-                .filter(|&&device| (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB)
-                .map(|&device| (device, string(ibv_get_device_name(device))))
+                .filter(|&&device| (*device).transport_type == IBV_TRANSPORT_IB)
+                .map(|&device| (device, string((library.ibv_get_device_name)(device))))
                 .filter(|(_, name)| wanted(name))
-                .map(|(device, name)| Self::open(device, name))
+                .map(|(device, name)| Self::open(library, device, name))
                 .collect();
-            ibv_free_device_list(list);
+            (library.ibv_free_device_list)(list);
             opened
         }
     }
 
     /// # Safety
     /// `device` is from a list that has not been freed.
-    unsafe fn open(device: *mut ibv_device, name: String) -> Result<Self> {
+    unsafe fn open(library: &'static Library, device: *mut ibv_device, name: String) -> Result<Self> {
         // SAFETY: each call gets live objects, and zeros are valid attributes.
         unsafe {
-            let raw = made(ibv_open_device(device), format_args!("opening {name}"))?;
-            let pd = made(ibv_alloc_pd(raw.as_ptr()), "making a protection domain")
-                .inspect_err(|_| _ = ibv_close_device(raw.as_ptr()))?;
-            let mut context = Self { raw, pd, name, limits: mem::zeroed(), process: std::process::id() };
-            checked(ibv_query_device(raw.as_ptr(), &mut context.limits), "querying a device")?;
+            let raw = made((library.ibv_open_device)(device), format_args!("opening {name}"))?;
+            let pd = made((library.ibv_alloc_pd)(raw.as_ptr()), "making a protection domain")
+                .inspect_err(|_| _ = (library.ibv_close_device)(raw.as_ptr()))?;
+            let mut context = Self { raw, library, pd, name, limits: mem::zeroed(), process: std::process::id() };
+            checked((library.ibv_query_device)(raw.as_ptr(), &mut context.limits), "querying a device")?;
             set_nonblocking(context.as_fd())?;
             Ok(context)
         }
@@ -120,7 +129,8 @@ impl Context {
         // SAFETY: zeros are valid attributes, and the context is open.
         unsafe {
             let mut port = mem::zeroed();
-            checked(ibv_query_port(self.raw.as_ptr(), number, &mut port), "querying a port").map(|()| port)
+            checked((self.library.ibv_query_port)(self.raw.as_ptr(), number, &mut port), "querying a port")
+                .map(|()| port)
         }
     }
 
@@ -129,7 +139,13 @@ impl Context {
         // SAFETY: zeros are a valid entry, the call writes at most `most`, and a GID is plain bytes.
         unsafe {
             let mut entries = vec![mem::zeroed::<ibv_gid_entry>(); most];
-            let count = ibv_query_gid_table(self.raw.as_ptr(), entries.as_mut_ptr(), most, 0);
+            let count = (self.library._ibv_query_gid_table)(
+                self.raw.as_ptr(),
+                entries.as_mut_ptr(),
+                most,
+                0,
+                size_of::<ibv_gid_entry>(),
+            );
             checked(count.min(0) as c_int, "reading the GID table")?;
             let entries = entries.iter().take(count as usize);
             Ok(entries.map(|gid| (gid.port_num as u8, gid.gid_index, gid.gid_type as u8, gid.gid.raw)).collect())
@@ -137,24 +153,23 @@ impl Context {
     }
 
     pub fn next_event(&self) -> Option<DeviceEvent> {
-        use ibv_event_type::*;
         // SAFETY: zeros are a valid event. Its type tells which element is set, and destroying
         // that element waits for the acknowledgement.
         unsafe {
             let mut event: ibv_async_event = mem::zeroed();
-            if ibv_get_async_event(self.raw.as_ptr(), &mut event) != 0 {
+            if (self.library.ibv_get_async_event)(self.raw.as_ptr(), &mut event) != 0 {
                 return None;
             }
-            // A newer kernel may give a number that the enum lacks.
-            let code = (&raw const event.event_type).cast::<u32>().read();
+            let code = event.event_type;
             let known = [IBV_EVENT_QP_FATAL, IBV_EVENT_CQ_ERR, IBV_EVENT_SRQ_ERR, IBV_EVENT_DEVICE_FATAL];
-            let fatal = known.into_iter().find(|&kind| kind as u32 == code);
+            let fatal = known.into_iter().find(|&kind| kind == code);
             let read = DeviceEvent {
-                text: fatal.map_or_else(|| format!("event {code}"), |kind| string(ibv_event_type_str(kind))),
-                queue_pair: (code == IBV_EVENT_QP_FATAL as u32).then(|| (*event.element.qp).qp_num),
+                text: fatal
+                    .map_or_else(|| format!("event {code}"), |kind| string((self.library.ibv_event_type_str)(kind))),
+                queue_pair: (code == IBV_EVENT_QP_FATAL).then(|| (*event.qp).qp_num),
                 is_fatal: fatal.is_some(),
             };
-            ibv_ack_async_event(&mut event);
+            (self.library.ibv_ack_async_event)(&mut event);
             Some(read)
         }
     }
@@ -173,8 +188,8 @@ impl Drop for Context {
         if !self.is_inherited() {
             // SAFETY: everything made on the context holds it, so is gone.
             unsafe {
-                ibv_dealloc_pd(self.pd.as_ptr());
-                ibv_close_device(self.raw.as_ptr());
+                (self.library.ibv_dealloc_pd)(self.pd.as_ptr());
+                (self.library.ibv_close_device)(self.raw.as_ptr());
             }
         }
     }
@@ -207,15 +222,21 @@ impl Memory {
         filled: bool,
     ) -> Result<Self> {
         let grants = [
-            (filled || remote.intersects(Access::WRITE | Access::ATOMIC), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE),
-            (remote.contains(Access::READ), ibv_access_flags::IBV_ACCESS_REMOTE_READ),
-            (remote.contains(Access::WRITE), ibv_access_flags::IBV_ACCESS_REMOTE_WRITE),
-            (remote.contains(Access::ATOMIC), ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC),
+            (filled || remote.intersects(Access::WRITE | Access::ATOMIC), IBV_ACCESS_LOCAL_WRITE),
+            (remote.contains(Access::READ), IBV_ACCESS_REMOTE_READ),
+            (remote.contains(Access::WRITE), IBV_ACCESS_REMOTE_WRITE),
+            (remote.contains(Access::ATOMIC), IBV_ACCESS_REMOTE_ATOMIC),
         ];
-        let flags = grants.iter().filter(|(granted, _)| *granted).fold(0, |all, (_, flag)| all | flag.0 as c_int);
+        let flags = grants.iter().filter(|(granted, _)| *granted).fold(0, |all, (_, flag)| all | flag);
         // SAFETY: the kernel checks the range; the rest is the caller's promise.
         unsafe {
-            let raw = ibv_reg_mr_iova(context.pd.as_ptr(), bytes.as_ptr().cast_mut().cast(), bytes.len(), base, flags);
+            let raw = (context.library.ibv_reg_mr_iova)(
+                context.pd.as_ptr(),
+                bytes.as_ptr().cast_mut().cast(),
+                bytes.len(),
+                base,
+                flags,
+            );
             let raw = made(raw, format_args!("registering {} bytes with {}", bytes.len(), context.name))?;
             Ok(Self { raw, base, lkey: raw.as_ref().lkey, rkey: raw.as_ref().rkey, context: context.clone() })
         }
@@ -226,7 +247,7 @@ impl Drop for Memory {
     fn drop(&mut self) {
         if !self.context.is_inherited() {
             // SAFETY: the registration is ours. A request that still names it fails.
-            unsafe { ibv_dereg_mr(self.raw.as_ptr()) };
+            unsafe { (self.context.library.ibv_dereg_mr)(self.raw.as_ptr()) };
         }
     }
 }
@@ -236,6 +257,10 @@ pub(super) struct Queues {
     channel: *mut ibv_comp_channel,
     pub cq: *mut ibv_cq,
     pub srq: *mut ibv_srq,
+    poll_cq: PollCq,
+    req_notify_cq: NotifyCq,
+    post_srq_recv: PostReceive,
+    pub post_send: PostSend,
     pub context: Arc<Context>,
 }
 
@@ -250,15 +275,27 @@ pub(super) const BURST: usize = 16;
 impl Queues {
     pub fn new(context: &Arc<Context>, completions: u32, receives: u32) -> Result<Arc<Self>> {
         let (raw, none) = (context.raw.as_ptr(), ptr::null_mut());
+        // SAFETY: the context is open, and its calls do not change.
+        let ops = unsafe { (*raw).ops };
+        let (Some(poll_cq), Some(req_notify_cq), Some(post_srq_recv), Some(post_send)) =
+            (ops.poll_cq, ops.req_notify_cq, ops.post_srq_recv, ops.post_send)
+        else {
+            return Err(error!(Unsupported, "the provider of {} lacks a call that is needed", context.name));
+        };
+        let (channel, cq, srq) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
         let mut queues =
-            Self { channel: ptr::null_mut(), cq: ptr::null_mut(), srq: ptr::null_mut(), context: context.clone() };
+            Self { channel, cq, srq, poll_cq, req_notify_cq, post_srq_recv, post_send, context: context.clone() };
         let attr = ibv_srq_attr { max_wr: receives, max_sge: 1, srq_limit: 0 };
         // SAFETY: each call gets live objects.
         unsafe {
-            queues.channel = made(ibv_create_comp_channel(raw), "making a completion channel")?.as_ptr();
-            let cq = ibv_create_cq(raw, completions as c_int, none, queues.channel, 0);
+            queues.channel =
+                made((context.library.ibv_create_comp_channel)(raw), "making a completion channel")?.as_ptr();
+            let cq = (context.library.ibv_create_cq)(raw, completions as c_int, none, queues.channel, 0);
             queues.cq = made(cq, "making a completion queue")?.as_ptr();
-            let srq = ibv_create_srq(context.pd.as_ptr(), &mut ibv_srq_init_attr { srq_context: none, attr });
+            let srq = (context.library.ibv_create_srq)(
+                context.pd.as_ptr(),
+                &mut ibv_srq_init_attr { srq_context: none, attr },
+            );
             queues.srq = made(srq, "making a shared receive queue")?.as_ptr();
         }
         set_nonblocking(queues.as_fd())?;
@@ -271,7 +308,7 @@ impl Queues {
         completions.reserve(BURST);
         // SAFETY: the vector has room for a burst, and the call fills as many as it counts.
         unsafe {
-            let count = ibv_poll_cq(self.cq, BURST as i32, completions.as_mut_ptr().add(completions.len())).max(0);
+            let count = (self.poll_cq)(self.cq, BURST as i32, completions.as_mut_ptr().add(completions.len())).max(0);
             completions.set_len(completions.len() + count as usize);
             count as usize == BURST
         }
@@ -282,10 +319,10 @@ impl Queues {
         let (mut cq, mut unused) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the objects are live, and each event is acknowledged once.
         unsafe {
-            while ibv_get_cq_event(self.channel, &mut cq, &mut unused) == 0 {
-                ibv_ack_cq_events(cq, 1);
+            while (self.context.library.ibv_get_cq_event)(self.channel, &mut cq, &mut unused) == 0 {
+                (self.context.library.ibv_ack_cq_events)(cq, 1);
             }
-            ibv_req_notify_cq(self.cq, 0) == 0
+            (self.req_notify_cq)(self.cq, 0) == 0
         }
     }
 
@@ -301,7 +338,7 @@ impl Queues {
                 next = request.write(ibv_recv_wr { wr_id: buffer.addr, next, sg_list: buffer, num_sge: 1 });
             }
             // SAFETY: the list lives through the call, which copies it.
-            checked(unsafe { ibv_post_srq_recv(self.srq, next, &mut ptr::null_mut()) }, "posting receive buffers")?;
+            checked(unsafe { (self.post_srq_recv)(self.srq, next, &mut ptr::null_mut()) }, "posting receive buffers")?;
         }
         Ok(())
     }
@@ -322,9 +359,10 @@ impl Drop for Queues {
         }
         // SAFETY: queue pairs hold the queues, so are gone.
         unsafe {
-            _ = NonNull::new(self.srq).map(|srq| ibv_destroy_srq(srq.as_ptr()));
-            _ = NonNull::new(self.cq).map(|cq| ibv_destroy_cq(cq.as_ptr()));
-            _ = NonNull::new(self.channel).map(|channel| ibv_destroy_comp_channel(channel.as_ptr()));
+            _ = NonNull::new(self.srq).map(|srq| (self.context.library.ibv_destroy_srq)(srq.as_ptr()));
+            _ = NonNull::new(self.cq).map(|cq| (self.context.library.ibv_destroy_cq)(cq.as_ptr()));
+            _ = NonNull::new(self.channel)
+                .map(|channel| (self.context.library.ibv_destroy_comp_channel)(channel.as_ptr()));
         }
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use rdma_mummy_sys::ibv_wc_status::IBV_WC_SUCCESS;
 use ucs::{Result, error};
 
+use super::abi::IBV_WC_SUCCESS;
 use super::buffers::{Buffer, Chunk};
 use super::ibv::{Context, Queues};
 use super::port::Port;

@@ -1,10 +1,9 @@
 //! Put, get and atomics as the device's own requests.
 
-use rdma_mummy_sys::ibv_wc_status::IBV_WC_SUCCESS;
-use rdma_mummy_sys::{ibv_sge, ibv_wc};
 use ucs::{Result, ViewMut};
 use zerocopy::FromBytes;
 
+use super::abi::{IBV_WC_SUCCESS, ibv_sge, ibv_wc};
 use super::buffers::FRAME;
 use super::ibv::Memory;
 use super::pins::Grant;

@@ -2,11 +2,11 @@
 
 use std::net::Ipv6Addr;
 
-use rdma_mummy_sys::{IBV_GID_TYPE_IB, IBV_GID_TYPE_ROCE_V2, ibv_port_attr, ibv_port_state};
 use ucs::{Result, error};
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::abi::{IBV_GID_TYPE_IB, IBV_GID_TYPE_ROCE_V2, IBV_PORT_ACTIVE, ibv_port_attr};
 use super::ibv::Context;
 
 /// What a peer needs to aim a queue pair at a port.
@@ -82,7 +82,7 @@ fn ports_of(context: &Context, chosen: Option<u8>) -> Result<Vec<Port>> {
     }
     let ports = (1..=limits.phys_port_cnt).map(|number| context.port(number)).collect::<Result<Vec<_>>>()?;
     let gids = context.gids(ports.iter().map(|port| port.gid_tbl_len as usize).sum())?;
-    let active = (1..=u8::MAX).zip(&ports).filter(|(_, port)| port.state == ibv_port_state::IBV_PORT_ACTIVE);
+    let active = (1..=u8::MAX).zip(&ports).filter(|(_, port)| port.state == IBV_PORT_ACTIVE);
     let usable = active.filter_map(|(number, port)| {
         // An address vector has eight bits for the index.
         let own = gids.iter().filter(|&&(owner, index, ..)| owner == number && index < 256);

@@ -5,9 +5,9 @@ use std::mem::{self, MaybeUninit};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use rdma_mummy_sys::*;
 use ucs::{Error, Result, error};
 
+use super::abi::*;
 use super::ibv::{BURST, Queues, checked, made, status_text};
 use super::port::{Path, Port};
 pub(super) use crate::transport::Remote;
@@ -60,7 +60,7 @@ unsafe impl Send for QueuePair {}
 // SAFETY: as above.
 unsafe impl Sync for QueuePair {}
 
-fn attributes(state: ibv_qp_state::Type) -> ibv_qp_attr {
+fn attributes(state: u32) -> ibv_qp_attr {
     // SAFETY: the struct holds only numbers.
     ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } }
 }
@@ -80,37 +80,42 @@ impl QueuePair {
                 max_recv_sge: 1,
                 max_inline_data: inline as u32,
             },
-            qp_type: ibv_qp_type::IBV_QPT_RC,
+            qp_type: IBV_QPT_RC,
             sq_sig_all: 0,
         };
         // SAFETY: the queues are live, and the new queue pair holds them.
-        let raw = made(unsafe { ibv_create_qp(queues.context.pd.as_ptr(), &mut wanted) }, "making a queue pair")?;
+        let raw = made(
+            unsafe { (queues.context.library.ibv_create_qp)(queues.context.pd.as_ptr(), &mut wanted) },
+            "making a queue pair",
+        )?;
         // SAFETY: it has just been made.
         let pair = Self { raw, number: unsafe { raw.as_ref().qp_num }, queues: queues.clone() };
-        let mut access = ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
-        if queues.context.limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE {
-            access |= ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC;
+        let mut access = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+        if queues.context.limits.atomic_cap != IBV_ATOMIC_NONE {
+            access |= IBV_ACCESS_REMOTE_ATOMIC;
         }
-        let init = attributes(ibv_qp_state::IBV_QPS_INIT);
+        let init = attributes(IBV_QPS_INIT);
         pair.modify(
-            ibv_qp_attr { port_num: port.number, qp_access_flags: access.0, ..init },
-            ibv_qp_attr_mask::IBV_QP_PKEY_INDEX | ibv_qp_attr_mask::IBV_QP_PORT | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS,
+            ibv_qp_attr { port_num: port.number, qp_access_flags: access, ..init },
+            IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
             "initialising a queue pair",
         )?;
         Ok(pair)
     }
 
-    fn modify(&self, mut attributes: ibv_qp_attr, mask: ibv_qp_attr_mask, action: &str) -> Result<()> {
-        let mask = (mask | ibv_qp_attr_mask::IBV_QP_STATE).0 as c_int;
+    fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int, action: &str) -> Result<()> {
+        let mask = mask | IBV_QP_STATE;
         // SAFETY: the queue pair is live.
-        checked(unsafe { ibv_modify_qp(self.raw.as_ptr(), &mut attributes, mask) }, action)
+        checked(
+            unsafe { (self.queues.context.library.ibv_modify_qp)(self.raw.as_ptr(), &mut attributes, mask) },
+            action,
+        )
     }
 
     /// Goes through RTR to RTS. `first` are the first packet numbers, ours and the peer's. On RoCE
     /// this waits for the peer's Ethernet address.
     pub fn connect(&self, port: &Port, to: &Path, number: u32, first: [u32; 2]) -> Result<()> {
-        use ibv_qp_attr_mask as Mask;
-        let mut receive = attributes(ibv_qp_state::IBV_QPS_RTR);
+        let mut receive = attributes(IBV_QPS_RTR);
         receive.path_mtu = port.path.mtu.min(to.mtu).into();
         (receive.dest_qp_num, receive.rq_psn) = (number, first[1]);
         (receive.max_dest_rd_atomic, receive.min_rnr_timer) = (port.path.reads, RNR_DELAY);
@@ -121,21 +126,21 @@ impl QueuePair {
             receive.ah_attr.grh =
                 ibv_global_route { dgid, flow_label: 0, sgid_index: port.gid_index, hop_limit: 64, traffic_class: 0 };
         }
-        let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
-        let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
+        let mask = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+        let mask = mask | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
         self.modify(receive, mask, "finding a path to the peer's port")?;
 
-        let mut send = attributes(ibv_qp_state::IBV_QPS_RTS);
+        let mut send = attributes(IBV_QPS_RTS);
         // For RNR, 7 means no limit.
         (send.timeout, send.retry_cnt, send.rnr_retry) = (ACK_TIMEOUT, 7, 7);
         (send.sq_psn, send.max_rd_atomic) = (first[0], port.path.reads.min(to.reads));
-        let mask = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY | Mask::IBV_QP_SQ_PSN;
-        self.modify(send, mask | Mask::IBV_QP_MAX_QP_RD_ATOMIC, "starting a queue pair")
+        let mask = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN;
+        self.modify(send, mask | IBV_QP_MAX_QP_RD_ATOMIC, "starting a queue pair")
     }
 
     /// Moves to the error state, in which nothing more is sent or received.
     pub fn halt(&self) {
-        _ = self.modify(attributes(ibv_qp_state::IBV_QPS_ERR), ibv_qp_attr_mask(0), "halting a queue pair");
+        _ = self.modify(attributes(IBV_QPS_ERR), 0, "halting a queue pair");
     }
 
     /// Posts requests, with one doorbell for each burst.
@@ -152,7 +157,10 @@ impl QueuePair {
                 next = entry;
             }
             // SAFETY: the list and the inline bytes live through the call, which copies them.
-            checked(unsafe { ibv_post_send(self.raw.as_ptr(), next, &mut ptr::null_mut()) }, "posting a request")?;
+            checked(
+                unsafe { (self.queues.post_send)(self.raw.as_ptr(), next, &mut ptr::null_mut()) },
+                "posting a request",
+            )?;
         }
         Ok(())
     }
@@ -161,7 +169,6 @@ impl QueuePair {
 impl Request {
     #[inline]
     fn translate(&self) -> (ibv_send_wr, ibv_sge) {
-        use ibv_wr_opcode::*;
         let (bytes, inline) = match &self.local {
             Local::Inline(bytes, len) => {
                 (ibv_sge { addr: bytes.as_ptr().expose_provenance() as u64, length: *len as u32, lkey: 0 }, *len > 0)
@@ -172,27 +179,22 @@ impl Request {
         let mut entry: ibv_send_wr = unsafe { mem::zeroed() };
         // To some devices an element of length zero means 2 GiB.
         (entry.wr_id, entry.num_sge) = (self.id, (bytes.length > 0).into());
-        entry.send_flags = (u32::from(inline) * ibv_send_flags::IBV_SEND_INLINE.0)
-            | (u32::from(self.signalled) * ibv_send_flags::IBV_SEND_SIGNALED.0)
-            | (u32::from(self.fenced) * ibv_send_flags::IBV_SEND_FENCE.0);
-        let rdma = |at: Remote| wr_t { rdma: rdma_t { remote_addr: at.address, rkey: at.rkey } };
-        let atomic = |at: Remote, compare_add, swap| wr_t {
-            atomic: atomic_t { remote_addr: at.address, compare_add, swap, rkey: at.rkey },
-        };
-        match self.work {
+        entry.send_flags = (u32::from(inline) * IBV_SEND_INLINE)
+            | (u32::from(self.signalled) * IBV_SEND_SIGNALED)
+            | (u32::from(self.fenced) * IBV_SEND_FENCE);
+        let rdma = |opcode, at: Remote| (opcode, at.address, Operand { rkey: at.rkey }, 0, 0);
+        let atomic =
+            |opcode, at: Remote, compare_add, swap| (opcode, at.address, Operand { compare_add }, swap, at.rkey);
+        (entry.opcode, entry.remote_addr, entry.operand, entry.swap, entry.atomic_rkey) = match self.work {
             Work::Send(immediate) => {
-                entry.opcode = IBV_WR_SEND_WITH_IMM;
-                entry.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
+                entry.imm_data = immediate.to_be();
+                (IBV_WR_SEND_WITH_IMM, 0, entry.operand, 0, 0)
             }
-            Work::Write(to) => (entry.opcode, entry.wr) = (IBV_WR_RDMA_WRITE, rdma(to)),
-            Work::Read(from) => (entry.opcode, entry.wr) = (IBV_WR_RDMA_READ, rdma(from)),
-            Work::Add(word, operand) => {
-                (entry.opcode, entry.wr) = (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(word, operand, 0))
-            }
-            Work::CompareSwap { word, expected, new } => {
-                (entry.opcode, entry.wr) = (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(word, expected, new))
-            }
-        }
+            Work::Write(to) => rdma(IBV_WR_RDMA_WRITE, to),
+            Work::Read(from) => rdma(IBV_WR_RDMA_READ, from),
+            Work::Add(word, operand) => atomic(IBV_WR_ATOMIC_FETCH_AND_ADD, word, operand, 0),
+            Work::CompareSwap { word, expected, new } => atomic(IBV_WR_ATOMIC_CMP_AND_SWP, word, expected, new),
+        };
         (entry, bytes)
     }
 }
@@ -201,15 +203,14 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         if !self.queues.context.is_inherited() {
             // SAFETY: the queue pair is ours.
-            unsafe { ibv_destroy_qp(self.raw.as_ptr()) };
+            unsafe { (self.queues.context.library.ibv_destroy_qp)(self.raw.as_ptr()) };
         }
     }
 }
 
 /// The immediate data of a receive's completion.
 pub(super) fn immediate(completion: &ibv_wc) -> u32 {
-    // SAFETY: both of the union's members are plain numbers.
-    u32::from_be(unsafe { completion.imm_data_invalidated_rkey_union.imm_data })
+    u32::from_be(completion.imm_data)
 }
 
 /// What a failed completion means.
@@ -217,10 +218,10 @@ pub(super) fn immediate(completion: &ibv_wc) -> u32 {
 pub(super) fn completion_error(completion: &ibv_wc) -> Error {
     let text = status_text(completion.status);
     match completion.status {
-        ibv_wc_status::IBV_WC_REM_ACCESS_ERR => {
+        IBV_WC_REM_ACCESS_ERR => {
             error!(InvalidKey, "the peer's device refused a key ({text}): its region was dropped or revoked")
         }
-        ibv_wc_status::IBV_WC_RETRY_EXC_ERR => error!(PeerFailed, "its queue pair does not answer ({text})"),
+        IBV_WC_RETRY_EXC_ERR => error!(PeerFailed, "its queue pair does not answer ({text})"),
         _ => error!(PeerFailed, "the queue pair is in error: {text} (vendor code {:#x})", completion.vendor_err),
     }
 }

@@ -59,7 +59,7 @@ impl Receiver {
 
     /// Gives buffers to the device.
     pub fn post(&self, buffers: &mut Vec<Buffer>) -> Result<()> {
-        let mut elements = [rdma_mummy_sys::ibv_sge { addr: 0, length: 0, lkey: 0 }; CHUNK as usize];
+        let mut elements = [super::abi::ibv_sge { addr: 0, length: 0, lkey: 0 }; CHUNK as usize];
         while !buffers.is_empty() {
             let count = buffers.len().min(elements.len());
             let last = buffers.drain(buffers.len() - count..);

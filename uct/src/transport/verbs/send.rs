@@ -5,9 +5,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rdma_mummy_sys::ibv_sge;
 use ucs::{Error, ErrorKind, Result};
 
+use super::abi::ibv_sge;
 use super::buffers::{Buffer, Chunk};
 use super::ibv::{BURST, Memory};
 use super::queue_pair::{INLINE, Local, Remote, Request, Work};

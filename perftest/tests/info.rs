@@ -31,3 +31,8 @@ fn a_bad_setting_or_flag_is_named() {
     info("UCX_RNDV_THRESH=big -c").fails(1, "UCX_RNDV_THRESH");
     info("-Z").fails(2, "-Z");
 }
+
+#[test]
+fn the_check_fails_if_no_rdma_port_may_be_used() {
+    info("UCX_TLS=tcp --check").fails(1, "no RDMA port is usable");
+}

@@ -18,7 +18,7 @@ pub enum Transport {
     Shm = 2,
     /// `tcp`: anything that IPv4 or IPv6 reaches.
     Tcp = 3,
-    /// `verbs`: InfiniBand and RoCE. Needs the cargo feature of that name.
+    /// `verbs`: InfiniBand and RoCE.
     Verbs = 4,
     /// `sim`: for tests. It reaches this process only, with seeded delays, refusals and tiny limits.
     Sim = 5,

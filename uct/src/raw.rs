@@ -323,3 +323,8 @@ impl RawSpan for Span {
         unsafe { Self::from_raw(region, offset, len) }
     }
 }
+
+/// Each RDMA port of this machine, with its network, or with why it cannot be used and what to do about that.
+pub fn describe_rdma_ports(settings: &Settings) -> Vec<(String, Result<String>)> {
+    crate::transport::describe_ports(settings)
+}

@@ -3,11 +3,12 @@
 use std::io::{Write, stderr, stdout};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Parser;
+use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 use ucp::{Context, Memory, Settings};
-use uct::{Attributes, Cost, Interface, Limits, MemoryDomain};
+use uct::{Attributes, Cost, Interface, Limits, MemoryDomain, Transport};
 
 const JSON_VERSION: u32 = 1;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -31,6 +32,9 @@ struct Options {
     /// Settings, each with its meaning and default
     #[arg(short = 'f', long)]
     full: bool,
+    /// For each RDMA port, whether it is usable and, if not, what to do. Fails if none is
+    #[arg(long)]
+    check: bool,
     /// One JSON object in place of text
     #[arg(long)]
     json: bool,
@@ -61,7 +65,8 @@ fn main() -> ExitCode {
 }
 
 fn print(options: &Options) -> Result<()> {
-    let all = !(options.version || options.devices || options.protocols || options.settings || options.full);
+    let all =
+        !(options.version || options.devices || options.protocols || options.settings || options.full || options.check);
     let settings = Settings::from_files_and_env()?;
     settings.log_to_stderr();
     let mut sections = Vec::new();
@@ -78,12 +83,48 @@ fn print(options: &Options) -> Result<()> {
     if all || options.settings || options.full {
         sections.push(describe_settings(&settings, all || options.full));
     }
+    let is_usable = |ports: &Section| ports.json.as_array().into_iter().flatten().any(|port| port["usable"] == true);
+    let checked = options.check.then(|| check_ports(&settings)).transpose()?;
+    let passes = checked.as_ref().is_none_or(is_usable);
+    sections.extend(checked);
     if options.json {
         let fields = sections.into_iter().map(|section| (section.key, section.json));
         let object: Value = fields.chain([("version", JSON_VERSION.into())]).collect();
-        return Ok(writeln!(stdout(), "{object:#}")?);
+        writeln!(stdout(), "{object:#}")?;
+    } else {
+        write!(stdout(), "{}", sections.into_iter().map(|section| section.text).collect::<Vec<_>>().join("\n"))?;
     }
-    Ok(write!(stdout(), "{}", sections.into_iter().map(|section| section.text).collect::<Vec<_>>().join("\n"))?)
+    ensure!(passes, "no RDMA port is usable");
+    Ok(())
+}
+
+fn check_ports(settings: &Settings) -> Result<Section> {
+    let ports = uct::raw::describe_rdma_ports(settings);
+    if ports.is_empty() {
+        let text =
+            "The kernel lists no RDMA device. If there is an adapter, load its driver and the module ib_uverbs.\n";
+        return Ok(Section { key: "ports", text: text.to_owned(), json: json!([]) });
+    }
+    let domain = MemoryDomain::new(settings.clone())?;
+    let allowed = domain.devices()?;
+    let try_port = |name: &str, network: uct::Result<String>| {
+        let network = network.map_err(|error| error.cause().to_owned())?;
+        if !allowed.iter().any(|device| device.transport == Transport::Verbs && device.name == name) {
+            return Err("UCX_TLS or UCX_NET_DEVICES leaves it out".to_owned());
+        }
+        Interface::builder(&domain, Transport::Verbs).device(name).open().map_err(|error| error.cause().to_owned())?;
+        Ok(match getrlimit(Resource::Memlock).current {
+            Some(limit) => format!("{network}; ulimit -l is {} KiB, and a job should have it unlimited", limit >> 10),
+            None => network,
+        })
+    };
+    let describe = |(name, network): (String, _)| {
+        let outcome = try_port(&name, network);
+        let verdict = if outcome.is_ok() { "usable" } else { "not usable" };
+        let (Ok(detail) | Err(detail)) = &outcome;
+        (format!("{name}: {verdict}: {detail}\n"), json!({ "port": name, "usable": outcome.is_ok(), "detail": detail }))
+    };
+    Ok(Section::list("ports", ports.into_iter().map(describe)))
 }
 
 fn devices(settings: &Settings) -> Result<Section> {

@@ -100,7 +100,7 @@ pub fn force_close(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId
         Conventions::Rust => peer.address().is_some() && receives.is_empty(),
         Conventions::Ucx => !peer.met_at_listener(),
     };
-    if !keeps_path || !channel.is_up() {
+    if !keeps_path || !(channel.is_up() || channel.is_trying()) {
         return teardown::remove_channel(parts, &mut interfaces[transport], id, error, false);
     }
     if channel.usage().0 == Usage::Aborted {

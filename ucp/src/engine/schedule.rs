@@ -5,7 +5,7 @@ use std::time::Instant;
 use ucs::Result;
 use uct::Status;
 
-use super::connection::{Interfaces, Queue, Step, dial};
+use super::connection::{Interfaces, Queue, Step, dial, fallback};
 use super::parts::Parts;
 use super::request::Op;
 use super::rma::{Direct, Notification, Queued};
@@ -111,6 +111,12 @@ pub fn serve_all(parts: &mut Parts, interfaces: &mut Interfaces) -> usize {
 
 /// Sends what a channel has queued, and adds to the count of `frames`. Tells whether it has been scheduled to go on.
 fn serve(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId, frames: &mut usize) -> bool {
+    if parts.net.channels[id].is_trying() {
+        if !fallback::review(&mut parts.net, interfaces, id) {
+            return parts.net.channels[id].is_trying();
+        }
+        *frames += 1;
+    }
     let channel = &mut parts.net.channels[id];
     if !channel.is_up() || parts.receives.is_draining(&parts.requests, id) {
         return false;

@@ -67,6 +67,8 @@ pub fn on_path_ended(parts: &mut Parts, interface: &mut uct::Operations, id: Cha
     let (peer, net) = (parts.net.channels[id].peer(), &mut parts.net);
     match error.kind() {
         _ if *net.channels[id].path_state() == PathState::Redirected => {}
+        // Another transport is tried in its next turn.
+        ErrorKind::Unreachable if net.channels[id].is_trying() => net.channels.schedule_send(id),
         ErrorKind::PeerFailed => {
             net.suspect(id, error);
             if net.live_channels(peer).is_empty() || net.peers[peer].has_left() {

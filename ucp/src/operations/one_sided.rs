@@ -113,7 +113,9 @@ pub fn transfer(
     key: &RemoteKey,
     batch: Batch,
 ) -> Request {
-    let has_room = check_header(engine, batch.header());
+    // Found out later, it would end the request while a device still reads the region.
+    let is_fillable = if direction == Direction::Get { buffer.check_writable() } else { Ok(()) };
+    let has_room = check_header(engine, batch.header()).and(is_fillable);
     match Transfer::new(direction, key, batch, buffer.len()).and_then(|transfer| has_room.map(|()| transfer)) {
         Ok(transfer) => {
             let len = transfer.len();

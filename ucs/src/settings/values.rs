@@ -57,11 +57,16 @@ pub(super) fn thresholds(text: &str) -> Parsed<Thresholds> {
     Ok(Thresholds { intra: intra.or(both).flatten(), inter: inter.or(both).flatten() })
 }
 
-pub(super) fn index_or_auto(text: &str) -> Parsed<Option<u8>> {
-    if text.eq_ignore_ascii_case("auto") || text.eq_ignore_ascii_case("inf") {
-        return Ok(None);
+pub(super) fn auto_or_up_to<T: TryFrom<u64>>(most: u64) -> impl Fn(&str) -> Parsed<Option<T>> {
+    move |text| {
+        let text = text.to_ascii_lowercase();
+        if text == "auto" || text == "inf" {
+            return Ok(None);
+        }
+        let number = text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16));
+        let number = number.ok().filter(|&number| number <= most).and_then(|number| number.try_into().ok());
+        number.map(Some).ok_or_else(|| format!("a number from 0 to {most}, or auto"))
     }
-    text.parse().map(Some).map_err(|_| "a number from 0 to 255, or auto".into())
 }
 
 pub(super) fn size_within(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {

@@ -51,9 +51,7 @@ pub(crate) enum Notice {
     },
     Completed(Token, Result<()>),
     /// The end of a get, or of a fetching atomic, that a device made.
-    #[allow(dead_code, reason = "a build may have no RDMA transport")]
     Read(Token, Vec<u8>),
-    #[allow(dead_code, reason = "a build may have no RDMA transport")]
     Fetched(Token, u64),
     /// After the link's last frame. Its number stays taken until `close`.
     Ended(u32, Error),

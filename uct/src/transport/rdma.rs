@@ -10,7 +10,6 @@ use crate::types::{Status, Token};
 #[derive(Clone, Copy)]
 pub(crate) struct Remote {
     pub address: u64,
-    #[allow(dead_code, reason = "a build may have no RDMA transport")]
     pub rkey: u32,
 }
 

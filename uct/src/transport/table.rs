@@ -2,7 +2,7 @@
 
 use ucs::{ErrorKind, Result, error};
 
-use super::{ring, self_, shm, sim, tcp};
+use super::{ring, self_, shm, sim, tcp, verbs};
 use crate::address::Identity;
 use crate::attributes::{Attributes, Device, Transport};
 use crate::memory::MemoryDomain;
@@ -63,8 +63,7 @@ drivers! { $
     Rings(ring::Rings): InProcess => (self_::open, memory), Shm => (shm::open, memory);
     Tcp(Box<tcp::Tcp>): Tcp => (tcp::Tcp::open, network);
     Sim(Box<sim::Sim>): Sim => (sim::Sim::open, memory);
-    #[cfg(feature = "verbs")]
-    Verbs(Box<super::verbs::Verbs>): Verbs => (super::verbs::Verbs::open, super::verbs::device_names);
+    Verbs(Box<verbs::Verbs>): Verbs => (verbs::Verbs::open, verbs::device_names);
 }
 
 /// The one device of a transport that needs none.

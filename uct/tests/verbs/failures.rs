@@ -1,22 +1,12 @@
 //! Bad keys, dead peers and low limits.
 
 use std::io::{Read, Write};
-use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use uct::*;
 
 use crate::peer::*;
-
-/// Runs the calling test again in a process of its own. There it gives `None`.
-fn child(test: &str) -> Option<Child> {
-    std::env::var_os("VERBS_TEST_CHILD").is_none().then(|| {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--ignored", "--exact", &format!("failures::{test}")]).env("VERBS_TEST_CHILD", "1");
-        command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap()
-    })
-}
 
 #[test]
 #[ignore = "needs a verbs device"]
@@ -41,7 +31,7 @@ fn a_stale_key_fails_its_endpoint_alone() {
 #[test]
 #[ignore = "needs a verbs device"]
 fn a_killed_peer_fails_its_endpoint_alone() {
-    let Some(mut victim) = child("a_killed_peer_fails_its_endpoint_alone") else {
+    let Some(mut victim) = child("failures::a_killed_peer_fails_its_endpoint_alone", "100000000") else {
         let mut address = Vec::new();
         std::io::stdin().read_to_end(&mut address).unwrap();
         let mut peer = Peer::new(&domain(), Transport::Verbs);
@@ -107,7 +97,9 @@ fn an_abort_ends_reads_and_leaves_their_memory_alone() {
 #[test]
 #[ignore = "needs a verbs device"]
 fn a_low_limit_on_locked_memory_is_named_and_large_regions_are_copied() {
-    if let Some(mut limited) = child("a_low_limit_on_locked_memory_is_named_and_large_regions_are_copied") {
+    if let Some(mut limited) =
+        child("failures::a_low_limit_on_locked_memory_is_named_and_large_regions_are_copied", "rlimit")
+    {
         return assert!(limited.wait().unwrap().success());
     }
     let mut rights = capabilities(None).unwrap();

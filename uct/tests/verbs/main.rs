@@ -1,10 +1,11 @@
-//! What only the verbs transport does. The ignored tests need a device: `scripts/ci/verbs` runs them on Soft-RoCE.
-#![cfg(feature = "verbs")]
+//! What only the verbs transport does. `scripts/ci/verbs` runs the ignored tests on Soft-RoCE, and
+//! `scripts/ci/verbs-stand-in` on the stand-in for libibverbs.
 
 mod failures;
 mod layout;
 mod one_sided;
 mod peer;
+mod stand_in;
 mod traffic;
 
 use uct::{ErrorKind, Interface, MemoryDomain, Settings, Transport};

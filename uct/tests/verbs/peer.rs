@@ -1,6 +1,7 @@
 //! An interface that records its events, and loops with deadlines.
 
 use std::collections::HashMap;
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use uct::*;
@@ -18,6 +19,19 @@ pub struct Peer {
 
 pub fn domain() -> MemoryDomain {
     MemoryDomain::new(Settings::default()).unwrap()
+}
+
+/// Runs the calling test again in a process of its own. There it gives `None`. `memlock` is the stand-in's limit on
+/// locked memory there.
+pub fn child(test: &str, memlock: &str) -> Option<Child> {
+    std::env::var_os("VERBS_TEST_CHILD").is_none().then(|| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command
+            .args(["--ignored", "--nocapture", "--exact", test])
+            .env("VERBS_TEST_CHILD", "1")
+            .env("STAND_IN_MEMLOCK", memlock);
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap()
+    })
 }
 
 pub fn pattern(len: usize, seed: usize) -> Vec<u8> {

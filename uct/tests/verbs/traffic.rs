@@ -4,9 +4,11 @@ use uct::*;
 
 use crate::peer::*;
 
-/// The RNR NAKs that Soft-RoCE has sent. Other devices count them elsewhere.
+/// The RNR NAKs that Soft-RoCE or the stand-in has sent. Other devices count them elsewhere.
 fn not_ready_count() -> Option<String> {
-    std::fs::read_to_string("/sys/class/infiniband/rxe0/ports/1/hw_counters/send_rnr_err").ok()
+    let stand_in = std::env::var("SYSFS_PATH").map(|folder| folder + "/not-ready");
+    std::fs::read_to_string(stand_in.unwrap_or("/sys/class/infiniband/rxe0/ports/1/hw_counters/send_rnr_err".into()))
+        .ok()
 }
 
 #[test]

@@ -166,6 +166,10 @@ impl Channel {
         matches!(self.state, PathState::Up)
     }
 
+    pub fn is_trying(&self) -> bool {
+        matches!(self.state, PathState::Trying)
+    }
+
     pub fn suspicion(&self) -> Option<&Error> {
         if let PathState::Suspect(error) = &self.state { Some(error) } else { None }
     }

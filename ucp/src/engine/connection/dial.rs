@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ucs::{Error, ErrorKind, Result, error};
 use uct::raw::RawOperations;
-use uct::{Address, Attributes, Transport};
+use uct::{Address, Attributes, Capabilities, Transport};
 
 use super::path::{Interfaces, Path, PathState};
 use super::peer::PeerEvent;
@@ -14,7 +14,7 @@ use super::states::Usage;
 use super::timers::Timer;
 use super::transport::Transports;
 use super::{Connections, merge};
-use crate::ids::{ChannelId, PeerId};
+use crate::ids::{ChannelId, PeerId, TransportId};
 use crate::wire::{Introduction, Origin};
 use crate::{Endpoint, ProtocolTable};
 
@@ -112,13 +112,59 @@ pub fn sending_channel(net: &mut Connections, interfaces: &mut Interfaces, endpo
 
 fn dial_peer(net: &mut Connections, interfaces: &mut Interfaces, id: PeerId, address: &Address) -> Result<ChannelId> {
     let serial = net.peers.next_serial();
-    let introduction = Introduction::Worker { serial, lost: net.peers.lost_with(address.id()) };
-    let path = dial(&net.transports, interfaces, address, &introduction, |_| true, net.peers[id].passed_over())?;
+    net.peers[id].passed_over().clear();
+    let path = dial_worker(net, interfaces, id, address, serial)?;
     if address.id() == net.own_id {
         // We need not wait to hear that we have come back.
         net.peers[id].note_dial(serial);
     }
-    Ok(net.add_channel(id, path, Origin::Dialled(serial), PathState::Up))
+    let could_take_over = |(other, interface): (TransportId, &uct::Interface)| {
+        let is_offered = address.transports().any(|offered| offered == interface.attributes().transport);
+        other > path.transport && net.transports[other].carries_data() && is_offered
+    };
+    if !is_rdma(interfaces[path.transport].attributes()) || !interfaces.iter().any(could_take_over) {
+        return Ok(net.add_channel(id, path, Origin::Dialled(serial), PathState::Up));
+    }
+    let channel = net.add_channel(id, path, Origin::Dialled(serial), PathState::Trying);
+    net.channels.schedule_send(channel);
+    Ok(channel)
+}
+
+/// A device's network and its locked memory are apart from those of the other transports.
+fn is_rdma(attributes: &Attributes) -> bool {
+    attributes.capabilities.contains(Capabilities::DEVICE_RMA)
+}
+
+/// Connects to a peer's worker by a transport that it has not passed over. It warns of the first peer that an RDMA device misses.
+pub(super) fn dial_worker(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    id: PeerId,
+    address: &Address,
+    serial: u64,
+) -> Result<Path> {
+    let introduction = Introduction::Worker { serial, lost: net.peers.lost_with(address.id()) };
+    let passed_over = net.peers[id].passed_over();
+    let tried: Vec<_> = passed_over.iter().map(|(transport, _)| *transport).collect();
+    let path = dial(
+        &net.transports,
+        interfaces,
+        address,
+        &introduction,
+        |link| !tried.contains(&link.transport),
+        passed_over,
+    )?;
+    let used = interfaces[path.transport].attributes().transport;
+    for (missed, interface) in interfaces.iter().filter(|(_, interface)| is_rdma(interface.attributes())) {
+        let transport = interface.attributes().transport;
+        if let Some((_, why)) = passed_over.iter().find(|(other, _)| *other == transport)
+            && address.transports().any(|offered| offered == transport)
+            && net.transports[missed].note_miss()
+        {
+            tracing::warn!("going on over {used} to a peer that {transport} does not reach: {}", why.cause());
+        }
+    }
+    Ok(path)
 }
 
 /// Connects by the cheapest transport that `wanted` allows and that reaches the address.
@@ -130,15 +176,19 @@ pub(super) fn dial(
     wanted: impl Fn(&Attributes) -> bool,
     passed_over: &mut Vec<(Transport, Error)>,
 ) -> Result<Path> {
-    passed_over.clear();
     for (transport, interface) in interfaces.iter_mut() {
         if transports[transport].carries_data() && wanted(interface.attributes()) {
             match interface.connect(address, &introduction.pack()) {
                 Ok(endpoint) => return Ok(Path { transport, endpoint }),
-                Err(error) if error.kind() == ErrorKind::Exhausted => return Err(error),
+                Err(error) if error.kind() == ErrorKind::Exhausted && !is_rdma(interface.attributes()) => {
+                    return Err(error);
+                }
                 Err(error) => passed_over.push((interface.attributes().transport, error)),
             }
         }
+    }
+    if let Some((_, error)) = passed_over.iter().find(|(_, error)| error.kind() == ErrorKind::Exhausted) {
+        return Err(error.clone());
     }
     let reasons: Vec<_> = passed_over.iter().map(|(transport, why)| format!("{transport}: {}", why.cause())).collect();
     Err(error!(Unreachable, "{}", reasons.join("; ")))

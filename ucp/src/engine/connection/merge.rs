@@ -22,7 +22,9 @@ fn rival_of(net: &Connections, id: ChannelId) -> Option<(ChannelId, u64)> {
     let Origin::Dialled(serial) = net.channels[ours].origin() else { return None };
     let is_in_service = |id| {
         let channel = &net.channels[id];
-        channel.is_up() && channel.usage() == (Usage::Active, Usage::Active) && !net.closes.contains(id)
+        (channel.is_up() || channel.is_trying())
+            && channel.usage() == (Usage::Active, Usage::Active)
+            && !net.closes.contains(id)
     };
     let is_alike = net.channels[ours].path().transport == channel.path().transport;
     (is_alike && is_in_service(ours) && is_in_service(id)).then_some((ours, serial))

@@ -16,6 +16,7 @@ pub struct Path {
 /// ```text
 /// Requested --Welcome--> Up --Failed--> Suspect
 ///     '--Moved--> Redirected --CalledBack--^
+/// Trying --Established--> Up
 /// ```
 #[derive(Clone, Debug, PartialEq)]
 pub enum PathState {
@@ -23,6 +24,8 @@ pub enum PathState {
     Requested,
     /// It has accepted, and will call back on another transport.
     Redirected,
+    /// Its transport may yet find the peer out of reach, and another would then take over. So nothing is sent.
+    Trying,
     Up,
     /// It has failed with this error. Whether the peer died, or left in good order, may still be read on another.
     Suspect(Error),
@@ -33,6 +36,7 @@ pub enum PathEvent {
     Welcome,
     Moved,
     CalledBack,
+    Established,
     Failed(Error),
 }
 
@@ -44,7 +48,8 @@ impl PathState {
                 Self::Up
             }
             (Self::Requested, PathEvent::Moved) => Self::Redirected,
-            (Self::Requested | Self::Up, PathEvent::Failed(error)) => Self::Suspect(error),
+            (Self::Trying, PathEvent::Established) => Self::Up,
+            (Self::Requested | Self::Trying | Self::Up, PathEvent::Failed(error)) => Self::Suspect(error),
             // A redirected path has done its job, so its end is no failure.
             (unchanged, _) => unchanged,
         }
@@ -109,13 +114,20 @@ mod tests {
     #[test]
     fn every_state_meets_every_event() {
         let [first, second] = [ErrorKind::PeerFailed, ErrorKind::Protocol].map(Error::from);
-        let events = [PathEvent::Welcome, PathEvent::Moved, PathEvent::CalledBack, PathEvent::Failed(second.clone())];
+        let events = [
+            PathEvent::Welcome,
+            PathEvent::Moved,
+            PathEvent::CalledBack,
+            PathEvent::Established,
+            PathEvent::Failed(second.clone()),
+        ];
         let (earlier, failed) = (|| Suspect(first.clone()), || Suspect(second.clone()));
         for (state, expected) in [
-            (Requested, [Up, Redirected, Up, failed()]),
-            (Redirected, [Redirected, Redirected, Up, Redirected]),
-            (Up, [Up, Up, Up, failed()]),
-            (earlier(), [earlier(), earlier(), earlier(), earlier()]),
+            (Requested, [Up, Redirected, Up, Requested, failed()]),
+            (Redirected, [Redirected, Redirected, Up, Redirected, Redirected]),
+            (Trying, [Trying, Trying, Trying, Up, failed()]),
+            (Up, [Up, Up, Up, Up, failed()]),
+            (earlier(), [earlier(), earlier(), earlier(), earlier(), earlier()]),
         ] {
             assert_eq!(events.clone().map(|event| state.clone().after(event)), expected, "{state:?}");
         }

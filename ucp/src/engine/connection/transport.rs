@@ -23,6 +23,8 @@ pub struct TransportState {
     carries_data: bool,
     /// `UCX_PROTO_INFO` asks for the table, and it has not been shown.
     owes_table: bool,
+    /// A peer has been found out of its reach.
+    has_missed: bool,
 }
 
 impl TransportState {
@@ -35,6 +37,7 @@ impl TransportState {
             stats: TransportStats::new(attributes.transport),
             carries_data,
             owes_table: *settings.protocol_info(),
+            has_missed: false,
         }
     }
 
@@ -76,6 +79,11 @@ impl TransportState {
             print_report(format_args!("rucx: protocols of tagged and active messages on {}\n{table}", stats.transport));
         }
         self.table.single_frame_below()
+    }
+
+    /// Notes that a peer is out of its reach, and tells whether that is the first.
+    pub(super) fn note_miss(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_missed, true)
     }
 
     pub(super) fn route(&mut self, endpoint: uct::Endpoint, channel: Option<ChannelId>) {

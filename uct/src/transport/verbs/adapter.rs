@@ -1,17 +1,15 @@
 //! An open port, which the interfaces of a memory domain share so that one key serves them all.
 
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use ucs::{AsyncContext, Interest, Result, Settings, error, lock};
+use ucs::{Interest, Result, Settings, error, lock};
 
-use super::AsyncEvent;
 use super::abi::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA};
 use super::buffers::Chunk;
 use super::ibv::{Context, Queues};
 use super::loopback::Loopback;
 use super::port::{self, Port};
 use super::queue_pair::{INLINE, QueuePair, Remote};
-use crate::inbox::Inbox;
 use crate::{Access, Atomic, MemoryDomain};
 
 /// With what the device's atomic operations are atomic.
@@ -35,7 +33,7 @@ pub(super) struct Adapter {
     /// Zeros, which peers read to learn that their writes have landed.
     pub flush_target: Chunk,
     loopback: Mutex<Option<Loopback>>,
-    pub listeners: Arc<Mutex<Vec<Weak<Inbox<AsyncEvent>>>>>,
+    settings: Settings,
 }
 
 /// A memory domain's ports.
@@ -47,7 +45,7 @@ pub(super) struct Adapters {
 
 impl Adapters {
     fn ports(&self, settings: &Settings) -> &[Port] {
-        self.ports.get_or_init(|| port::discover(*settings.gid_index()))
+        self.ports.get_or_init(|| port::discover(settings))
     }
 
     pub fn names(&self, settings: &Settings) -> Vec<String> {
@@ -66,16 +64,16 @@ impl Adapters {
         if let Some(adapter) = opened.iter().find(|adapter| adapter.port.name == port.name) {
             return Ok(adapter.clone());
         }
-        let adapter = Arc::new(Adapter::open(domain.async_context(), port, opened.len() as u8)?);
+        let adapter = Arc::new(Adapter::open(domain, port, opened.len() as u8)?);
         opened.push(adapter.clone());
         Ok(adapter)
     }
 }
 
 impl Adapter {
-    fn open(events: &AsyncContext, port: &Port, index: u8) -> Result<Self> {
+    fn open(domain: &MemoryDomain, port: &Port, index: u8) -> Result<Self> {
         let context = Context::open_all(|name| name == port.device).pop();
-        let context = Arc::new(context.ok_or_else(|| error!(Unsupported, "{} has gone", port.device))??);
+        let context = Arc::new(context.ok_or_else(|| error!(Unsupported, "{} has gone", port.device))?.1?);
         let (flush_target, _) = Chunk::new(&context, 1, Access::READ)?;
 
         // No attribute gives the inline size: the only way to learn it is to ask for a queue pair.
@@ -92,17 +90,9 @@ impl Adapter {
             made.inspect_err(|error| tracing::info!("the atomics of {} are not used: {error}", port.name)).ok()
         });
 
-        let listeners = Arc::new(Mutex::new(Vec::<Weak<Inbox<AsyncEvent>>>::new()));
-        let (device, inboxes) = (context.clone(), listeners.clone());
-        events.add_descriptor(context.clone(), Interest::Readable, move |_, _| {
-            while let Some(event) = device.next_event() {
-                tracing::debug!("{} reports: {}", device.name, event.text);
-                let error = error!(PeerFailed, "{} reports: {}", device.name, event.text);
-                for inbox in lock(&inboxes).iter().filter_map(Weak::upgrade).filter(|_| event.is_fatal) {
-                    inbox.post(AsyncEvent::Broken(event.queue_pair, error.clone()));
-                }
-            }
-        })?;
+        let device = context.clone();
+        let read_events = move |_: &_, _| _ = device.events.read(&device);
+        domain.async_context().add_descriptor(context.clone(), Interest::Readable, read_events)?;
         Ok(Self {
             index,
             port: port.clone(),
@@ -111,8 +101,14 @@ impl Adapter {
             atomicity: if loopback.is_some() { claimed } else { Atomicity::None },
             flush_target,
             loopback: Mutex::new(loopback),
-            listeners,
+            settings: domain.settings().clone(),
         })
+    }
+
+    /// Fails if the port has gone down, or has changed its address.
+    pub fn check_port(&self) -> Result<()> {
+        let may_have_changed = self.context.events.read(&self.context);
+        if may_have_changed { self.port.check_unchanged(&self.context, &self.settings) } else { Ok(()) }
     }
 
     /// Has the device apply a 64-bit operation to a word of our own, and gives the previous value.

@@ -19,6 +19,8 @@ use crate::memory::{Mapping, create_file};
 /// The longest frame: 8 KiB, and room for the headers of higher layers.
 pub(super) const FRAME: usize = 8192 + 128;
 const PREFIX: usize = 64;
+/// Where a chunk has a word of padding, which stays zero.
+pub(super) const ZEROS: u64 = 8;
 
 /// Buffers in one registration. A shared mapping, so that a fork cannot move the pages from under the device.
 pub(super) struct Chunk {

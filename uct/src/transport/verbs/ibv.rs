@@ -12,6 +12,7 @@ use rustix::process::{Resource, getrlimit};
 use ucs::{Error, Result, View, error};
 
 use super::abi::*;
+use super::events::Events;
 use super::library::{self, Library};
 use crate::Access;
 
@@ -58,6 +59,7 @@ pub(super) struct Context {
     pub pd: NonNull<ibv_pd>,
     pub name: String,
     pub limits: ibv_device_attr,
+    pub events: Events,
     process: u32,
 }
 
@@ -66,41 +68,37 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
-/// A port number, an index in its table, a type and the bytes.
-pub(super) type Gid = (u8, u32, u8, [u8; 16]);
-
 /// Something that the device reports outside any completion queue.
 pub(super) struct DeviceEvent {
+    pub kind: u32,
     pub text: String,
-    /// The queue pair that has failed, if it is only one.
+    /// The queue pair that it is about, if any.
     pub queue_pair: Option<u32>,
-    pub is_fatal: bool,
 }
 
 impl Context {
-    /// Opens the InfiniBand and RoCE devices whose names `wanted` accepts. A host that has none loads no library.
-    pub fn open_all(wanted: impl Fn(&str) -> bool) -> Vec<Result<Self>> {
-        if library::kernel_devices().is_empty() {
-            return Vec::new();
-        }
-        let library = match library::load() {
-            Ok(library) => library,
-            Err(error) => return vec![Err(error)],
-        };
-        let mut count = 0;
+    /// Opens the kernel's devices whose names `wanted` accepts. A host that has none loads no library.
+    pub fn open_all(wanted: impl Fn(&str) -> bool) -> Vec<(String, Result<Self>)> {
+        let names = library::kernel_devices().into_iter().filter(|name| wanted(name));
+        names.map(|name| (name.clone(), Self::open_named(name))).collect()
+    }
+
+    fn open_named(name: String) -> Result<Self> {
+        let (library, mut count) = (library::load()?, 0);
         // SAFETY: the list has `count` devices, which stay valid until it is freed; opened ones stay valid beyond.
         unsafe {
-            let list = (library.ibv_get_device_list)(&mut count);
-            if list.is_null() {
-                tracing::debug!("libibverbs lists no devices: {}", io::Error::last_os_error());
-                return Vec::new();
-            }
-            let opened = (std::slice::from_raw_parts(list, count as usize).iter())
-                .filter(|&&device| (*device).transport_type == IBV_TRANSPORT_IB)
-                .map(|&device| (device, string((library.ibv_get_device_name)(device))))
-                .filter(|(_, name)| wanted(name))
-                .map(|(device, name)| Self::open(library, device, name))
-                .collect();
+            let list = made((library.ibv_get_device_list)(&mut count), "listing devices")?.as_ptr();
+            let mut devices = std::slice::from_raw_parts(list, count as usize).iter().copied();
+            let opened = match devices.find(|&device| string((library.ibv_get_device_name)(device)) == name) {
+                None => Err(error!(
+                    Unsupported,
+                    "libibverbs has no provider for it, or its node in /dev/infiniband is missing; install ibverbs-providers or the vendor's, and give a container that folder"
+                )),
+                Some(device) if (*device).transport_type != IBV_TRANSPORT_IB => {
+                    Err(error!(Unsupported, "it is neither InfiniBand nor RoCE; use tcp"))
+                }
+                Some(device) => Self::open(library, device, name),
+            };
             (library.ibv_free_device_list)(list);
             opened
         }
@@ -114,7 +112,15 @@ impl Context {
             let raw = made((library.ibv_open_device)(device), format_args!("opening {name}"))?;
             let pd = made((library.ibv_alloc_pd)(raw.as_ptr()), "making a protection domain")
                 .inspect_err(|_| _ = (library.ibv_close_device)(raw.as_ptr()))?;
-            let mut context = Self { raw, library, pd, name, limits: mem::zeroed(), process: std::process::id() };
+            let mut context = Self {
+                raw,
+                library,
+                pd,
+                name,
+                limits: mem::zeroed(),
+                events: Events::default(),
+                process: std::process::id(),
+            };
             checked((library.ibv_query_device)(raw.as_ptr(), &mut context.limits), "querying a device")?;
             set_nonblocking(context.as_fd())?;
             Ok(context)
@@ -135,8 +141,8 @@ impl Context {
     }
 
     /// The valid GIDs of all ports, of which there are at most `most`.
-    pub fn gids(&self, most: usize) -> Result<Vec<Gid>> {
-        // SAFETY: zeros are a valid entry, the call writes at most `most`, and a GID is plain bytes.
+    pub fn gids(&self, most: usize) -> Result<Vec<ibv_gid_entry>> {
+        // SAFETY: zeros are a valid entry, and the call writes at most `most`.
         unsafe {
             let mut entries = vec![mem::zeroed::<ibv_gid_entry>(); most];
             let count = (self.library._ibv_query_gid_table)(
@@ -147,9 +153,17 @@ impl Context {
                 size_of::<ibv_gid_entry>(),
             );
             checked(count.min(0) as c_int, "reading the GID table")?;
-            let entries = entries.iter().take(count as usize);
-            Ok(entries.map(|gid| (gid.port_num as u8, gid.gid_index, gid.gid_type as u8, gid.gid.raw)).collect())
+            entries.truncate(count as usize);
+            Ok(entries)
         }
+    }
+
+    /// An entry of a port's table of partition keys.
+    pub fn partition_key(&self, port: u8, index: u16) -> Option<u16> {
+        let mut key = 0;
+        // SAFETY: the context is open.
+        let code = unsafe { (self.library.ibv_query_pkey)(self.raw.as_ptr(), port, index.into(), &mut key) };
+        (code == 0).then(|| u16::from_be(key))
     }
 
     pub fn next_event(&self) -> Option<DeviceEvent> {
@@ -160,15 +174,13 @@ impl Context {
             if (self.library.ibv_get_async_event)(self.raw.as_ptr(), &mut event) != 0 {
                 return None;
             }
-            let code = event.event_type;
-            let known = [IBV_EVENT_QP_FATAL, IBV_EVENT_CQ_ERR, IBV_EVENT_SRQ_ERR, IBV_EVENT_DEVICE_FATAL];
-            let fatal = known.into_iter().find(|&kind| kind == code);
-            let read = DeviceEvent {
-                text: fatal
-                    .map_or_else(|| format!("event {code}"), |kind| string((self.library.ibv_event_type_str)(kind))),
-                queue_pair: (code == IBV_EVENT_QP_FATAL).then(|| (*event.qp).qp_num),
-                is_fatal: fatal.is_some(),
-            };
+            let kind = event.event_type;
+            let names_a_pair = matches!(
+                kind,
+                IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR | IBV_EVENT_QP_LAST_WQE_REACHED
+            );
+            let text = string((self.library.ibv_event_type_str)(kind));
+            let read = DeviceEvent { kind, text, queue_pair: names_a_pair.then(|| (*event.qp).qp_num) };
             (self.library.ibv_ack_async_event)(&mut event);
             Some(read)
         }

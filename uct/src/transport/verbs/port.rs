@@ -2,15 +2,21 @@
 
 use std::net::Ipv6Addr;
 
-use ucs::{Result, error};
+use ucs::{Result, Settings, error};
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::abi::{IBV_GID_TYPE_IB, IBV_GID_TYPE_ROCE_V2, IBV_PORT_ACTIVE, ibv_port_attr};
+use super::abi::*;
 use super::ibv::Context;
+use super::route;
+
+/// Set in the partition key of a full member. Two limited members cannot talk to each other.
+const FULL_MEMBER: u16 = 0x8000;
+/// UCX's: DSCP 26, which lossless networks are commonly set up for, with ECN.
+const ROCE_V2_CLASS: u8 = 106;
 
 /// What a peer needs to aim a queue pair at a port.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[derive(Clone, Copy, Default, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub(super) struct Path {
     pub gid: [u8; 16],
@@ -21,26 +27,29 @@ pub(super) struct Path {
     pub mtu: u8,
     /// Reads and atomics that a queue pair may have outstanding, in each direction.
     pub reads: u8,
+    /// Not zero if packets to and from it need a global route header.
+    pub is_global: u8,
 }
 
 /// An active port.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) struct Port {
     /// Such as `mlx5_0:1`.
     pub name: String,
     pub device: String,
     pub number: u8,
     pub gid_index: u8,
+    pub partition_index: u16,
+    pub service_level: u8,
+    pub traffic_class: u8,
+    /// On RoCE, the index of the GID's network device.
+    network_device: u32,
     pub path: Path,
     pub gigabits: f64,
     pub longest_message: usize,
 }
 
 impl Path {
-    pub fn is_roce(&self) -> bool {
-        u32::from(self.kind) != IBV_GID_TYPE_IB
-    }
-
     /// Ports can meet only if this is the same for both.
     fn network(&self) -> String {
         match (u32::from(self.kind), Ipv6Addr::from(self.gid)) {
@@ -52,12 +61,84 @@ impl Path {
         }
     }
 
-    pub fn check_reach(&self, peer: &Self) -> Result<()> {
+    fn check_network(&self, peer: &Self) -> Result<()> {
         let (ours, theirs) = (self.network(), peer.network());
         if ours != theirs {
             return Err(error!(Unreachable, "the peer's port is on {theirs}, and ours on {ours}"));
         }
         Ok(())
+    }
+}
+
+impl Port {
+    /// Refuses a peer that is known to be out of reach.
+    pub fn check_reach(&self, peer: &Path) -> Result<()> {
+        self.path.check_network(peer)?;
+        let [from, to] = [self.path.gid, peer.gid].map(|gid| Ipv6Addr::from(gid).to_ipv4_mapped());
+        match from.zip(to).filter(|_| u32::from(peer.kind) == IBV_GID_TYPE_ROCE_V2) {
+            Some((from, to)) if from != to && route::is_missing(from, to, self.network_device) => {
+                Err(error!(Unreachable, "the network device of {} ({from}) has no route to {to}", self.name))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The network that it is on, and its rate.
+    pub fn describe(&self) -> String {
+        format!(
+            "{}, GID {} at index {}, {} Gb/s",
+            self.path.network(),
+            Ipv6Addr::from(self.path.gid),
+            self.gid_index,
+            self.gigabits
+        )
+    }
+
+    /// Fails if the port is down, or is no longer where its interfaces' addresses say.
+    pub fn check_unchanged(&self, context: &Context, settings: &Settings) -> Result<()> {
+        let now = Self::query(context, self.number, settings, Some(self.gid_index))
+            .map_err(|error| error!(Unreachable, "{}: {}", self.name, error.cause()))?;
+        if (now.path, now.partition_index) != (self.path, self.partition_index) {
+            return Err(error!(Unreachable, "the address of {} has changed since it was opened", self.name));
+        }
+        Ok(())
+    }
+
+    /// An error says what a user can do about it.
+    fn query(context: &Context, number: u8, settings: &Settings, gid_index: Option<u8>) -> Result<Self> {
+        let (limits, port) = (&context.limits, context.port(number)?);
+        let reads = limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, 16) as u8;
+        if limits.max_srq == 0 || reads == 0 {
+            return Err(error!(Unsupported, "the device lacks shared receive queues or RDMA read; use tcp"));
+        }
+        match port.state {
+            IBV_PORT_ACTIVE => {}
+            IBV_PORT_INIT | IBV_PORT_ARMED => {
+                return Err(error!(Unsupported, "no subnet manager has set it up; start one, such as opensm"));
+            }
+            _ => return Err(error!(Unsupported, "the link is down; check the cable, the switch and `ip link`")),
+        }
+        let gid = choose_gid(context, number, gid_index)?;
+        let keys = (0..port.pkey_tbl_len).map(|index| context.partition_key(number, index).unwrap_or(0));
+        let partition_index = choose_partition(keys, *settings.partition_key()).ok_or_else(|| {
+            error!(Unsupported, "it has no partition key that UCX_IB_PKEY allows; see the subnet manager's partitions")
+        })?;
+        let is_global = port.link_layer == IBV_LINK_LAYER_ETHERNET || port.flags & IBV_QPF_GRH_REQUIRED != 0;
+        let (kind, mtu, is_global) = (gid.gid_type as u8, port.active_mtu as u8, is_global.into());
+        let usual_class = if gid.gid_type == IBV_GID_TYPE_ROCE_V2 { ROCE_V2_CLASS } else { 0 };
+        Ok(Self {
+            name: format!("{}:{number}", context.name),
+            device: context.name.clone(),
+            number,
+            gid_index: gid.gid_index as u8,
+            partition_index,
+            service_level: settings.service_level().unwrap_or(0),
+            traffic_class: settings.traffic_class().unwrap_or(usual_class),
+            network_device: gid.ndev_ifindex,
+            path: Path { gid: gid.gid.raw, lid: port.lid.into(), kind, mtu, reads, is_global },
+            gigabits: gigabits(&port),
+            longest_message: port.max_msg_sz.min(1 << 30) as usize,
+        })
     }
 }
 
@@ -74,43 +155,60 @@ fn gigabits(port: &ibv_port_attr) -> f64 {
     lanes.unwrap_or(&1.0) * each.unwrap_or(&100.0)
 }
 
-fn ports_of(context: &Context, chosen: Option<u8>) -> Result<Vec<Port>> {
-    let limits = &context.limits;
-    let reads = limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, 16) as u8;
-    if limits.max_srq == 0 || reads == 0 {
-        return Err(error!(Unsupported, "{} lacks shared receive queues or RDMA read", context.name));
-    }
-    let ports = (1..=limits.phys_port_cnt).map(|number| context.port(number)).collect::<Result<Vec<_>>>()?;
-    let gids = context.gids(ports.iter().map(|port| port.gid_tbl_len as usize).sum())?;
-    let active = (1..=u8::MAX).zip(&ports).filter(|(_, port)| port.state == IBV_PORT_ACTIVE);
-    let usable = active.filter_map(|(number, port)| {
-        // An address vector has eight bits for the index.
-        let own = gids.iter().filter(|&&(owner, index, ..)| owner == number && index < 256);
-        let own = own.filter(|&&(_, index, ..)| chosen.is_none_or(|chosen| index == chosen.into()));
-        let Some(&(_, index, kind, gid)) = own.min_by_key(|&&(_, index, kind, gid)| (rank(kind, gid), index)) else {
-            tracing::warn!("{}:{number} is left out: it has no GID that UCX_IB_GID_INDEX allows", context.name);
-            return None;
-        };
-        Some(Port {
-            name: format!("{}:{number}", context.name),
-            device: context.name.clone(),
-            number,
-            gid_index: index as u8,
-            path: Path { gid, lid: port.lid.into(), kind, mtu: port.active_mtu as u8, reads },
-            gigabits: gigabits(port),
-            longest_message: port.max_msg_sz.min(1 << 30) as usize,
-        })
+fn choose_gid(context: &Context, port: u8, chosen: Option<u8>) -> Result<ibv_gid_entry> {
+    let lengths = (1..=context.limits.phys_port_cnt).map(|number| Ok(context.port(number)?.gid_tbl_len as usize));
+    let mut gids = context.gids(lengths.sum::<Result<_>>()?)?;
+    // An address vector has eight bits for the index.
+    gids.retain(|gid| {
+        gid.port_num == port.into() && chosen.map_or(gid.gid_index < 256, |index| gid.gid_index == index.into())
     });
-    Ok(usable.collect())
+    let best = gids.into_iter().min_by_key(|gid| (rank(gid.gid_type as u8, gid.gid.raw), gid.gid_index));
+    best.ok_or_else(|| match chosen {
+        Some(index) => error!(Unsupported, "it has no GID at index {index}; see UCX_IB_GID_INDEX"),
+        None => error!(Unsupported, "it has no GID; give its network device an IP address"),
+    })
+}
+
+/// The index of the first full member's key that `chosen` allows, or else of the first limited member's.
+fn choose_partition(keys: impl Iterator<Item = u16>, chosen: Option<u16>) -> Option<u16> {
+    let is_allowed =
+        |key: u16| key & !FULL_MEMBER != 0 && chosen.is_none_or(|chosen| (chosen ^ key) & !FULL_MEMBER == 0);
+    let mut limited = None;
+    for (key, index) in keys.zip(0..=u16::MAX).filter(|&(key, _)| is_allowed(key)) {
+        if key & FULL_MEMBER != 0 {
+            return Some(index);
+        }
+        limited.get_or_insert(index);
+    }
+    limited
+}
+
+/// Every port of this machine by its name, or why it cannot be used. A device that cannot be opened stands for its ports.
+pub(super) fn survey(settings: &Settings) -> Vec<(String, Result<Port>)> {
+    let ports_of = |(name, context): (String, Result<Context>)| match context {
+        Ok(context) => (1..=context.limits.phys_port_cnt)
+            .map(|number| (format!("{name}:{number}"), Port::query(&context, number, settings, *settings.gid_index())))
+            .collect(),
+        Err(error) => vec![(name, Err(error))],
+    };
+    Context::open_all(|_| true).into_iter().flat_map(ports_of).collect()
 }
 
 /// Every usable port, the fastest first.
-pub(super) fn discover(gid_index: Option<u8>) -> Vec<Port> {
-    let found = Context::open_all(|_| true).into_iter().map(|context| ports_of(&context?, gid_index));
-    let mut ports: Vec<_> = found
-        .filter_map(|ports| ports.inspect_err(|error| tracing::info!("a verbs device is left out: {error}")).ok())
-        .flatten()
-        .collect();
+pub(super) fn discover(settings: &Settings) -> Vec<Port> {
+    // Many hosts have ports that nobody means to use, so only a choice that has left none is worth a warning.
+    let (mut ports, mut refusals) = (Vec::new(), Vec::new());
+    for (name, port) in survey(settings) {
+        match port {
+            Ok(port) => ports.push(port),
+            Err(error) => refusals.push(format!("{name} is left out: {}", error.cause())),
+        }
+    }
+    if ports.is_empty() && (settings.gid_index().is_some() || settings.partition_key().is_some()) {
+        refusals.iter().for_each(|refusal| tracing::warn!("{refusal}"));
+    } else {
+        refusals.iter().for_each(|refusal| tracing::info!("{refusal}"));
+    }
     ports.sort_by(|one, other| other.gigabits.total_cmp(&one.gigabits));
     ports
 }
@@ -131,11 +229,20 @@ mod tests {
     }
 
     #[test]
+    fn full_members_come_first_and_empty_entries_never() {
+        let choose = |keys: &[u16], chosen| choose_partition(keys.iter().copied(), chosen);
+        let keys = [0x8000, 0x7FFF, 0x0002, 0x8001, 0x8002];
+        let chosen = [None, Some(2), Some(0x8002), Some(0xFFFF), Some(0), Some(3)];
+        assert_eq!(chosen.map(|chosen| choose(&keys, chosen)), [Some(3), Some(4), Some(4), Some(1), None, None]);
+        assert_eq!(choose(&keys[..3], None), Some(1));
+    }
+
+    #[test]
     fn ports_meet_only_on_one_kind_of_network() {
         let kinds = [(0, "fe80::"), (0, "fec0::"), (1, "fe80::"), (2, "fe80::"), (2, "2001:db8::"), (2, "::ffff:0:")];
         for one in kinds {
             for other in kinds {
-                let reach = path(one.0, &format!("{}1", one.1)).check_reach(&path(other.0, &format!("{}2", other.1)));
+                let reach = path(one.0, &format!("{}1", one.1)).check_network(&path(other.0, &format!("{}2", other.1)));
                 assert_eq!(reach.is_ok(), one == other, "{one:?} to {other:?}");
             }
         }

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::mem::{self, MaybeUninit};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ucs::{Error, Result, error};
 
@@ -45,13 +46,15 @@ pub(super) struct Request {
     pub work: Work,
     pub local: Local,
     pub signalled: bool,
-    /// It starts only when earlier reads have finished.
+    /// It starts only when earlier reads and atomics have finished.
     pub fenced: bool,
 }
 
 pub(super) struct QueuePair {
     raw: NonNull<ibv_qp>,
     pub number: u32,
+    /// It may take receive buffers. Relaxed: the device orders the calls, and the last handle sees the last value.
+    is_receiving: AtomicBool,
     queues: Arc<Queues>,
 }
 
@@ -83,20 +86,21 @@ impl QueuePair {
             qp_type: IBV_QPT_RC,
             sq_sig_all: 0,
         };
+        let context = &queues.context;
         // SAFETY: the queues are live, and the new queue pair holds them.
-        let raw = made(
-            unsafe { (queues.context.library.ibv_create_qp)(queues.context.pd.as_ptr(), &mut wanted) },
-            "making a queue pair",
-        )?;
+        let raw = unsafe { (context.library.ibv_create_qp)(context.pd.as_ptr(), &mut wanted) };
+        let raw = made(raw, "making a queue pair")?;
         // SAFETY: it has just been made.
-        let pair = Self { raw, number: unsafe { raw.as_ref().qp_num }, queues: queues.clone() };
+        let number = unsafe { raw.as_ref().qp_num };
+        let pair = Self { raw, number, is_receiving: false.into(), queues: queues.clone() };
+        queues.context.events.forget(pair.number);
         let mut access = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
         if queues.context.limits.atomic_cap != IBV_ATOMIC_NONE {
             access |= IBV_ACCESS_REMOTE_ATOMIC;
         }
         let init = attributes(IBV_QPS_INIT);
         pair.modify(
-            ibv_qp_attr { port_num: port.number, qp_access_flags: access, ..init },
+            ibv_qp_attr { port_num: port.number, pkey_index: port.partition_index, qp_access_flags: access, ..init },
             IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
             "initialising a queue pair",
         )?;
@@ -120,15 +124,22 @@ impl QueuePair {
         (receive.dest_qp_num, receive.rq_psn) = (number, first[1]);
         (receive.max_dest_rd_atomic, receive.min_rnr_timer) = (port.path.reads, RNR_DELAY);
         (receive.ah_attr.dlid, receive.ah_attr.port_num) = (to.lid.get(), port.number);
-        if port.path.is_roce() {
+        receive.ah_attr.sl = port.service_level;
+        if port.path.is_global != 0 || to.is_global != 0 {
             let dgid = ibv_gid { raw: to.gid };
             receive.ah_attr.is_global = 1;
-            receive.ah_attr.grh =
-                ibv_global_route { dgid, flow_label: 0, sgid_index: port.gid_index, hop_limit: 64, traffic_class: 0 };
+            receive.ah_attr.grh = ibv_global_route {
+                dgid,
+                flow_label: 0,
+                sgid_index: port.gid_index,
+                hop_limit: 64,
+                traffic_class: port.traffic_class,
+            };
         }
         let mask = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
         let mask = mask | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
         self.modify(receive, mask, "finding a path to the peer's port")?;
+        self.is_receiving.store(true, Ordering::Relaxed);
 
         let mut send = attributes(IBV_QPS_RTS);
         // For RNR, 7 means no limit.
@@ -138,9 +149,13 @@ impl QueuePair {
         self.modify(send, mask | IBV_QP_MAX_QP_RD_ATOMIC, "starting a queue pair")
     }
 
-    /// Moves to the error state, in which nothing more is sent or received.
+    /// Moves to the error state, in which nothing more is sent or received, and waits for the device to say so.
     pub fn halt(&self) {
-        _ = self.modify(attributes(IBV_QPS_ERR), 0, "halting a queue pair");
+        if self.is_receiving.swap(false, Ordering::Relaxed)
+            && self.modify(attributes(IBV_QPS_ERR), 0, "halting a queue pair").is_ok()
+        {
+            self.queues.context.events.await_drained(&self.queues.context, self.number);
+        }
     }
 
     /// Posts requests, with one doorbell for each burst.
@@ -157,10 +172,8 @@ impl QueuePair {
                 next = entry;
             }
             // SAFETY: the list and the inline bytes live through the call, which copies them.
-            checked(
-                unsafe { (self.queues.post_send)(self.raw.as_ptr(), next, &mut ptr::null_mut()) },
-                "posting a request",
-            )?;
+            let code = unsafe { (self.queues.post_send)(self.raw.as_ptr(), next, &mut ptr::null_mut()) };
+            checked(code, "posting a request")?;
         }
         Ok(())
     }
@@ -202,6 +215,7 @@ impl Request {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         if !self.queues.context.is_inherited() {
+            self.halt();
             // SAFETY: the queue pair is ours.
             unsafe { (self.queues.context.library.ibv_destroy_qp)(self.raw.as_ptr()) };
         }

@@ -2,6 +2,9 @@
 //!
 //! Every frame that a peer may send has a buffer posted for it. Each link has a small window of its own,
 //! and busy links share a reserve. Credit goes back once half a window has been handed on.
+//!
+//! That holds until the queue is full. Further links bring no buffers and share the others', so that an idle one costs
+//! none. A frame that then finds no buffer is sent again by its device, with no limit.
 
 use std::sync::{Arc, Mutex};
 
@@ -18,11 +21,14 @@ const MOST_WINDOW: u32 = 64;
 const RESERVE: u32 = 256;
 /// Buffers per link for frames that need no credit: two grants and a goodbye.
 const CONTROL: u32 = 3;
+/// The buffers that a link brings.
+const OWN: u32 = LEAST_WINDOW + CONTROL;
 const CHUNK: u32 = 32;
 
 pub(super) struct Receiver {
     queues: Arc<Queues>,
     capacity: u32,
+    most_links: u32,
     pool: Mutex<BufferPool>,
 }
 
@@ -32,12 +38,21 @@ struct BufferPool {
     spare: u32,
     /// What is left of the reserve.
     reserve: u32,
+    /// All links, and those that have brought buffers.
+    links: u32,
+    backed: u32,
 }
 
 impl Receiver {
-    pub fn new(queues: &Arc<Queues>, capacity: u32) -> Result<Arc<Self>> {
-        let pool = Mutex::new(BufferPool { chunks: Vec::new(), spare: 0, reserve: RESERVE.min(capacity / 4) });
-        let receiver = Self { queues: queues.clone(), capacity, pool };
+    pub fn new(queues: &Arc<Queues>, capacity: u32, most_links: u32) -> Result<Arc<Self>> {
+        let pool = Mutex::new(BufferPool {
+            chunks: Vec::new(),
+            spare: 0,
+            reserve: RESERVE.min(capacity / 4),
+            links: 0,
+            backed: 0,
+        });
+        let receiver = Self { queues: queues.clone(), capacity, most_links, pool };
         // So that too low a limit on locked memory shows when the interface is opened.
         receiver.provide(&mut lock(&receiver.pool), CHUNK)?;
         Ok(Arc::new(receiver))
@@ -47,7 +62,7 @@ impl Receiver {
     fn provide(&self, pool: &mut BufferPool, count: u32) -> Result<()> {
         while pool.spare < count {
             if (pool.chunks.len() as u32 + 1) * CHUNK > self.capacity {
-                return Err(error!(Exhausted, "too many endpoints for a receive queue of {} buffers", self.capacity));
+                return Err(error!(Exhausted, "the receive queue is full, with {} buffers", self.capacity));
             }
             let (chunk, mut buffers) = Chunk::new(&self.queues.context, CHUNK as usize, Access::empty())?;
             pool.chunks.push(chunk);
@@ -81,14 +96,20 @@ impl Receiver {
         wanted
     }
 
-    /// Sets buffers aside for a new link.
+    /// Sets buffers aside for a new link, if the queue and the limit on locked memory allow.
     pub fn lease(self: &Arc<Self>) -> Result<Lease> {
         let pool = &mut *lock(&self.pool);
-        self.provide(pool, LEAST_WINDOW + CONTROL)?;
-        pool.spare -= LEAST_WINDOW + CONTROL;
+        if pool.links == self.most_links {
+            return Err(error!(Exhausted, "the completion queue has room for {} endpoints", self.most_links));
+        }
+        let fits = (pool.backed + 1) * OWN + RESERVE + CHUNK <= self.capacity;
+        let is_backed = fits && self.provide(pool, OWN).is_ok();
+        (pool.links, pool.backed) = (pool.links + 1, pool.backed + u32::from(is_backed));
+        pool.spare -= OWN * u32::from(is_backed);
         // Links that may stay idle get only the first half of the reserve.
-        let size = if pool.reserve > RESERVE / 2 { self.resize(pool, LEAST_WINDOW, 0) } else { LEAST_WINDOW };
-        Ok(Lease { receiver: self.clone(), window: Window::new(size) })
+        let size =
+            if is_backed && pool.reserve > RESERVE / 2 { self.resize(pool, LEAST_WINDOW, 0) } else { LEAST_WINDOW };
+        Ok(Lease { receiver: self.clone(), window: Window::new(size), is_backed })
     }
 }
 
@@ -136,9 +157,15 @@ impl Window {
 pub(super) struct Lease {
     receiver: Arc<Receiver>,
     window: Window,
+    is_backed: bool,
 }
 
 impl Lease {
+    /// Whether it has brought buffers of its own.
+    pub fn is_backed(&self) -> bool {
+        self.is_backed
+    }
+
     pub fn window(&self) -> &Window {
         &self.window
     }
@@ -159,7 +186,8 @@ impl Drop for Lease {
     fn drop(&mut self) {
         if !self.receiver.queues.context.is_inherited() {
             let mut pool = lock(&self.receiver.pool);
-            pool.spare += self.window.size + CONTROL;
+            (pool.links, pool.backed) = (pool.links - 1, pool.backed - u32::from(self.is_backed));
+            pool.spare += self.window.size - LEAST_WINDOW + OWN * u32::from(self.is_backed);
             pool.reserve += self.window.size - LEAST_WINDOW;
         }
     }

@@ -35,8 +35,10 @@ pub(super) struct SendResources {
     vectors: Vec<Vec<u8>>,
     /// Takes the results that nobody wants.
     sink: ibv_sge,
-    /// Requests that have not completed, and how many the completion queue could hold if all failed.
+    /// Requests that have not completed, how many the completion queue could hold if all failed, and how many of those
+    /// may be others than grants and flushes.
     outstanding: u64,
+    capacity: u64,
     budget: u64,
     /// Counts calls of progress.
     round: u64,
@@ -50,7 +52,7 @@ pub(super) struct SendResources {
 }
 
 impl SendResources {
-    pub fn new(shared: &Arc<Shared>, budget: u32) -> Result<Self> {
+    pub fn new(shared: &Arc<Shared>, capacity: u32) -> Result<Self> {
         let (chunk, mut free) = Chunk::new(&shared.adapter.context, CHUNK, Access::empty())?;
         Ok(Self {
             shared: shared.clone(),
@@ -59,7 +61,8 @@ impl SendResources {
             free,
             vectors: Vec::new(),
             outstanding: 0,
-            budget: budget.into(),
+            capacity: capacity.into(),
+            budget: u64::from(capacity) * 2 / 3,
             round: 1,
             ended: Notices::new(),
             refused: false,
@@ -215,6 +218,7 @@ pub(super) enum CompletionAction {
 
 #[derive(Default)]
 pub(super) struct SendQueue {
+    depth: u64,
     /// Requests that the line has not been given yet.
     fresh: Vec<Request>,
     /// Done when the device has every request.
@@ -232,8 +236,8 @@ pub(super) struct SendQueue {
     flushed: u64,
     /// A held request has someone waiting for it.
     is_awaited: bool,
-    /// No request since the last read has been fenced.
-    follows_read: bool,
+    /// No request since the last read or atomic has been fenced.
+    needs_fence: bool,
     /// The round in which the doorbell last rang.
     round: u64,
     frames: u64,
@@ -242,6 +246,10 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
+    pub fn new(depth: u32) -> Self {
+        Self { depth: depth.into(), ..Self::default() }
+    }
+
     /// The frames sent so far.
     pub fn frames(&self) -> u64 {
         self.frames
@@ -261,13 +269,12 @@ impl SendQueue {
 
     #[inline]
     pub fn has_room(&self, resources: &SendResources) -> bool {
-        self.issued - self.completed + CONTROL_PLACES < resources.shared.depth.into()
-            && resources.outstanding < resources.budget
+        self.issued - self.completed + CONTROL_PLACES < self.depth && resources.outstanding < resources.budget
     }
 
     /// The very last place is the goodbye's.
     pub fn has_control_room(&self, resources: &SendResources) -> bool {
-        self.issued - self.completed + 1 < resources.shared.depth.into()
+        self.issued - self.completed + 1 < self.depth && resources.outstanding < resources.capacity
     }
 
     pub fn is_idle(&self) -> bool {
@@ -301,9 +308,10 @@ impl SendQueue {
         if !matches!(work, Work::Send(_)) {
             self.one_sided = self.issued;
         }
-        // A device may carry out a read after later requests, and it must not see what they do.
-        let is_read = matches!(work, Work::Read(_));
-        let fenced = std::mem::replace(&mut self.follows_read, is_read) && !is_read;
+        // A device may carry out a read or an atomic after later requests other than reads, and it must not see what
+        // they do.
+        let has_answer = !matches!(work, Work::Send(_) | Work::Write(_));
+        let fenced = std::mem::replace(&mut self.needs_fence, has_answer) && !matches!(work, Work::Read(_));
         // Whatever is scarce must come back without further traffic.
         self.is_awaited |= resources.outstanding >= resources.budget / 2
             || match &action {
@@ -347,10 +355,10 @@ impl SendQueue {
     pub fn ring(&mut self, resources: &mut SendResources, line: &mut Connection, flush_target: Remote) -> Result<()> {
         if !self.flushes.is_empty() && self.has_control_room(resources) {
             // An acknowledged write may still be on its way through the peer's bus; a read pushes it home.
-            let follows_read = self.follows_read;
+            let needs_fence = self.needs_fence;
             self.push(resources, Work::Read(flush_target), Local::Registered(resources.sink), None);
             self.actions.extend(self.flushes.drain(..).map(|token| (self.issued, CompletionAction::Flush(token))));
-            (self.follows_read, self.is_awaited) = (follows_read, true);
+            (self.needs_fence, self.is_awaited) = (needs_fence, true);
         }
         if self.issued > self.rung {
             let is_awaited = std::mem::take(&mut self.is_awaited);
@@ -402,7 +410,7 @@ impl SendQueue {
             }
             resources.finish(action, Ok(()));
         }
-        self.follows_read &= !self.is_idle();
+        self.needs_fence &= !self.is_idle();
         resources.note_room();
     }
 

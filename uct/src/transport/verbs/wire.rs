@@ -2,7 +2,8 @@
 //! tells each side when the other has gone. It carries no frames.
 //!
 //! ```text
-//! both sides:  OFFER  ->  (queue pair to RTS)  READY  ->  ...  GOODBYE or FAILED  ->  end of file
+//! caller:      OFFER  ->  (queue pair to RTS)  READY  ->                      ...  GOODBYE or FAILED  ->  end of file
+//! callee:      OFFER  ->  (queue pair to RTS)             (probe)  READY  ->  ...  GOODBYE or FAILED  ->  end of file
 //! a note:      | kind | length | body |
 //! ```
 //! Requests made before the peer's READY wait here, and the async thread posts them. So do those that are held back for
@@ -12,7 +13,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::net::{self, Shutdown, sockopt};
 use ucs::{AsyncContext, Error, HandlerId, Interest, Result, error, lock};
@@ -21,8 +22,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::AsyncEvent;
 use super::adapter::Adapter;
+use super::buffers::ZEROS;
 use super::ibv::Queues;
 use super::port::Path;
+use super::probe::{Probe, Probes};
 use super::queue_pair::{QueuePair, Remote, Request};
 use super::receive::{Lease, Receiver};
 use crate::inbox::Inbox;
@@ -36,6 +39,13 @@ const READY: u8 = b'R';
 const GOODBYE: u8 = b'G';
 /// With the cause in words.
 const FAILED: u8 = b'F';
+
+/// The lengths of send queues, which are locked memory. Links that are too many to bring buffers get the short one.
+const SEND_QUEUE: i32 = 128;
+const SHORT_SEND_QUEUE: i32 = 32;
+
+/// How long a probe may take, if `RUCX_TCP_TIMEOUT` allows: four of the queue pair's tries.
+const PROBE_PATIENCE: Duration = Duration::from_secs(4);
 
 /// An interface's port, as its peers see it. It begins the route.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -56,13 +66,13 @@ struct Offer {
     window: U32,
 }
 
-const _: () = assert!(size_of::<PortAddress>() == 34 && size_of::<Offer>() == 46);
+const _: () = assert!(size_of::<PortAddress>() == 35 && size_of::<Offer>() == 47);
 
 impl PortAddress {
     pub fn of(adapter: &Adapter) -> Self {
         let flush_target = &adapter.flush_target.memory;
         let (path, adapter) = (adapter.port.path, adapter.index);
-        Self { path, adapter, flush_target: flush_target.base.into(), flush_key: flush_target.rkey.into() }
+        Self { path, adapter, flush_target: (flush_target.base + ZEROS).into(), flush_key: flush_target.rkey.into() }
     }
 
     pub fn flush_target(&self) -> Remote {
@@ -75,12 +85,11 @@ pub(super) struct Shared {
     pub adapter: Arc<Adapter>,
     pub queues: Arc<Queues>,
     pub receiver: Arc<Receiver>,
+    pub probes: Arc<Probes>,
     pub inbox: Arc<Inbox<AsyncEvent>>,
     /// Keeps the thread running for as long as there is something to deliver.
     pub events: AsyncContext,
     pub timeout: Duration,
-    /// The length of each send queue.
-    pub depth: u32,
 }
 
 /// Names a side connection in events, which may come after its queue pair's number was reused.
@@ -97,15 +106,32 @@ pub(super) struct SideConnection {
     state: Mutex<State>,
 }
 
+/// How far the set-up has come. The middle steps have the peer's port and window.
+#[derive(Clone, Copy, Default)]
+enum SetUp {
+    #[default]
+    Offering,
+    Connected(PortAddress, u32),
+    Probing(PortAddress, u32),
+    Ready,
+}
+
+/// A callee's link, of which the interface has not heard yet.
+struct Called {
+    /// Before the probe, so that the queue pair is gone before the word that it may write.
+    line: Connection,
+    probe: Probe,
+    caller: Caller,
+}
+
 #[derive(Default)]
 struct State {
     /// Absent once the side connection is cut.
     pair: Option<Arc<QueuePair>>,
     socket: Option<Arc<OwnedFd>>,
     handlers: Vec<HandlerId>,
-    /// The peer's window, once it has made its offer.
-    offered: Option<u32>,
-    is_ready: bool,
+    set_up: SetUp,
+    called: Option<Called>,
     has_ended: bool,
     waiting: Vec<Request>,
     /// The send timer will look at `waiting`.
@@ -125,6 +151,8 @@ pub(super) struct Connection {
     pub pair: Arc<QueuePair>,
     pub wire: Arc<SideConnection>,
     pub lease: Lease,
+    /// The places in its send queue, besides the probe's.
+    pub depth: u32,
     /// As far as the owner knows.
     is_ready: bool,
     /// The side connection may have requests that are held back.
@@ -148,20 +176,29 @@ fn keep_alive(socket: &OwnedFd, timeout: Duration) -> rustix::io::Result<()> {
 
 impl Connection {
     pub fn new(shared: &Arc<Shared>) -> Result<Self> {
-        let Shared { adapter, queues, receiver, depth, .. } = &**shared;
-        let pair = Arc::new(QueuePair::new(queues, &adapter.port, *depth, adapter.inline)?);
-        let (lease, name) = (receiver.lease()?, ConnectionName { queue_pair: pair.number, nonce: sys::random()? });
+        let Shared { adapter, queues, receiver, .. } = &**shared;
+        adapter.check_port()?;
+        let lease = receiver.lease()?;
+        let wanted = if lease.is_backed() { SEND_QUEUE } else { SHORT_SEND_QUEUE };
+        let depth = wanted.min(adapter.context.limits.max_qp_wr) as u32;
+        let pair = Arc::new(QueuePair::new(queues, &adapter.port, depth, adapter.inline)?);
+        let name = ConnectionName { queue_pair: pair.number, nonce: sys::random()? };
         let state = Mutex::new(State { pair: Some(pair.clone()), ..State::default() });
         let wire = Arc::new(SideConnection { shared: shared.clone(), name, window: lease.window().size(), state });
-        Ok(Self { pair, wire, lease, is_ready: false, is_holding: false })
+        Ok(Self { pair, wire, lease, depth: depth - 1, is_ready: false, is_holding: false })
     }
 
-    /// Takes up a caller. The interface hears of it once it has made its offer.
+    /// Takes up a caller. The interface hears of it once the probe has been answered.
     pub fn answer(shared: &Arc<Shared>, caller: Caller) {
-        match Self::new(shared) {
-            Ok(line) => line.wire.clone().start(Ok(caller.socket.clone()), Some((line, caller))),
+        match Self::new(shared).and_then(|line| Ok((line, shared.probes.take()?))) {
+            Ok((line, probe)) => {
+                let (wire, socket) = (line.wire.clone(), caller.socket.clone());
+                lock(&wire.state).called = Some(Called { line, probe, caller });
+                wire.start(Ok(socket));
+            }
             Err(error) => {
-                tracing::warn!("a caller was turned away: {error}");
+                // The caller warns of it.
+                tracing::info!("a caller was turned away: {error}");
                 tell(&caller.socket, FAILED, error.to_string().as_bytes());
             }
         }
@@ -211,15 +248,19 @@ impl Connection {
 }
 
 impl State {
+    fn is_ready(&self) -> bool {
+        matches!(self.set_up, SetUp::Ready)
+    }
+
     fn is_ready_and_posting(&self) -> bool {
-        self.is_ready && self.failure.is_none()
+        self.is_ready() && self.failure.is_none()
     }
 
     /// Posts the requests that wait, if the peer is ready. The async thread always says that they are awaited, since
     /// the owner may ask for the last one's completion when it has left.
     fn post_waiting(&mut self, is_awaited: bool) -> Result<()> {
         if let (true, None, Some(pair), Some(last)) =
-            (self.is_ready, &self.failure, &self.pair, self.waiting.last_mut())
+            (self.is_ready(), &self.failure, &self.pair, self.waiting.last_mut())
         {
             last.signalled |= is_awaited;
             // SAFETY: the promise was made to `Connection::hold` or `Connection::post`, and holds until the side
@@ -251,8 +292,8 @@ impl Drop for Connection {
 }
 
 impl SideConnection {
-    /// Starts on a socket whose greeting is done. `called` is for the interface, if the peer began.
-    pub fn start(self: Arc<Self>, socket: Result<Arc<OwnedFd>>, mut called: Option<(Connection, Caller)>) {
+    /// Starts on a socket whose greeting is done.
+    pub fn start(self: Arc<Self>, socket: Result<Arc<OwnedFd>>) {
         let watched = socket.and_then(|socket| {
             let mut state = lock(&self.state);
             if state.pair.is_none() {
@@ -265,10 +306,10 @@ impl SideConnection {
             state.socket = Some(socket.clone());
             // The handler may be dropped at once, and what it holds takes the lock.
             drop(state);
-            let (wire, mut note, mut called) = (self.clone(), Vec::new(), called.take());
+            let (wire, mut note) = (self.clone(), Vec::new());
             let handler =
                 self.shared.events.add_descriptor(socket.clone(), Interest::Readable, move |events, id| {
-                    if let Err(error) = wire.listen(&socket, &mut note, &mut called) {
+                    if let Err(error) = wire.listen(&socket, &mut note) {
                         events.remove(id);
                         wire.end(error);
                     }
@@ -286,10 +327,10 @@ impl SideConnection {
         self.name.nonce as u32 & 0xFF_FFFF
     }
 
-    fn listen(&self, socket: &OwnedFd, note: &mut Vec<u8>, called: &mut Option<(Connection, Caller)>) -> Result<()> {
+    fn listen(self: &Arc<Self>, socket: &OwnedFd, note: &mut Vec<u8>) -> Result<()> {
         loop {
             match read_up_to(socket, note, 2).and_then(|()| read_up_to(socket, note, 2 + usize::from(note[1]))) {
-                Ok(()) => self.on_note(socket, note[0], &note[2..], called)?,
+                Ok(()) => self.on_note(socket, note[0], &note[2..])?,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => {
                     let timeout = self.shared.timeout;
@@ -301,68 +342,105 @@ impl SideConnection {
         }
     }
 
-    fn on_note(
-        &self,
-        socket: &OwnedFd,
-        kind: u8,
-        body: &[u8],
-        called: &mut Option<(Connection, Caller)>,
-    ) -> Result<()> {
+    fn on_note(self: &Arc<Self>, socket: &OwnedFd, kind: u8, body: &[u8]) -> Result<()> {
         let malformed = || error!(Protocol, "the peer sent a malformed or unexpected set-up message");
-        let Shared { adapter, inbox, .. } = &*self.shared;
+        let port = &self.shared.adapter.port;
         let mut state = lock(&self.state);
+        // Dropped before the lock, so that a cut leaves the owner with the only handle.
         let pair = state.pair.clone().ok_or_else(malformed)?;
-        match (kind, state.offered, state.is_ready) {
-            (OFFER, None, _) => {
+        match (kind, state.set_up) {
+            (OFFER, SetUp::Offering) => {
                 let (Offer { place, number, first_packet, window }, _) =
                     Offer::read_from_prefix(body).map_err(|_| malformed())?;
-                state.offered = Some(window.get());
+                state.set_up = SetUp::Connected(place, window.get());
+                let is_caller = state.called.is_none();
                 // This may wait for the network, so the owner must not wait for the lock. Nothing
                 // has been posted, so it is harmless that the queue pair may outlive a cut.
                 drop(state);
                 let first = [self.first_packet(), first_packet.get()];
-                (adapter.port.path.check_reach(&place.path))
-                    .and_then(|()| pair.connect(&adapter.port, &place.path, number.get(), first))
+                (port.check_reach(&place.path))
+                    .and_then(|()| pair.connect(port, &place.path, number.get(), first))
                     .map_err(|error| error!(Unreachable, "{}", error.cause()))
                     .inspect_err(|error| tell(socket, FAILED, error.cause().as_bytes()))?;
-                // Before READY, so before the first frame.
-                called
-                    .take()
-                    .into_iter()
-                    .for_each(|(line, caller)| inbox.post(AsyncEvent::Called(line, place, caller)));
-                tell(socket, READY, &[]);
-                return Ok(());
+                if is_caller {
+                    tell(socket, READY, &[]);
+                }
             }
-            (READY, Some(window), false) => {
-                state.is_ready = true;
-                state.post_waiting(true)?;
-                state.goodbye.iter().for_each(|frames| tell(socket, GOODBYE, &frames.to_le_bytes()));
-                inbox.post(AsyncEvent::Ready(self.name, window));
+            (READY, SetUp::Connected(place, window)) => {
+                let Some(called) = &state.called else { return self.begin_posting(&mut state, window) };
+                // SAFETY: `Called` drops its line first, which cuts the side connection and so destroys the queue pair.
+                unsafe { called.probe.start(&pair, place.flush_target()) }?;
+                state.set_up = SetUp::Probing(place, window);
+                self.await_probe(Instant::now());
             }
-            (GOODBYE, _, true) => {
+            (GOODBYE, SetUp::Ready) => {
                 state.peers_goodbye = Some(U64::read_from_prefix(body).map_err(|_| malformed())?.0.get());
                 if state.lingering.is_some() {
                     return Err(ucs::ErrorKind::PeerClosed.into());
                 }
             }
-            (FAILED, _, ready) => {
-                let kind = if ready { ucs::ErrorKind::PeerFailed } else { ucs::ErrorKind::Unreachable };
+            (FAILED, _) => {
+                let kind = if state.is_ready() { ucs::ErrorKind::PeerFailed } else { ucs::ErrorKind::Unreachable };
                 return Err(Error::new(kind, format_args!("the peer reports {:?}", String::from_utf8_lossy(body))));
             }
-            (OFFER | READY | GOODBYE, ..) => return Err(malformed()),
+            (OFFER | READY | GOODBYE, _) => return Err(malformed()),
             _ => {}
         }
-        // Under the lock, so that a cut leaves the owner with the only handle.
-        drop(pair);
         Ok(())
+    }
+
+    fn begin_posting(&self, state: &mut State, window: u32) -> Result<()> {
+        state.set_up = SetUp::Ready;
+        state.post_waiting(true)?;
+        if let (Some(socket), Some(frames)) = (&state.socket, state.goodbye) {
+            tell(socket, GOODBYE, &frames.to_le_bytes());
+        }
+        self.shared.inbox.post(AsyncEvent::Ready(self.name, window));
+        Ok(())
+    }
+
+    /// Looks at the probe soon, and then ever less often.
+    fn await_probe(self: &Arc<Self>, since: Instant) {
+        let (wire, delay) = (self.clone(), (since.elapsed() / 4).min(PROBE_PATIENCE / 32));
+        self.shared.events.after(delay, move |_| {
+            if let Err(error) = wire.review_probe(since) {
+                wire.report(&error);
+                wire.end(error);
+            }
+        });
+    }
+
+    fn review_probe(self: &Arc<Self>, since: Instant) -> Result<()> {
+        let patience = PROBE_PATIENCE.min(self.shared.timeout);
+        let (is_late, mut state) = (since.elapsed() > patience, lock(&self.state));
+        let (SetUp::Probing(place, window), false) = (state.set_up, state.has_ended) else { return Ok(()) };
+        let Some(Called { line, caller, .. }) = state.called.take_if(|called| called.probe.is_answered()) else {
+            if is_late {
+                let name = &self.shared.adapter.port.name;
+                return Err(error!(
+                    Unreachable,
+                    "no packet has got through between {name} and its caller in {patience:?}"
+                ));
+            }
+            self.await_probe(since);
+            return Ok(());
+        };
+        // An interface that has gone drops the line, which takes the lock.
+        drop(state);
+        // Before READY, so before the first frame.
+        self.shared.inbox.post(AsyncEvent::Called(line, place, caller));
+        let mut state = lock(&self.state);
+        let Some(socket) = &state.socket else { return Ok(()) };
+        tell(socket, READY, &[]);
+        self.begin_posting(&mut state, window)
     }
 
     fn end(&self, error: Error) {
         let mut state = lock(&self.state);
         state.has_ended = true;
-        let (goodbye, lingering) = (state.peers_goodbye, state.lingering.take());
+        let (goodbye, held) = (state.peers_goodbye, (state.lingering.take(), state.called.take()));
         drop(state);
-        drop(lingering);
+        drop(held);
         self.shared.inbox.post(AsyncEvent::Gone(self.name, goodbye, error));
     }
 
@@ -374,11 +452,17 @@ impl SideConnection {
     pub fn say_goodbye(&self, frames: u64) {
         let mut state = lock(&self.state);
         state.goodbye = Some(frames);
-        state.socket.iter().filter(|_| state.is_ready).for_each(|socket| tell(socket, GOODBYE, &frames.to_le_bytes()));
+        state
+            .socket
+            .iter()
+            .filter(|_| state.is_ready())
+            .for_each(|socket| tell(socket, GOODBYE, &frames.to_le_bytes()));
     }
 
     pub fn report(&self, error: &Error) {
-        lock(&self.state).socket.iter().for_each(|socket| tell(socket, FAILED, error.to_string().as_bytes()));
+        let words =
+            if error.kind() == ucs::ErrorKind::Unreachable { error.cause().to_owned() } else { error.to_string() };
+        lock(&self.state).socket.iter().for_each(|socket| tell(socket, FAILED, words.as_bytes()));
     }
 
     /// Keeps a closed link, which holds this side connection's [`Connection`], until the peer has left or the time is

@@ -1,0 +1,48 @@
+//! Going on over the next transport when an RDMA device does not reach a peer.
+//!
+//! That may show only during the set-up, and what a device has been given cannot be taken back. So while another
+//! transport could take over, the channel is `Trying` and keeps its requests in its queues.
+
+use ucs::{Error, ErrorKind};
+use uct::raw::RawOperations;
+
+use super::path::{Interfaces, PathEvent};
+use super::{Connections, dial};
+use crate::ids::ChannelId;
+use crate::wire::Origin;
+
+/// Replaces the path of a channel that is trying, if that has ended for want of a way to the peer. Tells whether it has.
+fn replace_path(net: &mut Connections, interfaces: &mut Interfaces, id: ChannelId, error: &Error) -> bool {
+    let (old, peer) = (net.channels[id].path(), net.channels[id].peer());
+    let (Origin::Dialled(serial), Some(address), ErrorKind::Unreachable) =
+        (net.channels[id].origin(), net.peers[peer].address().cloned(), error.kind())
+    else {
+        return false;
+    };
+    net.peers[peer].passed_over().push((interfaces[old.transport].attributes().transport, error.clone()));
+    let Ok(path) = dial::dial_worker(net, interfaces, peer, &address, serial) else { return false };
+    net.unbind(id);
+    _ = interfaces[old.transport].abort(old.endpoint);
+    net.channels[id].set_path(path);
+    true
+}
+
+/// Looks at the set-up of a channel that is trying, and tells whether it is up now, on its path or on another. The
+/// channel stays scheduled until then, and its transport wakes a sleeper when the set-up is over.
+#[cold]
+pub fn review(net: &mut Connections, interfaces: &mut Interfaces, id: ChannelId) -> bool {
+    let path = net.channels[id].path();
+    let interface: &mut uct::Operations = &mut interfaces[path.transport];
+    match interface.status(path.endpoint) {
+        Ok(()) if !interface.is_established(path.endpoint) => return false,
+        Err(error) if !replace_path(net, interfaces, id, &error) => {
+            net.channels[id].on_path(PathEvent::Failed(error));
+            net.channels.review(id);
+            return false;
+        }
+        _ => {}
+    }
+    net.channels[id].on_path(PathEvent::Established);
+    net.bind(id);
+    true
+}

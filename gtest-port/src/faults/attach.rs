@@ -21,6 +21,7 @@ suites! {
         the_record_decides_and_not_the_key,
         order_holds_across_both_ways,
         a_refusal_is_explained_and_costs_no_data,
+        a_flush_answers_for_a_dropped_put,
         an_owner_may_forbid_it,
         a_file_that_shrinks_fails_the_operation,
     }
@@ -193,6 +194,23 @@ fn a_refusal_is_explained_and_costs_no_data(run: &Run) {
     assert_served(&mut early, &key, "no cross-memory attach: Operation not permitted");
     let (_region, key) = register(&mut late, LARGE, Access::all());
     assert_served(&mut late, &key, "no cross-memory attach: Operation not permitted");
+}
+
+fn a_flush_answers_for_a_dropped_put(run: &Run) {
+    for is_revoked in [false, true] {
+        let mut sides = Sides::new(run);
+        let [source, target] =
+            [&sides.near, &sides.far].map(|side| side.context().register(vec![0; 1024], Access::all()).unwrap());
+        let key = sides.near.unpack_key(sides.forth, &target.pack_key()).unwrap();
+        if is_revoked {
+            target.revoke();
+        }
+        drop(sides.near.put(sides.forth, source.span(..).unwrap(), &key, 0));
+        let flush = sides.near.flush(sides.forth);
+        let expected = if is_revoked { Err(ErrorKind::InvalidKey) } else { Ok(()) };
+        assert_eq!(sides.near_outcome(flush).result.map_err(|error| error.kind()), expected);
+        source.into_vec().unwrap();
+    }
 }
 
 fn an_owner_may_forbid_it(run: &Run) {

@@ -10,7 +10,7 @@ use std::time::Instant;
 use ucs::{Error, ErrorKind, Result, View, ViewMut, error};
 use uct::{Address, Atomic, Destination, Region, RemoteKey};
 
-use crate::engine::connection::{Queue, dial, listener};
+use crate::engine::connection::{Queue, dial, fallback, listener};
 use crate::engine::request::{Notify, Op};
 use crate::engine::rma::Direction;
 use crate::engine::schedule::{self, Work};
@@ -442,12 +442,17 @@ impl Operations {
     /// It connects if need be, and so fails if the peer cannot be reached. Puts that were lost with a peer make every later
     /// flush fail.
     pub fn flush(&mut self, endpoint: Endpoint) -> Request {
-        self.engine.call(|parts, interfaces| schedule::flush(parts, interfaces, endpoint, true))
+        self.engine.call(|parts, interfaces| {
+            // What a dropped put has borrowed is free when the flush has finished.
+            cancel::reap(parts);
+            schedule::flush(parts, interfaces, endpoint, true)
+        })
     }
 
     /// [`flush`](Self::flush), for every endpoint that is connected and has not ended.
     pub fn flush_all(&mut self) -> Request {
         self.engine.call(|parts, interfaces| {
+            cancel::reap(parts);
             let group = parts.requests.insert(Op::Group { left: 1 }, Buffer::empty(), 0).id();
             for endpoint in parts.net.peers.connected() {
                 let flush = schedule::flush(parts, interfaces, endpoint, false);
@@ -497,7 +502,7 @@ impl Operations {
     /// Adds as many bytes to the stream as can be finished on return, and counts them. With no room it would block.
     pub fn try_stream_send<'a>(&mut self, endpoint: Endpoint, data: impl Into<View<'a>>) -> Result<usize> {
         self.engine.call(|parts, interfaces| {
-            let channel = dial::sending_channel(&mut parts.net, interfaces, endpoint)?;
+            let channel = fallback::sending_channel(&mut parts.net, interfaces, endpoint)?;
             let interface = &mut interfaces[parts.net.channels[channel].path().transport];
             stream::write::try_write(&mut parts.net, interface, channel, data.into())
         })

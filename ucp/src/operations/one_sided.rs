@@ -5,7 +5,7 @@ use uct::raw::RawRegion;
 use uct::{Atomic, Region, RemoteKey, Status, Token};
 
 use super::post::{await_report, check_header, enqueue, out_of_line};
-use crate::engine::connection::{Queue, dial};
+use crate::engine::connection::{Queue, fallback};
 use crate::engine::request::Op;
 use crate::engine::rma::{Direct, Direction, Issued, Queued, Single, Transfer};
 use crate::engine::schedule::Work;
@@ -32,7 +32,7 @@ fn try_direct(
 pub fn at_once(engine: &mut Engine, endpoint: Endpoint, issue: impl FnOnce(Direct<'_>) -> Issued) -> Result<()> {
     #[cold]
     fn connect(engine: &mut Engine, endpoint: Endpoint) -> Result<()> {
-        engine.call(|parts, interfaces| dial::sending_channel(&mut parts.net, interfaces, endpoint).map(drop))
+        engine.call(|parts, interfaces| fallback::sending_channel(&mut parts.net, interfaces, endpoint).map(drop))
     }
     #[cold]
     fn refused(engine: &mut Engine, error: ucs::Error) -> Result<()> {

@@ -3,7 +3,7 @@
 use ucs::{ErrorKind, Result, View, ViewMut, error};
 use uct::Status;
 
-use crate::engine::connection::{cost, dial};
+use crate::engine::connection::{cost, dial, fallback};
 use crate::engine::request::Op;
 use crate::engine::schedule::{self, Work};
 use crate::engine::send::{Awaits, Heading};
@@ -125,8 +125,7 @@ pub fn try_send(engine: &mut Engine, endpoint: Endpoint, heading: Heading<'_>, d
             return Ok(());
         }
         engine.call(|Parts { net, .. }, interfaces| {
-            let channel =
-                net.peers.sending(endpoint).map_or_else(|| dial::sending_channel(net, interfaces, endpoint), Ok)?;
+            let channel = fallback::sending_channel(net, interfaces, endpoint)?;
             if (!is_am || net.channels.admit_immediate(channel))
                 && fast::send_frame(net, interfaces, channel, heading, data, None).is_some()
             {

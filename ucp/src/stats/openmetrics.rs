@@ -11,6 +11,8 @@ use prometheus_client::registry::Registry;
 
 use super::{Stats, Traffic};
 
+type Total = fn(Traffic) -> u64;
+
 /// Keeps the library's traits out of the public API.
 #[derive(Debug)]
 struct Snapshot(Stats);
@@ -18,7 +20,7 @@ struct Snapshot(Stats);
 impl Collector for Snapshot {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let stats = &self.0;
-        let totals: [(_, _, fn(Traffic) -> u64); 2] = [
+        let totals: [(_, _, Total); 2] = [
             ("operations", "Messages and one-sided operations", |traffic| traffic.count),
             ("bytes", "Their payload", |traffic| traffic.bytes),
         ];

@@ -267,7 +267,13 @@ impl<'a> Copier<'a> {
         let read = unsafe { sys::read_ranges(region.owner.process, &local[1..], &remote[1..]) };
         // Pairs with the fence in `claims::exclude`: if we have read what the owner wrote after it, the token is gone.
         fence(Ordering::Acquire);
-        region.check_token()?;
+        region.check_token().inspect_err(|_| {
+            // What has been read may be the owner's later data.
+            for range in &local[2..] {
+                // SAFETY: the caller's promise.
+                unsafe { std::ptr::with_exposed_provenance_mut::<u8>(range.address).write_bytes(0, range.len) };
+            }
+        })?;
         match read {
             Ok(count) if secret == region.owner.secret && count == *bytes + 8 => Ok(true),
             Ok(_) if secret == region.owner.secret => region.fault(),

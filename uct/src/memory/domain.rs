@@ -160,6 +160,9 @@ impl MemoryDomain {
         if !attaches || description.source == Source::Allocated {
             return Ok(Reach::Messages);
         }
+        if listed.board.file != listed.record.file {
+            return Err(io::Error::other("the region's record is not in its board's file"));
+        }
         let board = peers.board(&self.owner(owner, listed.board), listed.board, listed.board_token.get());
         let board = board.ok_or_else(|| io::Error::other("the owner does not allow it"))?;
         Ok(Reach::Attach(Arc::new(Attached::new(record, token, description, board)?)))

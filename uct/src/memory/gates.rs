@@ -126,6 +126,9 @@ impl claims::Gates for Area {
     }
 
     fn open(&self, index: usize) -> bool {
+        assert!(index < GATES);
+        // SAFETY: as in `is_marked`. Relaxed: the claim's release follows. A call that faulted has left its mark.
+        unsafe { AtomicU8::from_ptr(self.0.as_ptr().add(MARKS_AT + index)) }.store(0, Ordering::Relaxed);
         self.protect(index, 1, MprotectFlags::READ | MprotectFlags::WRITE)
     }
 

@@ -88,6 +88,8 @@ impl MemoryDomain {
         let chosen = self.settings().transports();
         let wanted = |transport: &&Transport| match transport {
             Transport::Sim => chosen.named().iter().any(|name| name == transport.name()),
+            // Its side connections would take half of a range that has a port for each worker.
+            Transport::Verbs if chosen.named().is_empty() && *self.settings().tcp_port_range().end() != 0 => false,
             _ => chosen.allows(transport.name()),
         };
         let mut devices = Vec::new();

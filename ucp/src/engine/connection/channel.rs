@@ -56,6 +56,8 @@ pub struct Channel {
     /// Puts and posted atomics that went by message, and how many of them a flush has covered.
     puts: u64,
     puts_confirmed: u64,
+    /// The first put that was refused on this side, after it was posted, and that no flush has reported.
+    refusal: Option<Error>,
     here: Usage,
     there: Usage,
     /// We have told the peer to send no active messages.
@@ -113,6 +115,7 @@ impl Channel {
             next_number: MessageNumber::default(),
             puts: 0,
             puts_confirmed: 0,
+            refusal: None,
             here: Usage::Active,
             there: Usage::Active,
             is_peer_paused: false,
@@ -264,6 +267,15 @@ impl Channel {
         {
             self.puts_confirmed = self.puts_confirmed.max(puts);
         }
+    }
+
+    pub fn note_refused_put(&mut self, error: &Error) {
+        self.refusal.get_or_insert_with(|| error.clone());
+    }
+
+    #[inline]
+    pub fn take_refusal(&mut self) -> Result<()> {
+        self.refusal.take().map_or(Ok(()), Err)
     }
 
     pub fn has_unconfirmed_puts(&self) -> bool {

@@ -136,6 +136,7 @@ impl Closes {
         let status = match close.step {
             CloseStep::Finishing => {
                 close.puts = channels[id].puts();
+                close.result = close.result.clone().and(channels[id].take_refusal());
                 if requests.count_on(id) == 0 {
                     close.patience = Patience::Requests;
                 }

@@ -3,11 +3,12 @@
 //! That may show only during the set-up, and what a device has been given cannot be taken back. So while another
 //! transport could take over, the channel is `Trying` and keeps its requests in its queues.
 
-use ucs::{Error, ErrorKind};
+use ucs::{Error, ErrorKind, Result};
 use uct::raw::RawOperations;
 
 use super::path::{Interfaces, PathEvent};
 use super::{Connections, dial};
+use crate::Endpoint;
 use crate::ids::ChannelId;
 use crate::wire::Origin;
 
@@ -45,4 +46,13 @@ pub fn review(net: &mut Connections, interfaces: &mut Interfaces, id: ChannelId)
     net.channels[id].on_path(PathEvent::Established);
     net.bind(id);
     true
+}
+
+/// [`dial::sending_channel`], for a `try_` call, whose caller may retry it with no progress between.
+pub fn sending_channel(net: &mut Connections, interfaces: &mut Interfaces, endpoint: Endpoint) -> Result<ChannelId> {
+    let channel = dial::sending_channel(net, interfaces, endpoint)?;
+    if net.channels[channel].is_trying() && review(net, interfaces, channel) {
+        net.channels.schedule_send(channel);
+    }
+    Ok(channel)
 }

@@ -126,6 +126,7 @@ impl<'a> Direct<'a> {
     /// One that is in progress confirms the channel's puts when it is reported.
     #[inline]
     pub fn flush(self, token: Token) -> Issued {
+        self.channel.take_refusal()?;
         let status = self.interface.flush(self.channel.path().endpoint, token);
         if status != Ok(Status::InProgress) {
             self.channel.confirm_puts(self.channel.puts(), &status.clone().map(drop));

@@ -140,6 +140,10 @@ impl Rma {
             self.operations[head_id].1 = Queued::Transfer(first.to_transfer(requests[head].buffer().len())?);
             return Ok(Step::Again);
         }
+        if let (Direction::Put, Err(error)) = (direction, &copied) {
+            // Its request may have been dropped, as a put's may.
+            channel.note_refused_put(error);
+        }
         // The caller takes the last one out of the queue.
         (1..group.len()).for_each(|_| channel.dequeue(Queue::Ordered));
         let count = group.len();

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, memfd_create};
 use ucp::{Access, Atomic, Batch, Buffer, Endpoint, ErrorKind, RemoteKey, Worker};
 
 use super::traffic::*;
@@ -27,7 +27,7 @@ suites! {
     }
     #[on(SOCKETS)] fault_file_region_test {
         only_a_sealed_file_is_mapped,
-        #[on(SHM)] huge_pages_are_mapped,
+        #[on(SHM)] huge_pages_are_mapped_if_the_system_has_any,
         #[on(SHM)] bad_ranges_and_descriptors_are_refused,
     }
 }
@@ -271,14 +271,15 @@ fn only_a_sealed_file_is_mapped(run: &Run) {
     share(run, unsealed, false);
 }
 
-fn huge_pages_are_mapped(run: &Run) {
-    let free = std::fs::read_to_string("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages");
-    if !free.is_ok_and(|count| count.trim() != "0") {
-        run.skip("no huge page of 2 MiB is free");
-    }
+/// Without one, registering must fail, since a first touch would raise SIGBUS.
+fn huge_pages_are_mapped_if_the_system_has_any(run: &Run) {
     let file = memory_file(2 << 20, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB);
     fcntl_add_seals(&file, SealFlags::SHRINK).unwrap();
-    share(run, file, true);
+    if fallocate(&file, FallocateFlags::empty(), 0, 2 << 20).is_ok() {
+        return share(run, file, true);
+    }
+    let registered = worker(run).context().register_file(&file, 0, LARGE, Access::all());
+    assert_error(registered, ErrorKind::Exhausted, "mapping the file");
 }
 
 fn bad_ranges_and_descriptors_are_refused(run: &Run) {

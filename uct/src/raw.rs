@@ -80,6 +80,9 @@ pub trait RawOperations {
     /// Whether [`put_attached`](Self::put_attached) and [`get_attached`](Self::get_attached) would be tried now.
     fn attaches(&mut self, endpoint: Endpoint, key: &RemoteKey) -> bool;
 
+    /// Whether the peer has made no progress since requests that it left unserved were last carried out for it.
+    fn is_bypassed(&mut self, endpoint: Endpoint) -> bool;
+
     /// Writes blocks of buffers to the key's region by cross-memory attach, many in one system call. Gives true when the
     /// target has them all. False means that they have to go by message, though some may have been written.
     fn put_attached<'a, B: IntoIterator<Item = Block>>(
@@ -155,6 +158,11 @@ impl RawOperations for Operations {
         self.attaches(endpoint, key)
     }
 
+    #[inline]
+    fn is_bypassed(&mut self, endpoint: Endpoint) -> bool {
+        self.is_bypassed(endpoint)
+    }
+
     fn put_attached<'a, B: IntoIterator<Item = Block>>(
         &mut self,
         endpoint: Endpoint,
@@ -201,8 +209,8 @@ impl RawRemoteKey for RemoteKey {
 
 /// More of [`Region`].
 pub trait RawRegion {
-    /// The last process that has mapped it, by the id that this has in its own namespace. Once the region is revoked,
-    /// no other can.
+    /// For a region that is revoked: a process that may still hold a key through which it has mapped it, by the id that
+    /// this has in its own namespace.
     fn mapper(&self) -> Option<u32>;
 }
 

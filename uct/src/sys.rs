@@ -201,6 +201,18 @@ pub fn receive_descriptor(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> io::Resul
     }
 }
 
+/// Reads a file on a thread that has an empty table of descriptors. It needs Linux 5.9.
+pub(crate) fn read_with_own_descriptors(path: String) -> io::Result<Vec<u8>> {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    let read = move || {
+        // SAFETY: the flag gives this thread a table of its own before anything is closed, and it uses no older descriptor.
+        let result = unsafe { libc::syscall(libc::SYS_close_range, 0u32, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
+        _ = sender.send(if result == 0 { std::fs::read(path) } else { Err(io::Error::last_os_error()) });
+    };
+    _ = ucs::spawn_thread("rucx-proc", read).map_err(io::Error::other)?.join();
+    receiver.recv().map_err(io::Error::other)?
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

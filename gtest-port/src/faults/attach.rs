@@ -19,6 +19,7 @@ suites! {
         a_put_ends_the_owners_sleep,
         a_burst_keeps_its_order_and_goes_with_the_next_message,
         the_record_decides_and_not_the_key,
+        a_regions_bytes_are_no_record,
         order_holds_across_both_ways,
         a_refusal_is_explained_and_costs_no_data,
         a_flush_answers_for_a_dropped_put,
@@ -34,6 +35,8 @@ suites! {
 
 /// More than one system call takes.
 const LEN: usize = 3_000_000;
+/// Too long to go by message.
+const ATTACHED: usize = 10_000;
 
 fn memory_file(len: usize, flags: MemfdFlags) -> File {
     let file = File::from(memfd_create("pool", MemfdFlags::ALLOW_SEALING | flags).unwrap());
@@ -62,7 +65,7 @@ fn a_stopped_owner_is_read_and_written(run: &Run) {
     let (child, mut peer, to, key) = stopped_owner(run);
     let short = peer.get_batch(to, vec![0; 8], &key, Batch::new().push(0, 0, 8).clone());
     assert_eq!(bytes(alone(&mut peer, short)), pattern(1, LEN)[..8]);
-    for len in [257, 70_000, LEN] {
+    for len in [8, 257, 70_000, LEN] {
         let get = peer.get(to, vec![0; len], &key, (LEN - len) as u64);
         assert_bytes(&bytes(alone(&mut peer, get)), &pattern(1, LEN)[LEN - len..], "a get");
     }
@@ -99,9 +102,16 @@ fn register(sides: &mut Sides, len: usize, access: Access) -> (ucp::Region, Remo
     (region, key)
 }
 
+/// Lets the near side find the far one idle, so that it attaches at any length until that makes progress.
+fn attach_all(sides: &mut Sides, key: &RemoteKey) {
+    let get = sides.near.get(sides.forth, vec![0; 1], key, 0);
+    alone(&mut sides.near, get).result.unwrap();
+}
+
 fn a_burst_keeps_its_order_and_goes_with_the_next_message(run: &Run) {
     let mut sides = Sides::new(run);
     let (region, key) = register(&mut sides, 5000, Access::all());
+    attach_all(&mut sides, &key);
     let (mut expected, mut rng, Sides { near, far, forth, .. }) = (vec![0; 5000], run.rng(0), &mut sides);
     let planned: Vec<_> = (0..3000).map(|nth| (rng.usize(..4700), pattern(nth, 300), nth % 700 > 600)).collect();
     let mut outcomes = Vec::new();
@@ -128,15 +138,15 @@ fn a_burst_keeps_its_order_and_goes_with_the_next_message(run: &Run) {
 fn a_put_ends_the_owners_sleep(run: &Run) {
     let mut sides = Sides::unused(worker(run), sleeper(run));
     sides.assert_works();
-    let (region, key) = register(&mut sides, 1000, Access::all());
+    let (region, key) = register(&mut sides, ATTACHED, Access::all());
     sides.until("the owner to arm", |sides| sides.far.arm().unwrap());
-    sides.near.try_put(sides.forth, &[1; 1000], &key, 0).unwrap();
-    assert_eq!(contents(&region), [1; 1000]);
+    sides.near.try_put(sides.forth, &[1; ATTACHED], &key, 0).unwrap();
+    assert_eq!(contents(&region), [1; ATTACHED]);
     let mut bell = [PollFd::from_borrowed_fd(sides.far.descriptor().unwrap(), PollFlags::IN)];
     assert_eq!(poll(&mut bell, Some(&Timespec::default())), Ok(1));
     sides.until("the owner to arm again", |sides| sides.far.arm().unwrap());
     sides.far.sleep(Some(Duration::ZERO)).unwrap();
-    sides.near.try_put(sides.forth, &[2; 1000], &key, 0).unwrap();
+    sides.near.try_put(sides.forth, &[2; ATTACHED], &key, 0).unwrap();
     assert!(!sides.far.arm().unwrap());
 }
 
@@ -147,8 +157,9 @@ fn the_record_decides_and_not_the_key(run: &Run) {
     let mut packed = region.pack_key();
     // Its rights, and the second byte of its length.
     (packed[3], packed[35]) = (Access::all().bits(), 0xFF);
+    let key = sides.near.unpack_key(sides.forth, &packed).unwrap();
+    attach_all(&mut sides, &key);
     let Sides { near, forth, .. } = &mut sides;
-    let key = near.unpack_key(*forth, &packed).unwrap();
     let [put, get] = [near.put(*forth, vec![1; 500], &key, 0), near.get(*forth, vec![0; 500], &key, 501)];
     assert_error(alone(near, put).result, ErrorKind::AccessDenied, "");
     assert_error(alone(near, get).result, ErrorKind::OutOfBounds, "of 1000 bytes");
@@ -158,23 +169,42 @@ fn the_record_decides_and_not_the_key(run: &Run) {
     assert_eq!(contents(&region), [7; 1000]);
 }
 
+/// The key leads to a copy of its own record, which lies in a region that any peer could have written.
+fn a_regions_bytes_are_no_record(run: &Run) {
+    let mut sides = Sides::new(run);
+    let [region, forged] = [(); 2].map(|()| sides.far.context().allocate(4096, Access::all()).unwrap());
+    let mut packed = region.pack_key();
+    // The header, the field's kind and length, and the file's id come before the record's offset.
+    let offset = &mut packed[50 + 3 + 8..][..8];
+    let at = u64::from_le_bytes(offset.try_into().unwrap());
+    let first_page = region.view().as_ptr().addr() - 4096;
+    let mut record = [0; 64];
+    File::open("/proc/self/mem").unwrap().read_exact_at(&mut record, first_page as u64 + at).unwrap();
+    assert_eq!(record[8..16], 4096u64.to_ne_bytes(), "the record's length");
+    forged.write(64, &record).unwrap();
+    offset.copy_from_slice(&((forged.view().as_ptr().addr() - first_page + 64) as u64).to_le_bytes());
+    assert!(!sides.near.unpack_key(sides.forth, &packed).unwrap().is_mapped());
+    assert!(sides.near.unpack_key(sides.forth, &region.pack_key()).unwrap().is_mapped());
+}
+
 /// Short puts, short gets and atomics go by message, and wait for the target.
 fn order_holds_across_both_ways(run: &Run) {
     let mut sides = Sides::new(run);
-    let (region, key) = register(&mut sides, 1000, Access::all());
+    let (region, key) = register(&mut sides, ATTACHED, Access::all());
     for fences in [false, true] {
         let Sides { near, forth, .. } = &mut sides;
-        let first = [near.put(*forth, vec![1; 1000], &key, 0), near.put(*forth, vec![2; 16], &key, 0)];
+        let first = [near.put(*forth, vec![1; ATTACHED], &key, 0), near.put(*forth, vec![2; 16], &key, 0)];
         let old = near.atomic_fetch(*forth, Atomic::swap(0u64), &key, 16);
         if fences {
             near.fence(*forth).unwrap();
         }
-        let (get, last) = (near.get(*forth, vec![0; 1000], &key, 0), near.put(*forth, vec![3; 992], &key, 8));
+        let (get, last) =
+            (near.get(*forth, vec![0; ATTACHED], &key, 0), near.put(*forth, vec![3; ATTACHED - 8], &key, 8));
         let flush = near.flush(*forth);
         sides.finish(first.into_iter().chain([last, flush]));
         assert_eq!(sides.near_outcome(old).value, u64::from_ne_bytes([1; 8]));
-        assert_eq!(bytes(sides.near_outcome(get)), [&[2; 16][..], &[0; 8], &[1; 976]].concat());
-        assert_eq!(contents(&region), [&[2; 8][..], &[3; 992]].concat());
+        assert_eq!(bytes(sides.near_outcome(get)), [&[2; 16][..], &[0; 8], &[1; ATTACHED - 24]].concat());
+        assert_eq!(contents(&region), [&[2; 8][..], &[3; ATTACHED - 8]].concat());
     }
 }
 
@@ -197,15 +227,17 @@ fn a_refusal_is_explained_and_costs_no_data(run: &Run) {
 }
 
 fn a_flush_answers_for_a_dropped_put(run: &Run) {
-    for is_revoked in [false, true] {
+    for (is_revoked, in_parts) in [(false, false), (true, false), (true, true)] {
         let mut sides = Sides::new(run);
         let [source, target] =
-            [&sides.near, &sides.far].map(|side| side.context().register(vec![0; 1024], Access::all()).unwrap());
+            [&sides.near, &sides.far].map(|side| side.context().register(vec![0; ATTACHED], Access::all()).unwrap());
         let key = sides.near.unpack_key(sides.forth, &target.pack_key()).unwrap();
         if is_revoked {
             target.revoke();
         }
-        drop(sides.near.put(sides.forth, source.span(..).unwrap(), &key, 0));
+        let span = |range| source.span(range).unwrap().into();
+        let buffer = if in_parts { Buffer::parts(vec![span(0..1), span(1..ATTACHED)]) } else { span(0..ATTACHED) };
+        drop(sides.near.put(sides.forth, buffer, &key, 0));
         let flush = sides.near.flush(sides.forth);
         let expected = if is_revoked { Err(ErrorKind::InvalidKey) } else { Ok(()) };
         assert_eq!(sides.near_outcome(flush).result.map_err(|error| error.kind()), expected);
@@ -215,11 +247,11 @@ fn a_flush_answers_for_a_dropped_put(run: &Run) {
 
 fn an_owner_may_forbid_it(run: &Run) {
     let mut sides = Sides::unused(worker(run), worker(&run.with("RUCX_SHM_CMA", "n")));
-    let (region, key) = register(&mut sides, 1000, Access::all());
-    let put = sides.near.put(sides.forth, vec![1; 1000], &key, 0);
+    let (region, key) = register(&mut sides, ATTACHED, Access::all());
+    let put = sides.near.put(sides.forth, vec![1; ATTACHED], &key, 0);
     alone(&mut sides.near, put).result.unwrap();
-    assert_eq!(contents(&region), [0; 1000]);
-    sides.until("the put", |_| contents(&region) == [1; 1000]);
+    assert_eq!(contents(&region), [0; ATTACHED]);
+    sides.until("the put", |_| contents(&region) == [1; ATTACHED]);
 }
 
 fn a_file_that_shrinks_fails_the_operation(run: &Run) {
@@ -228,7 +260,7 @@ fn a_file_that_shrinks_fails_the_operation(run: &Run) {
     let key = sides.near.unpack_key(sides.forth, &region.pack_key()).unwrap();
     file.set_len(1 << 16).unwrap();
     let Sides { near, forth, .. } = &mut sides;
-    for request in [near.put(*forth, vec![1; LARGE], &key, 0), near.get(*forth, vec![0; 300], &key, 1 << 16)] {
+    for request in [near.put(*forth, vec![1; LARGE], &key, 0), near.get(*forth, vec![0; ATTACHED], &key, 1 << 16)] {
         assert_error(alone(near, request).result, ErrorKind::OutOfBounds, "has shrunk");
     }
     let get = near.get(*forth, vec![0; 1 << 16], &key, 0);
@@ -262,6 +294,9 @@ fn share(run: &Run, file: File, is_mapped: bool) {
     }
     let get = sides.near.get(sides.forth, vec![0; 8], &key, 0);
     assert_error(sides.near_outcome(get).result, ErrorKind::InvalidKey, "");
+    drop(key);
+    let request = sides.far.revoke(&region);
+    sides.far_outcome(request).result.unwrap();
 }
 
 fn only_a_sealed_file_is_mapped(run: &Run) {

@@ -20,6 +20,7 @@ mod identity;
 mod limits;
 mod listeners;
 mod outage;
+mod recall;
 mod regions;
 mod revocation;
 mod stopped;
@@ -40,6 +41,7 @@ pub const SUITES: &[&[crate::harness::Suite]] = &[
     limits::SUITES,
     regions::SUITES,
     attach::SUITES,
+    recall::SUITES,
     revocation::SUITES,
     stopped::SUITES,
     identity::SUITES,

@@ -1,10 +1,13 @@
 //! Revocation against a writer in another process, which runs, is stopped, or is killed.
 
+use std::fs::File;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Pid, Resource, Signal, kill_process};
 use ucp::{Access, Batch, ErrorKind, Region, Worker};
 
+use super::host::limit;
 use super::traffic::*;
 use crate::harness::{Child, Driven, Role, Run, Waiter, assert_error, suites};
 
@@ -13,6 +16,8 @@ suites! {
         no_byte_is_late,
         a_stopped_writer_outlives_the_domain,
         killed_writers_leave_room_for_others,
+        an_owner_with_no_descriptor_left_does_not_wait,
+        a_mapped_region_is_final_once_its_writer_is_dead,
     }
 }
 
@@ -20,7 +25,7 @@ const BLOCK: usize = 4096;
 const BLOCKS: usize = 16;
 const LEN: usize = BLOCK * BLOCKS;
 
-/// For each key that it is sent, it writes ones to the whole region until it is refused, and then answers.
+/// For each key that it is sent, it writes ones to the whole region until it is revoked, and then answers.
 fn writer(run: &Run) -> Role {
     run.role("writer", |run, channel| {
         let (mut worker, mut batch, mut ones) = (worker(run), Batch::new(), vec![1; LEN]);
@@ -33,7 +38,7 @@ fn writer(run: &Run) -> Role {
                 let put = worker.put_batch(to, ones, &key, batch.clone());
                 let outcome = alone(&mut worker, put);
                 ones = outcome.buffer.into_vec().unwrap();
-                if outcome.result.is_err() {
+                if outcome.result.as_ref().is_err_and(|error| error.kind() != ErrorKind::OutOfBounds) {
                     break outcome.result;
                 }
             };
@@ -115,6 +120,37 @@ fn a_stopped_writer_outlives_the_domain(run: &Run) {
         child.receive(&mut ());
         assert!(std::hint::black_box(&bytes).iter().all(|&byte| byte == 0), "a late write");
     }
+}
+
+/// The writer's call has failed at a page that has gone, and left its mark; so the owner has to ask whether it runs.
+fn an_owner_with_no_descriptor_left_does_not_wait(run: &Run) {
+    let (role, owner) = (writer(run), worker(run));
+    let mut child = start(&role, &owner);
+    limit(Resource::Nofile, 64);
+    let file = File::from(memfd_create("pool", MemfdFlags::empty()).unwrap());
+    for _ in 0..50 {
+        [0, LEN as u64].into_iter().for_each(|len| file.set_len(len).unwrap());
+        let region = owner.context().register_file(&file, 0, LEN, Access::WRITE).unwrap();
+        lend(&region, &child);
+        file.set_len(0).unwrap();
+        child.stop();
+        let all: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        drop((region, all));
+        child.resume();
+        child.receive(&mut ());
+    }
+}
+
+fn a_mapped_region_is_final_once_its_writer_is_dead(run: &Run) {
+    let (role, mut owner) = (writer(run), worker(run));
+    let (mut child, region) = (start(&role, &owner), owner.context().allocate(LEN, Access::WRITE).unwrap());
+    lend(&region, &child);
+    child.stop();
+    let request = owner.revoke(&region);
+    assert_error(alone(&mut owner, request).result, ErrorKind::Unsupported, &format!("process {}", child.id()));
+    drop(child);
+    let request = owner.revoke(&region);
+    alone(&mut owner, request).result.unwrap();
 }
 
 /// More of them than there are gates, and the region is never revoked.

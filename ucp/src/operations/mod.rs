@@ -350,8 +350,8 @@ impl Operations {
     }
 
     /// [Revokes](Region::revoke) a region of our own, and succeeds when no further write can land in it, even if the
-    /// writer is stopped or killed. If a peer has mapped the region that cannot be known, and it fails with
-    /// `Unsupported` and that peer's process id. No peer maps a [window](Region::window).
+    /// writer is stopped or killed. While a peer holds a key through which it maps the region that cannot be known,
+    /// and it fails with `Unsupported` and that peer's process id; it may be called again. No peer maps a [window](Region::window).
     pub fn revoke(&mut self, region: &Region) -> Request {
         one_sided::revoke(region)
     }

@@ -166,7 +166,7 @@ pub fn revoke(region: &Region) -> Request {
         Some(process) => {
             let error = error!(
                 Unsupported,
-                "process {process} has mapped the region, so a write of its may yet land; give it a window"
+                "process {process} maps the region, and can write until it drops its key; give it a window"
             );
             Request::failed(error, Buffer::empty())
         }

@@ -12,6 +12,7 @@ extern crate ucs as real_ucs;
 mod bell;
 mod claims;
 mod mail;
+mod request_lock;
 mod ring;
 mod words;
 

@@ -77,12 +77,17 @@ impl<P> Connection<P> {
     pub fn attachment(&mut self) -> &mut Attachment {
         &mut self.attachment
     }
+
+    /// Both, for a recall.
+    pub fn requests_and_attachment(&mut self) -> (&mut Requests, &mut Attachment) {
+        (&mut self.requests, &mut self.attachment)
+    }
 }
 
 pub(super) struct Connections<P> {
     /// By link number.
     records: Vec<Connection<P>>,
-    /// Links with answers or pending sends to retry.
+    /// Links with answers or pending sends to retry, or a target to watch.
     stalled: Vec<u32>,
     /// A pending send has not been tried yet, so the driver knows of no reason to wake for it.
     has_untried: bool,
@@ -184,7 +189,8 @@ impl<P> Connections<P> {
     pub fn refresh(&mut self, link: u32) {
         let connection = &mut self.records[link as usize];
         connection.set_gates(connection.pending.is_empty(), self.maps);
-        let is_stalled = connection.has_pending() || connection.answers.has_queued();
+        let is_stalled =
+            connection.has_pending() || connection.answers.has_queued() || connection.requests.is_watched();
         if is_stalled && !std::mem::replace(&mut connection.is_listed, true) {
             self.stalled.push(link);
         }
@@ -217,6 +223,15 @@ impl<P> Connections<P> {
     #[inline]
     pub fn retry_count(&self) -> usize {
         self.stalled.len() + usize::from(self.has_untried)
+    }
+
+    /// The links that have something to retry.
+    pub fn stalled(&self) -> &[u32] {
+        &self.stalled
+    }
+
+    pub fn is_watching(&self) -> bool {
+        self.stalled.iter().any(|&link| self.records[link as usize].requests.is_watched())
     }
 
     /// Begins to retry, and gives the count of stalled links.

@@ -16,6 +16,7 @@ use ucs::{ViewMut, lock};
 use super::access::Access;
 use super::file::{Description, Extent, Location, RECORD, Record, Source, WINDOW, Windows, label};
 use super::mapping::{create_file, longest_file};
+use super::threads;
 
 /// The length of a file, unless `ulimit -f` is lower or one region longer. Only pages in use cost anything.
 const CAPACITY: u64 = 1 << 46;
@@ -32,6 +33,7 @@ struct Files {
 
 struct File {
     id: u64,
+    stamp: u64,
     process: u32,
     descriptor: Arc<OwnedFd>,
     len: u64,
@@ -108,7 +110,14 @@ impl File {
         let (id, allowed) = (ucs::random()?, longest_file().min(CAPACITY));
         let len = least.max(allowed - allowed % page_size() as u64);
         let descriptor = Arc::new(create_file(&label(id), len)?);
-        Ok(Arc::new(Self { id, process: std::process::id(), descriptor, len, space: Mutex::default() }))
+        Ok(Arc::new(Self {
+            id,
+            stamp: ucs::random()?,
+            process: std::process::id(),
+            descriptor,
+            len,
+            space: Mutex::default(),
+        }))
     }
 
     /// Gives `None` if the file is used up.
@@ -127,7 +136,8 @@ impl File {
     fn entry(self: &Arc<Self>, space: &mut Space) -> io::Result<Option<Entry>> {
         if space.free_records.is_empty() {
             let Some((offset, page)) = self.carve(space, page_size(), None)? else { return Ok(None) };
-            for at in (0..page_size()).step_by(RECORD).rev() {
+            page.view().copy_from((&self.stamp.to_ne_bytes()).into());
+            for at in (RECORD..page_size()).step_by(RECORD).rev() {
                 space.free_records.push((offset + at as u64, Record::new(page.part(at, RECORD))?));
             }
         }
@@ -171,9 +181,9 @@ impl Entry {
         self.record.revoke();
     }
 
-    /// The last process that has mapped the region.
+    /// A process that could still write through a mapping of the region, which is revoked.
     pub fn mapper(&self) -> Option<u32> {
-        self.record.mapper()
+        self.record.holders().find(threads::exists)
     }
 
     /// Lets the record serve another region.

@@ -57,6 +57,11 @@ impl Attached {
         Ok(Self { record, token, description, owner, board })
     }
 
+    /// A hint.
+    pub fn is_revoked(&self) -> bool {
+        self.check_token().is_err()
+    }
+
     fn check_token(&self) -> Result<()> {
         // Relaxed: callers order it by fences.
         if self.record.token().load(Ordering::Relaxed) == self.token { Ok(()) } else { Err(revoked()) }
@@ -74,7 +79,7 @@ impl Attached {
 
 fn board_in(region: &PeerRegion) -> Option<Board<'_>> {
     let Poll::Ready(mapped) = region.poll(None) else { return None };
-    Board::new(mapped?.view())
+    Board::new(mapped.filter(|board| board.access().is_empty())?.view())
 }
 
 /// What one connection knows of attaching to its peer.

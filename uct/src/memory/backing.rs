@@ -77,7 +77,6 @@ impl Backing {
         &self.listing
     }
 
-    /// The last process that has mapped it.
     pub fn mapper(&self) -> Option<u32> {
         match &self.storage {
             Storage::Allocated(allocation) => allocation.entry().mapper(),

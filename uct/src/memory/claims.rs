@@ -3,7 +3,7 @@
 //! A writer takes one of the owner's shared words for each system call, and only then checks its key:
 //! ```text
 //! 0           22                   42                      63
-//! | thread id | thread's start time | bits of region's token | closed |
+//! | thread id | thread's birth      | bits of region's token | closed |
 //! ```
 //! Each word has a *gate*, a page of the owner's, and a *mark*. The call sets the mark, writes the gate, writes the data
 //! and clears the mark. The kernel does that in order, ends at the first fault, and stops no thread midway.
@@ -20,18 +20,22 @@ const THREAD: u64 = (1 << 42) - 1;
 const CLOSED: u64 = 1 << 63;
 const TAG: u64 = !(THREAD | CLOSED);
 
-/// A thread of this host. Its start time tells it from a later one with the same id.
+/// A thread of this host. Its *birth*, of 20 bits, tells it from a later one with the same id.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Writer(u64);
 
 impl Writer {
     /// The system's ids are from 1 up, and have 22 bits.
-    pub fn new(id: u32, started: u64) -> Self {
-        Self((u64::from(id) & ID | started << 22) & THREAD)
+    pub fn new(id: u32, birth: u64) -> Self {
+        Self((u64::from(id) & ID | birth << 22) & THREAD)
     }
 
     pub fn id(self) -> u32 {
         (self.0 & ID) as u32
+    }
+
+    pub fn birth(self) -> u64 {
+        self.0 >> 22
     }
 }
 

@@ -2,10 +2,13 @@
 //!
 //! The file is sparse. Each region takes whole pages, and has a *record* in one of the pages that hold records:
 //! ```text
-//! 0                        8        16                          24      32                       56       64
-//! | token (0 once revoked) | length | rights, source, descriptor | start | device, inode, offset | mapper |
+//! 0                        8        16                          24      32                       56        64
+//! | token (0 once revoked) | length | rights, source, descriptor | start | device, inode, offset | holders |
 //! ```
 //! A region that the library did not allocate has a record here too, and its bytes elsewhere.
+//!
+//! In place of its first record, each such page has the file's *stamp*: a random word that no key carries. The file begins
+//! with such a page. So what a peer has written into a region never passes for a record.
 //!
 //! Processes map the file in aligned *windows*, so that thousands of small regions take only a few mappings.
 
@@ -20,6 +23,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::access::Access;
+use super::holders::Holders;
 use super::mapping::{Mapping, sealed_len};
 
 /// The bytes of a window. What does not lie within one gets a mapping of its own.
@@ -177,7 +181,7 @@ impl Record {
         // Pairs with the fence in `read`: whoever sees a new word also sees that the old token is gone.
         fence(Ordering::Release);
         (1..)
-            .zip([len, packed, start, device, inode, offset, 0])
+            .zip([len, packed, start, device, inode, offset, Holders::none(token)])
             .for_each(|(at, word)| self.word(at).store(word, Ordering::Relaxed));
         // Release: pairs with the first load in `read`.
         self.token().store(token, Ordering::Release);
@@ -188,18 +192,8 @@ impl Record {
         self.token().store(0, Ordering::Release);
     }
 
-    /// Says that this process is about to map the region. [`read`](Self::read) must follow.
-    pub fn note_mapper(&self) {
-        self.word(7).store(std::process::id().into(), Ordering::Relaxed);
-        // Pairs with the fence in `mapper`: the owner sees the note, or we see that the token is gone.
-        fence(Ordering::SeqCst);
-    }
-
-    /// The last process that has mapped the region. Once that is revoked, no other can.
-    pub fn mapper(&self) -> Option<u32> {
-        // Pairs with the fence in `note_mapper`.
-        fence(Ordering::SeqCst);
-        Some(self.word(7).load(Ordering::Relaxed) as u32).filter(|&process| process != 0)
+    pub fn holders(&self) -> Holders<'_> {
+        Holders(self.word(7))
     }
 
     /// The description, if the record is that of the region with this token.

@@ -161,8 +161,10 @@ impl Gates {
     pub fn new(arena: &Arena) -> io::Result<Self> {
         let (namespaces, token, secret) = (threads::namespaces()?, ucs::random()?, ucs::random()?);
         let area = Area::map(secret)?;
+        // With no rights, no key can be made to write it, and no region that a key can write passes for it.
         // SAFETY: no writer knows of it yet.
-        let board = arena.allocate(Board::LEN, Access::all(), token, None).inspect_err(|_| unsafe { area.unmap() })?;
+        let board =
+            arena.allocate(Board::LEN, Access::empty(), token, None).inspect_err(|_| unsafe { area.unmap() })?;
         let header = [std::process::id().into(), namespaces, area.0.as_ptr().expose_provenance() as u64, secret];
         let gates = Self { board: Some(board), token, area: Mutex::new(area), origin: Origin::here() };
         gates.board().0.iter().zip(header).for_each(|(word, value)| word.store(value, Ordering::Relaxed));

@@ -13,7 +13,7 @@ use super::attached::Attached;
 use super::file::Location;
 use super::listing::Listed;
 use super::packed_key::PackedKey;
-use super::peers::{Mapped, PeerRegion, Sleeper};
+use super::peers::{Hold, Mapped, PeerRegion, Sleeper};
 use super::table::RegionName;
 
 /// How long [`RemoteKey::view`] waits for an owner whose whole process is stopped.
@@ -44,7 +44,7 @@ pub struct RemoteKey {
     data: AtomicPtr<u8>,
     token: AtomicPtr<AtomicU64>,
     /// Present if the region is mapped, or may yet be.
-    region: Option<Arc<PeerRegion>>,
+    region: Option<Arc<Hold>>,
     attached: Option<Arc<Attached>>,
     grants: Option<Arc<[u8]>>,
 }
@@ -68,11 +68,11 @@ impl RemoteKey {
         key.check_owner(owner)?;
         let whereabouts = location.map(Whereabouts::Allocated).or(listed.map(Whereabouts::Listed));
         let region = match whereabouts.map_or(Reach::Messages, |found| reach(domain, found, name.token.get())) {
-            Reach::Mapping(region) => region,
+            Reach::Mapping(region) => Hold::new(region),
             Reach::Attach(attached) => return Ok(Self { attached: Some(attached), ..key }),
             Reach::Messages => return Ok(key),
         };
-        match region.poll(None) {
+        match region.map(None) {
             Poll::Ready(None) => return Ok(key),
             Poll::Ready(Some(mapped)) if !key.adopt(mapped) => {
                 return Err(error!(InvalidKey, "its length or rights are not those of its region"));
@@ -98,7 +98,7 @@ impl RemoteKey {
     #[inline(never)]
     pub(crate) fn poll_mapping(&self, sleeper: Option<&Sleeper>) -> Poll<bool> {
         let Some(region) = &self.region else { return Poll::Ready(false) };
-        region.poll(sleeper).map(|mapped| mapped.is_some_and(|mapped| self.adopt(mapped)))
+        region.map(sleeper).map(|mapped| mapped.is_some_and(|mapped| self.adopt(mapped)))
     }
 
     /// Whether the region is mapped, or may yet be.
@@ -109,8 +109,8 @@ impl RemoteKey {
 
     /// The region, if cross-memory attach may reach it.
     #[inline]
-    pub(crate) fn attached(&self) -> Option<&Attached> {
-        self.attached.as_deref()
+    pub(crate) fn attached(&self) -> Option<&Arc<Attached>> {
+        self.attached.as_ref()
     }
 
     /// The region's length.

@@ -11,11 +11,13 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use rustix::net::{self, Shutdown, SocketAddrUnix};
+use rustix::param::page_size;
+use ucs::fork::Origin;
 use ucs::{AsyncContext, Interest, ViewMut, lock};
 
 use super::access::Access;
 use super::file::{self, Description, Extent, Location, RECORD, Record, Windows};
-use super::{sharing, user_file};
+use super::{sharing, threads, user_file};
 use crate::inbox::Inbox;
 
 /// Regions that stay mapped for later keys and offers, beyond those that keys hold.
@@ -57,31 +59,31 @@ struct PeerFile {
 struct FileState {
     source: Source,
     windows: Windows,
+    /// Known once the file has been open.
+    stamp: Option<u64>,
     sleepers: Vec<Sleeper>,
 }
 
 impl PeerFile {
     fn new(source: Source) -> Arc<Self> {
-        let state = FileState { source, windows: Windows::default(), sleepers: Vec::new() };
+        let state = FileState { source, windows: Windows::default(), stamp: None, sleepers: Vec::new() };
         Arc::new(Self { state: Mutex::new(state), answered: Condvar::new() })
     }
 
     /// Maps a region, or fails with `WouldBlock` and tells `sleeper` when to try again.
     fn map(&self, location: Location, token: u64, sleeper: Option<&Sleeper>) -> io::Result<Mapped> {
-        let FileState { source, windows, sleepers } = &mut *lock(&self.state);
+        let FileState { source, windows, stamp, sleepers } = &mut *lock(&self.state);
         let mut map = || {
-            let record = Record::new(windows.map(location.record.get(), RECORD, || source.open(location))?)?;
-            let read = || record.read(token).ok_or_else(|| io::Error::other("it has been revoked"));
-            let found = read()?;
+            let record = map_record(windows, stamp, location, || source.open(location))?;
+            let found = record.read(token).ok_or_else(|| io::Error::other("it has been revoked"))?;
             let len = usize::try_from(found.len).map_err(io::Error::other)?;
             let data = match found.source {
                 file::Source::Allocated => windows.map(found.start, len, || source.open(location))?,
                 file::Source::Sealed(name) => user_file::map_peers(location.process.get(), name, len)?,
                 _ => return Err(io::Error::other("it is not in a file that peers may map")),
             };
-            record.note_mapper();
-            read()?;
-            Ok(Mapped { record, data, access: found.access })
+            let shares_ids = matches!(source, Source::Proc) && threads::namespaces().is_ok();
+            Ok(Mapped { record, data, access: found.access, shares_ids })
         };
         let mapped = map();
         if !matches!(source, Source::Awaited(_)) {
@@ -120,6 +122,29 @@ impl PeerFile {
     }
 }
 
+/// Maps a record, if it lies in a page of records.
+fn map_record(
+    windows: &mut Windows,
+    stamp: &mut Option<u64>,
+    location: Location,
+    open: impl FnOnce() -> io::Result<Arc<OwnedFd>>,
+) -> io::Result<Record> {
+    let at = (location.record.get() % page_size() as u64) as usize;
+    let open = || {
+        let (file, mut first) = (open()?, [0; 8]);
+        rustix::io::pread(&file, &mut first, 0)?;
+        *stamp = Some(u64::from_ne_bytes(first));
+        Ok(file)
+    };
+    let page = windows.map(location.record.get() - at as u64, page_size(), open)?;
+    // Relaxed: it was written before any key led here.
+    let found = page.view().word64(0).ok().map(|word| word.load(Ordering::Relaxed));
+    if found != *stamp || at == 0 || !at.is_multiple_of(RECORD) {
+        return Err(io::Error::other("the key does not lead to a record"));
+    }
+    Record::new(page.part(at, RECORD))
+}
+
 impl Drop for FileState {
     fn drop(&mut self) {
         // This ends the handler, which would otherwise wait for as long as the owner is stopped.
@@ -156,6 +181,8 @@ pub(crate) struct Mapped {
     record: Record,
     data: Extent,
     access: Access,
+    /// Whether the owner knows this process by the same id.
+    shares_ids: bool,
 }
 
 impl Mapped {
@@ -196,7 +223,7 @@ impl PeerRegion {
     }
 
     /// Waits until [`poll`](Self::poll) is ready, or the time is up.
-    pub(super) fn wait(&self, timeout: Duration) {
+    fn wait(&self, timeout: Duration) {
         if self.outcome.get().is_none() {
             let is_awaited = |state: &mut FileState| matches!(state.source, Source::Awaited(_));
             drop(self.file.answered.wait_timeout_while(lock(&self.file.state), timeout, is_awaited));
@@ -208,6 +235,43 @@ impl PeerRegion {
         // Relaxed: only decides what a cache keeps.
         let is_live = |mapped: &Mapped| mapped.token().load(Ordering::Relaxed) == self.token;
         self.outcome.get().is_some_and(|outcome| !outcome.as_ref().is_some_and(is_live))
+    }
+}
+
+/// A key's use of a region, which its owner can see from the first [`map`](Self::map) until the drop.
+pub(super) struct Hold {
+    region: Arc<PeerRegion>,
+    counted: OnceLock<Origin>,
+}
+
+impl Hold {
+    pub fn new(region: Arc<PeerRegion>) -> Arc<Self> {
+        Arc::new(Self { region, counted: OnceLock::new() })
+    }
+
+    /// As [`PeerRegion::poll`].
+    pub fn map(&self, sleeper: Option<&Sleeper>) -> Poll<Option<&Mapped>> {
+        let count = |mapped: &&Mapped| {
+            self.counted.get_or_init(|| {
+                mapped.record.holders().add(self.region.token, std::process::id(), mapped.shares_ids);
+                Origin::here()
+            });
+        };
+        self.region.poll(sleeper).map(|mapped| mapped.inspect(count))
+    }
+
+    pub fn wait(&self, timeout: Duration) {
+        self.region.wait(timeout);
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if self.counted.get().is_some_and(|origin| !origin.is_inherited())
+            && let Poll::Ready(Some(mapped)) = self.region.poll(None)
+        {
+            mapped.record.holders().remove(self.region.token);
+        }
     }
 }
 
@@ -272,12 +336,12 @@ impl Peers {
         token: u64,
     ) -> io::Result<Option<(Record, Description)>> {
         let file = lock(&self.0).file(owner, location.file.get());
-        let FileState { source, windows, .. } = &mut *lock(&file.state);
+        let FileState { source, windows, stamp, .. } = &mut *lock(&file.state);
         let open = || match source {
             Source::Held(file) => Ok(file.clone()),
             _ => sharing::open_through_proc(location).map(Arc::new),
         };
-        let record = Record::new(windows.map(location.record.get(), RECORD, open)?)?;
+        let record = map_record(windows, stamp, location, open)?;
         Ok(record.read(token).map(|description| (record, description)))
     }
 

@@ -222,7 +222,6 @@ impl Region {
         }
     }
 
-    /// The last process that has mapped it.
     pub(crate) fn mapper(&self) -> Option<u32> {
         self.0.backing.mapper()
     }

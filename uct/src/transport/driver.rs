@@ -53,6 +53,10 @@ pub(crate) enum Notice {
     /// The end of a get, or of a fetching atomic, that a device made.
     Read(Token, Vec<u8>),
     Fetched(Token, u64),
+    /// The interface's own: it waits for a local target, and has to be called again.
+    Watched(u32),
+    /// The interface's own: the answer to a request that it has recalled, as a frame's id and bytes.
+    Recalled(Endpoint, u8, Vec<u8>),
     /// After the link's last frame. Its number stays taken until `close`.
     Ended(u32, Error),
     /// The interface's own sequel to `Ended`, once the endpoint's operations have been reported.

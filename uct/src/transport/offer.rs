@@ -4,6 +4,7 @@ use ucs::{Error, Result, View, ViewMut};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::request_lock::RequestLock;
 use crate::memory::{Location, Span};
 
 /// Behind [`Capabilities::OFFERS`](crate::Capabilities::OFFERS). [`RawOperations`](crate::raw::RawOperations)
@@ -17,6 +18,14 @@ pub(crate) trait Offering {
     fn announce_put(&mut self, link: u32);
     /// Why taking by cross-memory attach has stopped working.
     fn refusal(&mut self, link: u32) -> Option<Error>;
+    /// The lock on the peer's one-sided requests.
+    fn inbound_lock(&mut self, link: u32) -> Option<RequestLock<'_>>;
+    /// The lock on ours.
+    fn outbound_lock(&mut self, link: u32) -> Option<RequestLock<'_>>;
+    /// Our latest frames, oldest first. All that the peer has yet to finish with are among them.
+    fn sent_frames(&mut self, link: u32) -> Vec<(u8, View<'_>)>;
+    /// Returns the frame that was given last, of `len` bytes, to its queue. False means that the peer has gone.
+    fn put_back(&mut self, link: u32, len: usize) -> bool;
 }
 
 /// A buffer that the peer may copy out by itself. Send it the [bytes](Self::to_bytes).

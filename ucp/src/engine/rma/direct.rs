@@ -3,15 +3,15 @@
 use std::iter::once;
 
 use ucs::{ErrorKind, Result, View, ViewMut};
-use uct::raw::{Block, RawOperations};
+use uct::raw::{Block, RawOperations, RawRemoteKey};
 use uct::{Atomic, RemoteKey, Status, Token};
 
 use crate::engine::connection::{Channel, Connections, Interfaces};
 use crate::ids::ChannelId;
 use crate::{Endpoint, TransportStats};
 
-/// A put or get up to this long is faster as a message than by cross-memory attach.
-const SHORT: usize = 256;
+/// To a target that polls, a put or get up to this long is faster as a message than by cross-memory attach.
+const SHORT: usize = 8192;
 
 /// All that an operation on one channel needs.
 pub struct Direct<'a> {
@@ -27,6 +27,11 @@ pub type Issued = Result<(ChannelId, Status<u64>)>;
 #[inline]
 fn without_value(status: Status) -> Status<u64> {
     if status == Status::InProgress { Status::InProgress } else { Status::Done(0) }
+}
+
+#[inline]
+fn prefers_attach(interface: &mut uct::Operations, endpoint: uct::Endpoint, key: &RemoteKey, len: usize) -> bool {
+    key.is_attached() && (len > SHORT || interface.is_bypassed(endpoint))
 }
 
 /// Tells whether it has put the data by cross-memory attach. One that `can_wait` may be part of a burst, and so goes
@@ -56,7 +61,7 @@ fn ask(
     offset: u64,
     token: Token,
 ) -> Result<()> {
-    if len > SHORT && interface.attaches(from, key) {
+    if prefers_attach(interface, from, key, len) && interface.attaches(from, key) {
         return Err(ErrorKind::WouldBlock.into());
     }
     interface.get_bcopy(from, len, |_| {}, key, offset, token).map(drop)
@@ -84,7 +89,9 @@ impl<'a> Direct<'a> {
         // A key may become mapped at any moment, and never ceases to be.
         let status = if key.is_mapped() {
             self.interface.put_short(endpoint, data, key, offset, token)?
-        } else if data.len() > SHORT && put_attached(self.interface, endpoint, data, key, offset, token.is_some())? {
+        } else if prefers_attach(self.interface, endpoint, key, data.len())
+            && put_attached(self.interface, endpoint, data, key, offset, token.is_some())?
+        {
             Status::Done(())
         } else {
             self.interface.put_short(endpoint, data, key, offset, token).inspect(|_| self.channel.note_put(true))?

@@ -79,7 +79,8 @@ impl Rma {
                 Queued::Transfer(transfer) => {
                     let channel = &mut net.channels[channel];
                     let stats = net.transports[channel.path().transport].counters();
-                    transfer.step(channel, interface, stats, requests[request].buffer(), token)?;
+                    let stepped = transfer.step(channel, interface, stats, requests[request].buffer(), token);
+                    stepped.inspect_err(|error| transfer.direction().on_refused(channel, error))?;
                     return Ok(if transfer.is_issuing() {
                         (Step::Again, None)
                     } else {
@@ -140,9 +141,8 @@ impl Rma {
             self.operations[head_id].1 = Queued::Transfer(first.to_transfer(requests[head].buffer().len())?);
             return Ok(Step::Again);
         }
-        if let (Direction::Put, Err(error)) = (direction, &copied) {
-            // Its request may have been dropped, as a put's may.
-            channel.note_refused_put(error);
+        if let Err(error) = &copied {
+            direction.on_refused(channel, error);
         }
         // The caller takes the last one out of the queue.
         (1..group.len()).for_each(|_| channel.dequeue(Queue::Ordered));

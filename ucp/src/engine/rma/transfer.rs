@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::iter::once;
 
-use ucs::{Result, View};
+use ucs::{Error, Result, View};
 use uct::limits::ATTACHED_CALL;
 use uct::raw::{Block, RawOperations};
 use uct::{Access, Endpoint, RemoteKey, Reply, Status, Token};
@@ -26,6 +26,13 @@ pub enum Direction {
 impl Direction {
     pub(super) fn needs(self) -> Access {
         if self == Self::Get { Access::READ } else { Access::WRITE }
+    }
+
+    /// A put's request may have been dropped, so the next flush has to tell too.
+    pub(super) fn on_refused(self, channel: &mut Channel, error: &Error) {
+        if self == Self::Put && !error.would_block() {
+            channel.note_refused_put(error);
+        }
     }
 
     pub(super) fn count(self, stats: &mut TransportStats, len: usize) {
@@ -62,6 +69,10 @@ impl Transfer {
 
     pub fn len(&self) -> usize {
         self.batch.bytes()
+    }
+
+    pub(super) fn direction(&self) -> Direction {
+        self.direction
     }
 
     pub fn has_begun(&self) -> bool {

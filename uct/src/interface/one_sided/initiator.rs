@@ -4,17 +4,19 @@
 //! So while an operation by message is unfinished, later ones follow it the same way.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use ucs::{Error, ErrorKind, Result, View, error};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::recall::{Recall, Regions, Watch, flush_answer};
 use super::wire::{Get, Modify, Place, REFUSALS, malformed};
 use crate::interface::backend::Backend;
 use crate::limits;
-use crate::memory::{Atomic, RemoteKey, Span};
-use crate::transport::{Payload, Rdma, Remote, frame_id};
-use crate::types::{Reply, Status, Token};
+use crate::memory::{Atomic, Attachment, Ranges, RemoteKey, Span};
+use crate::transport::{Notice, Payload, Rdma, Remote, frame_id};
+use crate::types::{Endpoint, Reply, Status, Token};
 
 /// One connection's operations that went by message and are not known to have ended.
 #[derive(Default)]
@@ -28,6 +30,12 @@ pub(in crate::interface) struct Requests {
     fences: u32,
     /// The first refusal that no flush has reported yet.
     unreported: Option<Error>,
+    /// The count of request frames sent.
+    sent: u64,
+    regions: Regions,
+    watch: Watch,
+    /// The last request found no room.
+    is_blocked: bool,
 }
 
 struct Awaited {
@@ -60,8 +68,14 @@ impl Requests {
         self.fences > 0
     }
 
+    /// Whether [`Initiator::watch`] has to be called.
+    pub fn is_watched(&self) -> bool {
+        self.watch != Watch::Off
+    }
+
     /// Stops waiting for answers, and gives their tokens.
     pub fn abandon(&mut self) -> Vec<Token> {
+        self.watch = Watch::Off;
         std::mem::take(&mut self.awaited).into_iter().map(|awaited| awaited.token).collect()
     }
 }
@@ -87,7 +101,10 @@ impl<'a> Initiator<'a> {
         let link = self.link;
         match self.remote(key, offset, None) {
             Some(to) => self.on_device(|device| device.write(link, data, to, token)),
-            None => self.post(frame_id::PUT, place(key, offset).as_bytes(), data, token),
+            None => {
+                self.requests.regions.note(key);
+                self.post(frame_id::PUT, place(key, offset).as_bytes(), data, token)
+            }
         }
     }
 
@@ -105,6 +122,7 @@ impl<'a> Initiator<'a> {
             let (link, to) = (self.link, to.map(|(span, at)| span.part(at, len)).transpose()?);
             return self.on_device(|device| device.read(link, len, from, to, token));
         }
+        self.requests.regions.note(key);
         let request = Get { place: place(key, offset), len: U32::new(len as u32) };
         let purpose = to.map_or(Purpose::Get, |(span, at)| Purpose::GetInto(span.clone(), at));
         self.ask(frame_id::GET, request.as_bytes(), Awaited { token, len, purpose })
@@ -215,6 +233,56 @@ impl<'a> Initiator<'a> {
         Ok((if is_early { Token::IGNORED } else { token }, result))
     }
 
+    /// Recalls the requests if the target has stood still for long enough, or at once if there is no `now`.
+    pub fn watch(
+        &mut self,
+        endpoint: Endpoint,
+        now: Option<Instant>,
+        attachment: &mut Attachment,
+        ranges: &mut Ranges,
+    ) {
+        let requests = &mut *self.requests;
+        let is_waiting = requests.awaits_answer() || requests.is_blocked && requests.is_unflushed;
+        let lock = self.backend.offering().and_then(|ring| ring.outbound_lock(self.link));
+        let Some(lock) = lock.filter(|_| is_waiting && !attachment.is_lost()) else {
+            requests.watch = Watch::Off;
+            return;
+        };
+        let is_due;
+        (requests.watch, is_due) = now.map_or((requests.watch, true), |now| requests.watch.step(now, || lock.done()));
+        if is_due {
+            let answers = self.recall(attachment, ranges).unwrap_or_default();
+            answers.into_iter().for_each(|(id, bytes)| self.backend.notify(Notice::Recalled(endpoint, id, bytes)));
+        }
+    }
+
+    /// Carries out the requests that wait in the ring, and gives their answers.
+    fn recall(&mut self, attachment: &mut Attachment, ranges: &mut Ranges) -> Option<Vec<(u8, Vec<u8>)>> {
+        use frame_id::{FETCH, FLUSH, GET, PUT};
+        let (ring, requests) = (self.backend.offering()?, &mut *self.requests);
+        let before = ring.outbound_lock(self.link)?.recall()?;
+        let (mut frames, mut after, mut answers) = (ring.sent_frames(self.link), before, Vec::new());
+        frames.retain(|(id, _)| (PUT..=FLUSH).contains(id));
+        let waiting = (frames.len() as u64).checked_sub(requests.sent.wrapping_sub(before.done));
+        // The answers to earlier requests have to come first.
+        let asks =
+            |frames: &[(u8, View<'_>)]| frames.iter().filter(|(id, _)| matches!(*id, GET | FETCH | FLUSH)).count();
+        if let Some(waiting) =
+            waiting.map(|first| &frames[first as usize..]).filter(|&all| asks(all) == requests.awaited.len())
+        {
+            answers = Recall { regions: &requests.regions, attachment, ranges }.carry_out(waiting, &mut after);
+            // The puts have landed, as a fence's answer would show.
+            if after.done == requests.sent && std::mem::take(&mut requests.is_unflushed) {
+                requests.fences += 1;
+                requests.awaited.push_back(Awaited { token: Token::IGNORED, len: 0, purpose: Purpose::Fence });
+                answers.push(flush_answer(&mut after));
+            }
+        }
+        ring.outbound_lock(self.link)?.release(before, after);
+        ring.announce_put(self.link);
+        Some(answers)
+    }
+
     fn check_size(&self, len: usize) -> Result<()> {
         if len > self.limit {
             return Err(error!(
@@ -238,17 +306,36 @@ impl<'a> Initiator<'a> {
 
     #[inline]
     fn post(&mut self, id: u8, header: &[u8], data: Payload<'_>, token: Option<Token>) -> Result<Status> {
-        self.backend.send(self.link, id, header, data, token).inspect(|_| self.requests.is_unflushed = true)
+        self.send(id, header, data, token).inspect(|_| self.requests.is_unflushed = true)
+    }
+
+    #[inline(always)]
+    fn send(&mut self, id: u8, header: &[u8], data: Payload<'_>, token: Option<Token>) -> Result<Status> {
+        let sent = self.backend.send(self.link, id, header, data, token);
+        self.requests.sent += u64::from(sent.is_ok());
+        self.requests.is_blocked = sent.is_err();
+        if sent.is_err() || matches!(id, frame_id::GET | frame_id::FLUSH) {
+            self.begin_watch();
+        }
+        sent
+    }
+
+    fn begin_watch(&mut self) {
+        if !self.requests.is_watched() && !self.requests.regions.is_empty() {
+            self.requests.watch = Watch::New;
+            self.backend.notify(Notice::Watched(self.link));
+        }
     }
 
     fn ask(&mut self, id: u8, request: &[u8], awaited: Awaited) -> Result<()> {
-        let requests = &mut *self.requests;
-        if requests.awaited.len() >= limits::AWAITED_REPLIES || requests.awaited_bytes >= limits::AWAITED_BYTES {
+        if self.requests.awaited.len() >= limits::AWAITED_REPLIES
+            || self.requests.awaited_bytes >= limits::AWAITED_BYTES
+        {
             return Err(ErrorKind::WouldBlock.into());
         }
-        self.backend.send(self.link, id, request, Payload::Bytes(View::EMPTY), Some(Token::IGNORED))?;
-        requests.awaited_bytes += awaited.len;
-        requests.awaited.push_back(awaited);
+        self.send(id, request, Payload::Bytes(View::EMPTY), Some(Token::IGNORED))?;
+        self.requests.awaited_bytes += awaited.len;
+        self.requests.awaited.push_back(awaited);
         Ok(())
     }
 

@@ -4,8 +4,9 @@
 //! Puts and posted atomics get no answer; the next flush's answer covers them all.
 
 mod initiator;
+mod recall;
 mod target;
 mod wire;
 
 pub(super) use self::initiator::{Initiator, Requests, misaligned};
-pub(super) use self::target::{Answers, Target};
+pub(super) use self::target::{Answers, Outcome, Target};

@@ -2,15 +2,15 @@
 
 use std::collections::VecDeque;
 
-use ucs::{ErrorKind, Result, View, ViewMut, error};
+use ucs::{Result, View, ViewMut, error};
 use zerocopy::FromBytes;
 
-use super::wire::{Get, Modify, Place, REFUSALS, malformed};
+use super::wire::{Get, Modify, Place, malformed, refusal_code};
 use crate::interface::backend::Backend;
 use crate::limits;
 use crate::memory::{Access, Atomic, AtomicOp, Table};
-use crate::transport::Payload;
 use crate::transport::frame_id::{ANSWER, FETCH, FLUSH, GET, POST, PUT, REFUSAL};
+use crate::transport::{Payload, RequestLock, Verdict};
 use crate::types::Token;
 
 /// What one connection owes its peer.
@@ -19,14 +19,24 @@ pub(in crate::interface) struct Answers {
     /// Those that found no room, as frames.
     queued: VecDeque<(u8, Vec<u8>)>,
     queued_bytes: usize,
-    /// The first refusal since the peer's last flush.
-    refusal: Option<ErrorKind>,
+    /// One more than the code of the first refusal since the peer's last flush, or zero.
+    refusal: u8,
+    /// The count of requests that have been served or skipped.
+    passed: u64,
 }
 
 impl Answers {
     pub fn has_queued(&self) -> bool {
         !self.queued.is_empty()
     }
+}
+
+/// What has come of a frame.
+#[derive(PartialEq)]
+pub(in crate::interface) enum Outcome {
+    Passed,
+    /// Its initiator has recalled it, so it is in its queue again.
+    PutBack,
 }
 
 /// Serves the peer of one link.
@@ -46,10 +56,41 @@ impl<'a> Target<'a> {
         Get::read_from_bytes(frame).map_or(0, |get| get.len.get() as usize)
     }
 
-    /// Serves a frame from `table`, where a get may ask for `limit` bytes. An error is the peer's breach of the
-    /// protocol.
+    /// Serves a frame from `table`, where a get may ask for `limit` bytes. An error ends the connection.
     #[inline]
-    pub fn serve(&mut self, table: &Table, limit: usize, id: u8, bytes: &[u8]) -> Result<()> {
+    pub fn serve(&mut self, table: &Table, limit: usize, id: u8, bytes: &[u8]) -> Result<Outcome> {
+        let number = self.answers.passed + 1;
+        match self.lock().map(|lock| lock.claim(number)) {
+            None => self.carry_out(table, limit, id, bytes)?,
+            Some(Verdict::Serve(before)) => {
+                self.answers.refusal = before.refusal;
+                self.carry_out(table, limit, id, bytes)?;
+                let refusal = self.answers.refusal;
+                self.lock().into_iter().for_each(|lock| lock.served(before, refusal));
+            }
+            Some(Verdict::Skip) => {}
+            Some(Verdict::Wait)
+                if self.backend.offering().is_some_and(|ring| ring.put_back(self.link, bytes.len())) =>
+            {
+                return Ok(Outcome::PutBack);
+            }
+            // The frames that follow a write may count on it.
+            Some(Verdict::Wait) if !matches!(id, GET | FLUSH) => {
+                return Err(error!(PeerFailed, "its process ended, or it closed the connection by force"));
+            }
+            Some(Verdict::Wait) => {}
+        }
+        self.answers.passed = number;
+        Ok(Outcome::Passed)
+    }
+
+    #[inline]
+    fn lock(&mut self) -> Option<RequestLock<'_>> {
+        self.backend.offering()?.inbound_lock(self.link)
+    }
+
+    #[inline]
+    fn carry_out(&mut self, table: &Table, limit: usize, id: u8, bytes: &[u8]) -> Result<()> {
         let served = match id {
             PUT => {
                 let (Place { region, offset }, data) = Place::read_from_prefix(bytes).map_err(|_| malformed())?;
@@ -79,22 +120,20 @@ impl<'a> Target<'a> {
                     }
                 })
             }
-            FLUSH => match self.answers.refusal.take() {
-                Some(kind) => Err(kind.into()),
-                None => {
-                    self.answer(ANSWER, View::EMPTY);
-                    Ok(())
+            FLUSH => {
+                match std::mem::take(&mut self.answers.refusal).checked_sub(1) {
+                    Some(code) => self.answer(REFUSAL, (&[code]).into()),
+                    None => self.answer(ANSWER, View::EMPTY),
                 }
-            },
+                Ok(())
+            }
             _ => return Err(malformed()),
         };
         match (served, id) {
             (Ok(()), _) => {}
-            (Err(error), PUT | POST) => _ = self.answers.refusal.get_or_insert(error.kind()),
-            (Err(error), _) => {
-                let code = REFUSALS.iter().position(|&kind| kind == error.kind()).unwrap_or(0);
-                self.answer(REFUSAL, (&[code as u8]).into());
-            }
+            (Err(_), PUT | POST) if self.answers.refusal != 0 => {}
+            (Err(error), PUT | POST) => self.answers.refusal = refusal_code(error.kind()) + 1,
+            (Err(error), _) => self.answer(REFUSAL, (&[refusal_code(error.kind())]).into()),
         }
         if self.answers.queued.len() > limits::AWAITED_REPLIES || self.answers.queued_bytes > 2 * limits::AWAITED_BYTES
         {

@@ -11,6 +11,10 @@ use crate::memory::RegionName;
 pub(super) const REFUSALS: [ErrorKind; 4] =
     [ErrorKind::InvalidKey, ErrorKind::OutOfBounds, ErrorKind::AccessDenied, ErrorKind::Misaligned];
 
+pub(super) fn refusal_code(kind: ErrorKind) -> u8 {
+    REFUSALS.iter().position(|&known| known == kind).unwrap_or(0) as u8
+}
+
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub(super) struct Place {

@@ -3,10 +3,13 @@
 //! They are finished on return, so nothing later overtakes them. While an operation by message is unfinished they are
 //! not used, so they overtake nothing.
 
+use std::time::Instant;
+
 use ucs::{Error, Result, View};
 
 use super::Operations;
 use crate::attributes::Transport;
+use crate::interface::one_sided::Initiator;
 use crate::memory::{Block, Copier, Reach, RemoteKey, Whereabouts};
 use crate::types::Endpoint;
 
@@ -54,6 +57,24 @@ impl Operations {
             offering.announce_put(endpoint.link);
         }
         Ok(is_put)
+    }
+
+    #[inline]
+    pub(crate) fn is_bypassed(&mut self, endpoint: Endpoint) -> bool {
+        self.backend
+            .offering()
+            .and_then(|ring| ring.outbound_lock(endpoint.link))
+            .is_some_and(|lock| lock.is_bypassed())
+    }
+
+    /// Looks after the requests for which a link waits, if any. With no `patience` it recalls them at once.
+    pub(super) fn watch_target(&mut self, link: u32, patience: bool) {
+        let Some(endpoint) = self.connections.live(link) else { return };
+        let (requests, attachment) = self.connections.at(link).requests_and_attachment();
+        if requests.is_watched() {
+            let mut initiator = Initiator::new(&mut self.backend, link, requests, self.attributes.rma.bcopy);
+            initiator.watch(endpoint, patience.then(Instant::now), attachment, &mut self.ranges);
+        }
     }
 
     pub(crate) fn attach_refusal(&mut self, endpoint: Endpoint) -> Option<Error> {

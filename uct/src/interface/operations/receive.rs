@@ -7,7 +7,7 @@ use ucs::Error;
 
 use super::{FLUSH_ALL, Operations};
 use crate::attributes::Transport;
-use crate::interface::one_sided::Target;
+use crate::interface::one_sided::{Outcome, Target};
 use crate::interface::wakeup::Arming;
 use crate::limits;
 use crate::transport::{Frame, Notice, frame_id};
@@ -52,8 +52,7 @@ impl Operations {
         }
         while let Some(frame) = self.backend.next_frame() {
             // SAFETY: the driver is next asked for frames only above.
-            unsafe { self.deliver(frame, handler) };
-            count += 1;
+            count += unsafe { self.deliver(frame, handler) };
         }
         if self.connections.has_retries() {
             count += self.retry_stalled();
@@ -65,7 +64,7 @@ impl Operations {
         count
     }
 
-    /// Deals with a frame.
+    /// Deals with a frame, and counts it unless it has to wait.
     ///
     /// # Safety
     /// The driver has just given it, and its turn has not been ended.
@@ -74,18 +73,19 @@ impl Operations {
         &mut self,
         Frame { link, id, bytes }: Frame,
         handler: &mut impl FnMut(&mut Operations, Event<'_>),
-    ) {
+    ) -> usize {
         // SAFETY: the driver keeps the bytes until it is next asked for frames, or their turn is ended. The handler can
         // do neither in safe code, nor replace the driver.
         let bytes = unsafe { bytes.as_ref() };
-        let Some(endpoint) = self.connections.live(link) else { return };
+        let Some(endpoint) = self.connections.live(link) else { return 1 };
         if id < limits::AM_IDS {
             handler(self, Event::Message { endpoint, id, bytes });
         } else if matches!(id, frame_id::ANSWER | frame_id::REFUSAL) {
             self.deliver_answer(endpoint, id, bytes, handler);
         } else {
-            self.serve(endpoint, id, bytes);
+            return self.serve(endpoint, id, bytes);
         }
+        1
     }
 
     #[inline(never)]
@@ -106,15 +106,18 @@ impl Operations {
     }
 
     #[inline(never)]
-    fn serve(&mut self, endpoint: Endpoint, id: u8, bytes: &[u8]) {
-        self.served += FRAME_COST + if id == frame_id::GET { Target::asked_for(bytes) } else { bytes.len() };
+    fn serve(&mut self, endpoint: Endpoint, id: u8, bytes: &[u8]) -> usize {
+        let cost = FRAME_COST + if id == frame_id::GET { Target::asked_for(bytes) } else { bytes.len() };
         let answers = self.connections.at(endpoint.link).answers();
         let mut target = Target::new(&mut self.backend, endpoint.link, answers);
         match target.serve(self.domain.table(), self.attributes.rma.bcopy, id, bytes) {
-            Ok(()) if answers.has_queued() => self.connections.refresh(endpoint.link),
-            Ok(()) => {}
-            Err(violation) => self.end_connection(endpoint, violation),
+            Ok(Outcome::PutBack) => return 0,
+            Ok(Outcome::Passed) if answers.has_queued() => self.connections.refresh(endpoint.link),
+            Ok(Outcome::Passed) => {}
+            Err(error) => self.end_connection(endpoint, error),
         }
+        self.served += cost;
+        1
     }
 
     /// Fails a connection, and queues the event that follows those of its operations.
@@ -128,8 +131,14 @@ impl Operations {
     fn deliver_notices(&mut self, handler: &mut impl FnMut(&mut Operations, Event<'_>)) -> usize {
         let mut count = 0;
         while let Some(notice) = self.backend.next_notice() {
-            count += 1;
+            count += usize::from(!matches!(notice, Notice::Watched(_)));
             match notice {
+                Notice::Watched(link) => self.connections.refresh(link),
+                Notice::Recalled(endpoint, id, bytes) => {
+                    if self.connections.live(endpoint.link) == Some(endpoint) {
+                        self.deliver_answer(endpoint, id, &bytes, handler);
+                    }
+                }
                 Notice::Completed(Token::IGNORED, _) => {}
                 Notice::Completed(FLUSH_ALL, _) => self.draining = self.draining.saturating_sub(1),
                 Notice::Completed(token, result) => {
@@ -185,6 +194,7 @@ impl Operations {
                 }
                 sent += 1;
             }
+            self.watch_target(link, true);
             self.connections.end_retry(link);
         }
         sent
@@ -203,11 +213,19 @@ impl Operations {
     /// Makes a suspended arming good again.
     pub(in crate::interface) fn resume_arming(&mut self, arming: Arming) {
         self.backend.wakeup().replace(arming);
-        if self.connections.has_untried() { self.backend.wake_sleeper() } else { self.backend.keep_armed() }
+        if self.connections.has_untried() || self.connections.is_watching() {
+            self.backend.wake_sleeper()
+        } else {
+            self.backend.keep_armed()
+        }
     }
 
     /// Arms, unless there is something to do here or for the caller.
     pub(in crate::interface) fn arm(&mut self, caller_is_idle: bool) -> bool {
+        // Nobody would watch a target while we sleep.
+        for at in 0..self.connections.stalled().len() {
+            self.watch_target(self.connections.stalled()[at], false);
+        }
         self.backend.arm(caller_is_idle && !self.connections.has_untried())
     }
 

@@ -49,11 +49,11 @@ impl Operations {
         let Some(link) = rings.peek_ready() else { return Some(0) };
         let frame = rings.take_answer(link)?;
         // SAFETY: the frame's turn ends only below.
-        unsafe { self.deliver(frame, handler) };
+        let count = unsafe { self.deliver(frame, handler) };
         if let Some((rings, _)) = self.backend.rings() {
             rings.end_answer();
         }
-        Some(1)
+        Some(count)
     }
 
     /// Gives each busy ring's messages to `reader`. Returns the count taken, and whether a round would find nothing

@@ -19,7 +19,7 @@ use super::setup::End;
 use super::tuner::ReplyPathTuner;
 use crate::memory::{MemoryDomain, Span};
 use crate::sys;
-use crate::transport::{BATCH, Notice, Notices, Offer, Payload, Taken};
+use crate::transport::{BATCH, Notice, Notices, Offer, Payload, RequestLock, Taken};
 use crate::types::{Status, Token};
 
 /// The most frames of a [`Run`].
@@ -63,6 +63,8 @@ pub(super) struct Link {
     was_empty: bool,
     /// The peer's end is closed, so the link ends once its queue is empty.
     gone: bool,
+    /// The count of frames taken when one was last put back.
+    put_back_at: Option<u32>,
     /// Whether each round polls it.
     hot: bool,
     /// The round in which it last had a frame.
@@ -98,6 +100,7 @@ impl Link {
             sent_last: false,
             was_empty: false,
             gone: false,
+            put_back_at: None,
             hot: true,
             last_active: round,
             refused: None,
@@ -177,6 +180,9 @@ impl Link {
     /// Lets the peer know that the link has ended, and undoes [`watch`](Self::watch).
     pub fn shut(&mut self, domain: &MemoryDomain, bells: Option<&OwnedFd>, orderly: bool) {
         self.offers.withdraw_all(self.producer.memory());
+        if !orderly {
+            self.outbound_lock().cancel();
+        }
         self.producer.memory().set_closed(orderly);
         if let Some(watcher) = self.watcher {
             domain.async_context().remove(watcher);
@@ -391,7 +397,12 @@ impl Link {
 impl Link {
     /// Whether a frame has come, or room for one that was refused.
     pub fn is_ready(&mut self) -> bool {
-        !self.consumer.is_empty() || self.refused.is_some_and(|len| self.producer.fits(len))
+        self.has_usable_frame() || self.refused.is_some_and(|len| self.producer.fits(len))
+    }
+
+    /// A request that the peer has recalled does not count, since the end of that wakes us.
+    pub fn has_usable_frame(&self) -> bool {
+        self.has_frame() && !(self.put_back_at == Some(self.consumer.count()) && self.inbound_lock().is_recalled())
     }
 
     /// Asks to be woken by a frame, and by room for one that was refused. A full fence, and then
@@ -407,7 +418,7 @@ impl Link {
     pub fn take_readiness(&mut self) -> bool {
         let room = self.refused.take_if(|&mut len| self.producer.fits(len)).is_some();
         let was_put = self.consumer.memory().take_put();
-        room || was_put || self.gone || self.consumer.owes_room() || self.has_frame()
+        room || was_put || self.gone || self.consumer.owes_room() || self.has_usable_frame()
     }
 
     /// Ends the peer's sleep, or else fails its next arming, since its memory has changed with no frame.
@@ -430,6 +441,28 @@ impl Link {
     fn ring_bell(&self) {
         // A full socket has rung enough, and a closed one is noticed elsewhere.
         _ = sys::send(&self.socket, &[0]);
+    }
+}
+
+/// Recall.
+impl Link {
+    #[inline]
+    pub fn inbound_lock(&self) -> RequestLock<'_> {
+        self.consumer.memory().request_lock()
+    }
+
+    #[inline]
+    pub fn outbound_lock(&self) -> RequestLock<'_> {
+        self.producer.memory().request_lock()
+    }
+
+    pub fn sent_frames(&self) -> Vec<(u8, View<'_>)> {
+        self.producer.unreturned().collect()
+    }
+
+    pub fn put_back(&mut self, len: usize) {
+        self.consumer.put_back(len);
+        self.put_back_at = Some(self.consumer.count());
     }
 }
 

@@ -308,6 +308,24 @@ impl<M: Memory> Producer<M> {
         (self.sent.slots, self.sent.data)
     }
 
+    /// The frames whose room has not come back, oldest first, but for some that the consumer is done with.
+    pub fn unreturned(&self) -> impl Iterator<Item = (u8, View<'_>)> {
+        let mut at = self.freed;
+        (0..self.sent.slots.wrapping_sub(at.slots).min(M::SLOTS)).filter_map(move |_| {
+            // Relaxed: the headers that count are our own.
+            let [slot, reply] =
+                [self.memory.header(at.slot::<M>()), self.memory.reply_buffer()].map(|word| word.load(Relaxed));
+            let count = u64::from(at.slots.wrapping_add(1));
+            let (header, in_reply_buffer) = if slot >> 32 == count { (slot, false) } else { (reply, true) };
+            let (place, len);
+            len = ((header as u32 & !(1 << MARK)) as usize >> 8).min(MAX_FRAME);
+            (place, at) = at.advance(&self.memory, len, in_reply_buffer);
+            // SAFETY: `advance` keeps the frame in its place, which lives as long as `self`. A view allows other writers.
+            let bytes = unsafe { View::from_raw(self.memory.bytes(place, Side::Producer).as_ptr(), len) };
+            (!in_reply_buffer || header >> MARK == count << 1 | self.memory.mark()).then_some((header as u8, bytes))
+        })
+    }
+
     /// Fetches the first cache line of a reply buffer that has just come.
     #[inline]
     pub fn claim_reply_buffer(&self) {
@@ -431,6 +449,18 @@ impl<M: Memory> Consumer<M> {
             self.reply_buffer = ReplyBuffer::InUse;
         }
         NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len)
+    }
+
+    /// Undoes the taking of the last frame, which had `len` bytes. No `return_room` may have come between.
+    pub fn put_back(&mut self, len: usize) {
+        self.taken.slots = self.taken.slots.wrapping_sub(1);
+        if self.next_in_slot().is_some() {
+            // What it skipped at the end of the data ring stays skipped.
+            let padded = Position::default().advance(&self.memory, len, false).1.data;
+            self.taken.data = self.taken.data.wrapping_sub(padded);
+        } else {
+            self.reply_buffer = ReplyBuffer::Away;
+        }
     }
 
     /// Fetches the next slots, in which frames are likely to wait.

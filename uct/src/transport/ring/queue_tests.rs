@@ -281,3 +281,23 @@ fn a_damaged_header_is_an_error() {
         assert_eq!(receiving.consumer.pop().unwrap_err().kind(), ErrorKind::Protocol);
     }
 }
+
+#[test]
+fn a_frame_that_is_put_back_comes_again_and_its_producer_can_still_read_it() {
+    let mut ends = shared(u32::MAX - 1023);
+    for turn in 0..3000 {
+        let [sending, receiving] = &mut ends;
+        let frames: Vec<_> = (turn..turn + 1 + turn % 2).map(|nth| (nth as u8, vec![nth as u8; len_of(nth)])).collect();
+        frames.iter().for_each(|(id, bytes)| assert!(sending.push(*id, bytes.len())));
+        for (taken, frame) in frames.iter().enumerate() {
+            receiving.pop();
+            receiving.consumer.put_back(frame.1.len());
+            receiving.consumer.return_room();
+            let readable: Vec<_> = sending.producer.unreturned().map(|(id, bytes)| (id, bytes.to_vec())).collect();
+            assert!(readable.ends_with(&frames[taken..]), "in turn {turn}");
+            assert_eq!(receiving.pop().as_ref(), Some(frame));
+        }
+        receiving.consumer.return_room();
+        ends.rotate_left(turn % 3 % 2);
+    }
+}

@@ -1,9 +1,9 @@
 //! The shared memory of one link: two halves, each with one direction's queue.
 //!
 //! ```text
-//! 0        128        256        384                  512      3072     20480         36864
-//! | credit | consumer | producer | closed, present,   | offers | reply  | 256 slots   | data ring |
-//! |        | bell     | bell     | put, proof of id   |        | buffer | of 64 bytes |           |
+//! 0        128        256        384                512      2560      3072     20480         36864
+//! | credit | consumer | producer | closed, present, | offers | request | reply  | 256 slots   | data ring |
+//! |        | bell     | bell     | put, proof of id |        | lock    | buffer | of 64 bytes |           |
 //! ```
 //! The connecting side produces into the first half, whose reply buffer both directions use. Words that different sides
 //! write lie 128 bytes apart, since processors fetch cache lines in pairs.
@@ -20,6 +20,7 @@ use rustix::param::page_size;
 use super::cache;
 use super::queue::{INLINE, MIN_DATA, Memory, Place, REPLY_BUFFER, Side, Word};
 use crate::memory::{Mapping, create_file};
+use crate::transport::RequestLock;
 
 const CREDIT: usize = 0;
 const BELLS: usize = 128;
@@ -29,6 +30,7 @@ const SECRET_ADDRESS: usize = 400;
 const SECRET_COMPLEMENT: usize = 408;
 const PUT: usize = 416;
 const OFFERS_AT: usize = 512;
+const REQUEST_LOCK: usize = 2560;
 const REPLY_BUFFER_AT: usize = 3072;
 const SLOTS_AT: usize = 20480;
 const SLOT: usize = 64;
@@ -38,7 +40,7 @@ const DATA_AT: usize = SLOTS_AT + SLOTS * SLOT;
 /// How many offers one side can have open.
 pub const OFFERS: usize = 256;
 
-const _: () = assert!(SLOT == 8 + INLINE && OFFERS_AT + 8 * OFFERS <= REPLY_BUFFER_AT);
+const _: () = assert!(SLOT == 8 + INLINE && OFFERS_AT + 8 * OFFERS <= REQUEST_LOCK);
 const _: () = assert!(REPLY_BUFFER_AT + REPLY_BUFFER <= SLOTS_AT && DATA_AT == 36864);
 
 impl Word for AtomicU64 {
@@ -167,6 +169,12 @@ impl Half {
     /// Where the producer's process keeps a random word in private memory, and that word's complement.
     pub fn proof(&self) -> [&AtomicU64; 2] {
         [self.word(SECRET_ADDRESS), self.word(SECRET_COMPLEMENT)]
+    }
+
+    /// The lock on the producer's one-sided requests.
+    #[inline]
+    pub fn request_lock(&self) -> RequestLock<'_> {
+        RequestLock(self.word(REQUEST_LOCK))
     }
 
     /// The word that holds the id of one of the producer's offers while that is open.

@@ -1,0 +1,176 @@
+//! Short puts and gets go by message, and their initiator carries them out if the target does not.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use ucp::{Access, Atomic, ErrorKind, Region, RemoteKey};
+
+use super::traffic::*;
+use crate::harness::{Driven, Run, assert_bytes, assert_error, forbid_cross_memory_attach, pattern, suites};
+use crate::threads::fixture::sleeper;
+
+suites! {
+    #[on(SHM)] fault_recall_test {
+        a_target_that_makes_no_call_is_not_needed,
+        more_than_a_ring_holds_arrives,
+        a_put_lands_once_and_before_the_message_behind_it,
+        a_sleeping_initiator_is_not_left_waiting,
+        an_atomic_holds_back_only_what_follows_it,
+        a_flush_reports_a_refusal_whoever_met_it,
+        what_attach_cannot_do_is_left_to_the_target,
+        an_abort_takes_back_what_is_unserved,
+        a_target_that_comes_and_goes_sees_each_put_once,
+    }
+}
+
+fn register(sides: &mut Sides, len: usize) -> (Region, RemoteKey) {
+    let region = sides.far.context().register(vec![0; len], Access::all()).unwrap();
+    let key = sides.near.unpack_key(sides.forth, &region.pack_key()).unwrap();
+    (region, key)
+}
+
+fn flush_alone(sides: &mut Sides) -> ucp::Result<()> {
+    let flush = sides.near.flush(sides.forth);
+    alone(&mut sides.near, flush).result
+}
+
+fn a_target_that_makes_no_call_is_not_needed(run: &Run) {
+    for len in [1, 8, 200, 3000] {
+        let mut sides = Sides::new(run);
+        let (region, key) = register(&mut sides, len);
+        // The first round goes by message, and the second knows better.
+        for round in 0..2 {
+            sides.near.try_put(sides.forth, &pattern(round, len), &key, 0).unwrap();
+            let get = sides.near.get(sides.forth, vec![0; len], &key, 0);
+            assert_eq!(bytes(alone(&mut sides.near, get)), pattern(round, len));
+            flush_alone(&mut sides).unwrap();
+            assert_eq!(contents(&region), pattern(round, len));
+        }
+        sides.assert_clean();
+    }
+}
+
+fn more_than_a_ring_holds_arrives(run: &Run) {
+    let (mut sides, data) = (Sides::new(run), pattern(1, 80_000));
+    let regions = [(); 2].map(|()| register(&mut sides, data.len()));
+    for (nth, word) in data.chunks(8).enumerate() {
+        regions.iter().for_each(|(_, key)| drop(sides.near.put(sides.forth, word.to_vec(), key, 8 * nth as u64)));
+    }
+    flush_alone(&mut sides).unwrap();
+    regions.iter().for_each(|(region, _)| assert_bytes(&contents(region), &data, "a region"));
+    sides.assert_clean();
+}
+
+fn a_put_lands_once_and_before_the_message_behind_it(run: &Run) {
+    let mut sides = Sides::new(run);
+    let (region, key) = register(&mut sides, 8);
+    sides.near.try_put(sides.forth, &[1; 8], &key, 0).unwrap();
+    let _send = sides.send(1, 8);
+    flush_alone(&mut sides).unwrap();
+    assert_eq!(contents(&region), [1; 8]);
+    region.write(0, &[2; 8]).unwrap();
+    sides.expect(1, 1, 8);
+    assert_eq!(contents(&region), [2; 8]);
+}
+
+fn a_sleeping_initiator_is_not_left_waiting(run: &Run) {
+    let mut sides = Sides::unused(sleeper(run), worker(run));
+    sides.assert_works();
+    let (_region, key) = register(&mut sides, 8);
+    let Sides { near, forth, .. } = &mut sides;
+    let mut get = near.get(*forth, vec![1; 8], &key, 0);
+    // A sleep that nothing ends would outlast the case's deadline.
+    while !near.is_finished(&get) {
+        near.sleep(Some(Duration::from_secs(3600))).unwrap();
+        near.progress();
+    }
+    assert_eq!(bytes(near.test(&mut get).unwrap()), [0; 8]);
+}
+
+fn an_atomic_holds_back_only_what_follows_it(run: &Run) {
+    let mut sides = Sides::new(run);
+    let (region, key) = register(&mut sides, 8);
+    let Sides { near, forth, .. } = &mut sides;
+    near.try_put(*forth, &5u64.to_ne_bytes(), &key, 0).unwrap();
+    let before = near.get(*forth, vec![0; 8], &key, 0);
+    let (add, after) = (near.atomic_fetch(*forth, Atomic::add(1u64), &key, 0), near.get(*forth, vec![0; 8], &key, 0));
+    assert_eq!(bytes(alone(near, before)), 5u64.to_ne_bytes());
+    assert_eq!(sides.near_outcome(add).value, 5);
+    assert_eq!(bytes(sides.near_outcome(after)), 6u64.to_ne_bytes());
+    assert_eq!(region.word64(0).unwrap().load(SeqCst), 6);
+}
+
+fn a_flush_reports_a_refusal_whoever_met_it(run: &Run) {
+    for is_served in [false, true] {
+        let mut sides = Sides::new(run);
+        let (region, key) = register(&mut sides, 8);
+        region.revoke();
+        sides.near.try_put(sides.forth, &[1; 8], &key, 0).unwrap();
+        if is_served {
+            sides.far.settle();
+        }
+        assert_error(flush_alone(&mut sides), ErrorKind::InvalidKey, "");
+        let (_region, key) = register(&mut sides, 8);
+        sides.far.settle();
+        sides.near.try_put(sides.forth, &[1; 8], &key, 0).unwrap();
+        let flush = sides.near.flush(sides.forth);
+        sides.finish([flush]);
+        assert_eq!(contents(&region), [0; 8]);
+    }
+}
+
+fn what_attach_cannot_do_is_left_to_the_target(run: &Run) {
+    let mut sides = Sides::new(run);
+    let (region, key) = register(&mut sides, 8);
+    forbid_cross_memory_attach();
+    sides.near.try_put(sides.forth, &[1; 8], &key, 0).unwrap();
+    let (flush, to) = (sides.near.flush(sides.forth), sides.forth);
+    sides.near.until("the recall to fail", |near| near.endpoint_info(to).unwrap().attach_lost.is_some());
+    assert_eq!(contents(&region), [0; 8]);
+    sides.finish([flush]);
+    assert_eq!(contents(&region), [1; 8]);
+}
+
+fn an_abort_takes_back_what_is_unserved(run: &Run) {
+    for attaches in ["y", "n"] {
+        let mut sides = Sides::new(&run.with("RUCX_SHM_CMA", attaches));
+        let (region, key) = register(&mut sides, 8);
+        sides.near.try_put(sides.forth, &[1; 8], &key, 0).unwrap();
+        let _send = sides.send(1, 8);
+        sides.near.abort(sides.forth).unwrap();
+        sides.until("the connection to end", |sides| sides.far.stats().connections == 0);
+        assert_eq!(contents(&region), [0; 8]);
+        assert!(sides.far.tag_probe(1).is_none(), "a message came without the put before it");
+    }
+}
+
+/// The target takes each put's value out of its word, so a second landing would show, and so would a missing one.
+fn a_target_that_comes_and_goes_sees_each_put_once(run: &Run) {
+    const WORDS: usize = 4;
+    let mut sides = Sides::new(run);
+    let (region, key) = register(&mut sides, 8 * WORDS);
+    let Sides { mut near, mut far, forth, back } = sides;
+    let (rounds, mut rng) = (run.size(2000, 50_000) as u64, run.rng(0));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let far = &mut far;
+            for round in 1..=rounds {
+                let (mut receive, mut sums) = (far.tag_recv(1, Vec::new()), [0; WORDS]);
+                let mut take = || (0..WORDS).for_each(|at| sums[at] += region.word64(8 * at).unwrap().swap(0, SeqCst));
+                far.until("the round's message", |far| {
+                    (0..rng.usize(..400)).for_each(|_| take());
+                    far.test(&mut receive).is_some()
+                });
+                take();
+                assert_eq!(sums, [u64::from_ne_bytes([1, 0, 0, 0, 0, 0, 0, 0]); WORDS], "in round {round}");
+                drop(far.tag_send(back, 2, Vec::new()));
+            }
+        });
+        for _ in 0..rounds {
+            (0..WORDS as u64).for_each(|at| drop(near.put(forth, vec![1], &key, 8 * at)));
+            let (_send, flush) = (near.tag_send(forth, 1, Vec::new()), near.flush(forth));
+            alone(&mut near, flush).result.unwrap();
+            receive_alone(&mut near, 2);
+        }
+    });
+}

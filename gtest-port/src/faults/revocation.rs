@@ -143,7 +143,7 @@ fn an_owner_with_no_descriptor_left_does_not_wait(run: &Run) {
 
 fn a_mapped_region_is_final_once_its_writer_is_dead(run: &Run) {
     let (role, mut owner) = (writer(run), worker(run));
-    let (mut child, region) = (start(&role, &owner), owner.context().allocate(LEN, Access::WRITE).unwrap());
+    let (child, region) = (start(&role, &owner), owner.context().allocate(LEN, Access::WRITE).unwrap());
     lend(&region, &child);
     child.stop();
     let request = owner.revoke(&region);

@@ -1,23 +1,26 @@
 //! Tag matching.
 //!
 //! Both queues keep their newest entries in a list, where traffic that matches in order finds them at
-//! the head. Entries that searches have to pass over move to hash tables, one for each mask in use, so
-//! no search is long, whatever the masks. Hashed entries are always older than listed ones.
+//! the head. Entries that searches pass over again and again move to hash tables, one for each mask in use, so
+//! that searches stay short, whatever the masks. Hashed entries are always older than listed ones.
 
 mod index;
+mod trie;
 
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
 use self::index::Index;
+use self::trie::Trie;
 
 /// A search may pass over this many listed entries and leave them listed.
 const TOLERATED: usize = 2;
-/// Unexpected messages are indexed under this many masks as soon as a receive uses one. A further mask must first have
-/// been searched for the long way `SCANS` times, which costs about what its index does.
+/// Longer searches may pass over an entry this often, which costs about what hashing it does.
+const PASSES: u8 = 32;
+/// Unexpected messages are indexed under this many masks as soon as a receive uses one. Further masks share a trie, each
+/// until its searches there have cost as much as an index would.
 const EAGER_INDEXES: usize = 8;
-const SCANS: u8 = 8;
 /// The most indexes. A further one displaces the oldest.
 const INDEXES: usize = 64;
 
@@ -56,17 +59,35 @@ impl Pattern {
     }
 }
 
+/// Counts the long searches of a list, for as long as it holds an entry that one of them has passed over.
+#[derive(Default)]
+struct Passes {
+    count: u8,
+    /// The order number of the newest such entry.
+    newest: u64,
+}
+
+impl Passes {
+    /// Counts a search that passed over the entries from `first` to `last`, and tells whether to hash those.
+    fn are_too_many(&mut self, first: u64, last: u64) -> bool {
+        self.count = if first > self.newest { 1 } else { self.count.saturating_add(1) };
+        self.newest = self.newest.max(last);
+        self.count > PASSES
+    }
+}
+
 /// Receives that wait for a message.
 pub(crate) struct Posted<T> {
     listed: VecDeque<(u64, Pattern, T)>,
     hashed: HashMap<u64, (Pattern, T)>,
     /// One for each class that has hashed receives.
     indexes: Vec<Index>,
+    passes: Passes,
 }
 
 impl<T> Default for Posted<T> {
     fn default() -> Self {
-        Self { listed: VecDeque::new(), hashed: HashMap::default(), indexes: Vec::new() }
+        Self { listed: VecDeque::new(), hashed: HashMap::default(), indexes: Vec::new(), passes: Passes::default() }
     }
 }
 
@@ -116,11 +137,11 @@ impl<T> Posted<T> {
             return self.remove(order);
         }
         let passed = self.listed.iter().position(|(_, pattern, _)| pattern.accepts(label)).unwrap_or(self.listed.len());
-        let found = self.listed.remove(passed);
-        if passed > TOLERATED {
+        if passed > TOLERATED && self.passes.are_too_many(self.listed[0].0, self.listed[passed - 1].0) {
             self.hash_oldest(passed);
+            return self.listed.pop_front().map(|entry| entry.2);
         }
-        found.map(|entry| entry.2)
+        self.listed.remove(passed).map(|entry| entry.2)
     }
 
     pub fn remove(&mut self, order: u64) -> Option<T> {
@@ -172,8 +193,11 @@ pub(crate) struct Unexpected<T> {
     hashed: HashMap<u64, T>,
     /// Each has every hashed message. They are built when a receive of their class first looks.
     indexes: VecDeque<Index>,
-    /// How often each class with no index has been searched for.
-    scans: HashMap<Class, u8>,
+    /// It has every hashed message too, once a class with no index has looked.
+    trie: Option<Trie>,
+    /// The nodes that each such class has visited there.
+    visits: HashMap<Class, usize>,
+    passes: Passes,
 }
 
 impl<T> Default for Unexpected<T> {
@@ -182,7 +206,9 @@ impl<T> Default for Unexpected<T> {
             listed: VecDeque::new(),
             hashed: HashMap::default(),
             indexes: VecDeque::new(),
-            scans: HashMap::default(),
+            trie: None,
+            visits: HashMap::default(),
+            passes: Passes::default(),
         }
     }
 }
@@ -241,13 +267,12 @@ impl<T: Waiting> Unexpected<T> {
             return Some(Found::Hashed(order));
         }
         let position = self.listed.iter().position(|message| pattern.accepts(message.label()));
-        match position.unwrap_or(self.listed.len()) {
-            ..=TOLERATED => position.map(Found::Listed),
-            passed => {
-                self.hash_oldest(passed);
-                position.map(|_| Found::Listed(0))
-            }
+        let passed = position.unwrap_or(self.listed.len());
+        if passed > TOLERATED && self.passes.are_too_many(self.listed[0].order(), self.listed[passed - 1].order()) {
+            self.hash_oldest(passed);
+            return position.map(|_| Found::Listed(0));
         }
+        position.map(Found::Listed)
     }
 
     pub fn remove(&mut self, order: u64) -> Option<T> {
@@ -259,7 +284,9 @@ impl<T: Waiting> Unexpected<T> {
         }
         let message = self.hashed.remove(&order)?;
         self.indexes.iter_mut().for_each(|index| index.remove(message.label(), order));
+        self.trie.iter_mut().for_each(|trie| trie.remove(message.label(), order));
         if self.hashed.is_empty() {
+            self.trie = None;
             self.indexes.truncate(EAGER_INDEXES);
         }
         Some(message)
@@ -271,20 +298,23 @@ impl<T: Waiting> Unexpected<T> {
             return index.first(pattern.label());
         }
         if self.indexes.len() >= EAGER_INDEXES {
-            if self.scans.len() > 16 * INDEXES {
-                self.scans.clear();
+            if self.visits.len() > 16 * INDEXES {
+                self.visits.clear();
             }
-            let scans = self.scans.entry(class).or_default();
-            if *scans < SCANS {
-                *scans += 1;
-                return self.hashed.values().filter(|message| pattern.accepts(message.label())).map(T::order).min();
+            let trie = self.trie.get_or_insert_with(|| {
+                let mut trie = Trie::default();
+                oldest_first(&self.hashed).for_each(|(order, label)| trie.insert(label, order));
+                trie
+            });
+            let ((found, visited), visits) = (trie.first(pattern), self.visits.entry(class).or_default());
+            *visits += visited;
+            if *visits <= 4 * self.hashed.len() {
+                return found;
             }
-            self.scans.remove(&class);
+            self.visits.remove(&class);
         }
-        let mut labels: Vec<_> = self.hashed.iter().map(|(&order, message)| (order, message.label())).collect();
-        labels.sort_unstable_by_key(|&(order, _)| order);
         let mut index = Index::new(class);
-        labels.into_iter().for_each(|(order, label)| index.insert(label, order));
+        oldest_first(&self.hashed).for_each(|(order, label)| index.insert(label, order));
         self.indexes.truncate(INDEXES - 1);
         self.indexes.push_front(index);
         self.indexes[0].first(pattern.label())
@@ -300,8 +330,15 @@ impl<T: Waiting> Unexpected<T> {
 
     fn hash(&mut self, message: T) {
         self.indexes.iter_mut().for_each(|index| index.insert(message.label(), message.order()));
+        self.trie.iter_mut().for_each(|trie| trie.insert(message.label(), message.order()));
         self.hashed.insert(message.order(), message);
     }
+}
+
+fn oldest_first<T: Waiting>(messages: &HashMap<u64, T>) -> impl Iterator<Item = (u64, Label)> {
+    let mut labels: Vec<_> = messages.iter().map(|(&order, message)| (order, message.label())).collect();
+    labels.sort_unstable_by_key(|&(order, _)| order);
+    labels.into_iter()
 }
 
 #[cfg(test)]
@@ -337,6 +374,19 @@ mod tests {
     /// Takes the entry at `position` out of a naive list, and remembers it for putting back.
     fn take<T: Copy>(list: &mut Vec<T>, taken: &mut Vec<T>, position: Option<usize>) -> Option<T> {
         position.map(|position| list.remove(position)).inspect(|entry| taken.push(*entry))
+    }
+
+    #[test]
+    fn messages_are_hashed_only_once_many_searches_have_passed_over_them() {
+        let (mut unexpected, other) = (Unexpected::default(), Pattern { tag: 99, mask: !0, source: 0 });
+        for round in 0..2 * u64::from(PASSES) {
+            (0..50).for_each(|tag| _ = unexpected.push((50 * round + tag, Label { tag, source: 1 })));
+            assert!(unexpected.take_match(&other).is_none() && unexpected.hashed.is_empty());
+            (0..50).for_each(|tag| assert!(unexpected.take_match(&Pattern { tag, ..other }).is_some()));
+        }
+        (0..50).for_each(|tag| _ = unexpected.push((10_000 + tag, Label { tag, source: 1 })));
+        (0..=PASSES).for_each(|_| assert!(unexpected.peek_match(&other).is_none()));
+        assert_eq!(unexpected.hashed.len(), 50);
     }
 
     proptest! {

@@ -89,12 +89,15 @@ const BOUND: usize = 3 << 20;
 const REQUEST: usize = 4000;
 
 /// Sends requests, each after the one before has finished, until one has not. Gives that one, and the count.
-fn flood(sides: &mut Sides, most: usize, mut wait: impl FnMut(&mut Sides)) -> (Option<ucp::Request>, usize) {
+/// The first `least` must finish.
+fn flood(sides: &mut Sides, least: usize, most: usize) -> (Option<ucp::Request>, usize) {
     let body: Arc<[u8]> = pattern(1, REQUEST).into();
     for sent in 1..=most {
         let mut send = sides.near.am_send_with(sides.forth, 1, &sent.to_le_bytes(), body.clone(), Delivery::Eager);
-        if !sides.near.is_finished(&send) {
-            wait(sides);
+        if sent <= least {
+            sides.until("a request within the budget", |sides| sides.near.is_finished(&send));
+        } else if !sides.near.is_finished(&send) {
+            sides.settle();
         }
         let Some(outcome) = sides.near.test(&mut send) else { return (Some(send), sent) };
         outcome.result.unwrap();
@@ -107,15 +110,19 @@ fn kept_messages_hold_up_their_sender_alone(run: &Run) {
     let (kept, others) = (inbox(&mut sides.far, 1), inbox(&mut sides.far, 2));
     sides.far.set_am_budget(BUDGET);
     for _ in 0..3 {
-        let (waiting, sent) = flood(&mut sides, 2 * BOUND / REQUEST, Driven::settle);
-        assert!((BUDGET / 2..BOUND).contains(&(sent * REQUEST)), "{sent} requests were sent");
+        let (waiting, sent) = flood(&mut sides, BUDGET / 2 / REQUEST, 2 * BOUND / REQUEST);
+        assert!(sent * REQUEST < BOUND, "{sent} requests were sent");
 
         let endpoint = other.connect(&sides.far.address()).unwrap();
         let _send = other.am_send(endpoint, 2, &[], vec![0; 8]);
         sides.wait_for("another peer's message", |_| (other.progress(), others.try_recv().ok()).1);
 
         // Another thread may drop them.
-        let messages = Vec::from_iter(kept.try_iter());
+        let mut messages = Vec::new();
+        sides.until("the requests that were sent", |_| {
+            messages.extend(kept.try_iter().take(sent - 1 - messages.len()));
+            messages.len() == sent - 1
+        });
         std::thread::spawn(|| drop(messages)).join().unwrap();
         sides.finish(waiting);
         let last = sides.wait_for("the request that waited", |_| kept.try_recv().ok());
@@ -138,8 +145,7 @@ fn sender_that_makes_no_progress_is_held_up_too(run: &Run) {
 fn no_budget_holds_up_nobody(run: &Run) {
     let (mut sides, count) = (Sides::new(run), 2 * BOUND / REQUEST);
     let kept = inbox(&mut sides.far, 1);
-    let (waiting, _) = flood(&mut sides, count, Driven::settle);
-    assert!(waiting.is_none());
+    flood(&mut sides, count, count);
     let mut all = Vec::new();
     sides.until("every message", |_| {
         all.extend(kept.try_iter());

@@ -15,6 +15,8 @@ suites! {
         more_than_a_ring_holds_arrives,
         a_put_lands_once_and_before_the_message_behind_it,
         a_sleeping_initiator_is_not_left_waiting,
+        gets_that_a_rare_caller_has_begun_to_serve_end,
+        every_one_of_many_regions_is_reached,
         an_atomic_holds_back_only_what_follows_it,
         a_flush_reports_a_refusal_whoever_met_it,
         what_attach_cannot_do_is_left_to_the_target,
@@ -77,14 +79,45 @@ fn a_sleeping_initiator_is_not_left_waiting(run: &Run) {
     let mut sides = Sides::unused(sleeper(run), worker(run));
     sides.assert_works();
     let (_region, key) = register(&mut sides, 8);
-    let Sides { near, forth, .. } = &mut sides;
-    let mut get = near.get(*forth, vec![1; 8], &key, 0);
-    // A sleep that nothing ends would outlast the case's deadline.
-    while !near.is_finished(&get) {
-        near.sleep(Some(Duration::from_secs(3600))).unwrap();
-        near.progress();
+    // The larger count fills the ring.
+    for (puts, polls) in [0, 1000].into_iter().flat_map(|puts| (1..6).map(move |polls| (puts, polls))) {
+        sides.far.settle();
+        let Sides { near, forth, .. } = &mut sides;
+        (0..puts).for_each(|_| drop(near.put(*forth, vec![0; 8], &key, 0)));
+        let mut get = near.get(*forth, vec![1; 8], &key, 0);
+        for _ in 0..polls {
+            // Longer than the patience, so that one of these calls is the one that recalls.
+            std::thread::sleep(Duration::from_micros(20));
+            near.progress();
+        }
+        // A sleep that nothing ends would outlast the case's deadline.
+        while !near.is_finished(&get) {
+            near.sleep(Some(Duration::from_secs(3600))).unwrap();
+            near.progress();
+        }
+        assert_eq!(bytes(near.test(&mut get).unwrap()), [0; 8]);
     }
-    assert_eq!(bytes(near.test(&mut get).unwrap()), [0; 8]);
+}
+
+fn gets_that_a_rare_caller_has_begun_to_serve_end(run: &Run) {
+    for len in [8, 1000, 8000] {
+        let mut sides = Sides::new(&run.with("RUCX_SHM_RING_SIZE", "64k"));
+        let (_region, key) = register(&mut sides, len);
+        let gets: Vec<_> = (0..600).map(|_| sides.near.get(sides.forth, vec![1; len], &key, 0)).collect();
+        sides.far.settle();
+        gets.into_iter().for_each(|get| assert_eq!(bytes(alone(&mut sides.near, get)), vec![0; len]));
+    }
+}
+
+fn every_one_of_many_regions_is_reached(run: &Run) {
+    let mut sides = Sides::new(run);
+    let regions: Vec<_> = (0..1100).map(|_| register(&mut sides, 1)).collect();
+    for group in regions.chunks(100) {
+        sides.far.settle();
+        group.iter().for_each(|(_, key)| sides.near.try_put(sides.forth, &[1], key, 0).unwrap());
+        flush_alone(&mut sides).unwrap();
+        assert!(group.iter().all(|(region, _)| contents(region) == [1]));
+    }
 }
 
 fn an_atomic_holds_back_only_what_follows_it(run: &Run) {

@@ -89,7 +89,8 @@ pub fn abort(parts: &mut Parts, interfaces: &mut Interfaces, endpoint: Endpoint)
 }
 
 /// Ends all that we do on a channel with `error`. The peer may send on it for an endpoint of its own, so its path stays
-/// until the peer has released it too, unless our endpoint only answered that one, or is in the midst of receiving from it.
+/// until the peer has released it too, unless our endpoint only answered that one, is in the midst of receiving from it,
+/// or has puts to take back.
 pub fn force_close(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId, error: &Error) {
     let (channel, requests) = (&parts.net.channels[id], parts.requests.on_channel(id));
     let (peer, transport) = (&parts.net.peers[channel.peer()], channel.path().transport);
@@ -97,7 +98,7 @@ pub fn force_close(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId
         .into_iter()
         .partition(|&request| matches!(parts.requests[request].op(), Op::Receiving(_) | Op::Draining));
     let keeps_path = match parts.conventions {
-        Conventions::Rust => peer.address().is_some() && receives.is_empty(),
+        Conventions::Rust => peer.address().is_some() && receives.is_empty() && !channel.has_unconfirmed_puts(),
         Conventions::Ucx => !peer.met_at_listener(),
     };
     if !keeps_path || !(channel.is_up() || channel.is_trying()) {

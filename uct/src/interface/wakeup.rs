@@ -70,6 +70,11 @@ impl Wakeup {
         self.has_news || self.bell.as_ref().is_some_and(|bell| bell.is_filled())
     }
 
+    /// Makes the next [`arm`](Self::arm) say false.
+    pub fn add_news(&mut self) {
+        self.has_news = true;
+    }
+
     /// Begins a new arming, if `arm_driver` finds nothing to do.
     pub fn arm(&mut self, arm_driver: impl FnOnce() -> bool) -> bool {
         self.silence();

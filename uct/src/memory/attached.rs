@@ -57,11 +57,6 @@ impl Attached {
         Ok(Self { record, token, description, owner, board })
     }
 
-    /// A hint.
-    pub fn is_revoked(&self) -> bool {
-        self.check_token().is_err()
-    }
-
     fn check_token(&self) -> Result<()> {
         // Relaxed: callers order it by fences.
         if self.record.token().load(Ordering::Relaxed) == self.token { Ok(()) } else { Err(revoked()) }

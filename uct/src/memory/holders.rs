@@ -53,8 +53,8 @@ impl Holders<'_> {
         fence(Ordering::SeqCst);
         // Acquire: pairs with `update`.
         let word = self.0.load(Ordering::Acquire);
-        Some((word & PROCESS) as u32)
-            .filter(|&process| word & COUNT != 0 && (word & UNCERTAIN != 0 || is_alive(process)))
+        let is_uncertain = word & UNCERTAIN != 0 || word & COUNT == COUNT;
+        Some((word & PROCESS) as u32).filter(|&process| word & COUNT != 0 && (is_uncertain || is_alive(process)))
     }
 }
 
@@ -85,6 +85,6 @@ mod tests {
     fn a_key_to_an_earlier_region_or_too_many_keys_lose_no_count() {
         assert_eq!(found(&[(7, true)], &[TOKEN << 1])[0], Some(7));
         let many = 1 << 17;
-        assert_eq!(found(&vec![(7, true); many], &vec![TOKEN; many - 1])[0], Some(7));
+        assert_eq!(found(&vec![(7, true); many], &vec![TOKEN; many - 1]), [Some(7); 2]);
     }
 }

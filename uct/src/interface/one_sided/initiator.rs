@@ -10,7 +10,7 @@ use ucs::{Error, ErrorKind, Result, View, error};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::recall::{Recall, Regions, Watch, flush_answer};
+use super::recall::{self, Recall, Regions, Watch, flush_answer};
 use super::wire::{Get, Modify, Place, REFUSALS, malformed};
 use crate::interface::backend::Backend;
 use crate::limits;
@@ -36,6 +36,8 @@ pub(in crate::interface) struct Requests {
     watch: Watch,
     /// The last request found no room.
     is_blocked: bool,
+    /// The recalls in a row that found the target serving.
+    postponements: u8,
 }
 
 struct Awaited {
@@ -233,30 +235,37 @@ impl<'a> Initiator<'a> {
         Ok((if is_early { Token::IGNORED } else { token }, result))
     }
 
-    /// Recalls the requests if the target has stood still for long enough, or at once if there is no `now`.
+    /// Recalls the requests if the target has stood still for long enough, or at once if there is no `now`. Tells whether
+    /// that should be tried again before a sleep.
     pub fn watch(
         &mut self,
         endpoint: Endpoint,
         now: Option<Instant>,
         attachment: &mut Attachment,
         ranges: &mut Ranges,
-    ) {
+    ) -> bool {
         let requests = &mut *self.requests;
         let is_waiting = requests.awaits_answer() || requests.is_blocked && requests.is_unflushed;
         let lock = self.backend.offering().and_then(|ring| ring.outbound_lock(self.link));
         let Some(lock) = lock.filter(|_| is_waiting && !attachment.is_lost()) else {
-            requests.watch = Watch::Off;
-            return;
+            (requests.watch, requests.postponements) = (Watch::Off, 0);
+            return false;
         };
         let is_due;
         (requests.watch, is_due) = now.map_or((requests.watch, true), |now| requests.watch.step(now, || lock.done()));
-        if is_due {
-            let answers = self.recall(attachment, ranges).unwrap_or_default();
-            answers.into_iter().for_each(|(id, bytes)| self.backend.notify(Notice::Recalled(endpoint, id, bytes)));
+        if !is_due {
+            return false;
         }
+        let Some(answers) = self.recall(attachment, ranges) else {
+            self.requests.postponements = self.requests.postponements.saturating_add(1);
+            return self.requests.postponements <= recall::POSTPONEMENTS;
+        };
+        self.requests.postponements = 0;
+        answers.into_iter().for_each(|(id, bytes)| self.backend.notify(Notice::Recalled(endpoint, id, bytes)));
+        false
     }
 
-    /// Carries out the requests that wait in the ring, and gives their answers.
+    /// Carries out the requests that wait in the ring, and gives their answers; or `None` while the target is serving.
     fn recall(&mut self, attachment: &mut Attachment, ranges: &mut Ranges) -> Option<Vec<(u8, Vec<u8>)>> {
         use frame_id::{FETCH, FLUSH, GET, PUT};
         let (ring, requests) = (self.backend.offering()?, &mut *self.requests);
@@ -328,9 +337,11 @@ impl<'a> Initiator<'a> {
     }
 
     fn ask(&mut self, id: u8, request: &[u8], awaited: Awaited) -> Result<()> {
-        if self.requests.awaited.len() >= limits::AWAITED_REPLIES
-            || self.requests.awaited_bytes >= limits::AWAITED_BYTES
-        {
+        let (replies, bytes) = match self.requests.regions.is_empty() {
+            true => (limits::AWAITED_REPLIES, limits::AWAITED_BYTES),
+            false => recall::AWAITED,
+        };
+        if self.requests.awaited.len() >= replies || self.requests.awaited_bytes >= bytes {
             return Err(ErrorKind::WouldBlock.into());
         }
         self.send(id, request, Payload::Bytes(View::EMPTY), Some(Token::IGNORED))?;

@@ -19,8 +19,13 @@ use crate::transport::frame_id::{ANSWER, FLUSH, GET, PUT, REFUSAL};
 
 /// A target that has served nothing for this long is taken to be busy. That is the time of a few system calls.
 const PATIENCE: Duration = Duration::from_micros(5);
-/// The most regions that are remembered.
-const REGIONS: usize = 1024;
+/// So many of the latest regions are remembered at least. A ring holds no more frames.
+const REGIONS: usize = 256;
+/// The answers, and their bytes, past which no more are asked for. An answer that found no room in the smallest ring
+/// would wait for the target's progress.
+pub(super) const AWAITED: (usize, usize) = (128, 16 * 1024);
+/// How often in a row a sleep is put off for a target that is serving. One that is stopped must not keep us awake.
+pub(super) const POSTPONEMENTS: u8 = 100;
 
 /// Whether the initiator waits for the target, and what it has seen of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -51,7 +56,8 @@ impl Watch {
 #[derive(Default)]
 pub(in crate::interface) struct Regions {
     last: Option<RegionName>,
-    all: HashMap<RegionName, Arc<Attached>>,
+    newer: HashMap<RegionName, Arc<Attached>>,
+    older: HashMap<RegionName, Arc<Attached>>,
 }
 
 impl Regions {
@@ -64,14 +70,11 @@ impl Regions {
 
     #[inline(never)]
     fn insert(&mut self, name: RegionName, region: &Arc<Attached>) {
-        if self.all.len() == self.all.capacity() {
-            self.all.retain(|_, region| !region.is_revoked());
-        }
-        if self.all.len() == REGIONS {
-            self.all.clear();
+        if self.newer.len() > REGIONS {
+            self.older = std::mem::take(&mut self.newer);
         }
         self.last = Some(name);
-        self.all.entry(name).or_insert_with(|| region.clone());
+        self.newer.entry(name).or_insert_with(|| region.clone());
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -111,7 +114,8 @@ impl Recall<'_> {
     }
 
     fn copier(&mut self, name: RegionName) -> Option<Copier<'_>> {
-        let region = self.regions.all.get(&name).filter(|_| !self.attachment.is_lost())?;
+        let Regions { newer, older, .. } = self.regions;
+        let region = newer.get(&name).or_else(|| older.get(&name)).filter(|_| !self.attachment.is_lost())?;
         Some(Copier::new(region, self.attachment, self.ranges))
     }
 

@@ -68,12 +68,13 @@ impl Operations {
     }
 
     /// Looks after the requests for which a link waits, if any. With no `patience` it recalls them at once.
-    pub(super) fn watch_target(&mut self, link: u32, patience: bool) {
-        let Some(endpoint) = self.connections.live(link) else { return };
+    /// Tells whether that should be tried again before a sleep.
+    pub(super) fn watch_target(&mut self, link: u32, patience: bool) -> bool {
+        let Some(endpoint) = self.connections.live(link) else { return false };
         let (requests, attachment) = self.connections.at(link).requests_and_attachment();
-        if requests.is_watched() {
+        requests.is_watched() && {
             let mut initiator = Initiator::new(&mut self.backend, link, requests, self.attributes.rma.bcopy);
-            initiator.watch(endpoint, patience.then(Instant::now), attachment, &mut self.ranges);
+            initiator.watch(endpoint, patience.then(Instant::now), attachment, &mut self.ranges)
         }
     }
 

@@ -135,6 +135,8 @@ impl Operations {
             match notice {
                 Notice::Watched(link) => self.connections.refresh(link),
                 Notice::Recalled(endpoint, id, bytes) => {
+                    // What would block may go now, though no room has come.
+                    self.backend.wakeup().add_news();
                     if self.connections.live(endpoint.link) == Some(endpoint) {
                         self.deliver_answer(endpoint, id, &bytes, handler);
                     }
@@ -221,10 +223,10 @@ impl Operations {
     }
 
     /// Arms, unless there is something to do here or for the caller.
-    pub(in crate::interface) fn arm(&mut self, caller_is_idle: bool) -> bool {
+    pub(in crate::interface) fn arm(&mut self, mut caller_is_idle: bool) -> bool {
         // Nobody would watch a target while we sleep.
         for at in 0..self.connections.stalled().len() {
-            self.watch_target(self.connections.stalled()[at], false);
+            caller_is_idle &= !self.watch_target(self.connections.stalled()[at], false);
         }
         self.backend.arm(caller_is_idle && !self.connections.has_untried())
     }

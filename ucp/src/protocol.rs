@@ -59,7 +59,7 @@ impl Protocol {
 pub enum Memory {
     /// Contiguous, on the heap or anywhere else.
     Ordinary,
-    /// A span of a region that the library allocated.
+    /// A span of a region that the library allocated. On `verbs`, any bytes of a region that grants reading.
     Allocated,
     /// Several parts, or a datatype.
     Scattered,
@@ -100,6 +100,11 @@ fn candidates(link: &Attributes, memory: Memory, threshold: Option<usize>) -> Ve
     let after_handshake = |cost: Cost| Cost::new(handshake + cost.fixed, cost.per_byte);
     // The announcement takes the place of the data's frame, and only the acknowledgement is extra.
     let after_offer = |cost: Cost| Cost::new(2.0 * fixed + cost.fixed, cost.per_byte);
+    // A loan needs no handshake and no registration, but two round trips of the receiver's device.
+    let by_read = |cost: Cost| match memory {
+        Memory::Allocated => after_offer(Cost::new(4.0 * link.latency, cost.per_byte)),
+        _ => after_handshake(cost),
+    };
     let longest_eager = threshold.map_or(limits::EAGER, |_| usize::MAX);
     let all = [
         (Protocol::Short, link.am.short.saturating_sub(KEY), Some(Cost::new(0.75 * fixed, per_byte + UNEXPECTED_COPY))),
@@ -108,7 +113,7 @@ fn candidates(link: &Attributes, memory: Memory, threshold: Option<usize>) -> Ve
         (Protocol::Pipeline, usize::MAX, Some(after_handshake(Cost::new(fixed, in_frames)))),
         (Protocol::Pull, usize::MAX, link.pull.filter(|_| memory != Memory::Scattered).map(after_offer)),
         (Protocol::Mapped, usize::MAX, link.mapped.filter(|_| memory == Memory::Allocated).map(after_offer)),
-        (Protocol::Read, usize::MAX, link.read.filter(|_| memory != Memory::Scattered).map(after_handshake)),
+        (Protocol::Read, usize::MAX, link.read.filter(|_| memory != Memory::Scattered).map(by_read)),
     ];
     let limited = all.into_iter().filter_map(|(protocol, longest, cost)| {
         let sizes = match threshold {

@@ -169,6 +169,9 @@ pub trait RawOperations {
     /// ends the stream `written`, after what was sent.
     fn close_streams(&mut self, endpoint: Endpoint, read: u64, written: u64);
 
+    /// What the worker has asked of its RDMA device, if it has one.
+    fn device_counters(&mut self) -> Option<uct::DeviceCounters>;
+
     /// Panics unless all that the worker keeps agrees. It takes time in proportion to that.
     fn check_invariants(&mut self);
 }
@@ -284,6 +287,10 @@ impl RawOperations for Operations {
                 parts.net.channels.notify_now(interfaces, channel, Control::StreamEnd { stream })
             });
         }
+    }
+
+    fn device_counters(&mut self) -> Option<uct::DeviceCounters> {
+        self.engine().parts().1.iter().find_map(|(_, interface)| interface.device_counters())
     }
 
     fn check_invariants(&mut self) {

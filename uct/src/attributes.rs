@@ -181,6 +181,10 @@ pub struct DeviceCounters {
     pub signalled: u64,
     /// Calls that posted requests.
     pub doorbells: u64,
+    /// Bytes of messages, puts and gets that the processor has had to copy: inline, or through a buffer of the transport.
+    pub copied: u64,
+    /// Registrations of memory with the device, by any interface or region of the domain.
+    pub registrations: u64,
 }
 
 impl Attributes {

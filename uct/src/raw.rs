@@ -5,15 +5,15 @@
 
 use ucs::{AsyncContext, Error, Result, Settings, View, ViewMut};
 
-pub use crate::interface::Reading;
+pub use crate::interface::{Readable, Reading};
 pub use crate::memory::Block;
-pub use crate::transport::{Offer, Run, Taken};
+pub use crate::transport::{Lending, Loan, Offer, Registered, Run, Taken};
 use crate::{
     Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, Region, RemoteKey,
-    Span, Token, Transport,
+    Span, Status, Token, Transport,
 };
 
-/// More of [`Operations`]: the short paths, offers, reads in place, and cross-memory attach.
+/// More of [`Operations`]: the short paths, offers, RDMA in place, and cross-memory attach.
 pub trait RawOperations {
     /// Whether the connection's set-up is over, so that a send with no token goes straight to the ring, the kernel or
     /// the device. It stays true, and holds too for an endpoint that has ended, whose sends fail.
@@ -62,20 +62,58 @@ pub trait RawOperations {
     /// [`take`](Self::take), but the offer stays open, so the peer can still withdraw it.
     fn sample(&mut self, endpoint: Endpoint, offer: &Offer, to: ViewMut<'_>) -> Result<Taken>;
 
-    /// Registers as much of `to` as one request can fill, and starts an RDMA read into it, whose end comes with
-    /// the token. It may overtake operations that went by message. Gives `None`, having done nothing, unless
-    /// [`Attributes::read`](crate::Attributes::read) is set and devices reach both sides.
+    /// Gives a buffer's registration, if devices reach the key's region and that costs less than to copy `moved` bytes.
+    /// It is that of a region around the buffer, the device's on-demand paging, or a new one.
+    fn register_for(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        bytes: View<'_>,
+        is_filled: bool,
+        moved: usize,
+    ) -> Option<Registered>;
+
+    /// Starts an RDMA read or write for each of as many blocks as there is room for. Their end comes with the token, as
+    /// a [`Reply::Value`](crate::Reply::Value). Gives `None`, having taken no block, if they have to go another way.
     ///
     /// # Safety
-    /// Until the result is dropped, the bytes must stay writable and no reference may cover them.
+    /// The blocks lie within the buffer, and none is [too long](Registered::longest). The buffer stays valid, and no
+    /// reference covers one that is filled, until the token is reported, the endpoint is closed, the interface is
+    /// dropped, or [`take_back`](Self::take_back) returns.
+    unsafe fn move_in_place(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        local: &Registered,
+        blocks: &mut dyn Iterator<Item = Block>,
+        token: Token,
+    ) -> Result<Option<Status>>;
+
+    /// Starts to fill the beginning of `to` by RDMA read, whose end comes with the token. It may overtake operations
+    /// that went by message. Gives `None`, having done nothing, unless devices reach both sides.
+    ///
+    /// # Safety
+    /// The buffer stays as for [`move_in_place`](Self::move_in_place).
     unsafe fn read_in_place(
         &mut self,
         endpoint: Endpoint,
         to: ViewMut<'_>,
-        key: &RemoteKey,
+        from: &Readable,
         offset: u64,
         token: Token,
     ) -> Result<Option<Reading>>;
+
+    /// Frees the buffers of those two calls before it returns. If the device still works on one, the endpoint fails.
+    fn take_back(&mut self, endpoint: Endpoint);
+
+    /// Whether the bytes lie in a region that grants reading, and that a device could [`lend`](Self::lend).
+    fn can_lend(&mut self, bytes: View<'_>) -> bool;
+
+    /// Lets the peer's device read such bytes, with no further call here. Bytes that are freed too soon only arrive garbled.
+    fn lend(&mut self, endpoint: Endpoint, bytes: View<'_>) -> Option<Box<dyn Lending>>;
+
+    /// Starts to claim the peer's loan. The token comes with the value for [`Loan::is_won`].
+    fn claim(&mut self, endpoint: Endpoint, loan: &Loan, token: Token) -> Option<Reading>;
 
     /// Whether [`put_attached`](Self::put_attached) and [`get_attached`](Self::get_attached) would be tried now.
     fn attaches(&mut self, endpoint: Endpoint, key: &RemoteKey) -> bool;
@@ -141,16 +179,56 @@ impl RawOperations for Operations {
         self.copy_offer(endpoint, offer, to, false)
     }
 
+    #[inline]
+    fn register_for(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        bytes: View<'_>,
+        is_filled: bool,
+        moved: usize,
+    ) -> Option<Registered> {
+        self.register_for(endpoint, key, bytes, is_filled, moved)
+    }
+
+    unsafe fn move_in_place(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        local: &Registered,
+        blocks: &mut dyn Iterator<Item = Block>,
+        token: Token,
+    ) -> Result<Option<Status>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.move_in_place(endpoint, key, local, blocks, token) }
+    }
+
     unsafe fn read_in_place(
         &mut self,
         endpoint: Endpoint,
         to: ViewMut<'_>,
-        key: &RemoteKey,
+        from: &Readable,
         offset: u64,
         token: Token,
     ) -> Result<Option<Reading>> {
         // SAFETY: the caller's promise.
-        unsafe { self.read_in_place(endpoint, to, key, offset, token) }
+        unsafe { self.read_in_place(endpoint, to, from, offset, token) }
+    }
+
+    fn take_back(&mut self, endpoint: Endpoint) {
+        self.take_back(endpoint);
+    }
+
+    fn can_lend(&mut self, bytes: View<'_>) -> bool {
+        self.can_lend(bytes)
+    }
+
+    fn lend(&mut self, endpoint: Endpoint, bytes: View<'_>) -> Option<Box<dyn Lending>> {
+        self.lend(endpoint, bytes)
+    }
+
+    fn claim(&mut self, endpoint: Endpoint, loan: &Loan, token: Token) -> Option<Reading> {
+        self.claim(endpoint, loan, token)
     }
 
     #[inline]

@@ -75,7 +75,10 @@ impl Kind {
             Self::Registered => Memory::Registered,
             Self::Allocated => Memory::Allocated,
         };
-        let region = region(worker.context(), memory, &[&GUARD, bytes, &GUARD].concat(), Access::empty());
+        // On verbs, the row of allocated memory is for regions that grant reading.
+        let is_on_verbs = worker.context().devices().iter().any(|device| device.transport == ucp::Transport::Verbs);
+        let access = if is_on_verbs && self == Self::Allocated { Access::READ } else { Access::empty() };
+        let region = region(worker.context(), memory, &[&GUARD, bytes, &GUARD].concat(), access);
         region.span(GUARD.len()..GUARD.len() + bytes.len()).unwrap().into()
     }
 

@@ -1,12 +1,13 @@
 //! Ending a request early: when it is cancelled, when its deadline passes, and when its handle is dropped.
 
 use ucs::{Error, ErrorKind, View};
+use uct::raw::RawOperations;
 
 use super::connection::Interfaces;
-use super::endpoint;
 use super::parts::Parts;
 use super::request::{Notify, Op};
 use super::send::Withdrawal;
+use super::{endpoint, teardown};
 use crate::ids::RequestId;
 use crate::{Buffer, Cancel};
 
@@ -32,7 +33,7 @@ pub fn cancel(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, err
     Cancel::Cancelled
 }
 
-/// Ends an unfinished request whatever its state. Only a receive that a device is filling ends later, when that has.
+/// Ends an unfinished request whatever its state. Only one on whose buffer a device works ends later, when that has.
 pub fn expire(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, error: Error) {
     if cancel(parts, interfaces, id, error.clone()) != Cancel::TooLate {
         return;
@@ -46,19 +47,23 @@ pub fn expire(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, err
         Op::Receiving(inbound) => receives.detach(requests, net, id, inbound, error),
         Op::Draining => receives.doom_draining(id, error),
         Op::Send(send) => _ = sends.withdraw(requests, net, interfaces, send, error, true),
-        Op::Rma(operation) => rma.finish(requests, operation, Err(error)),
+        Op::Rma(operation) => rma.fail(requests, operation, error),
         Op::Close(channel) => endpoint::force_close(parts, interfaces, channel, &error),
         _ => requests.finish(id, Err(error)),
     }
 }
 
-/// Ends a request before this returns, even if that fails the endpoint of a device that is filling its buffer.
+/// Ends a request before this returns, even if that fails the endpoint of a device that works on its buffer.
 pub fn expire_now(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId) {
     if parts.requests.pending(id).is_some() {
         expire(parts, interfaces, id, ErrorKind::Cancelled.into());
     }
-    if parts.requests.pending(id) == Some(Op::Draining) {
-        parts.receives.end_draining(&mut parts.requests, &mut parts.net, id, None);
+    if let (Some(Op::Draining | Op::Rma(_)), Some(channel)) =
+        (parts.requests.pending(id), parts.requests.get(id).and_then(|slot| slot.channel()))
+    {
+        let path = parts.net.channels[channel].path();
+        interfaces[path.transport].take_back(path.endpoint);
+        teardown::fail_request(parts, id, &ErrorKind::Cancelled.into());
     }
 }
 

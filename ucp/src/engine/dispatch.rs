@@ -181,7 +181,7 @@ fn on_completed(parts: &mut Parts, id: RequestId, result: Result<Reply<'_>>) {
             requests.finish(id, result);
         }
         (Op::Send(send), _) => sends.on_written(requests, send, result.map(drop)),
-        (Op::Receiving(inbound), _) => receives.on_read(requests, net, inbound, result.map(drop)),
+        (Op::Receiving(inbound), _) => receives.on_read(requests, net, inbound, result),
         (Op::Draining, _) => receives.end_draining(requests, net, id, None),
         (Op::Rma(operation), Some(channel)) => {
             let notification = rma.on_reported(requests, net, operation, result);

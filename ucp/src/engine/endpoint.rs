@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ucs::{Error, ErrorKind, Result};
+use uct::raw::RawOperations;
 
 use super::connection::{Interfaces, Timer, Usage, close};
 use super::parts::{Conventions, Parts};
@@ -110,6 +111,9 @@ pub fn force_close(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId
     for request in others {
         match parts.requests.pending(request) {
             Some(Op::Send(send)) => _ = parts.sends.withdraw_offer(&parts.net, interfaces, send),
+            Some(Op::Rma(operation)) if parts.rma.is_in_place(operation) => {
+                interfaces[transport].take_back(parts.net.channels[id].path().endpoint);
+            }
             // Its reader has no other way to learn of it.
             Some(Op::StreamEnding(stream)) if parts.conventions == Conventions::Ucx => {
                 parts.net.channels.notify(id, Control::StreamEnd { stream })

@@ -188,7 +188,7 @@ fn step(parts: &mut Parts, interfaces: &mut Interfaces, channel: ChannelId, requ
     match (result, op) {
         (Err(error), _) if error.would_block() => return Err(error),
         (Err(error), Some(Op::Send(id))) => _ = sends.withdraw(requests, net, interfaces, id, error, true),
-        (Err(error), Some(Op::Rma(id))) => rma.finish(requests, id, Err(error)),
+        (Err(error), Some(Op::Rma(id))) => rma.fail(requests, id, error),
         (Err(error), _) => requests.finish(request, Err(error)),
         (step, _) => return step,
     }

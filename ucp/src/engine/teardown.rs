@@ -11,7 +11,8 @@ use super::request::Op;
 use crate::ids::{ChannelId, PeerId, RequestId, StreamId};
 use crate::wire::{Origin, Release};
 
-/// Ends a request whose channel can serve it no more. A send's offer must have ended, and a receive's message.
+/// Ends a request whose channel can serve it no more. A send's offer must have ended, a receive's message, and a
+/// device's work on its buffer.
 pub fn fail_request(parts: &mut Parts, id: RequestId, error: &Error) {
     let Parts { sends, receives, rma, requests, net, .. } = parts;
     match requests.pending(id) {

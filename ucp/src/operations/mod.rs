@@ -587,7 +587,7 @@ impl Operations {
     /// copied the rest, and one that was partly received waits for another receive. A put, an atomic or a message
     /// that had left may still take effect.
     /// On verbs, ending a send that the receiver's device is reading fails the endpoint.
-    /// A receive that its own device is filling ends when that read has.
+    /// A receive, a put or a get on whose buffer its own device works ends when the device has finished.
     pub fn set_deadline(&mut self, request: &Request, deadline: Instant) {
         if let Some(id) = self.parts().requests.unfinished(request) {
             self.engine.set_deadline(id, deadline);

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `TAG` | tag (8), data |
 //! | `AM` | word (8), header, data |
-//! | `START` | [`Start`], an offer if flagged, an active message's header, the first data |
+//! | `START` | [`Start`], an offer or a loan if flagged, an active message's header, the first data |
 //! | `DATA` | the message's number (4), the low half of the offset (4), data |
 //! | `STREAM` | the stream's number (8), data |
 //! | `KEY` | the message's number (4), zeros (4), a key to its data |
@@ -56,6 +56,7 @@ impl Start {
     pub const IS_AM: u8 = 1;
     /// A request to send (RTS): the sender keeps the data until a receive has matched.
     pub const RTS: u8 = 2;
+    /// An offer follows, or with `READABLE` a loan.
     pub const HAS_OFFER: u8 = 4;
     /// The sender wants `Matched` when a receive matches.
     pub const SYNCHRONOUS: u8 = 8;

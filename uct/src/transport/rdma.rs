@@ -1,9 +1,14 @@
 //! What a driver has if a device makes puts, gets and atomics by itself.
 
-use ucs::{Result, ViewMut};
+use std::fmt;
+use std::sync::Arc;
+
+use ucs::{Result, View, ViewMut};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::payload::Payload;
-use crate::memory::{Atomic, RemoteKey, Span};
+use crate::memory::{Atomic, Block, RemoteKey, Span};
 use crate::types::{Status, Token};
 
 /// A place in a peer's registered memory.
@@ -13,8 +18,102 @@ pub(crate) struct Remote {
     pub rkey: u32,
 }
 
-/// Ends a device's right to some memory when it is dropped.
-pub(crate) type Registration = Box<dyn Send + Sync>;
+/// A buffer that our device can work on where it lies. Its pages may stay pinned until this is dropped.
+pub struct Registered {
+    pub(super) address: u64,
+    pub(super) lkey: u32,
+    pub(super) is_filled: bool,
+    pub(super) longest: usize,
+    pub(super) registration: Arc<dyn Send + Sync>,
+}
+
+impl Registered {
+    /// The most bytes in one block.
+    pub fn longest(&self) -> usize {
+        self.longest
+    }
+}
+
+impl fmt::Debug for Registered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Registered({:#x})", self.address)
+    }
+}
+
+/// A buffer that the peer's device may read once it has claimed it. Send it the [bytes](Self::to_bytes).
+///
+/// A word of the lender's settles who comes first. While the loan is open it holds `open`. A claim adds one to that, and
+/// a withdrawal two, each by compare-and-swap. The word only rises, so a late claim cannot win its next loan.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Loan {
+    address: U64,
+    rkey: U32,
+    word: U64,
+    word_rkey: U32,
+    open: U64,
+}
+
+impl Loan {
+    /// The length of a packed loan.
+    pub const LEN: usize = 32;
+
+    pub(super) fn new(bytes: Remote, word: Remote, open: u64) -> Self {
+        let (address, rkey) = (bytes.address.into(), bytes.rkey.into());
+        Self { address, rkey, word: word.address.into(), word_rkey: word.rkey.into(), open: open.into() }
+    }
+
+    /// Packs it.
+    pub fn to_bytes(self) -> [u8; Self::LEN] {
+        zerocopy::transmute!(self)
+    }
+
+    /// Reads what the peer packed.
+    pub fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
+        zerocopy::transmute!(bytes)
+    }
+
+    /// Whether a claim that found `value` has won, or an earlier one has.
+    pub fn is_won(&self, value: u64) -> bool {
+        value.wrapping_sub(self.open.get()) <= 1
+    }
+
+    pub(crate) fn at(&self, offset: u64) -> Remote {
+        Remote { address: self.address.get().wrapping_add(offset), rkey: self.rkey.get() }
+    }
+
+    pub(crate) fn word(&self) -> Remote {
+        Remote { address: self.word.get(), rkey: self.word_rkey.get() }
+    }
+
+    pub(super) fn open(&self) -> u64 {
+        self.open.get()
+    }
+
+    pub(crate) fn claim(&self) -> Atomic {
+        Atomic::compare_swap(self.open(), self.open().wrapping_add(1))
+    }
+
+    pub(super) fn withdrawal(&self) -> Atomic {
+        Atomic::compare_swap(self.open(), self.open().wrapping_add(2))
+    }
+}
+
+/// The lender's side of a [`Loan`]. Once it is dropped, the peer reads no more: a loan that is open is withdrawn, and
+/// one that is claimed and not [settled](Self::settle) fails its endpoint.
+pub trait Lending: Send {
+    /// What to send to the peer.
+    fn loan(&self) -> Loan;
+
+    /// Whether the peer has claimed it, and may be reading.
+    fn is_claimed(&self) -> bool;
+
+    /// Makes every later claim fail. False if one has come first.
+    fn withdraw(&mut self) -> bool;
+
+    /// Notes the peer's word that it will neither claim nor read any more.
+    fn settle(&mut self);
+}
 
 /// Behind [`Capabilities::DEVICE_RMA`](crate::Capabilities::DEVICE_RMA). A link's requests and frames keep one order.
 /// A request that finds no room fails with `WouldBlock`, and one that takes a token reports it as a notice.
@@ -40,17 +139,36 @@ pub(crate) trait Rdma {
     /// Reads into, or writes from, a span that the device [reaches](Self::reaches).
     fn transfer(&mut self, link: u32, span: Span, remote: Remote, is_filled: bool, token: Token) -> Result<()>;
 
-    /// Registers `to` and reads into it. Gives the registration, unless that fails.
+    /// Finds or makes a registration of a buffer, if that costs less than to copy `moved` of its bytes.
+    fn register(&mut self, bytes: View<'_>, is_filled: bool, moved: usize) -> Option<Registered>;
+
+    /// Reads or writes as many blocks as there is room for, at offsets from `region`. It is done if all were empty.
     ///
     /// # Safety
-    /// Until the registration is dropped, the bytes must stay writable and no reference may cover them.
-    unsafe fn read_in_place(
+    /// As for [`RawOperations::move_in_place`](crate::raw::RawOperations::move_in_place).
+    unsafe fn move_in_place(
         &mut self,
         link: u32,
-        to: ViewMut<'_>,
-        from: Remote,
+        local: &Registered,
+        region: Remote,
+        blocks: &mut dyn Iterator<Item = Block>,
         token: Token,
-    ) -> Result<Option<Registration>>;
+    ) -> Result<Status>;
+
+    /// Starts to fill a buffer that is not empty, and gives how much of it. `None` if it is long and cannot be registered.
+    ///
+    /// # Safety
+    /// As for `move_in_place`.
+    unsafe fn read_in_place(&mut self, link: u32, to: ViewMut<'_>, from: Remote, token: Token)
+    -> Result<Option<usize>>;
+
+    /// Ends a link at once if the device still works on a buffer of those two calls.
+    fn take_back(&mut self, link: u32);
+
+    /// Whether [`lend`](Self::lend) is worth trying. It registers nothing.
+    fn can_lend(&self, bytes: View<'_>) -> bool;
+
+    fn lend(&mut self, link: u32, bytes: View<'_>) -> Option<Box<dyn Lending>>;
 
     fn post_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Option<Token>) -> Result<Status>;
 

@@ -8,7 +8,7 @@
 #undef ibv_reg_mr_iova
 #undef ibv_get_device_list
 
-struct context { struct ibv_context verbs; const struct model *model; int children; };
+struct context { const struct model *model; int children; struct verbs_context extended; };
 struct region { struct ibv_mr verbs; size_t locked; };
 struct channel { struct ibv_comp_channel verbs; int writer; struct ibv_cq *cq; };
 struct cq { struct ibv_cq verbs; struct ring *ring; size_t bytes; int unacknowledged; };
@@ -82,10 +82,12 @@ static size_t queue_bytes(size_t entries, size_t entry) {
     return bytes;
 }
 
-static const struct model *model_of(struct ibv_context *context) { return ((struct context *)context)->model; }
+static struct context *own(struct ibv_context *context) { return (void *)((char *)context - offsetof(struct context, extended.context)); }
+
+static const struct model *model_of(struct ibv_context *context) { return own(context)->model; }
 
 static void adopt(struct ibv_context *context, int change) {
-    __atomic_add_fetch(&((struct context *)context)->children, change, __ATOMIC_SEQ_CST);
+    __atomic_add_fetch(&own(context)->children, change, __ATOMIC_SEQ_CST);
 }
 
 static int poll_cq(struct ibv_cq *verbs, int most, struct ibv_wc *out) {
@@ -160,23 +162,34 @@ void ibv_free_device_list(struct ibv_device **list) { free(list); }
 
 const char *ibv_get_device_name(struct ibv_device *device) { return models[device - devices].name; }
 
+static int query_device_ex(struct ibv_context *context, const struct ibv_query_device_ex_input *input, struct ibv_device_attr_ex *attr, size_t size) {
+    struct ibv_device_attr_ex whole = {0};
+    if (input || size < sizeof whole.orig_attr) return EINVAL;
+    ibv_query_device(context, &whole.orig_attr);
+    if (model_of(context)->pages_on_demand)
+        whole.odp_caps = (struct ibv_odp_caps){IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT, {IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ}};
+    memcpy(attr, &whole, size < sizeof whole ? size : sizeof whole);
+    return 0;
+}
+
 struct ibv_context *ibv_open_device(struct ibv_device *device) {
     int fd = connect_to_fabric(), events[2];
     if (fd < 0) return NULL;
     if (pipe2(events, O_CLOEXEC)) return close(fd), NULL;
     struct context *context = calloc(1, sizeof *context);
     context->model = &models[device - devices];
-    context->verbs = (struct ibv_context){
+    context->extended.sz = sizeof context->extended, context->extended.query_device_ex = query_device_ex;
+    context->extended.context = (struct ibv_context){
         device, {.poll_cq = poll_cq, .req_notify_cq = req_notify_cq, .post_srq_recv = post_srq_recv, .post_send = post_send},
-        .cmd_fd = fd, .async_fd = events[0], .mutex = PTHREAD_MUTEX_INITIALIZER};
-    ask(&context->verbs, &(struct command){OPEN, device - devices}, &events[1], 1);
+        .cmd_fd = fd, .async_fd = events[0], .mutex = PTHREAD_MUTEX_INITIALIZER, .abi_compat = __VERBS_ABI_IS_EXTENDED};
+    ask(&context->extended.context, &(struct command){OPEN, device - devices}, &events[1], 1);
     close(events[1]);
-    return &context->verbs;
+    return &context->extended.context;
 }
 
 int ibv_close_device(struct ibv_context *context) {
-    if (((struct context *)context)->children) violation(context, "a device is closed before its objects are destroyed");
-    close(context->cmd_fd), close(context->async_fd), free(context);
+    if (own(context)->children) violation(context, "a device is closed before its objects are destroyed");
+    close(context->cmd_fd), close(context->async_fd), free(own(context));
     return 0;
 }
 
@@ -270,6 +283,11 @@ struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t length, ui
     if (!length || iova % 4096 != offset) return violation(pd->context, "a region is empty, or its address is shifted in the page"), NULL;
     if (!writes && access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC))
         return violation(pd->context, "remote writes need local write access"), NULL;
+    if (access & IBV_ACCESS_ON_DEMAND) {
+        if (!model_of(pd->context)->pages_on_demand || start || length != SIZE_MAX) return violation(pd->context, "the device has no such paging"), NULL;
+        if (access != (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_LOCAL_WRITE)) return violation(pd->context, "peers could reach all memory"), NULL;
+        pages = 0;
+    }
     if (!lock_memory(pages)) return NULL;
     /* Pinning fails as this does, where the pages are missing or may not be written. */
     int is_pinned = !madvise((char *)start - offset, pages, writes ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);

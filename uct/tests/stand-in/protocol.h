@@ -21,7 +21,7 @@ static const struct model {
     int is_roce, wire, state, needs_grh, pkey_index, sl, traffic_class;
     /* The IPv4 address in its GID table, if it has one. */
     const char *address;
-    int has_no_gid, has_no_neighbours, has_no_provider;
+    int has_no_gid, has_no_neighbours, has_no_provider, pages_on_demand;
 } models[] = {
     /* The first partition key is a limited member's, and two of those cannot talk. */
     {"ib", .state = IBV_PORT_ACTIVE, .pkey_index = 1},
@@ -31,6 +31,7 @@ static const struct model {
     {"ib_far", .state = IBV_PORT_ACTIVE, .pkey_index = 1, .wire = 1},
     {"ib_flaky", .state = IBV_PORT_ACTIVE, .pkey_index = 1},
     {"ib_doomed", .state = IBV_PORT_ACTIVE, .pkey_index = 1},
+    {"ib_odp", .state = IBV_PORT_ACTIVE, .pkey_index = 1, .pages_on_demand = 1},
     {"ib_down", .state = IBV_PORT_DOWN},
     {"ib_unmanaged", .state = IBV_PORT_INIT},
     {"ib_alien", .has_no_provider = 1},

@@ -126,3 +126,20 @@ fn a_low_limit_on_locked_memory_is_named_and_large_regions_are_copied() {
         assert_eq!(initiator.counters().writes - before.writes, if by_message { 0 } else { 8 });
     }
 }
+
+#[test]
+#[ignore = "needs a verbs device"]
+#[allow(unsafe_code)]
+fn the_key_of_a_loan_ends_with_its_regions_revocation() {
+    use uct::raw::{RawOperations, Readable};
+    let (mut reader, endpoint, mut lender) = pair();
+    let (back, region) = (lender.drive(&mut [], |own| own.accepted.pop()), lender.allocate(8));
+    region.write(0, b"not for ").unwrap();
+    let loan = Readable::Loan(lender.interface.lend(back, region.view().into_view()).unwrap().loan());
+    region.revoke();
+    let mut to = [0; 8];
+    // SAFETY: the bytes are not touched until the token is reported.
+    unsafe { reader.interface.read_in_place(endpoint, (&mut to).into(), &loan, 0, Token(1)) }.unwrap().unwrap();
+    assert_eq!(reader.finish(&mut [], Token(1)).unwrap_err().kind(), ErrorKind::InvalidKey);
+    assert_eq!(to, [0; 8]);
+}

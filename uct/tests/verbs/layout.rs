@@ -39,6 +39,10 @@ fn the_declarations_match_verbs_h() {
     for (one, other) in [("rdma.rkey", "atomic.compare_add"), ("rdma.remote_addr", "atomic.remote_addr")] {
         facts.push(format!("offsetof(struct ibv_send_wr, wr.{one}) == offsetof(struct ibv_send_wr, wr.{other})"));
     }
+    for (field, words) in [("sz", abi::WORDS_TO_SIZE), ("query_device_ex", abi::WORDS_TO_QUERY_DEVICE)] {
+        let distance = format!("offsetof(struct verbs_context, context) - offsetof(struct verbs_context, {field})");
+        facts.push(format!("{distance} == {words} * sizeof(size_t)"));
+    }
     for (name, arguments, result) in library::FUNCTIONS {
         let arguments = arguments.iter().map(|argument| c_type(argument)).collect::<Vec<_>>().join(", ");
         // The exported call fills the beginning of the struct, which has a name of its own there.

@@ -273,7 +273,6 @@ impl Inbounds {
             }
             Owner::Handler => self.forget(net, id),
             Owner::Request(request) => {
-                // The message goes first: a device may have the right to write the buffer.
                 self.forget(net, id);
                 requests.finish(request, Err(error.clone()));
             }
@@ -294,9 +293,9 @@ impl Inbounds {
         reader.on_key(key)
     }
 
-    pub fn on_read(&mut self, id: InboundId) {
+    pub fn on_read(&mut self, id: InboundId, value: u64) {
         if let Flow::RemoteRead(reader) = &mut self.table[id].flow {
-            reader.on_read();
+            reader.on_read(value);
             self.fetches.push_back(id);
         }
     }
@@ -335,19 +334,21 @@ impl Inbounds {
         let wanted = identity.len.min(buffer.len());
         let to = buffer.view_mut().map(|to| to.part(0, wanted));
         let mut tail = None;
+        if let Flow::Announced(Method::RdmaRead(loan)) = *flow {
+            *flow = Flow::RemoteRead(Box::new(Reader::new(loan)));
+        }
         let taken = match flow {
             Flow::Announced(Method::PeerCopy(offer)) => peer_copy::copy(interface, path.endpoint, *offer, to),
             Flow::Announced(Method::Pipeline(offer)) => {
                 tail = offer.filter(|_| to.is_some()).map(TailPull::new).inspect(|_| self.tail_pulls.push_back(id));
                 Ok(Taken::Unavailable)
             }
-            Flow::Announced(Method::RdmaRead) => {
-                *flow = Flow::RemoteRead(Box::new(Reader::AwaitingKey));
-                net.channels.notify(channel, Control::KeyRequest { request });
-                return true;
-            }
             Flow::RemoteRead(reader) => match reader.step(interface, path.endpoint, to, receive.token()) {
                 Read::Waiting => return true,
+                Read::NeedsKey => {
+                    net.channels.notify(channel, Control::KeyRequest { request });
+                    return true;
+                }
                 Read::Complete => Ok(Taken::Pulled),
                 Read::Impossible => Ok(Taken::Unavailable),
             },

@@ -211,9 +211,15 @@ impl Receives {
     }
 
     /// A device has finished a read for a matched receive.
-    pub fn on_read(&mut self, requests: &mut Requests, net: &mut Connections, id: InboundId, result: Result<()>) {
+    pub fn on_read(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        id: InboundId,
+        result: Result<uct::Reply<'_>>,
+    ) {
         match result {
-            Ok(()) => self.inbound.on_read(id),
+            Ok(reply) => self.inbound.on_read(id, if let uct::Reply::Value(value) = reply { value } else { 0 }),
             Err(error) => self.inbound.fail(requests, net, id, &error),
         }
     }
@@ -354,8 +360,8 @@ impl Receives {
         }
     }
 
-    /// Takes a device's right to write a receive's buffer, once it has finished or must. That receive goes on as was
-    /// planned, but does not wait again if there is a `failure`.
+    /// A device has finished with a receive's buffer, or has lost it. That receive goes on as was planned, but does not
+    /// wait again if there is a `failure`.
     pub fn end_draining(
         &mut self,
         requests: &mut Requests,
@@ -429,7 +435,15 @@ impl Receives {
 
     /// No more will come of the messages that have begun on a channel.
     pub fn fail_channel(&mut self, requests: &mut Requests, net: &mut Connections, channel: ChannelId, error: &Error) {
-        self.inbound.on_channel(channel).into_iter().for_each(|id| self.inbound.fail(requests, net, id, error));
+        for id in self.inbound.on_channel(channel) {
+            match (self.inbound.owner(id), self.inbound.interrupt(id)) {
+                (Owner::Request(receive), reading @ Some(_)) => {
+                    self.inbound.forget(net, id);
+                    self.leave_message(requests, net, receive, reading, Some(error.clone()));
+                }
+                _ => self.inbound.fail(requests, net, id, error),
+            }
+        }
     }
 
     #[inline]

@@ -1,24 +1,38 @@
 //! RDMA read: the receiver's device copies out of the sender's memory.
 //!
 //! ```text
+//! sender:    RTS, with a loan  ->
+//! receiver:                        claims, reads ...  Copied
+//!
 //! sender:    RTS  ->                ->  KEY  ->
 //! receiver:          KeyRequest                  reads ...  Copied
 //! ```
-//! The sender registers its buffer only once a receive has matched, so a send that has only sent its RTS pins
-//! nothing and can be cancelled. Both registrations end with the message. Where a read is not possible, the
-//! receiver answers the key with `ClearToSend`, and the pipeline takes over.
+//! A buffer in a region is *lent*: the region's registration serves, and the receiver's device claims the loan, so that
+//! until then the send can be cancelled. Any other is registered once a receive has matched, for this message alone. A
+//! receiver whose claim fails asks for a key too. Where a read is not possible, it says `ClearToSend`, and the pipeline
+//! takes over.
 
 use ucs::{Result, ViewMut, error};
-use uct::raw::{RawOperations, Reading};
+use uct::raw::{Lending, Loan, RawOperations, Readable, Reading};
 use uct::{Access, Region, RemoteKey, Token};
 
 use crate::engine::connection::Channel;
 use crate::ids::MessageNumber;
 use crate::wire::{self, malformed};
-use crate::{Buffer, Context};
+use crate::{Buffer, Context, Memory};
+
+/// The kind of a send's buffer. To an RDMA device, what it can lend is what an allocated region is to a peer that maps it.
+pub fn memory_of(interface: &mut uct::Operations, buffer: &Buffer) -> Memory {
+    match buffer.view().filter(|_| interface.attributes().read.is_some()) {
+        Some(bytes) if bytes.len() > interface.attributes().am.bcopy && interface.can_lend(bytes) => Memory::Allocated,
+        Some(_) => Memory::Ordinary,
+        None => buffer.memory(),
+    }
+}
 
 /// The sender's side. It must be dropped before the buffer is given back or freed.
 pub enum Source {
+    Lent(Box<dyn Lending>),
     KeyRequested,
     /// The key found no room.
     Registered(Region),
@@ -26,6 +40,23 @@ pub enum Source {
 }
 
 impl Source {
+    /// Whether the receiver has matched the message, as far as is known.
+    pub fn is_matched(&self) -> bool {
+        if let Self::Lent(lending) = self { lending.is_claimed() } else { true }
+    }
+
+    /// Tells whether the receiver has not matched the message, and now cannot read it.
+    pub fn withdraw(&mut self) -> bool {
+        if let Self::Lent(lending) = self { lending.withdraw() } else { false }
+    }
+
+    /// The receiver has answered, which it does only when its device has finished with a loan.
+    pub fn on_answer(&mut self) {
+        if let Self::Lent(lending) = self {
+            lending.settle();
+        }
+    }
+
     /// Registers the buffer, and sends its key.
     pub fn expose(
         &mut self,
@@ -50,33 +81,41 @@ impl Source {
     }
 }
 
-/// The receiver's side. While it is `Reading`, it must be dropped before the buffer is touched, or be
-/// [interrupted](Self::interrupt).
+/// The receiver's side. While it is `Claiming` or `Reading`, the request must stay until the transport has reported.
 pub enum Reader {
+    Unclaimed(Loan),
+    Claiming(Loan, Reading),
+    Keyless,
     AwaitingKey,
-    Idle { key: RemoteKey, done: usize },
-    Reading { key: RemoteKey, done: usize, reading: Reading },
+    Idle { from: Readable, done: usize },
+    Reading { from: Readable, done: usize, reading: Reading },
 }
 
 /// What came of [`Reader::step`].
 pub enum Read {
     Waiting,
+    /// The sender is to be asked for one.
+    NeedsKey,
     Complete,
     Impossible,
 }
 
 impl Reader {
+    pub fn new(loan: Option<Loan>) -> Self {
+        loan.map_or(Self::Keyless, Self::Unclaimed)
+    }
+
     fn take(&mut self) -> Self {
         std::mem::replace(self, Self::AwaitingKey)
     }
 
     pub fn on_key(&mut self, key: RemoteKey) -> Result<()> {
         let Self::AwaitingKey = self else { return Err(malformed()) };
-        *self = Self::Idle { key, done: 0 };
+        *self = Self::Idle { from: Readable::Key(key), done: 0 };
         Ok(())
     }
 
-    /// Starts the next read into `to`, if none is under way. Its end comes with the token.
+    /// Starts the claim, or the next read into `to`, if nothing is under way. Its end comes with the token.
     pub fn step(
         &mut self,
         interface: &mut uct::Operations,
@@ -84,33 +123,48 @@ impl Reader {
         to: Option<ViewMut<'_>>,
         token: Token,
     ) -> Read {
-        let Self::Idle { key, done } = self else { return Read::Waiting };
-        let Some(to) = to else { return Read::Impossible };
-        if *done == to.len() {
-            return Read::Complete;
-        }
-        // SAFETY: the request keeps the buffer untouched for as long as `self`, or what `interrupt` gives, is reading.
-        let started =
-            unsafe { interface.read_in_place(endpoint, to.part(*done, usize::MAX), key, *done as u64, token) };
-        let Ok(Some(reading)) = started else { return Read::Impossible };
-        *self = Self::Reading { key: key.clone(), done: *done, reading };
-        Read::Waiting
+        let step;
+        (*self, step) = match (self.take(), to) {
+            (busy @ (Self::Claiming(..) | Self::AwaitingKey | Self::Reading { .. }), _) => (busy, Read::Waiting),
+            (idle, None) => (idle, Read::Impossible),
+            (Self::Unclaimed(loan), _) => match interface.claim(endpoint, &loan, token) {
+                Some(claim) => (Self::Claiming(loan, claim), Read::Waiting),
+                None => (Self::AwaitingKey, Read::NeedsKey),
+            },
+            (Self::Keyless, _) => (Self::AwaitingKey, Read::NeedsKey),
+            (Self::Idle { from, done }, Some(to)) if done == to.len() => (Self::Idle { from, done }, Read::Complete),
+            (Self::Idle { from, done }, Some(to)) => {
+                // SAFETY: the request keeps the buffer untouched until the report, here or with what `interrupt` gives.
+                // It ends sooner only when the path has been closed, or the buffer taken back.
+                match unsafe { interface.read_in_place(endpoint, to.part(done, usize::MAX), &from, done as u64, token) }
+                {
+                    Ok(Some(reading)) => (Self::Reading { from, done, reading }, Read::Waiting),
+                    _ => (Self::Idle { from, done }, Read::Impossible),
+                }
+            }
+        };
+        step
     }
 
-    pub fn on_read(&mut self) {
+    /// The transport has reported a claim, with the `value` that it found, or a read.
+    pub fn on_read(&mut self, value: u64) {
         *self = match self.take() {
-            Self::Reading { key, done, reading } => Self::Idle { key, done: done + reading.bytes() },
+            Self::Claiming(loan, _) if loan.is_won(value) => Self::Idle { from: Readable::Loan(loan), done: 0 },
+            // If the sender has withdrawn the message, word of that is on its way.
+            Self::Claiming(..) => Self::Keyless,
+            Self::Reading { from, done, reading } => Self::Idle { from, done: done + reading.bytes() },
             unchanged => unchanged,
         };
     }
 
-    /// Starts over, for another buffer. Gives the read that is under way, which the old buffer must outlast.
+    /// Starts over, for another buffer. Gives what is under way, which the old request must outlast.
     pub fn interrupt(&mut self) -> Option<Reading> {
         let reading;
         (*self, reading) = match self.take() {
-            Self::AwaitingKey => return None,
-            Self::Idle { key, .. } => (Self::Idle { key, done: 0 }, None),
-            Self::Reading { key, reading, .. } => (Self::Idle { key, done: 0 }, Some(reading)),
+            Self::Claiming(loan, claim) => (Self::Unclaimed(loan), Some(claim)),
+            Self::Idle { from, .. } => (Self::Idle { from, done: 0 }, None),
+            Self::Reading { from, reading, .. } => (Self::Idle { from, done: 0 }, Some(reading)),
+            unchanged => (unchanged, None),
         };
         reading
     }

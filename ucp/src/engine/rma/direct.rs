@@ -6,6 +6,7 @@ use ucs::{ErrorKind, Result, View, ViewMut};
 use uct::raw::{Block, RawOperations, RawRemoteKey};
 use uct::{Atomic, RemoteKey, Status, Token};
 
+use super::transfer::moves_in_place;
 use crate::engine::connection::{Channel, Connections, Interfaces};
 use crate::ids::ChannelId;
 use crate::{Endpoint, TransportStats};
@@ -56,12 +57,13 @@ fn put_attached(
 fn ask(
     interface: &mut uct::Operations,
     from: uct::Endpoint,
-    len: usize,
+    to: View<'_>,
     key: &RemoteKey,
     offset: u64,
     token: Token,
 ) -> Result<()> {
-    if prefers_attach(interface, from, key, len) && interface.attaches(from, key) {
+    let (len, attaches) = (to.len(), prefers_attach(interface, from, key, to.len()) && interface.attaches(from, key));
+    if attaches || moves_in_place(interface, from, to, key, true) {
         return Err(ErrorKind::WouldBlock.into());
     }
     interface.get_bcopy(from, len, |_| {}, key, offset, token).map(drop)
@@ -93,6 +95,8 @@ impl<'a> Direct<'a> {
             && put_attached(self.interface, endpoint, data, key, offset, token.is_some())?
         {
             Status::Done(())
+        } else if token.is_some() && moves_in_place(self.interface, endpoint, data, key, false) {
+            return Err(ErrorKind::WouldBlock.into());
         } else {
             self.interface.put_short(endpoint, data, key, offset, token).inspect(|_| self.channel.note_put(true))?
         };
@@ -108,7 +112,8 @@ impl<'a> Direct<'a> {
                 to.copy_from(from);
                 Status::Done(0)
             }
-            None => ask(self.interface, endpoint, to.len(), key, offset, token).map(|()| Status::InProgress)?,
+            None => ask(self.interface, endpoint, to.reborrow().into_view(), key, offset, token)
+                .map(|()| Status::InProgress)?,
         };
         self.stats.gets.add(to.len());
         Ok((self.id, status))

@@ -3,11 +3,12 @@
 mod batch;
 mod burst;
 mod direct;
+#[allow(unsafe_code)]
 mod transfer;
 
 use std::time::Instant;
 
-use ucs::Result;
+use ucs::{Error, Result};
 use uct::limits::ATTACHED_CALL;
 use uct::{Atomic, RemoteKey, Reply, Status};
 
@@ -60,6 +61,20 @@ impl Rma {
         matches!(&self.operations[id].1, Queued::Transfer(transfer) if transfer.has_begun())
     }
 
+    /// Whether a device may be working on its buffer.
+    pub fn is_in_place(&self, id: RmaId) -> bool {
+        matches!(&self.operations[id].1, Queued::Transfer(transfer) if transfer.is_in_place())
+    }
+
+    /// Ends an operation with `error`: now, or when the device has finished with its buffer.
+    pub fn fail(&mut self, requests: &mut Requests, id: RmaId, error: Error) {
+        match &mut self.operations[id].1 {
+            Queued::Transfer(transfer) if transfer.is_in_place() => transfer.fail(error),
+            _ => self.finish(requests, id, Err(error)),
+        }
+    }
+
+    /// Ends an operation on whose buffer no device works any more.
     pub fn finish(&mut self, requests: &mut Requests, id: RmaId, result: Result<()>) {
         requests.finish(self.operations.remove(id).0, result);
     }
@@ -167,24 +182,19 @@ impl Rma {
     ) -> Option<Notification> {
         let (request, Queued::Transfer(transfer)) = &mut self.operations[id] else { return None };
         let slot = &mut requests[*request];
-        match transfer.on_reported(&mut net.channels[slot.channel()?], slot.buffer(), result) {
-            Ok(()) => return self.end_if_done(requests, id),
-            // After a failure the answers no longer line up with the blocks, so it ends at once.
-            failure => self.finish(requests, id, failure),
-        }
-        None
+        transfer.on_reported(&mut net.channels[slot.channel()?], slot.buffer(), result);
+        self.end_if_done(requests, id)
     }
 
     fn end_if_done(&mut self, requests: &mut Requests, id: RmaId) -> Option<Notification> {
-        if !matches!(&self.operations[id].1, Queued::Transfer(transfer) if transfer.is_done()) {
-            return None;
-        }
+        let Queued::Transfer(transfer) = &self.operations[id].1 else { return None };
+        let result = transfer.result()?;
         let (request, Queued::Transfer(transfer)) = self.operations.remove(id) else { return None };
-        let notification = transfer.into_notification().map(|(id, header)| Notification { request, id, header });
+        let notification = transfer.into_notification().filter(|_| result.is_ok());
         if notification.is_none() {
-            requests.finish(request, Ok(()));
+            requests.finish(request, result);
         }
-        notification
+        notification.map(|(id, header)| Notification { request, id, header })
     }
 
     pub fn check_invariants(&self, requests: &Requests) {

@@ -1,12 +1,12 @@
 //! Puts and gets that take several calls of the transport: long ones, scattered ones and batches.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::iter::once;
 
 use ucs::{Error, Result, View};
 use uct::limits::ATTACHED_CALL;
-use uct::raw::{Block, RawOperations};
-use uct::{Access, Endpoint, RemoteKey, Reply, Status, Token};
+use uct::raw::{Block, RawOperations, Registered};
+use uct::{Access, Capabilities, Endpoint, RemoteKey, Reply, Status, Token};
 
 use super::batch::{Batch, Cursor};
 use crate::engine::connection::Channel;
@@ -14,6 +14,8 @@ use crate::{Buffer, TransportStats};
 
 /// The most blocks that one step copies. They fit one system call.
 pub(super) const BLOCKS_PER_STEP: usize = 1000;
+/// Up to this length a copy costs less than a transfer, or than a request for each part of a buffer.
+const SHORT: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
@@ -40,11 +42,13 @@ impl Direction {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 enum Stage {
     Issuing,
     /// With the count of the channel's puts that its flush covers, if it has one.
     Issued(Option<u64>),
+    /// It ends with this error, once the device has finished with its buffer.
+    Failing(Error),
 }
 
 pub struct Transfer {
@@ -57,14 +61,24 @@ pub struct Transfer {
     asked: VecDeque<(usize, usize)>,
     /// The reports that the transport owes.
     unreported: usize,
+    /// Present on a transport with a device.
+    in_place: Option<Box<InPlace>>,
+}
+
+#[derive(Default)]
+struct InPlace {
+    /// How many of the reports that are owed are of requests on the buffer itself.
+    unreported: usize,
+    /// The parts of the buffer that the transfer has come to, by their offsets, and whether the device can work on each.
+    parts: BTreeMap<usize, Option<Registered>>,
 }
 
 impl Transfer {
     /// Checks every block against a buffer of `size` bytes and its key.
     pub fn new(direction: Direction, key: &RemoteKey, batch: Batch, size: usize) -> Result<Self> {
         batch.check(size, key, direction.needs())?;
-        let (issued, asked) = Default::default();
-        Ok(Self { direction, key: key.clone(), batch, stage: Stage::Issuing, issued, asked, unreported: 0 })
+        let (key, stage, (issued, asked)) = (key.clone(), Stage::Issuing, Default::default());
+        Ok(Self { direction, key, batch, stage, issued, asked, unreported: 0, in_place: None })
     }
 
     pub fn len(&self) -> usize {
@@ -83,8 +97,25 @@ impl Transfer {
         self.stage == Stage::Issuing
     }
 
-    pub fn is_done(&self) -> bool {
-        !self.is_issuing() && self.unreported == 0
+    /// Whether a device may be working on its buffer.
+    pub fn is_in_place(&self) -> bool {
+        self.unreported > 0 && self.in_place.as_ref().is_some_and(|own| own.unreported > 0)
+    }
+
+    /// Its result, if it may end.
+    pub fn result(&self) -> Option<Result<()>> {
+        match &self.stage {
+            Stage::Issued(_) if self.unreported == 0 => Some(Ok(())),
+            Stage::Failing(error) if !self.is_in_place() => Some(Err(error.clone())),
+            _ => None,
+        }
+    }
+
+    /// Issues no more. The first error stays.
+    pub fn fail(&mut self, error: Error) {
+        if !matches!(self.stage, Stage::Failing(_)) {
+            self.stage = Stage::Failing(error);
+        }
     }
 
     /// The id and header of the active message that is to follow it.
@@ -92,7 +123,7 @@ impl Transfer {
         self.batch.into_notification()
     }
 
-    /// Copies a run of blocks, or issues the next frame, or ends the issuing.
+    /// Moves a run of blocks, or issues the next frame, or ends the issuing.
     pub fn step(
         &mut self,
         channel: &mut Channel,
@@ -101,6 +132,9 @@ impl Transfer {
         buffer: &mut Buffer,
         token: Token,
     ) -> Result<()> {
+        if !self.is_issuing() || self.step_in_place(channel, interface, stats, buffer, token)? {
+            return Ok(());
+        }
         let (endpoint, before, (blocks, key)) = (channel.path().endpoint, self.issued, self.batch.section(self.issued));
         let (is_put, flushes) = (self.direction != Direction::Get, self.direction == Direction::FlushedPut);
         let Some(Block { local, remote, len: left }) = self.issued.rest(blocks) else {
@@ -136,16 +170,75 @@ impl Transfer {
         Ok(())
     }
 
-    pub fn on_reported(&mut self, channel: &mut Channel, buffer: &mut Buffer, result: Result<Reply<'_>>) -> Result<()> {
+    /// Has a device move a run of blocks on the buffer itself, and tells whether it could.
+    fn step_in_place(
+        &mut self,
+        channel: &mut Channel,
+        interface: &mut uct::Operations,
+        stats: &mut TransportStats,
+        buffer: &mut Buffer,
+        token: Token,
+    ) -> Result<bool> {
+        let (endpoint, before, (blocks, key)) = (channel.path().endpoint, self.issued, self.batch.section(self.issued));
+        let has_device = interface.attributes().capabilities.contains(Capabilities::DEVICE_RMA);
+        let Some(block) = before.rest(blocks).filter(|_| has_device) else { return Ok(false) };
+        let (key, is_get, size) = (key.unwrap_or(&self.key), self.direction == Direction::Get, buffer.len());
+        let (start, part) = buffer.part_at(block.local);
+        let bytes = if is_get { part.view_mut().map(|bytes| bytes.into_view()) } else { part.view() };
+        let Some(bytes) = bytes.filter(|bytes| bytes.len() == size || bytes.len() > SHORT) else {
+            return Ok(false);
+        };
+        let own = self.in_place.get_or_insert_default();
+        let local = own.parts.entry(start).or_insert_with(|| {
+            let share = self.batch.bytes() as f64 * (bytes.len() as f64 / size as f64);
+            interface.register_for(endpoint, key, bytes, is_get, share as usize)
+        });
+        let Some(local) = local else { return Ok(false) };
+        let mut after = before;
+        let mut run = after.run(blocks, start, bytes.len(), local.longest());
+        // SAFETY: a run lies within its part. The request keeps the buffer untouched for as long as `is_in_place`, unless
+        // the path has been closed or the buffer taken back.
+        let Some(status) = unsafe { interface.move_in_place(endpoint, key, local, &mut run, token) }? else {
+            return Ok(false);
+        };
+        drop(run);
+        let reports = usize::from(status == Status::InProgress);
+        (self.issued, self.unreported, own.unreported) = (after, self.unreported + reports, own.unreported + reports);
+        channel.note_put(!is_get);
+        after.finished(before, blocks).iter().for_each(|block| self.direction.count(stats, block.len));
+        Ok(true)
+    }
+
+    pub fn on_reported(&mut self, channel: &mut Channel, buffer: &mut Buffer, result: Result<Reply<'_>>) {
         self.unreported -= 1;
+        if let (Ok(Reply::Value(_)), Some(own)) = (&result, &mut self.in_place) {
+            own.unreported -= 1;
+            return;
+        }
         if let Stage::Issued(Some(puts)) = self.stage {
             channel.confirm_puts(puts, &result.clone().map(drop));
         }
-        match (result?, self.asked.pop_front()) {
-            (Reply::Data(bytes), Some((local, len))) => buffer.write(local, View::from(bytes).part(0, len)),
-            _ => Ok(()),
-        }
+        let stored = match (result, self.asked.pop_front()) {
+            // After a failure the answers no longer line up with the blocks.
+            _ if matches!(self.stage, Stage::Failing(_)) => Ok(()),
+            (Ok(Reply::Data(bytes)), Some((local, len))) => buffer.write(local, View::from(bytes).part(0, len)),
+            (result, _) => result.map(drop),
+        };
+        stored.unwrap_or_else(|error| self.fail(error));
     }
+}
+
+/// Whether a put or a get that would fit a bounce buffer should be a transfer, since a device can work on it where it lies.
+#[inline]
+pub(super) fn moves_in_place(
+    interface: &mut uct::Operations,
+    endpoint: Endpoint,
+    bytes: View<'_>,
+    key: &RemoteKey,
+    is_get: bool,
+) -> bool {
+    (SHORT + 1..=interface.attributes().rma.bcopy).contains(&bytes.len())
+        && interface.register_for(endpoint, key, bytes, is_get, bytes.len()).is_some()
 }
 
 /// Blocks that are copied with no help from the target: through a mapping, or by cross-memory attach.

@@ -4,7 +4,8 @@
 //!           .-- eager, in one frame -------------------------------.
 //! Queued --+-- eager, in several ----------------.                 v
 //!           '-- RTS --> Announced --ClearToSend--> Frames ------> Sent
-//!                          '--KeyRequest--> RemoteRead --^
+//!           |              '--KeyRequest--> RemoteRead --^
+//!           '-- RTS, with a loan -------------^
 //! ```
 //! A send also ends in any phase after `Queued` when the receiver has copied its data, or does not want it.
 
@@ -21,12 +22,12 @@ use self::numbers::Reserved;
 use super::connection::{Connections, Interfaces, Path, Queue, Step, cost};
 use super::rendezvous::Method;
 use super::rendezvous::pipeline::{Outflow, Sent};
-use super::rendezvous::rdma_read::Source;
+use super::rendezvous::rdma_read::{Source, memory_of};
 use super::request::{Op, Requests};
 use crate::ids::{ChannelId, MessageNumber, RequestId, SendId};
 use crate::table::Table;
 use crate::wire::{self, Control, Refusal, Start, malformed};
-use crate::{Context, Protocol};
+use crate::{Context, Memory, Protocol};
 
 enum Phase {
     Queued,
@@ -106,10 +107,15 @@ impl Sends {
         requests[request].set_op(Op::Send(self.table.insert(state)));
     }
 
-    /// The send that a control frame names. If it was cancelled, word of that is on its way.
-    fn named(&self, requests: &Requests, channel: ChannelId, request: RequestId) -> Option<SendId> {
+    /// The send that the receiver's answer names. If it was cancelled, word of that is on its way.
+    fn named(&mut self, requests: &Requests, channel: ChannelId, request: RequestId) -> Option<SendId> {
         let Op::Send(id) = requests.pending(request)? else { return None };
-        (self.table[id].channel == channel && !matches!(self.table[id].phase, Phase::Queued)).then_some(id)
+        match &mut self.table[id] {
+            send if send.channel != channel || matches!(send.phase, Phase::Queued) => return None,
+            SendState { phase: Phase::RemoteRead(source), .. } => source.on_answer(),
+            _ => {}
+        }
+        Some(id)
     }
 
     /// Ends a send whose offer, if it has one, can no longer be taken.
@@ -160,7 +166,7 @@ impl Sends {
 
     /// Whether the receiver's device may be reading a send's buffer.
     pub fn is_being_read(&self, id: SendId) -> bool {
-        matches!(self.table[id].phase, Phase::RemoteRead(_))
+        matches!(&self.table[id].phase, Phase::RemoteRead(source) if source.is_matched())
     }
 
     /// Sends a message's first frame.
@@ -180,7 +186,7 @@ impl Sends {
         let (channel, buffer, len) =
             (&mut net.channels[send.channel], requests[send.request].buffer(), send.len.unwrap_or(0));
         let (endpoint, transport, memory) =
-            (channel.path().endpoint, &mut net.transports[channel.path().transport], buffer.memory());
+            (channel.path().endpoint, &mut net.transports[channel.path().transport], memory_of(interface, buffer));
         let is_eager = match send.delivery {
             Delivery::Auto => !transport.table().select(memory, len).is_rendezvous(),
             delivery => delivery == Delivery::Eager,
@@ -200,15 +206,18 @@ impl Sends {
             let is_reachable =
                 protocol != Protocol::Read && (protocol != Protocol::Pipeline || interface.attributes().pull.is_some());
             let bytes = buffer.view().filter(|_| is_reachable);
+            let lent = buffer.view().filter(|_| protocol == Protocol::Read && memory == Memory::Allocated);
+            let mut lent = lent.and_then(|bytes| interface.lend(endpoint, bytes));
             let method = Method::new(
                 protocol,
                 bytes.and_then(|bytes| buffer.with_span(|span| interface.offer(endpoint, bytes, span))),
+                lent.as_ref().map(|lent| lent.loan()),
             );
             start.flags |= method.flags();
-            let offer = method.offer().map(Offer::to_bytes);
-            let prefix = [start.as_bytes(), offer.as_ref().map_or(&[], |bytes| bytes), heading.header];
+            let prefix = [start.as_bytes(), method.bytes(), heading.header];
             if let Err(error) = channel.send_range(interface, wire::START, &prefix, buffer, 0..0, Token::IGNORED) {
                 method.offer().into_iter().for_each(|offer| _ = interface.withdraw(endpoint, offer));
+                lent.iter_mut().for_each(|lent| lent.settle());
                 return Err(error);
             }
             if is_am {
@@ -216,7 +225,8 @@ impl Sends {
             } else if lacks_credit {
                 net.budget.note_denied(&mut net.timers, send.request);
             }
-            (send.phase, send.offer) = (Phase::Announced, method.offer());
+            send.phase = lent.map_or(Phase::Announced, |lent| Phase::RemoteRead(Source::Lent(lent)));
+            send.offer = method.offer();
             return Ok(Step::Next);
         }
 
@@ -279,8 +289,10 @@ impl Sends {
         let Some(id) = self.named(requests, channel, request) else { return Ok(()) };
         let send = &mut self.table[id];
         send.phase = match (&send.phase, len) {
-            (Phase::Announced, None) => Phase::RemoteRead(Source::KeyRequested),
-            (Phase::Announced | Phase::RemoteRead(Source::Exposed(_)), Some(len)) if Some(len) <= send.len => {
+            (Phase::Announced | Phase::RemoteRead(Source::Lent(_)), None) => Phase::RemoteRead(Source::KeyRequested),
+            (Phase::Announced | Phase::RemoteRead(Source::Lent(_) | Source::Exposed(_)), Some(len))
+                if Some(len) <= send.len =>
+            {
                 if send.offer.is_none() {
                     net.transport_of(channel).count_sent(Protocol::Pipeline, len);
                 }
@@ -366,11 +378,12 @@ impl Sends {
         error: Error,
         must: bool,
     ) -> Withdrawal {
-        let SendState { channel, number, len, ref phase, .. } = self.table[id];
+        let SendState { channel, number, len, ref mut phase, .. } = self.table[id];
         let (is_reversible, has_begun) = match phase {
             Phase::Queued => (len.is_some(), false),
             Phase::Announced => (true, true),
-            Phase::RemoteRead(_) | Phase::Frames(_) => (false, true),
+            Phase::RemoteRead(source) => (source.withdraw(), true),
+            Phase::Frames(_) => (false, true),
             Phase::Sent => (false, false),
         };
         if !is_reversible && !must {

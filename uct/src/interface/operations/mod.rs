@@ -2,8 +2,9 @@
 
 mod attached;
 #[allow(unsafe_code)]
-mod receive;
+mod in_place;
 #[allow(unsafe_code)]
+mod receive;
 mod rendezvous;
 mod rma;
 #[allow(unsafe_code)]
@@ -14,7 +15,7 @@ use std::net::SocketAddr;
 
 use ucs::{Error, ErrorKind, Result, View, error};
 
-pub use self::rendezvous::Reading;
+pub use self::in_place::{Readable, Reading};
 use super::backend::Backend;
 use super::connection::Connections;
 use super::one_sided::Initiator;

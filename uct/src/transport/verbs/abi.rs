@@ -42,7 +42,9 @@ macro_rules! structs {
 constants! {
     c_int: IBV_TRANSPORT_IB = 0;
     c_int: IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4,
-        IBV_ACCESS_REMOTE_ATOMIC = 8;
+        IBV_ACCESS_REMOTE_ATOMIC = 8, IBV_ACCESS_ON_DEMAND = 1 << 6;
+    u64: IBV_ODP_SUPPORT = 1, IBV_ODP_SUPPORT_IMPLICIT = 2;
+    u32: IBV_ODP_SUPPORT_SEND = 1, IBV_ODP_SUPPORT_WRITE = 4, IBV_ODP_SUPPORT_READ = 8;
     c_int: IBV_QP_STATE = 1, IBV_QP_ACCESS_FLAGS = 1 << 3, IBV_QP_PKEY_INDEX = 1 << 4, IBV_QP_PORT = 1 << 5,
         IBV_QP_AV = 1 << 7, IBV_QP_PATH_MTU = 1 << 8, IBV_QP_TIMEOUT = 1 << 9, IBV_QP_RETRY_CNT = 1 << 10,
         IBV_QP_RNR_RETRY = 1 << 11, IBV_QP_RQ_PSN = 1 << 12, IBV_QP_MAX_QP_RD_ATOMIC = 1 << 13,
@@ -75,6 +77,12 @@ pub type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int
 pub type NotifyCq = unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int;
 pub type PostReceive = unsafe extern "C" fn(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
 pub type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
+pub type QueryDevice = unsafe extern "C" fn(*mut ibv_context, *const c_void, *mut ibv_device_attr_ex, usize) -> c_int;
+
+/// A context whose `abi_compat` is all ones ends a `verbs_context`, which grows at its beginning. These are how many
+/// words before the context lie that struct's size and its [`QueryDevice`].
+pub const WORDS_TO_SIZE: usize = 1;
+pub const WORDS_TO_QUERY_DEVICE: usize = 13;
 
 structs! {
     ibv_device { _ops: [Unused; 2], node_type: c_int, transport_type: c_int; .. }
@@ -83,7 +91,10 @@ structs! {
         post_srq_recv: Option<PostReceive>, _queue_pairs: [Unused; 4], post_send: Option<PostSend>,
         _after: [Unused; 6]
     }
-    ibv_context { device: *mut ibv_device, ops: ibv_context_ops, cmd_fd: c_int, async_fd: c_int; .. }
+    ibv_context {
+        device: *mut ibv_device, ops: ibv_context_ops, cmd_fd: c_int, async_fd: c_int, num_comp_vectors: c_int,
+        mutex: libc::pthread_mutex_t, abi_compat: usize
+    }
     ibv_pd { context: *mut ibv_context; .. }
     ibv_cq { context: *mut ibv_context; .. }
     ibv_srq { context: *mut ibv_context; .. }
@@ -97,6 +108,8 @@ structs! {
         atomic_cap: u32, _datagrams: [c_int; 11], max_srq: c_int, max_srq_wr: c_int, max_srq_sge: c_int,
         max_pkeys: u16, local_ca_ack_delay: u8, phys_port_cnt: u8
     }
+    ibv_odp_caps { general_caps: u64, rc_odp_caps as "per_transport_caps.rc_odp_caps": u32, _others: [u32; 2] }
+    ibv_device_attr_ex { orig_attr: ibv_device_attr, comp_mask: u32, odp_caps: ibv_odp_caps; .. }
     ibv_port_attr {
         state: u32, max_mtu: u32, active_mtu: u32, gid_tbl_len: c_int, port_cap_flags: u32, max_msg_sz: u32,
         _counters: [u32; 2], pkey_tbl_len: u16, lid: u16, sm_lid: u16, _subnet: [u8; 5], active_width: u8,

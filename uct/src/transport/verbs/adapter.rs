@@ -6,7 +6,7 @@ use ucs::{Interest, Result, Settings, error, lock};
 
 use super::abi::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA};
 use super::buffers::Chunk;
-use super::ibv::{Context, Queues};
+use super::ibv::{Context, Memory, Queues};
 use super::loopback::Loopback;
 use super::port::{self, Port};
 use super::queue_pair::{INLINE, QueuePair, Remote};
@@ -32,6 +32,8 @@ pub(super) struct Adapter {
     pub atomicity: Atomicity,
     /// Zeros, which peers read to learn that their writes have landed.
     pub flush_target: Chunk,
+    /// All memory, for our own requests, if the device pages on demand.
+    pub on_demand: Option<Arc<Memory>>,
     loopback: Mutex<Option<Loopback>>,
     settings: Settings,
 }
@@ -90,6 +92,10 @@ impl Adapter {
             made.inspect_err(|error| tracing::info!("the atomics of {} are not used: {error}", port.name)).ok()
         });
 
+        let on_demand = domain.settings().on_demand_paging().then(|| Memory::on_demand(&context)).flatten();
+        let report = |error: &_| tracing::info!("{} does not page on demand: {error}", port.name);
+        let on_demand = on_demand.and_then(|made| made.inspect_err(report).ok()).map(Arc::new);
+
         let device = context.clone();
         let read_events = move |_: &_, _| _ = device.events.read(&device);
         domain.async_context().add_descriptor(context.clone(), Interest::Readable, read_events)?;
@@ -100,6 +106,7 @@ impl Adapter {
             inline,
             atomicity: if loopback.is_some() { claimed } else { Atomicity::None },
             flush_target,
+            on_demand,
             loopback: Mutex::new(loopback),
             settings: domain.settings().clone(),
         })

@@ -22,7 +22,7 @@ pub(super) struct Arrival {
 }
 
 impl Verbs {
-    fn poll_dry(&mut self) {
+    pub(super) fn poll_dry(&mut self) {
         while self.shared.queues.poll(&mut self.completions) {}
     }
 
@@ -130,6 +130,7 @@ impl Verbs {
                 continue;
             };
             link.line.lease.use_frame();
+            self.resources.count_copy(len);
             if link.line.lease.window().grant_is_due() {
                 self.due.push(number);
             }

@@ -6,6 +6,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, io, mem};
 
 use rustix::process::{Resource, getrlimit};
@@ -60,6 +61,8 @@ pub(super) struct Context {
     pub name: String,
     pub limits: ibv_device_attr,
     pub events: Events,
+    /// Relaxed: it is only a count.
+    registrations: AtomicU64,
     process: u32,
 }
 
@@ -119,6 +122,7 @@ impl Context {
                 name,
                 limits: mem::zeroed(),
                 events: Events::default(),
+                registrations: 0.into(),
                 process: std::process::id(),
             };
             checked((library.ibv_query_device)(raw.as_ptr(), &mut context.limits), "querying a device")?;
@@ -129,6 +133,32 @@ impl Context {
 
     pub fn is_inherited(&self) -> bool {
         self.process != std::process::id()
+    }
+
+    pub fn registrations(&self) -> u64 {
+        self.registrations.load(Ordering::Relaxed)
+    }
+
+    /// Whether one registration can stand for all of this process's memory, in our own reads and writes.
+    fn pages_on_demand(&self) -> bool {
+        let (raw, words) = (self.raw.as_ptr(), self.raw.as_ptr().cast::<usize>());
+        // SAFETY: each word is read only once the last has shown that it is there. Zeros are valid attributes, and the
+        // call fills no more of them than it is told.
+        let offered = unsafe {
+            let needed = WORDS_TO_QUERY_DEVICE * size_of::<usize>() + size_of::<ibv_context>();
+            if (*raw).abi_compat != usize::MAX || *words.sub(WORDS_TO_SIZE) < needed {
+                return false;
+            }
+            let mut attributes: ibv_device_attr_ex = mem::zeroed();
+            let query = *words.sub(WORDS_TO_QUERY_DEVICE).cast::<Option<QueryDevice>>();
+            if query.is_none_or(|query| query(raw, ptr::null(), &mut attributes, size_of_val(&attributes)) != 0) {
+                return false;
+            }
+            attributes.odp_caps
+        };
+        let general = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT;
+        let requests = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ;
+        offered.general_caps & general == general && offered.rc_odp_caps & requests == requests
     }
 
     pub fn port(&self, number: u8) -> Result<ibv_port_attr> {
@@ -225,7 +255,7 @@ impl Memory {
     /// Lets peers do what `remote` says, and with `filled`, lets our own requests write there.
     ///
     /// # Safety
-    /// The bytes must stay valid for that, with no reference to those being written, until this is dropped.
+    /// Bytes that peers may write must stay valid for that, with no reference to them, until this is dropped.
     pub(super) unsafe fn register(
         context: &Arc<Context>,
         bytes: View<'_>,
@@ -240,16 +270,21 @@ impl Memory {
             (remote.contains(Access::ATOMIC), IBV_ACCESS_REMOTE_ATOMIC),
         ];
         let flags = grants.iter().filter(|(granted, _)| *granted).fold(0, |all, (_, flag)| all | flag);
-        // SAFETY: the kernel checks the range; the rest is the caller's promise.
+        Self::new(context, bytes.as_ptr().cast_mut(), bytes.len(), base, flags)
+    }
+
+    /// All of this process's memory, with no page pinned, if the device offers that. Peers get no right to it.
+    pub(super) fn on_demand(context: &Arc<Context>) -> Option<Result<Self>> {
+        let flags = IBV_ACCESS_ON_DEMAND | IBV_ACCESS_LOCAL_WRITE;
+        context.pages_on_demand().then(|| Self::new(context, ptr::null_mut(), usize::MAX, 0, flags))
+    }
+
+    fn new(context: &Arc<Context>, start: *mut u8, len: usize, base: u64, flags: c_int) -> Result<Self> {
+        context.registrations.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the kernel checks the range. The device touches it only for requests, and for peers as `register` says.
         unsafe {
-            let raw = (context.library.ibv_reg_mr_iova)(
-                context.pd.as_ptr(),
-                bytes.as_ptr().cast_mut().cast(),
-                bytes.len(),
-                base,
-                flags,
-            );
-            let raw = made(raw, format_args!("registering {} bytes with {}", bytes.len(), context.name))?;
+            let raw = (context.library.ibv_reg_mr_iova)(context.pd.as_ptr(), start.cast(), len, base, flags);
+            let raw = made(raw, format_args!("registering {len} bytes with {}", context.name))?;
             Ok(Self { raw, base, lkey: raw.as_ref().lkey, rkey: raw.as_ref().rkey, context: context.clone() })
         }
     }

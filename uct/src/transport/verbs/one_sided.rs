@@ -1,17 +1,20 @@
 //! Put, get and atomics as the device's own requests.
 
-use ucs::{Result, ViewMut};
+use std::sync::Arc;
+
+use ucs::{Result, View, ViewMut};
 use zerocopy::FromBytes;
 
-use super::abi::{IBV_WC_SUCCESS, ibv_sge, ibv_wc};
+use super::abi::ibv_sge;
 use super::buffers::FRAME;
 use super::ibv::Memory;
 use super::pins::Grant;
 use super::queue_pair::{Local, Remote, Work};
-use super::send::{CompletionAction, REQUEST};
+use super::send::CompletionAction;
 use super::{Verbs, loopback, pins};
-use crate::transport::{Payload, Rdma, Registration};
-use crate::{Access, Atomic, RemoteKey, Span, Status, Token};
+use crate::memory::Block;
+use crate::transport::{Lending, Payload, Rdma, Registered};
+use crate::{Atomic, RemoteKey, Span, Status, Token};
 
 impl Rdma for Verbs {
     fn remote(&mut self, link: u32, key: &RemoteKey, offset: u64, atomic: Option<Atomic>) -> Option<Remote> {
@@ -56,15 +59,12 @@ impl Rdma for Verbs {
         let (adapter, region) = (&self.shared.adapter, span.region());
         // Other regions are often made for one operation, and a short copy costs less than registering.
         let worthwhile = span.len() > if region.is_allocated() { adapter.inline } else { FRAME };
-        // SAFETY: the bytes are the region's, and the handle is dropped at once.
-        worthwhile && unsafe { pins::local(region.pins(), adapter, region.view().into_view(), is_filled) }.is_some()
+        worthwhile && self.registration_of(span, is_filled).is_some()
     }
 
     fn transfer(&mut self, link: u32, span: Span, remote: Remote, is_filled: bool, token: Token) -> Result<()> {
         self.admit(link, false)?;
-        let region = span.region();
-        // SAFETY: the bytes are the region's, and the completion action drops the handle before the span.
-        let memory = unsafe { pins::local(region.pins(), &self.shared.adapter, region.view().into_view(), is_filled) };
+        let memory = self.registration_of(&span, is_filled);
         let memory = memory.ok_or_else(|| ucs::error!(Unsupported, "the span is not registered"))?;
         let bytes = ibv_sge { addr: memory.base + span.offset() as u64, length: span.len() as u32, lkey: memory.lkey };
         let work = if is_filled { Work::Read(remote) } else { Work::Write(remote) };
@@ -73,22 +73,43 @@ impl Rdma for Verbs {
         Ok(())
     }
 
+    fn register(&mut self, bytes: View<'_>, is_filled: bool, moved: usize) -> Option<Registered> {
+        self.registration(bytes, is_filled, moved)
+    }
+
+    unsafe fn move_in_place(
+        &mut self,
+        link: u32,
+        local: &Registered,
+        region: Remote,
+        blocks: &mut dyn Iterator<Item = Block>,
+        token: Token,
+    ) -> Result<Status> {
+        // SAFETY: the caller's promise.
+        unsafe { self.move_blocks(link, local, region, blocks, token) }
+    }
+
     unsafe fn read_in_place(
         &mut self,
         link: u32,
         to: ViewMut<'_>,
         from: Remote,
         token: Token,
-    ) -> Result<Option<Registration>> {
-        self.admit(link, false)?;
-        let (context, addr, length) = (&self.shared.adapter.context, to.as_ptr().addr() as u64, to.len() as u32);
+    ) -> Result<Option<usize>> {
         // SAFETY: the caller's promise.
-        let memory = pins::or_warn(unsafe { Memory::register(context, to.into_view(), addr, Access::empty(), true) });
-        if let Some(memory) = &memory {
-            let bytes = Local::Registered(ibv_sge { addr, length, lkey: memory.lkey });
-            _ = self.submit(link, Work::Read(from), bytes, Some(CompletionAction::Filled(token)), None);
-        }
-        Ok(memory.map(|memory| Box::new(memory) as _))
+        unsafe { self.fill(link, to, from, token) }
+    }
+
+    fn take_back(&mut self, link: u32) {
+        self.end_borrowing(link);
+    }
+
+    fn can_lend(&self, bytes: View<'_>) -> bool {
+        self.could_lend(bytes)
+    }
+
+    fn lend(&mut self, link: u32, bytes: View<'_>) -> Option<Box<dyn Lending>> {
+        self.open_loan(link, bytes)
     }
 
     fn post_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Option<Token>) -> Result<Status> {
@@ -105,21 +126,9 @@ impl Rdma for Verbs {
 }
 
 impl Verbs {
-    /// Waits for a link's reads into callers' memory. Only a driver that is being dropped may wait.
-    pub(super) fn await_reads(&mut self, number: u32) {
-        _ = self.ring(number);
-        let Some(link) = self.links.get(number) else { return };
-        let Some(last) = link.out.last_filling().filter(|_| link.failure.is_none()) else { return };
-        let (pair, mut seen) = (link.line.pair.number, 0);
-        let ends_it = |completion: &ibv_wc| {
-            let is_last = completion.wr_id & REQUEST != 0 && completion.wr_id >= last;
-            completion.qp_num == pair && (is_last || completion.status != IBV_WC_SUCCESS)
-        };
-        while !self.completions[seen..].iter().any(ends_it) && link.line.wire.is_open() {
-            seen = self.completions.len();
-            self.shared.queues.poll(&mut self.completions);
-            std::thread::yield_now();
-        }
+    fn registration_of(&self, span: &Span, is_filled: bool) -> Option<Arc<Memory>> {
+        let region = span.region();
+        pins::local(region.pins(), &self.shared.adapter, region.view().into_view(), is_filled, usize::MAX)
     }
 
     fn atomic_work(&mut self, link: u32, atomic: Atomic, word: Remote) -> Result<Work> {
@@ -128,7 +137,7 @@ impl Verbs {
     }
 
     /// Submits a request whose completion action reports its end, so also a failure to post it.
-    fn submit_awaited(&mut self, link: u32, work: Work, local: Local, action: CompletionAction) {
+    pub(super) fn submit_awaited(&mut self, link: u32, work: Work, local: Local, action: CompletionAction) {
         _ = self.submit(link, work, local, Some(action), Some(Token::IGNORED));
     }
 }

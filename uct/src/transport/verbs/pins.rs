@@ -11,6 +11,7 @@ use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::adapter::{Adapter, Adapters, Atomicity};
+use super::buffers::FRAME;
 use super::ibv::Memory;
 use super::queue_pair::Remote;
 use crate::memory::pins::{Devices, Pins, Registrations};
@@ -39,6 +40,10 @@ struct Registered {
     remote: Vec<(Arc<Adapter>, Option<Memory>)>,
     /// For our own requests, by adapter and by whether they write. Revoking leaves these alone.
     local: Vec<(u8, bool, Option<Arc<Memory>>)>,
+    /// For the receivers of messages, by adapter. Each loan holds it too, so revoking spares the sends that are under way.
+    lent: Vec<(u8, Option<Arc<Memory>>)>,
+    /// The bytes that our own requests would have moved in place, had it been registered for them.
+    copied: usize,
 }
 
 /// Warns only once: a limit that is too low for one large message is too low for each.
@@ -82,6 +87,7 @@ impl Devices for Adapters {
 impl Registrations for Registered {
     fn revoke(&mut self) {
         self.remote.clear();
+        self.lent.clear();
     }
 
     fn apply(&self, atomic: Atomic, offset: usize) -> Option<Result<u64>> {
@@ -91,20 +97,56 @@ impl Registrations for Registered {
     }
 }
 
-/// A region's registration for our own requests.
-///
-/// # Safety
-/// `bytes` are those of the region that owns `pins`, and the result is dropped before that region.
-pub(super) unsafe fn local(pins: &Pins, adapter: &Adapter, bytes: View<'_>, filled: bool) -> Option<Arc<Memory>> {
-    pins.with(|Registered { local, .. }, _| {
-        if let Some((.., memory)) = local.iter().find(|(index, writes, _)| *index == adapter.index && *writes >= filled)
-        {
+/// The registration of the region `bytes`, which owns `pins`, for our own requests. Regions are often made for one short
+/// operation, so it is made only when they have `moved` more than a bounce buffer holds.
+pub(super) fn local(
+    pins: &Pins,
+    adapter: &Adapter,
+    bytes: View<'_>,
+    filled: bool,
+    moved: usize,
+) -> Option<Arc<Memory>> {
+    pins.with(|Registered { local, copied, .. }, _| {
+        let serves = |(index, writes, memory): &&(u8, bool, Option<_>)| {
+            *index == adapter.index && (*writes == filled || *writes && memory.is_some())
+        };
+        if let Some((.., memory)) = local.iter().find(serves) {
             return memory.clone();
         }
-        let base = bytes.as_ptr().addr() as u64;
-        // SAFETY: the caller's promise.
-        let memory = or_warn(unsafe { Memory::register(&adapter.context, bytes, base, Access::empty(), filled) });
-        local.push((adapter.index, filled, memory.map(Arc::new)));
+        *copied = copied.saturating_add(moved);
+        if *copied <= FRAME {
+            return None;
+        }
+        local.push((adapter.index, filled, register_own(adapter, bytes, filled)));
         local.last()?.2.clone()
+    })
+}
+
+/// Registers bytes at their own address, for our own requests.
+pub(super) fn register_own(adapter: &Adapter, bytes: View<'_>, filled: bool) -> Option<Arc<Memory>> {
+    let base = bytes.as_ptr().addr() as u64;
+    // SAFETY: peers may do nothing.
+    or_warn(unsafe { Memory::register(&adapter.context, bytes, base, Access::empty(), filled) }).map(Arc::new)
+}
+
+/// Whether [`lent`] has not failed for a region.
+pub(super) fn may_lend(pins: &Pins, adapter: &Adapter) -> bool {
+    pins.with(|Registered { lent, .. }, _| {
+        !lent.iter().any(|(index, memory)| *index == adapter.index && memory.is_none())
+    })
+}
+
+/// The registration through which peers read messages out of the region `bytes`, which owns `pins`. Its key and its
+/// address tell nothing of those that let peers write.
+pub(super) fn lent(pins: &Pins, adapter: &Adapter, bytes: View<'_>) -> Option<Arc<Memory>> {
+    pins.with(|Registered { lent, .. }, _| {
+        if let Some((_, memory)) = lent.iter().find(|(index, _)| *index == adapter.index) {
+            return memory.clone();
+        }
+        let base = base(ucs::random().ok()?, bytes.as_ptr().addr() as u64);
+        // SAFETY: peers may only read.
+        let memory = or_warn(unsafe { Memory::register(&adapter.context, bytes, base, Access::READ, false) });
+        lent.push((adapter.index, memory.map(Arc::new)));
+        lent.last()?.1.clone()
     })
 }

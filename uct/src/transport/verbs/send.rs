@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ucs::{Error, ErrorKind, Result};
+use ucs::{Error, ErrorKind, Result, ViewMut};
 
 use super::abi::ibv_sge;
 use super::buffers::{Buffer, Chunk};
@@ -82,7 +82,12 @@ impl SendResources {
     }
 
     pub fn counters(&self) -> DeviceCounters {
-        self.counters
+        DeviceCounters { registrations: self.shared.adapter.context.registrations(), ..self.counters }
+    }
+
+    #[inline]
+    pub fn count_copy(&mut self, len: usize) {
+        self.counters.copied = self.counters.copied.wrapping_add(len as u64);
     }
 
     pub fn timer(&mut self) -> &mut SendTimer {
@@ -138,10 +143,12 @@ impl SendResources {
     pub fn stage(&mut self, header: &[u8], payload: Payload<'_>) -> Result<(Local, Option<CompletionAction>)> {
         let len = header.len() + payload.len();
         if len <= self.shared.adapter.inline {
+            self.count_copy(len);
             let mut bytes = [0; INLINE];
             return payload.write(header, &mut bytes[..len]).map(|()| (Local::Inline(bytes, len), None));
         }
         let mut buffer = self.buffer()?;
+        self.count_copy(len);
         match payload.write(header, buffer.bytes(len)) {
             Ok(()) => Ok((Local::Registered(buffer.element(len)), Some(CompletionAction::Free(buffer)))),
             Err(error) => {
@@ -157,6 +164,10 @@ impl SendResources {
         }
     }
 
+    pub fn report_all(&mut self, mut notices: Notices) {
+        self.ended.append(&mut notices);
+    }
+
     fn finish(&mut self, action: CompletionAction, result: Result<()>) {
         let buffer = match (action, result) {
             (CompletionAction::Free(buffer), _) => buffer,
@@ -164,6 +175,8 @@ impl SendResources {
                 let mut bytes = self.vectors.pop().unwrap_or_default();
                 bytes.clear();
                 bytes.extend_from_slice(buffer.bytes(len));
+                // The handler copies them once more.
+                self.count_copy(2 * len);
                 self.ended.push_back(Notice::Read(token, bytes));
                 buffer
             }
@@ -173,13 +186,23 @@ impl SendResources {
             }
             (CompletionAction::Copy(mut buffer, to, token), Ok(())) => {
                 to.view().copy_from((&*buffer.bytes(to.len())).into());
+                self.count_copy(to.len());
                 self.report(token, Ok(()));
                 buffer
             }
+            (CompletionAction::CopyOut(mut buffer, Destination(start, len), token), Ok(())) => {
+                // SAFETY: the promise made to `Destination::new`.
+                unsafe { ViewMut::from_raw(start, len) }.copy_from((&*buffer.bytes(len)).into());
+                self.count_copy(len);
+                self.report(token, Ok(()));
+                buffer
+            }
+            (CompletionAction::Moved { token, .. }, Ok(())) => return self.ended.push_back(Notice::Fetched(token, 0)),
             (
                 CompletionAction::Data(buffer, _, token)
                 | CompletionAction::Value(buffer, token)
-                | CompletionAction::Copy(buffer, _, token),
+                | CompletionAction::Copy(buffer, _, token)
+                | CompletionAction::CopyOut(buffer, _, token),
                 failed,
             ) => {
                 self.report(token, failed);
@@ -187,7 +210,7 @@ impl SendResources {
             }
             (
                 CompletionAction::InPlace { token, .. }
-                | CompletionAction::Filled(token)
+                | CompletionAction::Moved { token, .. }
                 | CompletionAction::Flush(token),
                 result,
             ) => {
@@ -195,6 +218,20 @@ impl SendResources {
             }
         };
         self.free.push(buffer);
+    }
+}
+
+/// A part of a buffer that its caller keeps.
+pub(super) struct Destination(*mut u8, usize);
+
+// SAFETY: the caller of `new` gave up the bytes, to whichever thread has the interface.
+unsafe impl Send for Destination {}
+
+impl Destination {
+    /// # Safety
+    /// The bytes stay writable, with no reference to them, for as long as this.
+    pub unsafe fn new(bytes: ViewMut<'_>) -> Self {
+        Self(bytes.as_ptr(), bytes.len())
     }
 }
 
@@ -211,9 +248,25 @@ pub(super) enum CompletionAction {
         is_filled: bool,
         token: Token,
     },
-    /// A read into memory whose registration the caller holds.
-    Filled(Token),
+    /// It ends a run of requests on a buffer that their caller keeps.
+    Moved {
+        _registration: Arc<dyn Send + Sync>,
+        is_filled: bool,
+        token: Token,
+    },
+    CopyOut(Buffer, Destination, Token),
     Flush(Token),
+}
+
+impl CompletionAction {
+    fn borrows(&self) -> bool {
+        matches!(self, Self::Moved { .. } | Self::CopyOut(..))
+    }
+
+    /// Whether its request brings an answer, which shows as much as a flush's read.
+    fn is_answered(&self) -> bool {
+        !matches!(self, Self::Free(_) | Self::InPlace { is_filled: false, .. } | Self::Moved { is_filled: false, .. })
+    }
 }
 
 #[derive(Default)]
@@ -272,6 +325,12 @@ impl SendQueue {
         self.issued - self.completed + CONTROL_PLACES < self.depth && resources.outstanding < resources.budget
     }
 
+    /// For how many requests [`has_room`](Self::has_room) would hold.
+    pub fn room(&self, resources: &SendResources) -> usize {
+        let own = self.depth.saturating_sub(self.issued - self.completed + CONTROL_PLACES);
+        own.min(resources.budget.saturating_sub(resources.outstanding)) as usize
+    }
+
     /// The very last place is the goodbye's.
     pub fn has_control_room(&self, resources: &SendResources) -> bool {
         self.issued - self.completed + 1 < self.depth && resources.outstanding < resources.capacity
@@ -285,12 +344,18 @@ impl SendQueue {
         self.issued > self.rung || !self.held_tokens.is_empty() || !self.flushes.is_empty()
     }
 
-    /// The id of the last unfinished request that writes to a caller's memory.
-    pub fn last_filling(&self) -> Option<u64> {
-        let fills = |action: &_| {
-            matches!(action, &CompletionAction::InPlace { is_filled: true, .. } | &CompletionAction::Filled(_))
-        };
-        self.actions.iter().rfind(|(_, action)| fills(action)).map(|(number, _)| number << 1 | REQUEST)
+    fn last_with(&self, wanted: impl Fn(&CompletionAction) -> bool) -> Option<u64> {
+        self.actions.iter().rfind(|(_, action)| wanted(action)).map(|(number, _)| number << 1 | REQUEST)
+    }
+
+    /// The id of the last unfinished request on a buffer that its caller keeps.
+    pub fn last_borrowing(&self) -> Option<u64> {
+        self.last_with(CompletionAction::borrows)
+    }
+
+    /// The same, or of a later one that fills a span. Neither may outlast the interface.
+    pub fn last_unsafe_to_leave(&self) -> Option<u64> {
+        self.last_with(|action| action.borrows() || matches!(action, CompletionAction::InPlace { is_filled: true, .. }))
     }
 
     /// Adds a request, for which there is room.
@@ -367,8 +432,8 @@ impl SendQueue {
             }
             resources.counters.doorbells += (self.issued - self.rung).div_ceil(BURST as u64);
             (self.round, self.rung) = (resources.round, self.issued);
-            // SAFETY: each request's memory is the sink or is in its completion action, which stays until it has
-            // completed or the line is dropped.
+            // SAFETY: each request's memory is the sink, or is kept or promised for its completion action or a later
+            // one, which stays until it has completed or the line is dropped.
             unsafe { line.post(&mut self.fresh, is_awaited) }?;
         }
         if !self.held_tokens.is_empty() && line.is_ready() {
@@ -404,8 +469,7 @@ impl SendQueue {
         self.completed = number;
         let ended = self.actions.partition_point(|(own, _)| *own <= number);
         for (own, action) in self.actions.drain(..ended) {
-            // Whatever brings an answer shows as much as a flush's read.
-            if !matches!(action, CompletionAction::Free(_) | CompletionAction::InPlace { is_filled: false, .. }) {
+            if action.is_answered() {
                 self.flushed = own;
             }
             resources.finish(action, Ok(()));

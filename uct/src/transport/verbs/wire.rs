@@ -25,9 +25,10 @@ use super::adapter::Adapter;
 use super::buffers::ZEROS;
 use super::ibv::Queues;
 use super::port::Path;
-use super::probe::{Probe, Probes};
+use super::probe::Probe;
 use super::queue_pair::{QueuePair, Remote, Request};
 use super::receive::{Lease, Receiver};
+use super::words::Words;
 use crate::inbox::Inbox;
 use crate::sys;
 use crate::transport::send_timer::{HeldFrames, SendTimer};
@@ -85,7 +86,7 @@ pub(super) struct Shared {
     pub adapter: Arc<Adapter>,
     pub queues: Arc<Queues>,
     pub receiver: Arc<Receiver>,
-    pub probes: Arc<Probes>,
+    pub probes: Arc<Words>,
     pub inbox: Arc<Inbox<AsyncEvent>>,
     /// Keeps the thread running for as long as there is something to deliver.
     pub events: AsyncContext,
@@ -190,7 +191,7 @@ impl Connection {
 
     /// Takes up a caller. The interface hears of it once the probe has been answered.
     pub fn answer(shared: &Arc<Shared>, caller: Caller) {
-        match Self::new(shared).and_then(|line| Ok((line, shared.probes.take()?))) {
+        match Self::new(shared).and_then(|line| Ok((line, Probe(shared.probes.take()?)))) {
             Ok((line, probe)) => {
                 let (wire, socket) = (line.wire.clone(), caller.socket.clone());
                 lock(&wire.state).called = Some(Called { line, probe, caller });
@@ -447,6 +448,17 @@ impl SideConnection {
     /// Whether the peer is still there, as far as the async thread knows.
     pub fn is_open(&self) -> bool {
         !lock(&self.state).has_ended
+    }
+
+    pub fn has_queue_pair(&self) -> bool {
+        lock(&self.state).pair.is_some()
+    }
+
+    /// Stops the queue pair before it returns, and has the link ended.
+    pub fn halt(&self, error: Error) {
+        self.report(&error);
+        lock(&self.state).pair.iter().for_each(|pair| pair.halt());
+        self.end(error);
     }
 
     pub fn say_goodbye(&self, frames: u64) {

@@ -1,5 +1,9 @@
-//! Rendezvous by RDMA read, and going on over TCP. `scripts/ci/verbs` runs these tests on Soft-RoCE, and
+//! RDMA on the memory itself, and going on over TCP. `scripts/ci/verbs` runs these tests on Soft-RoCE, and
 //! `scripts/ci/verbs-stand-in` on the stand-in for libibverbs.
+
+mod in_place;
+mod stand_in;
+mod table;
 
 use std::time::{Duration, Instant};
 
@@ -15,6 +19,15 @@ struct Pair {
 
 fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|at| (at % 251) as u8).collect()
+}
+
+/// A region of the pattern.
+fn region(context: &Context, len: usize) -> Region {
+    context.register(pattern(len), Access::all()).unwrap()
+}
+
+fn bytes(region: &Region) -> Vec<u8> {
+    region.view().into_view().to_vec()
 }
 
 impl Pair {
@@ -37,6 +50,17 @@ impl Pair {
             self.receiver.progress();
             std::thread::yield_now();
         }
+    }
+
+    /// The sender's key to a region of the receiver's, once they are connected.
+    fn key(&mut self, region: &Region) -> RemoteKey {
+        let send = self.send(8);
+        self.receive(send, vec![0; 8]).result.unwrap();
+        self.sender.unpack_key(self.endpoint, &region.pack_key()).unwrap()
+    }
+
+    fn counters(&mut self) -> [uct::DeviceCounters; 2] {
+        [&mut self.sender, &mut self.receiver].map(|worker| raw::RawOperations::device_counters(&mut **worker).unwrap())
     }
 
     fn send(&mut self, len: usize) -> Request {
@@ -133,80 +157,4 @@ fn a_send_that_no_receive_has_matched_can_be_cancelled() {
     assert_eq!(pair.sender.cancel(&send), Cancel::Cancelled);
     let send = pair.send(LEN + 1);
     assert_eq!(pair.receive(send, vec![0; 2 * LEN]).into_result().unwrap().len, LEN + 1);
-}
-
-mod stand_in {
-    use super::*;
-
-    /// Workers on two of the stand-in's devices, and the receiver's context.
-    fn between(devices: [&str; 2], transports: &str) -> (Pair, Context) {
-        let settings = Settings::default().with("UCX_TLS", transports).unwrap().with("RUCX_TCP_TIMEOUT", "2s").unwrap();
-        let contexts = devices.map(|device| {
-            Context::new(settings.clone().with("UCX_NET_DEVICES", &format!("lo,{device}:1")).unwrap()).unwrap()
-        });
-        let [mut sender, receiver] = contexts.each_ref().map(|context| context.worker().build().unwrap());
-        let endpoint = sender.connect(&receiver.address()).unwrap();
-        (Pair { sender, receiver, endpoint }, contexts[1].clone())
-    }
-
-    #[test]
-    #[ignore = "needs the stand-in"]
-    fn what_was_queued_for_a_peer_that_verbs_cannot_reach_goes_over_tcp() {
-        for (devices, cause) in [
-            (["ib", "ib_second"], None),
-            (["ib", "roce"], Some("RoCE v2")),
-            (["roce", "roce_unrouted"], Some("no route")),
-            (["roce_mute", "roce"], Some("finding a path")),
-            (["roce", "roce_mute"], Some("finding a path")),
-            (["ib", "ib_far"], Some("no packet")),
-        ] {
-            let (mut pair, context) = between(devices, "tcp,verbs");
-            let region = context.allocate(100, Access::all()).unwrap();
-            let key = pair.sender.unpack_key(pair.endpoint, &region.pack_key()).unwrap();
-            let lengths = [8, LEN, 0, 5000].repeat(5);
-            let sends: Vec<_> = lengths.iter().map(|&len| pair.send(len)).collect();
-            let put = pair.sender.put(pair.endpoint, pattern(100), &key, 0);
-            let flush = pair.sender.flush(pair.endpoint);
-            // The other side connects at the same time.
-            let back = pair.receiver.connect(&pair.sender.address()).unwrap();
-            let (answer, mut answered) =
-                (pair.receiver.tag_send(back, 2, pattern(3)), pair.sender.tag_recv(2, vec![0; 3]));
-            for (send, len) in sends.into_iter().zip(lengths) {
-                let received = pair.receive(send, vec![0; len]).into_result().unwrap();
-                assert!(received.buffer.into_vec().unwrap() == pattern(len), "{devices:?}");
-            }
-            for mut request in [put, flush] {
-                pair.until(|pair| pair.sender.test(&mut request)).result.unwrap();
-            }
-            assert_eq!(region.view().into_view().to_vec(), pattern(100));
-            assert_eq!(pair.until(|pair| pair.sender.test(&mut answered)).buffer.into_vec().unwrap(), pattern(3));
-            pair.receiver.wait(answer).result.unwrap();
-
-            let info = pair.sender.endpoint_info(pair.endpoint).unwrap();
-            assert_eq!(info.transport, if cause.is_some() { Transport::Tcp } else { Transport::Verbs }, "{devices:?}");
-            assert!(cause.is_none_or(|cause| info.passed_over[0].1.cause().contains(cause)), "{devices:?}: {info}");
-        }
-    }
-
-    #[test]
-    #[ignore = "needs the stand-in"]
-    fn a_sleeper_is_woken_to_send_and_to_close_on_either_transport() {
-        for device in ["roce", "roce_mute"] {
-            let (mut pair, _) = between(["roce", device], "tcp,verbs");
-            let (send, close) = (pair.send(8), pair.sender.close(pair.endpoint));
-            for request in [send, close] {
-                pair.sender.set_deadline(&request, Instant::now() + Duration::from_secs(60));
-                pair.sender.wait(request).result.unwrap();
-            }
-            assert_eq!(pair.until(|pair| pair.receiver.tag_probe(1)).len, 8);
-        }
-    }
-
-    #[test]
-    #[ignore = "needs the stand-in"]
-    fn without_tcp_the_peer_is_unreachable() {
-        let (mut pair, _) = between(["roce", "roce_mute"], "verbs");
-        let mut send = pair.send(8);
-        assert_eq!(pair.until(|pair| pair.sender.test(&mut send)).result.unwrap_err().kind(), ErrorKind::Unreachable);
-    }
 }

@@ -1,0 +1,128 @@
+//! RDMA on buffers that their caller keeps. [`RawOperations`](crate::raw::RawOperations) describes the calls.
+
+use ucs::{Result, View, ViewMut};
+
+use super::Operations;
+use crate::attributes::Capabilities;
+use crate::memory::{Access, Block, RemoteKey};
+use crate::transport::{Lending, Loan, Rdma, Registered, Remote};
+use crate::types::{Endpoint, Status, Token};
+
+/// What [`read_in_place`](crate::raw::RawOperations::read_in_place) reads from.
+#[derive(Clone, Debug)]
+pub enum Readable {
+    /// A region.
+    Key(RemoteKey),
+    /// A loan that has been claimed.
+    Loan(Loan),
+}
+
+/// A read or a claim that is under way.
+#[derive(Debug)]
+pub struct Reading(usize);
+
+impl Reading {
+    /// How many leading bytes of the destination are being read.
+    pub fn bytes(&self) -> usize {
+        self.0
+    }
+}
+
+impl Operations {
+    /// Where a key's region is for the peer's device, unless a request there could overtake an operation by message.
+    fn region_on_device(&mut self, endpoint: Endpoint, key: &RemoteKey) -> Result<Option<Remote>> {
+        let connection = self.connections.admit(endpoint)?;
+        key.check_owner(connection.domain())?;
+        let is_settled = connection.requests().is_settled();
+        Ok(self.backend.with_rdma(|device| device.remote(endpoint.link, key, 0, None).filter(|_| is_settled)))
+    }
+
+    #[inline]
+    pub(crate) fn register_for(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        bytes: View<'_>,
+        is_filled: bool,
+        moved: usize,
+    ) -> Option<Registered> {
+        if !self.attributes.capabilities.contains(Capabilities::DEVICE_RMA) || bytes.is_empty() {
+            return None;
+        }
+        self.region_on_device(endpoint, key).ok()??;
+        self.backend.with_rdma(|device| device.register(bytes, is_filled, moved))
+    }
+
+    /// # Safety
+    /// As for [`RawOperations::move_in_place`](crate::raw::RawOperations::move_in_place).
+    pub(crate) unsafe fn move_in_place(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        local: &Registered,
+        blocks: &mut dyn Iterator<Item = Block>,
+        token: Token,
+    ) -> Result<Option<Status>> {
+        let Some(region) = self.region_on_device(endpoint, key)? else { return Ok(None) };
+        // SAFETY: the caller's promise.
+        let start =
+            |device: &mut dyn Rdma| unsafe { Some(device.move_in_place(endpoint.link, local, region, blocks, token)) };
+        self.backend.with_rdma(start).transpose()
+    }
+
+    /// # Safety
+    /// As for [`RawOperations::read_in_place`](crate::raw::RawOperations::read_in_place).
+    pub(crate) unsafe fn read_in_place(
+        &mut self,
+        endpoint: Endpoint,
+        to: ViewMut<'_>,
+        from: &Readable,
+        offset: u64,
+        token: Token,
+    ) -> Result<Option<Reading>> {
+        let owner = self.connections.admit(endpoint)?.domain();
+        if let Readable::Key(key) = from {
+            key.check_owner(owner)?;
+            key.check(offset, to.len(), Access::READ)?;
+        }
+        let started = self.backend.with_rdma(|device| {
+            let from = match from {
+                _ if to.is_empty() => return None,
+                Readable::Key(key) => device.remote(endpoint.link, key, offset, None)?,
+                Readable::Loan(loan) => loan.at(offset),
+            };
+            // SAFETY: the caller's promise.
+            unsafe { device.read_in_place(endpoint.link, to, from, token) }.transpose()
+        });
+        Ok(started.transpose()?.map(Reading))
+    }
+
+    pub(crate) fn take_back(&mut self, endpoint: Endpoint) {
+        if self.connections.find(endpoint).is_ok() {
+            self.backend.with_rdma(|device| {
+                device.take_back(endpoint.link);
+                Some(())
+            });
+        }
+    }
+
+    pub(crate) fn can_lend(&mut self, bytes: View<'_>) -> bool {
+        self.backend.with_rdma(|device| device.can_lend(bytes).then_some(())).is_some()
+    }
+
+    pub(crate) fn lend(&mut self, endpoint: Endpoint, bytes: View<'_>) -> Option<Box<dyn Lending>> {
+        self.connections.find(endpoint).ok()?;
+        self.backend.with_rdma(|device| device.lend(endpoint.link, bytes))
+    }
+
+    pub(crate) fn claim(&mut self, endpoint: Endpoint, loan: &Loan, token: Token) -> Option<Reading> {
+        self.connections.admit(endpoint).ok()?;
+        if !self.attributes.capabilities.contains(Capabilities::DEVICE_ATOMIC64)
+            || !loan.word().address.is_multiple_of(8)
+        {
+            return None;
+        }
+        self.backend.with_rdma(|device| device.fetch_atomic(endpoint.link, loan.claim(), loan.word(), token).ok())?;
+        Some(Reading(0))
+    }
+}

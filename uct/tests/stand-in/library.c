@@ -2,6 +2,7 @@
 #include "protocol.h"
 #include <endian.h>
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/resource.h>
 
 #undef ibv_query_port
@@ -61,6 +62,14 @@ static int violation(struct ibv_context *context, const char *rule) {
     snprintf(command.text, sizeof command.text, "%s", rule);
     send_command(context, &command, sizeof command.text, NULL, 0);
     return errno = EINVAL;
+}
+
+/* Adds a line to a file in the folder that SYSFS_PATH names, and waits while a test has that file locked. */
+static void record(const char *name, const char *line) {
+    char path[256];
+    snprintf(path, sizeof path, "%s/%s", getenv("SYSFS_PATH"), name);
+    int file = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (file >= 0) dprintf(file, "%s\n", line), flock(file, LOCK_SH), close(file);
 }
 
 static void unlock_memory(size_t bytes) { locked -= bytes; }
@@ -391,6 +400,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init) {
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
     int answer = ask(qp->context, &(struct command){MODIFY_QP, qp->handle, .modify = {*attr, mask}}, NULL, 0);
+    if (answer == -ETIMEDOUT) record("neighbours-sought", model_of(qp->context)->name);
     if (answer < 0) return -answer;
     qp->state = attr->qp_state;
     ((struct qp *)qp)->was_connected |= qp->state == IBV_QPS_RTR;

@@ -31,6 +31,7 @@ static const struct model {
     {"ib_far", .state = IBV_PORT_ACTIVE, .pkey_index = 1, .wire = 1},
     {"ib_flaky", .state = IBV_PORT_ACTIVE, .pkey_index = 1},
     {"ib_doomed", .state = IBV_PORT_ACTIVE, .pkey_index = 1},
+    {"ib_brittle", .state = IBV_PORT_ACTIVE, .pkey_index = 1},
     {"ib_odp", .state = IBV_PORT_ACTIVE, .pkey_index = 1, .pages_on_demand = 1},
     {"ib_down", .state = IBV_PORT_DOWN},
     {"ib_unmanaged", .state = IBV_PORT_INIT},

@@ -23,6 +23,12 @@ fn tell(device: &str, what: &str) {
     assert!(Command::new(fabric).args(["--tell", device, what]).status().unwrap().success());
 }
 
+/// Has the stand-in write a line to this file for each such event.
+fn record(name: &str) -> (std::fs::File, impl Fn() -> String) {
+    let path = std::path::Path::new(&std::env::var_os("SYSFS_PATH").unwrap()).join(name);
+    (std::fs::File::create(&path).unwrap(), move || std::fs::read_to_string(&path).unwrap())
+}
+
 /// Sends a message on a new endpoint. The callee hears of no endpoint that does not work.
 fn reach(caller: &mut Peer, callee: &mut Peer) -> Result<Endpoint> {
     let endpoint = caller.interface.connect(&callee.interface.address(), &[])?;
@@ -81,6 +87,35 @@ fn a_path_that_loses_every_packet_is_unreachable() {
 fn an_ipv4_gid_with_no_route_is_refused_at_once() {
     let callee = on("roce_unrouted", "");
     assert_unreachable(on("roce", "").interface.connect(&callee.interface.address(), &[]), "no route to 192.0.2.1");
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_wait_for_an_ethernet_address_holds_nothing_up_and_is_not_repeated() {
+    let (mut mute, mut callee, mut twin) = (on("roce_mute", ""), on("roce", ""), on("roce_mute", ""));
+    // The wait lasts while the file is locked.
+    let (file, waits) = record("neighbours-sought");
+    file.lock().unwrap();
+    let stuck = [mute.connect(&callee), mute.connect(&callee)];
+    until(|| !waits().is_empty());
+    reach(&mut mute, &mut twin).unwrap();
+    drop(file);
+    for endpoint in stuck {
+        assert_unreachable(Err(mute.end_of(&mut [&mut callee], endpoint)), "finding a path");
+    }
+    assert_unreachable(mute.interface.connect(&callee.interface.address(), &[]), "s ago");
+    assert_unreachable(reach(&mut callee, &mut mute), "s ago");
+    assert_eq!(waits(), "roce_mute\n");
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn whatever_ends_a_set_up_leaves_the_peer_unreachable_and_not_failed() {
+    // No probe gets through, so the set-up lasts.
+    let (mut caller, callee) = (on("ib_brittle", ""), on("ib_far", ""));
+    let endpoint = caller.connect(&callee);
+    tell("ib_brittle", "die");
+    assert_unreachable(Err(caller.end_of(&mut [], endpoint)), "device failure");
 }
 
 #[test]

@@ -6,9 +6,10 @@ use ucs::{Interest, Result, Settings, error, lock};
 
 use super::abi::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA};
 use super::buffers::Chunk;
+use super::connector::Connector;
 use super::ibv::{Context, Memory, Queues};
 use super::loopback::Loopback;
-use super::port::{self, Port};
+use super::port::{self, Path, Port};
 use super::queue_pair::{INLINE, QueuePair, Remote};
 use crate::{Access, Atomic, MemoryDomain};
 
@@ -34,6 +35,7 @@ pub(super) struct Adapter {
     pub flush_target: Chunk,
     /// All memory, for our own requests, if the device pages on demand.
     pub on_demand: Option<Arc<Memory>>,
+    pub connector: Arc<Connector>,
     loopback: Mutex<Option<Loopback>>,
     settings: Settings,
 }
@@ -107,6 +109,7 @@ impl Adapter {
             atomicity: if loopback.is_some() { claimed } else { Atomicity::None },
             flush_target,
             on_demand,
+            connector: Arc::default(),
             loopback: Mutex::new(loopback),
             settings: domain.settings().clone(),
         })
@@ -116,6 +119,11 @@ impl Adapter {
     pub fn check_port(&self) -> Result<()> {
         let may_have_changed = self.context.events.read(&self.context);
         if may_have_changed { self.port.check_unchanged(&self.context, &self.settings) } else { Ok(()) }
+    }
+
+    /// Refuses a peer that is known to be out of reach.
+    pub fn check_reach(&self, peer: &Path) -> Result<()> {
+        self.port.check_reach(peer).and_then(|()| self.connector.check(&peer.gid))
     }
 
     /// Has the device apply a 64-bit operation to a word of our own, and gives the previous value.

@@ -144,6 +144,10 @@ impl Verbs {
             if link.goodbye == Some(link.line.lease.window().used()) && error.kind() == ErrorKind::PeerFailed {
                 error = ErrorKind::PeerClosed.into();
             }
+            // Whatever has ended the set-up, nothing was sent, so another transport may take over.
+            if link.line.wire.abandon_set_up() {
+                error = error!(Unreachable, "{}", error.cause());
+            }
             if error.kind() != ErrorKind::PeerClosed {
                 link.line.wire.report(&error);
             }

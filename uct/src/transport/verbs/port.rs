@@ -50,6 +50,10 @@ pub(super) struct Port {
 }
 
 impl Path {
+    pub fn is_roce(&self) -> bool {
+        u32::from(self.kind) != IBV_GID_TYPE_IB
+    }
+
     /// Ports can meet only if this is the same for both.
     fn network(&self) -> String {
         match (u32::from(self.kind), Ipv6Addr::from(self.gid)) {

@@ -112,6 +112,10 @@ pub(super) struct SideConnection {
 enum SetUp {
     #[default]
     Offering,
+    /// Our queue pair is on its way to RTS. A caller's READY may come meanwhile.
+    Connecting {
+        is_peer_ready: bool,
+    },
     Connected(PortAddress, u32),
     Probing(PortAddress, u32),
     Ready,
@@ -331,7 +335,7 @@ impl SideConnection {
     fn listen(self: &Arc<Self>, socket: &OwnedFd, note: &mut Vec<u8>) -> Result<()> {
         loop {
             match read_up_to(socket, note, 2).and_then(|()| read_up_to(socket, note, 2 + usize::from(note[1]))) {
-                Ok(()) => self.on_note(socket, note[0], &note[2..])?,
+                Ok(()) => self.on_note(note[0], &note[2..])?,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => {
                     let timeout = self.shared.timeout;
@@ -343,9 +347,8 @@ impl SideConnection {
         }
     }
 
-    fn on_note(self: &Arc<Self>, socket: &OwnedFd, kind: u8, body: &[u8]) -> Result<()> {
+    fn on_note(self: &Arc<Self>, kind: u8, body: &[u8]) -> Result<()> {
         let malformed = || error!(Protocol, "the peer sent a malformed or unexpected set-up message");
-        let port = &self.shared.adapter.port;
         let mut state = lock(&self.state);
         // Dropped before the lock, so that a cut leaves the owner with the only handle.
         let pair = state.pair.clone().ok_or_else(malformed)?;
@@ -353,27 +356,28 @@ impl SideConnection {
             (OFFER, SetUp::Offering) => {
                 let (Offer { place, number, first_packet, window }, _) =
                     Offer::read_from_prefix(body).map_err(|_| malformed())?;
-                state.set_up = SetUp::Connected(place, window.get());
-                let is_caller = state.called.is_none();
-                // This may wait for the network, so the owner must not wait for the lock. Nothing
-                // has been posted, so it is harmless that the queue pair may outlive a cut.
+                state.set_up = SetUp::Connecting { is_peer_ready: false };
                 drop(state);
+                let (adapter, wire) = (self.shared.adapter.clone(), self.clone());
                 let first = [self.first_packet(), first_packet.get()];
-                (port.check_reach(&place.path))
-                    .and_then(|()| pair.connect(port, &place.path, number.get(), first))
-                    .map_err(|error| error!(Unreachable, "{}", error.cause()))
-                    .inspect_err(|error| tell(socket, FAILED, error.cause().as_bytes()))?;
-                if is_caller {
-                    tell(socket, READY, &[]);
+                // Nothing has been posted, so it is harmless that the queue pair may outlive a cut.
+                let connect = move || pair.connect(&adapter.port, &place.path, number.get(), first);
+                let report = move |result: Result<()>| {
+                    if let Err(error) = result.and_then(|()| wire.on_connected(place, window.get())) {
+                        wire.fail(error!(Unreachable, "{}", error.cause()));
+                    }
+                };
+                match self.shared.adapter.check_reach(&place.path) {
+                    Ok(()) if place.path.is_roce() => {
+                        self.shared.adapter.connector.start(place.path.gid, connect, report)
+                    }
+                    reach => report(reach.and_then(|()| connect())),
                 }
             }
-            (READY, SetUp::Connected(place, window)) => {
-                let Some(called) = &state.called else { return self.begin_posting(&mut state, window) };
-                // SAFETY: `Called` drops its line first, which cuts the side connection and so destroys the queue pair.
-                unsafe { called.probe.start(&pair, place.flush_target()) }?;
-                state.set_up = SetUp::Probing(place, window);
-                self.await_probe(Instant::now());
+            (READY, SetUp::Connecting { is_peer_ready: false }) if state.called.is_some() => {
+                state.set_up = SetUp::Connecting { is_peer_ready: true };
             }
+            (READY, SetUp::Connected(place, window)) => self.on_peer_ready(&mut state, place, window)?,
             (GOODBYE, SetUp::Ready) => {
                 state.peers_goodbye = Some(U64::read_from_prefix(body).map_err(|_| malformed())?.0.get());
                 if state.lingering.is_some() {
@@ -381,8 +385,7 @@ impl SideConnection {
                 }
             }
             (FAILED, _) => {
-                let kind = if state.is_ready() { ucs::ErrorKind::PeerFailed } else { ucs::ErrorKind::Unreachable };
-                return Err(Error::new(kind, format_args!("the peer reports {:?}", String::from_utf8_lossy(body))));
+                return Err(error!(PeerFailed, "the peer reports {:?}", String::from_utf8_lossy(body)));
             }
             (OFFER | READY | GOODBYE, _) => return Err(malformed()),
             _ => {}
@@ -390,7 +393,32 @@ impl SideConnection {
         Ok(())
     }
 
+    fn on_connected(self: &Arc<Self>, place: PortAddress, window: u32) -> Result<()> {
+        let state = &mut *lock(&self.state);
+        let (SetUp::Connecting { is_peer_ready }, Some(socket), false) = (state.set_up, &state.socket, state.has_ended)
+        else {
+            return Ok(());
+        };
+        state.set_up = SetUp::Connected(place, window);
+        if state.called.is_none() {
+            tell(socket, READY, &[]);
+        }
+        if is_peer_ready { self.on_peer_ready(state, place, window) } else { Ok(()) }
+    }
+
+    fn on_peer_ready(self: &Arc<Self>, state: &mut State, place: PortAddress, window: u32) -> Result<()> {
+        let (Some(called), Some(pair)) = (&state.called, &state.pair) else { return self.begin_posting(state, window) };
+        // SAFETY: `Called` drops its line first, which cuts the side connection and so destroys the queue pair.
+        unsafe { called.probe.start(pair, place.flush_target()) }?;
+        state.set_up = SetUp::Probing(place, window);
+        self.await_probe(Instant::now());
+        Ok(())
+    }
+
     fn begin_posting(&self, state: &mut State, window: u32) -> Result<()> {
+        if state.has_ended {
+            return Ok(());
+        }
         state.set_up = SetUp::Ready;
         state.post_waiting(true)?;
         if let (Some(socket), Some(frames)) = (&state.socket, state.goodbye) {
@@ -405,8 +433,7 @@ impl SideConnection {
         let (wire, delay) = (self.clone(), (since.elapsed() / 4).min(PROBE_PATIENCE / 32));
         self.shared.events.after(delay, move |_| {
             if let Err(error) = wire.review_probe(since) {
-                wire.report(&error);
-                wire.end(error);
+                wire.fail(error);
             }
         });
     }
@@ -436,6 +463,19 @@ impl SideConnection {
         self.begin_posting(&mut state, window)
     }
 
+    /// Ends it, and tells the peer why.
+    fn fail(&self, error: Error) {
+        self.report(&error);
+        self.end(error);
+    }
+
+    /// Ends the set-up unless it is over, and tells whether it has. Then no request has been posted, and none will be.
+    pub fn abandon_set_up(&self) -> bool {
+        let mut state = lock(&self.state);
+        state.has_ended |= !state.is_ready();
+        !state.is_ready()
+    }
+
     fn end(&self, error: Error) {
         let mut state = lock(&self.state);
         state.has_ended = true;
@@ -456,9 +496,8 @@ impl SideConnection {
 
     /// Stops the queue pair before it returns, and has the link ended.
     pub fn halt(&self, error: Error) {
-        self.report(&error);
         lock(&self.state).pair.iter().for_each(|pair| pair.halt());
-        self.end(error);
+        self.fail(error);
     }
 
     pub fn say_goodbye(&self, frames: u64) {

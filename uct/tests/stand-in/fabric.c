@@ -362,7 +362,7 @@ static void admit(int listener, int set) {
 /* Lists the devices as the kernel would, in the folder that SYSFS_PATH names. */
 static void publish(void) {
     int root = open(getenv("SYSFS_PATH"), O_DIRECTORY | O_CLOEXEC);
-    mkdirat(root, "class", 0755), mkdirat(root, "class/infiniband_verbs", 0755);
+    mkdirat(root, "class", 0755), mkdirat(root, "class/infiniband_verbs", 0755), mkdirat(root, "class/infiniband", 0755);
     not_ready_log = openat(root, "not-ready", O_CREAT | O_WRONLY | O_CLOEXEC, 0644);
     for (size_t index = 0; index < COUNT(models); index++) {
         char path[64];
@@ -372,6 +372,8 @@ static void publish(void) {
         mkdirat(root, path, 0755);
         int file = openat(root, strcat(path, "/ibdev"), O_CREAT | O_WRONLY, 0644);
         dprintf(file, "%s\n", models[index].name), close(file);
+        snprintf(path, sizeof path, "class/infiniband/%s", models[index].name);
+        mkdirat(root, path, 0755), mkdirat(root, strcat(path, "/ports"), 0755), mkdirat(root, strcat(path, "/1"), 0755);
     }
 }
 

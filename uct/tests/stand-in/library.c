@@ -187,6 +187,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
     if (pipe2(events, O_CLOEXEC)) return close(fd), NULL;
     struct context *context = calloc(1, sizeof *context);
     context->model = &models[device - devices];
+    record("opened", context->model->name);
     context->extended.sz = sizeof context->extended, context->extended.query_device_ex = query_device_ex;
     context->extended.context = (struct ibv_context){
         device, {.poll_cq = poll_cq, .req_notify_cq = req_notify_cq, .post_srq_recv = post_srq_recv, .post_send = post_send},

@@ -120,6 +120,18 @@ fn whatever_ends_a_set_up_leaves_the_peer_unreachable_and_not_failed() {
 
 #[test]
 #[ignore = "needs the stand-in"]
+fn a_device_that_is_left_out_is_opened_only_by_name() {
+    let (_file, opened) = record("opened");
+    let domain = on("ib", "").interface.domain().clone();
+    assert_eq!(domain.devices().unwrap().iter().filter(|device| device.transport == Transport::Verbs).count(), 1);
+    assert!(opened().lines().all(|device| device == "ib"), "{}", opened());
+    let open = |name| Interface::builder(&domain, Transport::Verbs).device(name).open();
+    assert_eq!(open("roce:1").unwrap().attributes().devices, ["roce:1"]);
+    assert_eq!(open("ib_down:1").unwrap_err().kind(), ErrorKind::InvalidArgument);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
 fn an_atomic_does_not_see_a_later_put() {
     let (mut initiator, mut target) = (on("ib", ""), on("ib", ""));
     let (endpoint, region) = (reach(&mut initiator, &mut target).unwrap(), target.allocate(8));

@@ -8,6 +8,7 @@ use super::abi::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA};
 use super::buffers::Chunk;
 use super::connector::Connector;
 use super::ibv::{Context, Memory, Queues};
+use super::library::{kernel_devices, kernel_ports};
 use super::loopback::Loopback;
 use super::port::{self, Path, Port};
 use super::queue_pair::{INLINE, QueuePair, Remote};
@@ -43,17 +44,27 @@ pub(super) struct Adapter {
 /// A memory domain's ports.
 #[derive(Default)]
 pub(super) struct Adapters {
+    /// Those of the devices that `UCX_NET_DEVICES` allows.
     ports: OnceLock<Vec<Port>>,
     opened: Mutex<Vec<Arc<Adapter>>>,
 }
 
+/// Whether `UCX_NET_DEVICES` leaves out all of a device's ports. It is then opened only if it is asked for by name.
+fn is_left_out(settings: &Settings, device: &str) -> bool {
+    let ports = kernel_ports(device);
+    !ports.is_empty() && !ports.iter().any(|port| settings.net_devices().allows(port))
+}
+
 impl Adapters {
     fn ports(&self, settings: &Settings) -> &[Port] {
-        self.ports.get_or_init(|| port::discover(settings))
+        self.ports.get_or_init(|| port::discover(settings, |device| !is_left_out(settings, device)))
     }
 
+    /// The usable ports, and all of those devices that are left out.
     pub fn names(&self, settings: &Settings) -> Vec<String> {
-        self.ports(settings).iter().map(|port| port.name.clone()).collect()
+        let left_out = kernel_devices().into_iter().filter(|device| is_left_out(settings, device));
+        let usable = self.ports(settings).iter().map(|port| port.name.clone());
+        usable.chain(left_out.flat_map(|device| kernel_ports(&device))).collect()
     }
 
     pub fn in_use(&self) -> Vec<Arc<Adapter>> {
@@ -62,8 +73,16 @@ impl Adapters {
 
     /// The fastest of the ports named.
     pub(super) fn open(&self, domain: &MemoryDomain, names: &[String]) -> Result<Arc<Adapter>> {
-        let port = self.ports(domain.settings()).iter().find(|port| names.contains(&port.name));
-        let port = port.ok_or_else(|| error!(InvalidArgument, "a verbs interface needs a device"))?;
+        let settings = domain.settings();
+        let is_named = |device: &str| names.iter().any(|name| name.split(':').next() == Some(device));
+        let further = port::discover(settings, |device| is_named(device) && is_left_out(settings, device));
+        let named = self.ports(settings).iter().chain(&further).filter(|port| names.contains(&port.name));
+        let port = named.min_by(|one, other| other.gigabits.total_cmp(&one.gigabits)).ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "a verbs interface needs a usable port, and was given {names:?}; see rucx-info --check"
+            )
+        })?;
         let mut opened = lock(&self.opened);
         if let Some(adapter) = opened.iter().find(|adapter| adapter.port.name == port.name) {
             return Ok(adapter.clone());

@@ -64,10 +64,20 @@ functions! {
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
 }
 
-/// The names of the devices that the kernel offers to programs. libibverbs reads `SYSFS_PATH` too.
+/// libibverbs reads `SYSFS_PATH` too.
+fn sysfs() -> PathBuf {
+    std::env::var_os("SYSFS_PATH").unwrap_or("/sys".into()).into()
+}
+
+/// The names of a device's ports, such as `mlx5_0:1`, for which it need not be opened.
+pub(super) fn kernel_ports(device: &str) -> Vec<String> {
+    let entries = std::fs::read_dir(sysfs().join("class/infiniband").join(device).join("ports"));
+    entries.into_iter().flatten().flatten().map(|entry| format!("{device}:{}", entry.file_name().display())).collect()
+}
+
+/// The names of the devices that the kernel offers to programs.
 pub(super) fn kernel_devices() -> Vec<String> {
-    let sysfs = PathBuf::from(std::env::var_os("SYSFS_PATH").unwrap_or("/sys".into()));
-    let entries = std::fs::read_dir(sysfs.join("class/infiniband_verbs")).into_iter().flatten().flatten();
+    let entries = std::fs::read_dir(sysfs().join("class/infiniband_verbs")).into_iter().flatten().flatten();
     let names = entries.filter_map(|entry| std::fs::read_to_string(entry.path().join("ibdev")).ok());
     let mut names: Vec<_> = names.map(|name| name.trim().to_owned()).collect();
     names.sort();

@@ -187,22 +187,22 @@ fn choose_partition(keys: impl Iterator<Item = u16>, chosen: Option<u16>) -> Opt
     limited
 }
 
-/// Every port of this machine by its name, or why it cannot be used. A device that cannot be opened stands for its ports.
-pub(super) fn survey(settings: &Settings) -> Vec<(String, Result<Port>)> {
+/// Every port of the `wanted` devices by its name, or why it cannot be used. A device that cannot be opened stands for its ports.
+pub(super) fn survey(settings: &Settings, wanted: impl Fn(&str) -> bool) -> Vec<(String, Result<Port>)> {
     let ports_of = |(name, context): (String, Result<Context>)| match context {
         Ok(context) => (1..=context.limits.phys_port_cnt)
             .map(|number| (format!("{name}:{number}"), Port::query(&context, number, settings, *settings.gid_index())))
             .collect(),
         Err(error) => vec![(name, Err(error))],
     };
-    Context::open_all(|_| true).into_iter().flat_map(ports_of).collect()
+    Context::open_all(wanted).into_iter().flat_map(ports_of).collect()
 }
 
-/// Every usable port, the fastest first.
-pub(super) fn discover(settings: &Settings) -> Vec<Port> {
+/// Every usable port of the `wanted` devices, the fastest first.
+pub(super) fn discover(settings: &Settings, wanted: impl Fn(&str) -> bool) -> Vec<Port> {
     // Many hosts have ports that nobody means to use, so only a choice that has left none is worth a warning.
     let (mut ports, mut refusals) = (Vec::new(), Vec::new());
-    for (name, port) in survey(settings) {
+    for (name, port) in survey(settings, wanted) {
         match port {
             Ok(port) => ports.push(port),
             Err(error) => refusals.push(format!("{name} is left out: {}", error.cause())),

@@ -19,6 +19,9 @@ pub trait RawOperations {
     /// the device. It stays true, and holds too for an endpoint that has ended, whose sends fail.
     fn is_established(&mut self, endpoint: Endpoint) -> bool;
 
+    /// Has progress report a token as done, for a send that was done at once when its caller had expected a report.
+    fn report_done(&mut self, token: Token);
+
     /// The quickest way to send: into a ring that has room. If it says false, it has sent nothing. With `SHORT` it
     /// makes no call, and so declines more. The caller sees to it that the endpoint is open and has no pending sends.
     fn am_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, id: u8, header: u64, payload: View<'_>) -> bool;
@@ -145,6 +148,10 @@ pub trait RawOperations {
 impl RawOperations for Operations {
     fn is_established(&mut self, endpoint: Endpoint) -> bool {
         self.is_established(endpoint)
+    }
+
+    fn report_done(&mut self, token: Token) {
+        self.report_done(token);
     }
 
     #[inline(always)]

@@ -180,6 +180,8 @@ fn on_completed(parts: &mut Parts, id: RequestId, result: Result<Reply<'_>>) {
             net.channels[channel].confirm_puts(puts, &result);
             requests.finish(id, result);
         }
+        // Its frames go on the next path, or it ends with the channel.
+        (Op::Send(_), Some(channel)) if result.is_err() && net.channels[channel].is_trying() => {}
         (Op::Send(send), _) => sends.on_written(requests, send, result.map(drop)),
         (Op::Receiving(inbound), _) => receives.on_read(requests, net, inbound, result),
         (Op::Draining, _) => receives.end_draining(requests, net, id, None),

@@ -113,7 +113,10 @@ pub fn serve_all(parts: &mut Parts, interfaces: &mut Interfaces) -> usize {
 fn serve(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId, frames: &mut usize) -> bool {
     if parts.net.channels[id].is_trying() {
         if !fallback::review(&mut parts.net, interfaces, id) {
-            return parts.net.channels[id].is_trying();
+            let is_trying = parts.net.channels[id].is_trying();
+            // It stays scheduled, so it may block.
+            _ = is_trying.then(|| serve_queue(parts, interfaces, id, Queue::Ordered, frames));
+            return is_trying;
         }
         *frames += 1;
     }
@@ -154,6 +157,9 @@ fn serve_queue(
     while let Some(request) = parts.net.channels[id].head(queue) {
         if spent >= FRAMES_PER_ROUND {
             return Ok(true);
+        }
+        if parts.net.channels[id].is_trying() && !matches!(parts.requests.pending(request), None | Some(Op::Send(_))) {
+            break;
         }
         spent += if parts.requests[request].buffer().len() > SHORT { 16 } else { 1 };
         match step(parts, interfaces, id, request)? {

@@ -67,6 +67,37 @@ fn a_sleeper_is_woken_to_send_and_to_close_on_either_transport() {
 
 #[test]
 #[ignore = "needs the stand-in"]
+fn first_sends_need_no_further_call_while_verbs_is_being_tried() {
+    let (mut pair, _) = between(["roce", "roce"], "tcp,verbs");
+    let lengths = [8, 20_000, 0];
+    let _sends = lengths.map(|len| pair.send(len));
+    for len in lengths {
+        let receive = pair.receiver.tag_recv(1, vec![0; len]);
+        pair.receiver.set_deadline(&receive, Instant::now() + Duration::from_secs(20));
+        assert!(pair.receiver.wait(receive).into_result().unwrap().buffer.into_vec().unwrap() == pattern(len));
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn frames_that_verbs_had_taken_go_over_tcp_once() {
+    let (mut pair, _) = between(["ib", "ib_far"], "tcp,verbs");
+    let source = region(pair.sender.context(), LEN);
+    let scattered = Buffer::parts(vec![pattern(60_000).into()]);
+    let cancelled = pair.sender.tag_send(pair.endpoint, 1, source.span(1..).unwrap());
+    assert_eq!(pair.sender.cancel(&cancelled), Cancel::Cancelled);
+    // The last fills the connection with long frames, and has more.
+    let buffers = [source.span(..).unwrap().into(), pattern(1).into(), scattered];
+    let sends = buffers.map(|buffer: Buffer| (buffer.len(), pair.sender.tag_send(pair.endpoint, 1, buffer)));
+    for (len, send) in sends {
+        let received = pair.receive(send, Buffer::growing(Vec::new(), LEN)).into_result().unwrap();
+        assert!(received.buffer.into_vec().unwrap() == pattern(len), "{len}");
+    }
+    assert_eq!(pair.receiver.stats().unexpected_messages, 0);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
 fn without_tcp_the_peer_is_unreachable() {
     let (mut pair, _) = between(["roce", "roce_mute"], "verbs");
     let mut send = pair.send(8);

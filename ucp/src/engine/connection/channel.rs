@@ -7,6 +7,7 @@ use ucs::{Error, ErrorKind, Result, View, ViewMut};
 use uct::{Status, Token};
 
 use super::credit::{Credit, StreamWindow, cost};
+use super::early::EarlyFrames;
 use super::pacing::Pacing;
 use super::path::{Path, PathEvent, PathState};
 use super::states::{Merge, MergeEvent, Usage};
@@ -49,6 +50,7 @@ pub struct Channel {
     origin: Origin,
     state: PathState,
     single_frame_limit: usize,
+    early: EarlyFrames,
     control: VecDeque<Control>,
     queues: [VecDeque<RequestId>; 3],
     stream_window: StreamWindow,
@@ -109,6 +111,7 @@ impl Channel {
             origin,
             state,
             single_frame_limit: 0,
+            early: EarlyFrames::default(),
             control: VecDeque::new(),
             queues: Default::default(),
             stream_window: StreamWindow::default(),
@@ -152,6 +155,10 @@ impl Channel {
     /// Replaces a path on which nothing has been sent.
     pub(super) fn set_path(&mut self, path: Path) {
         self.path = path;
+    }
+
+    pub(super) fn take_early(&mut self) -> EarlyFrames {
+        std::mem::take(&mut self.early)
     }
 
     pub fn path_state(&self) -> &PathState {
@@ -375,7 +382,12 @@ impl Channel {
         bytes: View<'_>,
         token: Option<Token>,
     ) -> Result<Status> {
-        interface.am_zcopy(self.path.endpoint, id, prefix, bytes, token).inspect(|_| self.count_frame())
+        let status = interface.am_zcopy(self.path.endpoint, id, prefix, bytes, token)?;
+        if self.is_trying() {
+            self.early.keep(id, prefix, bytes, token);
+        }
+        self.count_frame();
+        Ok(status)
     }
 
     /// Sends the parts of `prefix` and a range of a buffer as one frame.
@@ -395,9 +407,13 @@ impl Channel {
             return self.send_bytes(interface, id, prefix.bytes(), bytes.part(range.start, range.len()), Some(token));
         }
         let len = prefix.iter().map(|part| part.len()).sum::<usize>() + range.len();
-        let pack =
-            |out: &mut [u8]| buffer.read(range.start, prefix.iter().fold(out, |out, part| fill(out, part)).into());
-        interface.am_bcopy(self.path.endpoint, id, len, pack, Some(token)).inspect(|_| self.count_frame())
+        let (endpoint, mut early) = (self.path.endpoint, self.is_trying().then_some(&mut self.early));
+        let pack = |out: &mut [u8]| {
+            buffer.read(range.start, prefix.iter().fold(&mut *out, |out, part| fill(out, part)).into())?;
+            early.iter_mut().for_each(|early| early.keep(id, out, View::EMPTY, Some(token)));
+            Ok(())
+        };
+        interface.am_bcopy(endpoint, id, len, pack, Some(token)).inspect(|_| self.count_frame())
     }
 
     pub(super) fn check_invariants(&self) {

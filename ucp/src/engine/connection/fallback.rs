@@ -1,7 +1,7 @@
 //! Going on over the next transport when an RDMA device does not reach a peer.
 //!
 //! That may show only during the set-up, and what a device has been given cannot be taken back. So while another
-//! transport could take over, the channel is `Trying` and keeps its requests in its queues.
+//! transport could take over, the channel is `Trying`: it keeps a copy of each frame, and one-sided operations wait.
 
 use ucs::{Error, ErrorKind, Result};
 use uct::raw::RawOperations;
@@ -22,6 +22,10 @@ fn replace_path(net: &mut Connections, interfaces: &mut Interfaces, id: ChannelI
     };
     net.peers[peer].passed_over().push((interfaces[old.transport].attributes().transport, error.clone()));
     let Ok(path) = dial::dial_worker(net, interfaces, peer, &address, serial) else { return false };
+    if net.channels[id].take_early().resend(&mut interfaces[path.transport], path.endpoint).is_err() {
+        _ = interfaces[path.transport].abort(path.endpoint);
+        return false;
+    }
     net.unbind(id);
     _ = interfaces[old.transport].abort(old.endpoint);
     net.channels[id].set_path(path);
@@ -43,6 +47,7 @@ pub fn review(net: &mut Connections, interfaces: &mut Interfaces, id: ChannelId)
         }
         _ => {}
     }
+    net.channels[id].take_early();
     net.channels[id].on_path(PathEvent::Established);
     net.bind(id);
     true

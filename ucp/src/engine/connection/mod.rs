@@ -10,6 +10,7 @@ mod channels;
 pub mod close;
 mod credit;
 pub mod dial;
+mod early;
 pub mod fallback;
 pub mod listener;
 pub mod merge;

@@ -24,7 +24,8 @@ pub enum PathState {
     Requested,
     /// It has accepted, and will call back on another transport.
     Redirected,
-    /// Its transport may yet find the peer out of reach, and another would then take over. So nothing is sent.
+    /// Its transport may yet find the peer out of reach, and another would then take over. So only messages are
+    /// sent, and their frames are kept.
     Trying,
     Up,
     /// It has failed with this error. Whether the peer died, or left in good order, may still be read on another.

@@ -144,6 +144,10 @@ impl Operations {
         self.connections.find(endpoint).is_err() || self.backend.is_established(endpoint.link)
     }
 
+    pub(crate) fn report_done(&mut self, token: Token) {
+        self.backend.notify(Notice::Completed(token, Ok(())));
+    }
+
     /// Closes an endpoint in good order, without blocking. What was sent still arrives while this process
     /// lives; [`drain`](Self::drain) first to outlast it. Unanswered operations end with `Cancelled`.
     pub fn close(&mut self, endpoint: Endpoint) -> Result<()> {

@@ -67,6 +67,23 @@ fn requests_that_wait_for_a_doorbell_need_no_further_call() {
 
 #[test]
 #[ignore = "needs a verbs device"]
+fn sends_that_the_async_thread_has_posted_are_done_though_the_peer_then_ends() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    let back = receiver.drive(&mut [], |own| own.accepted.pop());
+    until(|| raw::RawOperations::is_established(&mut *sender.interface, endpoint));
+    sender.progress();
+    sender.interface.am_short(endpoint, 1, 0, &[], None).unwrap();
+    assert_eq!(sender.interface.am_short(endpoint, 1, 0, &[], Some(Token(1))), Ok(Status::InProgress));
+    receiver.drive(&mut [], |own| (own.messages.len() == 2).then_some(()));
+    receiver.interface.abort(back).unwrap();
+    let descriptor = sender.interface.descriptor().unwrap();
+    let mut watched = [rustix::event::PollFd::new(&descriptor, rustix::event::PollFlags::IN)];
+    assert_eq!(rustix::event::poll(&mut watched, Some(&PATIENCE.try_into().unwrap())), Ok(1));
+    assert_eq!(sender.finish(&mut [], Token(1)), Ok(Vec::new()));
+}
+
+#[test]
+#[ignore = "needs a verbs device"]
 fn a_receiver_that_makes_no_calls_stops_many_senders_without_rnr() {
     let before = not_ready_count();
     let (mut sender, first, mut receiver) = pair();

@@ -184,6 +184,9 @@ impl Verbs {
         let Some(Link { line, mut out, .. }) = self.links.end(number) else { return };
         let pair = line.pair.number;
         self.numbers.remove(&pair);
+        if line.has_posted_all() {
+            out.on_posted(&mut self.resources);
+        }
         line.pair.halt();
         // Some drivers erase a destroyed queue pair's completions, and their buffers would be lost. Others keep them.
         self.poll_dry();

@@ -437,9 +437,14 @@ impl SendQueue {
             unsafe { line.post(&mut self.fresh, is_awaited) }?;
         }
         if !self.held_tokens.is_empty() && line.is_ready() {
-            self.held_tokens.drain(..).for_each(|token| resources.report(token, Ok(())));
+            self.on_posted(resources);
         }
         Ok(())
+    }
+
+    /// The device has every request.
+    pub fn on_posted(&mut self, resources: &mut SendResources) {
+        self.held_tokens.drain(..).for_each(|token| resources.report(token, Ok(())));
     }
 
     /// Starts a flush if one is needed. With `delivered`, frames too must have been acknowledged.

@@ -216,6 +216,12 @@ impl Connection {
         self.is_ready
     }
 
+    /// Whether the device has every request that this has been given.
+    pub fn has_posted_all(&self) -> bool {
+        let state = lock(&self.wire.state);
+        state.is_ready_and_posting() && state.waiting.is_empty()
+    }
+
     /// Keeps requests for the next [`post`](Self::post). If none comes, the async thread posts them.
     ///
     /// # Safety
@@ -248,7 +254,7 @@ impl Connection {
         // SAFETY: the caller's promise.
         let posted = unsafe { self.pair.post(requests) };
         requests.clear();
-        posted
+        posted.inspect_err(|error| lock(&self.wire.state).failure = Some(error.clone()))
     }
 }
 

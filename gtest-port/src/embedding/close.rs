@@ -12,7 +12,7 @@ suites! {
         graceful_close_delivers_everything = |run| JOINS.iter().for_each(|join| delivers_everything(join(run))),
         idle_close_needs_no_call_by_the_peer = |run| JOINS.iter().for_each(|join| needs_no_call(join(run))),
         closed_handle_is_refused = |run| JOINS.iter().for_each(|join| handle_is_refused(join(run))),
-        both_sides_close_at_once = |run| JOINS.iter().for_each(|join| both_close(join(run))),
+        both_sides_close_at_once = |run| JOINS.iter().for_each(|join| both_close(run, join(run))),
         forced_close_ends_requests_at_once = |run| JOINS.iter().for_each(|join| forced(join(run))),
         dropped_worker_is_an_orderly_end = |run| JOINS.iter().for_each(|join| dropped_worker(join(run))),
         close_has_a_deadline = |run| JOINS.iter().for_each(|join| close_times_out(join(run))),
@@ -79,8 +79,10 @@ fn handle_is_refused(mut sides: Sides) {
     assert!(!sides.near.is_finished(&open));
 }
 
-fn both_close(mut sides: Sides) {
+fn both_close(run: &Run, mut sides: Sides) {
     let (send, answer) = (sides.send(1, 100), sides.far.tag_send(sides.back, 2, vec![2; 100]));
+    // A message that has yet to leave when its peer closes may fail.
+    sides.humour_sim(run);
     let (here, there) = (sides.near.close(sides.forth), sides.far.close(sides.back));
     sides.finish([send, here]);
     [answer, there].into_iter().for_each(|request| sides.far_outcome(request).result.unwrap());
@@ -190,7 +192,7 @@ fn simultaneous_connect_keeps_order(run: &Run) {
             sides = sides.swapped();
         }
         sides.assert_clean();
-        both_close(sides);
+        both_close(run, sides);
     }
 }
 
@@ -210,7 +212,7 @@ fn simultaneous_connect_settles_on_one_connection(run: &Run) {
     });
     sides.assert_clean();
     assert!(sides.near.next_ended().is_none() && sides.far.next_ended().is_none());
-    both_close(sides);
+    both_close(run, sides);
 }
 
 /// The receiver makes no call until all the connections have come and gone.

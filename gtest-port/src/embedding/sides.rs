@@ -174,7 +174,7 @@ impl Sides {
     /// Lets both send what has been refused, on the one transport that refuses with room to spare.
     pub fn humour_sim(&mut self, run: &Run) {
         if run.transport == ucp::Transport::Sim {
-            self.assert_works();
+            self.settle();
         }
     }
 

@@ -5,6 +5,7 @@
 
 #define WINDOW 64
 #define LARGEST (1 << 20)
+#define LARGEST_EXCHANGE (16 << 20)
 #define SECONDS_PER_FIGURE 0.04
 
 static int rank;
@@ -27,6 +28,60 @@ static void messages(int words, uint64_t call)
     for (int i = 0; rank && i < WINDOW; i++)
         EQUAL(in[i * words], call + i);
     MPI_Bcast(in, 1, MPI_UINT64_T, 1, MPI_COMM_WORLD);
+}
+
+/* Short messages with different tags arrive, a barrier passes over them, and they are then received in order. */
+static void early_messages(int words, uint64_t call)
+{
+    MPI_Request requests[WINDOW];
+    MPI_Status statuses[WINDOW];
+    for (int i = 0; !rank && i < WINDOW; i++) {
+        out[i * words] = call + i;
+        MPI_Isend(out + i * words, words, MPI_UINT64_T, 1, i, MPI_COMM_WORLD, &requests[i]);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    for (int i = 0; rank && i < WINDOW; i++) {
+        MPI_Recv(in, words, MPI_UINT64_T, 0, i, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        EQUAL(in[0], call + i);
+    }
+    if (!rank)
+        MPI_Waitall(WINDOW, requests, statuses);
+    MPI_Bcast(in, 1, MPI_UINT64_T, 1, MPI_COMM_WORLD);
+}
+
+static void write_whole(int words, uint64_t call)
+{
+    for (int i = 0; i < words; i++)
+        out[i] = call + i;
+}
+
+static uint64_t wrong_bits(const uint64_t *found, int words, uint64_t call)
+{
+    uint64_t wrong = 0;
+    for (int i = 0; i < words; i++)
+        wrong |= found[i] ^ (call + i);
+    return wrong;
+}
+
+static void round_trip(int words, uint64_t call)
+{
+    for (int sender = 0; sender < 2; sender++) {
+        if (rank == sender) {
+            write_whole(words, call);
+            MPI_Send(out, words, MPI_UINT64_T, !rank, 0, MPI_COMM_WORLD);
+        } else {
+            MPI_Recv(in, words, MPI_UINT64_T, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            EQUAL(wrong_bits(in, words, call), 0);
+        }
+    }
+}
+
+/* Both ranks send at once, so neither core is free to help the other. */
+static void exchange(int words, uint64_t call)
+{
+    write_whole(words, call + rank);
+    MPI_Sendrecv(out, words, MPI_UINT64_T, !rank, 0, in, words, MPI_UINT64_T, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    EQUAL(wrong_bits(in, words, call + !rank), 0);
 }
 
 static void allreduce(int words, uint64_t call)
@@ -54,19 +109,32 @@ static void put_and_read(int words, uint64_t call)
 {
     uint64_t wrong = 0;
     if (!rank) {
-        for (int i = 0; i < words; i++)
-            out[i] = call + i;
+        write_whole(words, call);
         MPI_Put(out, words, MPI_UINT64_T, 1, 1, words, MPI_UINT64_T, window);
         MPI_Win_flush(1, window);
     }
     MPI_Bcast(in, 1, MPI_UINT64_T, 0, MPI_COMM_WORLD);
     if (rank) {
         MPI_Win_sync(window);
-        for (int i = 0; i < words; i++)
-            wrong |= exposed[1 + i] ^ (call + i);
+        wrong = wrong_bits(exposed + 1, words, call);
     }
     MPI_Bcast(&wrong, 1, MPI_UINT64_T, 1, MPI_COMM_WORLD);
     EQUAL(wrong, 0);
+}
+
+/* `put_and_get`, while the target computes and makes no call. It stops at a put to its last word. */
+static void put_and_get_beside_work(int words, uint64_t call)
+{
+    static uint64_t ended;
+    ended++;
+    for (uint64_t i = 0; i < WINDOW; i++)
+        put_and_get(words, call + i);
+    if (!rank) {
+        MPI_Put(&ended, 1, MPI_UINT64_T, 1, LARGEST / 8 + 1, 1, MPI_UINT64_T, window);
+        MPI_Win_flush(1, window);
+    }
+    while (rank && ((volatile uint64_t *)exposed)[LARGEST / 8 + 1] < ended)
+        ;
 }
 
 static void fetch_and_add(int words, uint64_t call)
@@ -104,10 +172,16 @@ int main(int argc, char **argv)
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     EQUAL(size, 2);
-    out = (uint64_t *)filled(LARGEST, 0), in = (uint64_t *)filled(LARGEST, 0), exposed = calloc(LARGEST + 8, 1);
-    MPI_Win_create(exposed, LARGEST + 8, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    out = (uint64_t *)filled(LARGEST_EXCHANGE, 0), in = (uint64_t *)filled(LARGEST_EXCHANGE, 0);
+    exposed = calloc(LARGEST + 16, 1);
+    MPI_Win_create(exposed, LARGEST + 16, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
     for (int bytes = 8; bytes <= 4096; bytes *= 8)
         measure("window", messages, bytes, WINDOW);
+    measure("window", messages, 128, WINDOW);
+    measure("early", early_messages, 8, WINDOW);
+    measure("round-trip", round_trip, 8, 1);
+    for (int bytes = 1 << 20; bytes <= LARGEST_EXCHANGE; bytes *= 4)
+        measure("exchange", exchange, bytes, 1);
     for (int bytes = 8; bytes <= LARGEST; bytes *= 32)
         measure("allreduce", allreduce, bytes, 1);
     MPI_Win_lock_all(0, window);
@@ -115,6 +189,9 @@ int main(int argc, char **argv)
         measure("put-get", put_and_get, bytes, 1);
     for (int bytes = 8192; bytes <= LARGEST; bytes *= 32)
         measure("put-read", put_and_read, bytes, 1);
+    /* Over a network a put needs its target's progress. */
+    for (int bytes = 8; !strncmp(getenv("UCX_TLS"), "sm", 2) && bytes <= LARGEST; bytes *= 32)
+        measure("put-get-busy", put_and_get_beside_work, bytes, WINDOW);
     measure("fetch-add", fetch_and_add, 8, 1);
     MPI_Win_unlock_all(window);
     MPI_Win_free(&window);

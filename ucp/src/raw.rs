@@ -17,7 +17,8 @@ use crate::matching::Pattern;
 use crate::operations::post;
 use crate::wire::{Control, Refusal};
 use crate::{
-    Buffer, Cancel, Context, Delivery, Endpoint, Message, Operations, Outcome, Request, Worker, WorkerBuilder, limits,
+    AmMessage, Buffer, Cancel, Context, Delivery, Endpoint, Message, Operations, Outcome, Request, Worker,
+    WorkerBuilder, limits,
 };
 
 /// A receive that has no [`Request`], for a caller with handles of its own. It is also the receive's token for
@@ -79,8 +80,14 @@ pub trait RawWorker {
     /// [`next_finished`](Operations::next_finished). After `Some(false)` a try without `SHORT` may succeed.
     fn progress_by_shortcut<const SHORT: bool>(&mut self, token: &mut Option<u64>) -> Option<bool>;
 
-    /// The second half, which follows if the first has done nothing.
+    /// The second half, which follows if the first has done nothing. It runs no handler.
     fn progress_in_full(&mut self) -> usize;
+
+    /// Takes the oldest active message that waits for a handler.
+    fn next_active_message(&mut self) -> Option<AmMessage>;
+
+    /// Whether there is one.
+    fn has_active_messages(&self) -> bool;
 
     /// [`arm`](Worker::arm), for a caller that sleeps with no call between.
     fn arm_once(&mut self) -> Result<bool>;
@@ -100,7 +107,19 @@ impl RawWorker for Worker {
 
     #[inline(always)]
     fn progress_in_full(&mut self) -> usize {
-        self.round()
+        let count = self.engine().advance();
+        self.engine().end_round(count)
+    }
+
+    #[inline(always)]
+    fn next_active_message(&mut self) -> Option<AmMessage> {
+        let mailbox = self.engine().parts_mut().0.receives.mailbox();
+        (mailbox.len() > 0).then(|| mailbox.take())
+    }
+
+    #[inline]
+    fn has_active_messages(&self) -> bool {
+        self.has_active_messages()
     }
 
     fn arm_once(&mut self) -> Result<bool> {
@@ -245,7 +264,7 @@ impl RawOperations for Operations {
     }
 
     fn send_on_stream(&mut self, endpoint: Endpoint, stream: u64, buffer: Buffer) -> Request {
-        post::enqueue(self.engine(), endpoint, Work::Plain(Op::StreamWriting(StreamId(stream)), Queue::Stream), buffer)
+        post::write_stream(self.engine(), endpoint, StreamId(stream), buffer)
     }
 
     fn read_from_stream(&mut self, endpoint: Endpoint, stream: u64, buffer: Buffer, is_exact: bool) -> Request {

@@ -1,7 +1,7 @@
-//! Active messages: those that wait for their handlers, the handlers, and the data that handlers keep.
+//! Active messages: the handlers, and the data that handlers keep.
 
-use std::cell::UnsafeCell;
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
 use std::ptr;
 
 use ucp::{AmMessage, Message};
@@ -18,42 +18,6 @@ const FIRST_NUMBER: usize = 1 << (usize::BITS - 2);
 pub(crate) enum AmHandler {
     Legacy(AmCallback, Opaque),
     Nbx(AmNbxCallback, Opaque),
-}
-
-/// Messages that the engine has handed over, in order, so that handlers run when it is not borrowed.
-#[derive(Default)]
-pub(crate) struct AmQueue(UnsafeCell<VecDeque<AmMessage>>);
-
-struct QueuePointer(*mut VecDeque<AmMessage>);
-
-// SAFETY: it is used only by the engine of the worker that owns the queue, under that worker's lock.
-unsafe impl Send for QueuePointer {}
-
-impl AmQueue {
-    /// Has `engine` put every message here.
-    ///
-    /// # Safety
-    /// The queue outlives the engine and does not move, and one lock guards both.
-    pub(crate) unsafe fn attach(&self, engine: &mut ucp::Worker) {
-        let queue = QueuePointer(self.0.get());
-        engine.set_fallback_am_handler(move |_, message| {
-            let queue = &queue;
-            // SAFETY: the caller's promise, and no borrow of the queue outlasts a method.
-            unsafe { (*queue.0).push_back(message) }
-        });
-    }
-
-    #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        // SAFETY: no borrow of the queue outlasts a method.
-        unsafe { (*self.0.get()).is_empty() }
-    }
-
-    #[inline]
-    pub(crate) fn pop(&self) -> Option<AmMessage> {
-        // SAFETY: as above.
-        unsafe { (*self.0.get()).pop_front() }
-    }
 }
 
 /// What a `data` pointer that a handler was given stands for.
@@ -73,11 +37,13 @@ pub(crate) struct ActiveMessages {
     current: Vec<Option<Descriptor>>,
     kept: HashMap<Opaque, (Descriptor, Backing)>,
     numbers: usize,
+    /// The box of the last message that was not kept.
+    spare: Option<Box<MaybeUninit<AmMessage>>>,
 }
 
 impl ActiveMessages {
     pub(crate) fn new(alignment: usize) -> Self {
-        Self { handlers: Vec::new(), alignment, current: Vec::new(), kept: HashMap::new(), numbers: 0 }
+        Self { handlers: Vec::new(), alignment, current: Vec::new(), kept: HashMap::new(), numbers: 0, spare: None }
     }
 
     pub(crate) fn set_handler(&mut self, id: u16, handler: Option<AmHandler>) {
@@ -89,6 +55,22 @@ impl ActiveMessages {
     #[inline]
     pub(crate) fn handler(&self, id: u32) -> Option<AmHandler> {
         *self.handlers.get(id as usize)?
+    }
+
+    /// Short data lies inside the message, which must not move once C has seen it.
+    #[inline(always)]
+    pub(crate) fn pin(&mut self, message: AmMessage) -> Box<AmMessage> {
+        Box::write(self.spare.take().unwrap_or_else(Box::new_uninit), message)
+    }
+
+    #[inline(always)]
+    pub(crate) fn recycle(&mut self, message: Box<AmMessage>) {
+        let place = Box::into_raw(message);
+        // SAFETY: the box is ours, and goes on with the same layout and no value.
+        self.spare = Some(unsafe {
+            place.drop_in_place();
+            Box::from_raw(place.cast())
+        });
     }
 
     /// Notes that a handler is about to run. Gives its `data` and `length`, and whether they stand for a rendezvous.

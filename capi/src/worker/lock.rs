@@ -9,7 +9,7 @@ use crate::abi::*;
 use crate::convert::into_handle;
 use crate::state::endpoints::{Endpoint, Endpoints};
 use crate::state::listeners::Listeners;
-use crate::state::messages::{ActiveMessages, AmQueue};
+use crate::state::messages::ActiveMessages;
 use crate::state::operations::OperationTable;
 use crate::state::options::{Callback, Options};
 use crate::state::polling::Polls;
@@ -33,8 +33,6 @@ pub(crate) struct Worker {
     parts: UnsafeCell<Parts>,
     /// Only in the multi-threaded mode. It is recursive, and held while callbacks run.
     mutex: Option<UnsafeCell<libc::pthread_mutex_t>>,
-    /// Outside the parts, because the engine fills it while those are borrowed.
-    am_queue: AmQueue,
     signal: ucp::Signal,
     settings: WorkerSettings,
 }
@@ -63,9 +61,8 @@ impl Worker {
         am_alignment: usize,
     ) -> *mut Self {
         let is_shared = settings.thread_mode == UCS_THREAD_MODE_MULTI;
-        let worker = into_handle(Self {
+        into_handle(Self {
             mutex: is_shared.then(|| libc::PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP.into()),
-            am_queue: AmQueue::default(),
             signal: engine.signal(),
             settings,
             parts: UnsafeCell::new(Parts {
@@ -78,10 +75,7 @@ impl Worker {
                 active_messages: ActiveMessages::new(am_alignment),
                 sleeper: None,
             }),
-        });
-        // SAFETY: the worker is in its box, and drops the engine before the queue.
-        unsafe { (*worker).am_queue.attach(&mut (*worker).lock().engine) };
-        worker
+        })
     }
 
     /// What the parts know the worker by.
@@ -156,11 +150,6 @@ impl<'a> Guard<'a> {
     #[inline]
     pub(crate) fn worker(&self) -> &'a Worker {
         self.0
-    }
-
-    #[inline]
-    pub(crate) fn am_queue(&self) -> &AmQueue {
-        &self.0.am_queue
     }
 
     /// Notes whether this thread has armed the worker.

@@ -25,7 +25,7 @@ pub(crate) fn poll(worker: &Worker) -> usize {
         run_connection_handlers(&mut guard);
     }
     count += deliver_completions(&mut guard);
-    if !guard.am_queue().is_empty() {
+    if guard.engine.has_active_messages() {
         count += run_am_handlers(&mut guard);
     }
     if has_failures(&mut guard) {
@@ -67,10 +67,7 @@ unsafe fn wait(worker: &Worker, request: Request) -> Status {
 
 /// True if nothing is to be done until the descriptor is readable.
 pub(crate) fn arm(worker: &mut Guard, arm_engine: fn(&mut ucp::Worker) -> ucp::Result<bool>) -> Result<bool> {
-    let is_idle = !worker.engine.has_finished()
-        && worker.am_queue().is_empty()
-        && !has_failures(worker)
-        && arm_engine(&mut worker.engine)?;
+    let is_idle = !worker.engine.has_finished() && !has_failures(worker) && arm_engine(&mut worker.engine)?;
     worker.set_armed(is_idle);
     Ok(is_idle)
 }
@@ -98,9 +95,9 @@ fn run_connection_handlers(worker: &mut Guard) {
 #[inline(never)]
 fn run_am_handlers(worker: &mut Guard) -> usize {
     let mut count = 0;
-    while let Some(message) = worker.am_queue().pop() {
-        // Short data lies inside the message, which must not move once C has seen it.
-        run_am_handler(worker, Box::new(message));
+    while let Some(message) = worker.engine.next_active_message() {
+        let message = worker.active_messages.pin(message);
+        run_am_handler(worker, message);
         count += 1;
     }
     // What handlers have sent must not wait for a call that may never come.
@@ -137,10 +134,11 @@ fn run_am_handler(worker: &mut Guard, mut message: Box<AmMessage>) {
         }
     };
     match (worker.active_messages.leave(), status) {
-        (Some(descriptor), UCS_INPROGRESS) => worker.active_messages.keep(descriptor, (message, copy)),
+        (Some(descriptor), UCS_INPROGRESS) => return worker.active_messages.keep(descriptor, (message, copy)),
         (Some(descriptor), _) if status < UCS_OK => refuse(&mut worker.engine, descriptor.rendezvous, status),
         _ => {}
     }
+    worker.active_messages.recycle(message);
 }
 
 /// Has the send of a rendezvous end with `status`.

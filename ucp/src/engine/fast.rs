@@ -7,12 +7,13 @@ use ucs::{View, ViewMut};
 use uct::raw::{RawOperations, Run};
 use uct::{Status, Token};
 
-use super::connection::{Channel, Connections, Interfaces, Prefix, Transports, cost, fill};
+use super::connection::{Channel, Connections, Interfaces, Prefix, Queue, Transports, cost, fill};
 use super::parts::Parts;
 use super::recv::{Cursor, Posted};
 use super::request::{Op, Requests, Tokens};
 use super::send::Heading;
-use crate::ids::{ChannelId, TransportId};
+use crate::ids::{ChannelId, StreamId, TransportId};
+use crate::limits::STREAM_WINDOW;
 use crate::matching::{Label, Pattern};
 use crate::{Buffer, Endpoint, Traffic, wire};
 
@@ -44,6 +45,29 @@ pub fn send_in_ring<const SHORT: bool>(
         if let Some(transport) = net.transports.get_mut(path.transport) {
             transport.count_whole(if SHORT { 0 } else { data.len() }, data.len());
         }
+    }
+    sent
+}
+
+/// Sends bytes of a stream in one frame of a ring, if nothing is in the way.
+#[inline]
+pub fn stream_in_ring(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    endpoint: Endpoint,
+    stream: StreamId,
+    data: View<'_>,
+) -> bool {
+    let Some(channel) = net.channels.get_mut(net.peers.sending(endpoint)) else { return false };
+    let path = channel.path();
+    let sent = channel.is_up()
+        && channel.head(Queue::Stream).is_none()
+        && data.len() <= channel.stream_room()
+        && interfaces[path.transport].am_in_ring::<false>(path.endpoint, wire::STREAM, stream.0, data);
+    if sent {
+        channel.stream_window().spend(data.len());
+        channel.count_frame();
+        net.transports[path.transport].counters().streamed.add(data.len());
     }
     sent
 }
@@ -208,6 +232,7 @@ pub fn on_run(parts: &mut Parts, transport: TransportId, endpoint: uct::Endpoint
         (wire::TAG, _) => deliver_expected::<false>(parts, channel, &mut run),
         (wire::AM, true) => queue_short_messages(parts, channel, &mut run),
         (wire::AM, false) => false,
+        (wire::STREAM, _) => return take_streamed(parts, channel, &mut run),
         _ => return,
     };
     if !took_any {
@@ -259,6 +284,18 @@ fn queue_short_messages(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> 
     let count = filler.end() as u64;
     transport.counters().received.merge(Traffic { count, bytes });
     count > 0
+}
+
+#[inline(never)]
+fn take_streamed(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) {
+    let Parts { streams, requests, net, .. } = parts;
+    if net.channels.get(id).is_some_and(|channel| !channel.counts_arrivals()) {
+        run.take_while(|frame, bytes| {
+            let Some((stream, data)) = wire::split_word(bytes).filter(|_| frame == wire::STREAM) else { return false };
+            net.channels[id].stream_owed() + data.len() <= STREAM_WINDOW
+                && streams.on_bytes(requests, net, id, StreamId(stream), data).is_ok()
+        });
+    }
 }
 
 #[inline(never)]

@@ -481,12 +481,7 @@ impl Operations {
     /// stream each way. It finishes as the reader makes room, or, once that has read nothing for half a second, as far as
     /// its budget allows. If it fails, [`Outcome::len`](crate::Outcome::len) bytes went.
     pub fn stream_send(&mut self, endpoint: Endpoint, buffer: impl Into<Buffer>) -> Request {
-        post::enqueue(
-            &mut self.engine,
-            endpoint,
-            Work::Plain(Op::StreamWriting(StreamId::FIRST), Queue::Stream),
-            buffer.into(),
-        )
+        post::write_stream(&mut self.engine, endpoint, StreamId::FIRST, buffer.into())
     }
 
     /// Ends the stream to a peer, after what was sent. The endpoint stays open for everything else.

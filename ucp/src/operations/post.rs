@@ -3,7 +3,7 @@
 use ucs::{ErrorKind, Result, View, ViewMut, error};
 use uct::Status;
 
-use crate::engine::connection::{cost, dial, fallback};
+use crate::engine::connection::{Queue, cost, dial, fallback};
 use crate::engine::request::Op;
 use crate::engine::schedule::{self, Work};
 use crate::engine::send::{Awaits, Heading};
@@ -243,6 +243,14 @@ pub fn refuse(engine: &mut Engine, message: Message, refusal: Refusal) {
         drop(requests.remove(id));
         fetch_now(engine);
     }
+}
+
+pub fn write_stream(engine: &mut Engine, to: Endpoint, stream: StreamId, buffer: Buffer) -> Request {
+    let (parts, interfaces) = engine.parts_mut();
+    if buffer.short().is_some_and(|data| fast::stream_in_ring(&mut parts.net, interfaces, to, stream, data)) {
+        return Request::done(buffer);
+    }
+    enqueue(engine, to, Work::Plain(Op::StreamWriting(stream), Queue::Stream), buffer)
 }
 
 /// Runs a read of a stream. It connects if need be, so that the peer's end is noticed.

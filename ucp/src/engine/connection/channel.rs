@@ -258,6 +258,11 @@ impl Channel {
     }
 
     #[inline]
+    pub fn stream_owed(&self) -> usize {
+        self.stream_window.owed()
+    }
+
+    #[inline]
     pub fn note_put(&mut self, by_message: bool) {
         self.puts += u64::from(by_message);
     }

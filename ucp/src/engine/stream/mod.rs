@@ -134,13 +134,38 @@ impl Streams {
         net.channels[channel].stream_window().charge(bytes.len())?;
         let peer = net.channels[channel].peer();
         self.peers.at(peer).end = None;
-        self.peers.at(peer).change(net, stream, |incoming| {
+        if self.pass_on(requests, peer, stream, bytes).is_some() {
+            self.return_windows(net, peer);
+            return Ok(());
+        }
+        let has_readers = self.peers.at(peer).change(net, stream, |incoming| {
             if !matches!(incoming.state, StreamState::Closed) {
                 incoming.bytes.push(bytes);
             }
+            !incoming.readers.is_empty()
         });
-        self.feed(requests, net, peer, stream);
+        if has_readers {
+            self.feed(requests, net, peer, stream)
+        } else {
+            self.return_windows(net, peer)
+        }
         Ok(())
+    }
+
+    /// Gives bytes straight to a waiting reader with a plain buffer, if they end its read and it takes them all.
+    #[inline]
+    fn pass_on(&mut self, requests: &mut Requests, peer: PeerId, stream: StreamId, bytes: &[u8]) -> Option<()> {
+        let incoming = self.peers.at(peer).streams.get_mut(&stream).filter(|incoming| incoming.bytes.len() == 0)?;
+        let id = *incoming.readers.front().filter(|&&id| requests.pending(id).is_some())?;
+        let (read, outcome) = (self.reads.get_mut(&id.index())?, requests[id].outcome());
+        let fits = |to: &ViewMut<'_>| to.len() == bytes.len() || (to.len() > bytes.len() && !read.is_exact);
+        outcome.len = outcome.buffer.short_mut().filter(|to| outcome.len == 0 && fits(to))?.copy_from(bytes.into());
+        outcome.source = Some(read.from);
+        read.pieces.push(incoming.bytes.pass_on(bytes.len()));
+        incoming.readers.pop_front();
+        requests[id].set_op(Op::StreamRead);
+        requests.report(id);
+        Some(())
     }
 
     /// The peer will send no more on a stream.
@@ -249,12 +274,17 @@ impl Streams {
         buffer: Buffer,
         is_exact: bool,
     ) -> RequestId {
-        let id = requests.insert(Op::StreamReading, buffer, 0).id();
-        let mut pieces = self.reads.remove(&id.index()).map(|earlier| earlier.pieces).unwrap_or_default();
-        pieces.clear();
-        self.reads.insert(id.index(), Read { from, stream, is_exact, pieces });
-        self.peers.at(from.peer()).streams.entry(stream).or_default().readers.push_back(id);
-        self.feed(requests, net, from.peer(), stream);
+        let (has_room, id) = (buffer.capacity() > 0, requests.insert(Op::StreamReading, buffer, 0).id());
+        let read = self.reads.entry(id.index()).or_insert(Read { from, stream, is_exact, pieces: Vec::new() });
+        (read.from, read.stream, read.is_exact) = (from, stream, is_exact);
+        read.pieces.clear();
+        let FromPeer { streams, end, .. } = self.peers.at(from.peer());
+        let Incoming { bytes, readers, state } = streams.entry(stream).or_default();
+        readers.push_back(id);
+        let only_waits = has_room && readers.len() == 1 && bytes.len() == 0 && end.is_none();
+        if !(only_waits && matches!(state, StreamState::Open)) {
+            self.feed(requests, net, from.peer(), stream);
+        }
         id
     }
 
@@ -336,11 +366,19 @@ impl Streams {
         }
     }
 
+    #[inline]
     fn return_windows(&mut self, net: &mut Connections, peer: PeerId) {
+        let is_owed = |&channel: &ChannelId| net.channels[channel].stream_owed() >= STREAM_WINDOW / 4;
+        if net.peers[peer].channels().iter().any(is_owed) {
+            self.return_owed_windows(net, peer);
+        }
+    }
+
+    fn return_owed_windows(&mut self, net: &mut Connections, peer: PeerId) {
         let from = self.peers.at(peer);
         for position in 0..net.peers[peer].channels().len() {
             let channel = net.peers[peer].channels()[position];
-            let owed = net.channels[channel].stream_window().owed();
+            let owed = net.channels[channel].stream_owed();
             let may_overflow = self.buffers_at_once || from.reading == Reading::Stalled;
             if owed >= STREAM_WINDOW / 4
                 && (from.unread <= STREAM_WINDOW / 2 || (may_overflow && net.budget.has_room(STREAM_WINDOW)))

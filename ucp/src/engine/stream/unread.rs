@@ -32,6 +32,12 @@ impl Unread {
         self.len += bytes.len();
     }
 
+    /// Notes bytes that go straight to a reader while none are here, and gives where they were.
+    pub fn pass_on(&mut self, len: usize) -> Piece {
+        self.position += len as u64;
+        (self.position - len as u64, len)
+    }
+
     /// Hands up to `limit` bytes to `take`, each slice with the count before it, and adds where they were to `pieces`.
     /// A slice that `take` fails on stays.
     pub fn consume(
@@ -42,7 +48,7 @@ impl Unread {
     ) -> Result<usize> {
         let mut done = 0;
         while done < limit && self.len > 0 {
-            let mut returned = self.returned.pop_first();
+            let mut returned = if self.returned.is_empty() { None } else { self.returned.pop_first() };
             let (position, bytes) =
                 returned.as_mut().map_or((&mut self.position, &mut self.fresh), |(at, bytes)| (at, bytes));
             let count = bytes.as_slices().0.len().min(limit - done);
@@ -57,10 +63,12 @@ impl Unread {
                 bytes.drain(..count);
                 (*position, self.len, done) = (*position + count as u64, self.len - count, done + count);
             }
-            self.returned.extend(returned.filter(|(_, bytes)| !bytes.is_empty()));
+            if let Some((position, bytes)) = returned.filter(|(_, bytes)| !bytes.is_empty()) {
+                self.returned.insert(position, bytes);
+            }
             taken?;
         }
-        if self.fresh.is_empty() {
+        if self.fresh.is_empty() && self.fresh.capacity() > KEPT {
             self.fresh.shrink_to(KEPT);
         }
         Ok(done)

@@ -130,6 +130,14 @@ fn some_size(rng: &mut fastrand::Rng) -> usize {
     if rng.u8(..40) == 0 { rng.choice([40_000, 300_000]).unwrap() } else { rng.usize(1..1500) }
 }
 
+/// One round lets its receive finish, since on a slow transport no random one might.
+fn stir_or_finish(sides: &mut Sides, rng: &mut fastrand::Rng, most: usize, receive: Option<&ucp::Request>) {
+    match receive {
+        Some(receive) => sides.until("the first round's receive", |sides| sides.far.is_finished(receive)),
+        None => stir(sides, rng, most),
+    }
+}
+
 fn receive_races_arrival(run: &Run) {
     let (mut sides, mut rng) = (Sides::new(run), run.rng(0));
     let region = sides.far.context().register(vec![0; 300_000], Access::all()).unwrap();
@@ -138,7 +146,7 @@ fn receive_races_arrival(run: &Run) {
         let len = some_size(&mut rng);
         region.write(0, &vec![0; len]).unwrap();
         let (receive, send) = (sides.far.tag_recv(Selector::ANY, region.span(..len).unwrap()), sides.send(tag, len));
-        stir(&mut sides, &mut rng, 4);
+        stir_or_finish(&mut sides, &mut rng, 4, (tag == 0).then_some(&receive));
         let (answer, outcome) = (sides.far.cancel(&receive), sides.far_outcome(receive));
         let expected = if answer == Cancel::Cancelled {
             assert_error(outcome.result, ErrorKind::Cancelled, "");
@@ -170,7 +178,7 @@ fn send_races(run: &Run, by_deadline: bool) {
             let send = sides.near.tag_send(sides.forth, 1, buffer);
             stir(&mut sides, &mut rng, 3);
             let receive = early.unwrap_or_else(|| sides.far.tag_recv(Selector::ANY, any_size()));
-            stir(&mut sides, &mut rng, 6);
+            stir_or_finish(&mut sides, &mut rng, 6, (round == 0).then_some(&receive));
             let outcome = if by_deadline {
                 sides.near.set_deadline(&send, Instant::now());
                 alone(&mut sides.near, send)

@@ -170,7 +170,7 @@ fn send_races(run: &Run, by_deadline: bool) {
         let run = run.with("UCX_RNDV_THRESH", "100").with("RUCX_SHM_CMA", cma);
         let (mut sides, mut rng) = (Sides::new(&run), run.rng(0));
         let (rounds, mut stopped) = (run.count(if by_deadline { 300 } else { 2000 }).max(200), 0);
-        for _ in 0..rounds {
+        for round in 0..rounds {
             let len = 100 + some_size(&mut rng);
             let early = rng.bool().then(|| sides.far.tag_recv(Selector::ANY, any_size()));
             // A deadline in the middle of a device's read fails the endpoint.

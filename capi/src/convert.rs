@@ -1,7 +1,7 @@
 //! Strings, streams, handles, byte blocks and addresses across the boundary.
 
 use std::borrow::Cow;
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char};
 use std::net::SocketAddr;
 use std::{ptr, slice};
 
@@ -10,7 +10,7 @@ use rustix::net::SocketAddrAny;
 use ucp::Address;
 
 use crate::abi::*;
-use crate::status::{Failure, Result, invalid, unsupported};
+use crate::status::{Failure, Result, invalid};
 
 /// # Safety
 /// `text` is null, or a C string that outlives the result.
@@ -109,17 +109,3 @@ pub(crate) fn socket_address(address: SocketAddr) -> sockaddr_storage {
         storage
     }
 }
-
-/// Refuses device memory. "Unknown" is the last type, so its number grows with the version.
-#[inline]
-pub(crate) fn host_memory(memory_type: c_int, api_minor: u32) -> Result<()> {
-    let unknown = if api_minor >= 22 { UCS_MEMORY_TYPE_UNKNOWN } else { FIRST_UNKNOWN_MEMORY_TYPE };
-    if memory_type == UCS_MEMORY_TYPE_HOST || memory_type >= unknown {
-        Ok(())
-    } else {
-        Err(unsupported("device memory"))
-    }
-}
-
-/// `UCS_MEMORY_TYPE_UNKNOWN` in 1.13.
-const FIRST_UNKNOWN_MEMORY_TYPE: c_int = 5;

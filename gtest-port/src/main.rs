@@ -2,6 +2,7 @@
 
 mod embedding;
 mod faults;
+mod gpu;
 mod harness;
 mod protocol;
 mod threads;
@@ -9,7 +10,7 @@ mod transport;
 
 /// Every suite, by layer and then by file.
 const SUITES: &[&[&[harness::Suite]]] =
-    &[transport::SUITES, protocol::SUITES, embedding::SUITES, threads::SUITES, faults::SUITES];
+    &[transport::SUITES, protocol::SUITES, embedding::SUITES, threads::SUITES, faults::SUITES, gpu::SUITES];
 
 fn main() -> std::process::ExitCode {
     harness::main(SUITES.iter().copied().flatten().copied().flatten())

@@ -6,7 +6,8 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use ucp::GpuBuffer;
 use uct::{Atomic, AtomicOp, Region, Span, View, ViewMut};
 
 use crate::catalog::{Operation, Pattern};
@@ -50,6 +51,8 @@ impl Slots {
 #[derive(Clone)]
 pub struct Buffer {
     pub region: Region,
+    /// With `-m cuda`, the memory that operations use. The region is then its copy, for filling and checking.
+    pub gpu: Option<GpuBuffer>,
     /// Where a message's bytes lie in a slot.
     pub pieces: Vec<Range<usize>>,
     step: usize,
@@ -92,6 +95,26 @@ impl Buffer {
         // Relaxed: only this thread reads it.
         self.region.word64(self.offset::<V>(n))?.store(value.to_le(), Ordering::Relaxed);
         Ok(())
+    }
+
+    fn upload(&self) -> Result<()> {
+        Ok(self.gpu.iter().try_for_each(|gpu| gpu.write(0, &self.region.view().into_view().to_vec()))?)
+    }
+
+    fn download(&self) -> Result<()> {
+        let Some(gpu) = &self.gpu else { return Ok(()) };
+        let mut bytes = vec![0; gpu.len()];
+        Ok(gpu.read(0, &mut bytes).and_then(|()| self.region.write(0, &bytes))?)
+    }
+
+    /// Copies one byte of the slot of iteration `n` between the region and the GPU.
+    #[cold]
+    pub fn copy_byte<const V: bool>(&self, gpu: &GpuBuffer, n: u64, index: usize, to_gpu: bool) -> uct::Result<()> {
+        let (at, mut byte) = (self.offset::<V>(n) + index, [0]);
+        match to_gpu {
+            true => self.region.read(at, &mut byte).and_then(|()| gpu.write(at, &byte)),
+            false => gpu.read(at, &mut byte).and_then(|()| self.region.write(at, &byte)),
+        }
     }
 
     /// Writes the message of iteration `n` into its pieces.
@@ -165,6 +188,12 @@ fn word(origin: Origin, n: u64, size: usize) -> u64 {
     u64::from_le_bytes(bytes)
 }
 
+/// As in UCX, the server takes the first GPU and the client the second, if there are two.
+fn allocate_on_gpu(len: usize, role: Role) -> Result<GpuBuffer> {
+    let count = ucp::raw::gpus().context("-m cuda")?.len();
+    Ok(GpuBuffer::allocate(u32::from(role == Role::Client && count > 1), len)?)
+}
+
 pub struct Buffers<'a> {
     /// What this side sends, and what a get reads. Fetched words replace their operands here.
     pub source: Buffer,
@@ -177,15 +206,16 @@ pub struct Buffers<'a> {
 
 impl<'a> Buffers<'a> {
     pub fn new(allocate: impl Fn(usize) -> uct::Result<Region>, job: &'a Job, role: Role) -> Result<Self> {
-        let pieces = [job.pieces(job.send_layout), job.pieces(job.receive_layout)];
+        let sides = [(job.send_layout, job.on_gpu[0]), (job.receive_layout, job.on_gpu[1])];
         let slots = Slots::of(job);
         let len = slots.bytes();
-        let [source, sink] = pieces.map(|pieces| -> Result<_> {
+        let [source, sink] = sides.map(|(layout, is_on_gpu)| -> Result<_> {
             let region = allocate(len)?;
             if !job.lazy_pages {
                 (0..len).step_by(rustix::param::page_size()).try_for_each(|at| region.write(at, &[0]))?;
             }
-            Ok(Buffer { region, pieces, step: slots.step, slots: slots.count })
+            let gpu = is_on_gpu.then(|| allocate_on_gpu(len, role)).transpose()?;
+            Ok(Buffer { region, gpu, pieces: job.pieces(layout), step: slots.step, slots: slots.count })
         });
         Ok(Self { source: source?, sink: sink?, round_limit: slots.round_limit(), job, role })
     }
@@ -227,7 +257,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// Fills the slots of a round.
-    pub fn prepare(&self, round: Range<u64>) {
+    pub fn prepare(&self, round: Range<u64>) -> Result<()> {
         let mut message = vec![0; self.job.size];
         for n in round {
             pattern(self.origins().0, n, &mut message);
@@ -241,10 +271,12 @@ impl<'a> Buffers<'a> {
             }
             self.sink.scatter::<true>(n, (&message).into());
         }
+        self.source.upload().and(self.sink.upload())
     }
 
     /// Checks what a round has left in the slots.
     pub fn verify(&self, round: Range<u64>) -> Result<()> {
+        self.sink.download()?;
         let (operation, size) = (self.job.definition.operation, self.job.size);
         let (initiates, responds) = (self.role != Role::Server, self.role != Role::Client);
         let receives = match operation {

@@ -107,7 +107,7 @@ pub struct Params {
     /// Make no progress calls at the target of one-sided operations
     #[arg(short = 'o')]
     pub passive: bool,
-    /// Memory types of the two sides; only host
+    /// Memory types of the two sides: host or cuda
     #[arg(short = 'm', value_name = "SEND[,RECV]", default_value = "host")]
     pub memory: String,
 
@@ -217,7 +217,7 @@ fn sizes(text: &str) -> Result<Sizes> {
 }
 
 fn threads(text: &str) -> Result<usize> {
-    ensure!(!text.contains(':'), "blocks are for GPU tests, which rucx does not have");
+    ensure!(!text.contains(':'), "blocks are for tests in GPU kernels, which rucx does not have");
     Ok(text.trim().parse()?)
 }
 
@@ -232,6 +232,8 @@ pub struct Job {
     pub header_size: usize,
     pub send_layout: Layout,
     pub receive_layout: Layout,
+    /// Whether what is sent from, and what is received into, is GPU memory.
+    pub on_gpu: [bool; 2],
     /// The most iterations to measure.
     pub limit: u64,
 }
@@ -270,6 +272,7 @@ impl Params {
             header_size: self.header.unwrap_or(default_header),
             send_layout,
             receive_layout,
+            on_gpu: self.memory_types(definition.operation)?,
             limit: match self.iterations {
                 None if self.seconds.is_none() => 1_000_000,
                 None | Some(0) => u64::MAX,
@@ -284,16 +287,26 @@ impl Params {
     fn refuse_what_is_absent(&self) -> Result<()> {
         let Absent { accelerator, cooperation, gpu_window, channel, daemon_local, daemon_remote } = &self.absent;
         for (flag, value) in [("-a", accelerator), ("-L", cooperation), ("-F", gpu_window), ("-Y", channel)] {
-            ensure!(value.is_none(), "{flag} is for GPU tests, which rucx does not have");
+            ensure!(value.is_none(), "{flag} is for tests in GPU kernels, which rucx does not have");
         }
         for (flag, value) in [("-g", daemon_local), ("-G", daemon_remote)] {
             ensure!(value.is_none(), "{flag} names an offload daemon, which rucx does not have");
         }
-        let host = self.memory.split(',').all(|memory| memory.trim().eq_ignore_ascii_case("host"));
-        ensure!(host, "-m {}: rucx has host memory only", self.memory);
         ensure!(!self.async_mode.eq_ignore_ascii_case("signal"), "-A signal: rucx installs no signal handlers");
         ensure!(self.error_mode.as_deref() != Some("failover"), "-e failover: rucx has one path to each peer");
         Ok(())
+    }
+
+    /// As in UCX, the first type of `-m` is that of the side that starts an operation, and so of a get's destination.
+    fn memory_types(&self, operation: Operation) -> Result<[bool; 2]> {
+        let is_gpu = |name: &str| match &*name.trim().to_ascii_lowercase() {
+            "host" => Ok(false),
+            "cuda" => Ok(true),
+            _ => bail!("-m {}: expected host or cuda, or one for each side as SEND,RECV", self.memory),
+        };
+        let (first, second) = self.memory.split_once(',').unwrap_or((&self.memory, &self.memory));
+        let (first, second) = (is_gpu(first)?, is_gpu(second)?);
+        Ok(if operation == Operation::Get { [second, first] } else { [first, second] })
     }
 
     fn check_ranges(&self) -> Result<()> {
@@ -332,6 +345,15 @@ impl Job {
         let receives = pattern != Pattern::PingPong && !operation.is_one_sided();
         ensure!(receives || self.receive_rate.is_none(), "--receive-rate is for one-way message tests, not {name}");
         ensure!(operation.is_one_sided() || !self.passive, "-o is for one-sided tests, not {name}");
+        if self.on_gpu.contains(&true) {
+            let memory = &self.memory;
+            ensure!(
+                api == Api::Ucp && !operation.is_atomic(),
+                "-m {memory} is for UCP's messages, puts and gets, not {name}"
+            );
+            let takes_in_place = operation == Operation::Stream && self.stream_mode == StreamMode::RecvData;
+            ensure!(!(takes_in_place && self.on_gpu[1]), "-m {memory}: -r recv_data fills host memory");
+        }
         if api == Api::Ucp {
             return Ok(());
         }

@@ -209,7 +209,7 @@ impl Rounds<'_> {
         let round = self.next..self.next.saturating_add(count.min(buffers.round_limit()));
         self.next = round.end;
         if lane.job.validate {
-            buffers.prepare(round.clone());
+            buffers.prepare(round.clone())?;
         }
         match lane.role {
             Role::Client => {

@@ -56,6 +56,12 @@ impl Inbox {
                         shared.unsettle().fetches.push_back((n, operations.receive(data, buffer)))
                     }
                     Some((_, Err(error))) => shared.unsettle().failure = Some(error.into()),
+                    None if (V || copies) && sink.gpu.is_some() => match lend::<V>(&sink, layout, n) {
+                        Ok(buffer) => {
+                            shared.unsettle().fetches.push_back((n, operations.receive_into(message, buffer)))
+                        }
+                        Err(error) => shared.unsettle().failure = Some(error.into()),
+                    },
                     None if V || copies => sink.scatter::<V>(n, message.data().into()),
                     None => {}
                 }

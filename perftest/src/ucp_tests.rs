@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 use ucp::{
-    Address, AtomicOp, Context, Endpoint, Memory, Outcome, RemoteKey, Request, Selector, SharedWorker, Span, Worker,
+    Access, Address, AtomicOp, Context, Endpoint, GpuRegion, Memory, Outcome, RemoteKey, Request, Selector,
+    SharedWorker, Span, Worker,
 };
 
 use crate::buffers::{Buffer, Buffers};
@@ -43,11 +44,7 @@ impl Handle for SharedWorker {
 pub fn run(context: &Context, lane: &Lane<'_>) -> Result<Option<Reading>> {
     let job = lane.job;
     let allocate = |len| {
-        if job.heap {
-            context.register(vec![0; len], ucp::Access::all())
-        } else {
-            context.allocate(len, ucp::Access::all())
-        }
+        if job.heap { context.register(vec![0; len], Access::all()) } else { context.allocate(len, Access::all()) }
     };
     let buffers = Buffers::new(allocate, job, lane.role)?;
     let builder = context.worker().wakeup(job.wakeup || job.sleeps());
@@ -63,6 +60,12 @@ pub fn run(context: &Context, lane: &Lane<'_>) -> Result<Option<Reading>> {
 #[inline(never)]
 pub fn lend<const V: bool>(buffer: &Buffer, layout: Layout, n: u64) -> ucp::Result<ucp::Buffer> {
     let start = buffer.offset::<V>(n);
+    if let Some(gpu) = &buffer.gpu {
+        let slices =
+            buffer.pieces.iter().map(|piece| gpu.slice(start + piece.start..start + piece.end).map(Into::into));
+        let mut slices = slices.collect::<ucp::Result<Vec<_>>>()?;
+        return Ok(if layout == Layout::Iov { ucp::Buffer::parts(slices) } else { slices.pop().unwrap_or_default() });
+    }
     let mut spans = buffer.pieces.iter().map(|piece| buffer.region.span(start + piece.start..start + piece.end));
     if layout == Layout::Iov {
         return spans.map(|span| span.map(Span::into)).collect::<ucp::Result<_>>().map(ucp::Buffer::parts);
@@ -168,6 +171,8 @@ struct Link<'a, W, const V: bool> {
     driver: Driver<'a, W>,
     endpoint: Endpoint,
     key: Option<RemoteKey>,
+    /// The peer's way to our target, if that is on a GPU.
+    _exposed: Option<GpuRegion>,
     job: &'a Job,
     buffers: &'a Buffers<'a>,
     sends: Window<'a>,
@@ -200,8 +205,11 @@ impl<'a, W: Handle, const V: bool> Link<'a, W, V> {
         }
         let address = Address::from_bytes(&lane.exchange(worker.address().to_bytes())?)?;
         let (endpoint, mut key) = (worker.connect(&address)?, None);
+        let target = buffers.target().gpu.clone().filter(|_| operation.is_one_sided());
+        let exposed = target.map(|gpu| worker.context().register_gpu(gpu, Access::READ | Access::WRITE)).transpose()?;
         if operation.is_one_sided() {
-            let bytes = lane.exchange(buffers.target().region.pack_key())?;
+            let bytes = lane
+                .exchange(exposed.as_ref().map_or_else(|| buffers.target().region.pack_key(), GpuRegion::pack_key))?;
             if ping_pong || lane.role != Role::Server {
                 // Unlike `is_mapped`, this waits for a mapping that is on its way.
                 let mapped = key.insert(worker.unpack_key(endpoint, &bytes)?).view().is_ok();
@@ -219,6 +227,7 @@ impl<'a, W: Handle, const V: bool> Link<'a, W, V> {
             driver: Driver { worker: handle, control: lane.control, sleeps: job.sleeps() },
             endpoint,
             key,
+            _exposed: exposed,
             job,
             buffers,
             sends: if operation == Operation::Get { receives() } else { Window::new(&buffers.source, job.send_layout) },
@@ -363,6 +372,7 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, 
         let (endpoint, at) = (*endpoint, buffers.source.offset::<V>(n) as u64);
         if let (Operation::Put, Some(mark)) = (operation, *mark) {
             buffers.source.byte::<V>(n, mark)?.set(n as u8);
+            buffers.source.gpu.iter().try_for_each(|gpu| buffers.source.copy_byte::<V>(gpu, n, mark, true))?;
         }
         let key = || key.as_ref().context("the peer gave no key");
         let atomic = |op| buffers.atomic::<V>(op, n, *size, 0);
@@ -429,6 +439,8 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, 
                     if !link.job.passive {
                         link.driver.progress()?;
                     }
+                    let sink = &link.buffers.sink;
+                    sink.gpu.iter().try_for_each(|gpu| sink.copy_byte::<V>(gpu, n, link.size - 1, false))?;
                     wait.turn()?;
                 }
                 Ok(())
@@ -462,6 +474,15 @@ impl<W: Handle, const OPERATION: usize, const V: bool> Traffic for Calls<'_, W, 
         let operation = self.operation();
         let Link { driver, endpoint, job, key, .. } = &mut self.0;
         let Ok(info) = driver.worker.enter().endpoint_info(*endpoint) else { return String::new() };
+        if job.on_gpu.contains(&true) {
+            let is_direct = driver.worker.enter().stats().gpu_direct.count > 0;
+            return format!(
+                "{}/{} {}",
+                info.transport,
+                info.devices.join(","),
+                if is_direct { "gpu to gpu" } else { "gpu staged" }
+            );
+        }
         let memory = match (job.send_layout, job.heap) {
             (Layout::Iov, _) => Memory::Scattered,
             (_, true) => Memory::Ordinary,

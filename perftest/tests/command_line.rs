@@ -71,9 +71,9 @@ fn batch_files_multiply_and_inherit() {
 
 #[test]
 fn a_failed_test_fails_its_batch_and_the_rest_still_run() {
-    write("mixed", "gpu -m cuda\nlong -s 1M\ngood -s 8\n");
+    write("mixed", "gpu -m rocm\nlong -s 1M\ngood -s 8\n");
     let outcome = run(&format!("--local -t am_lat {SHM} -n 5 -b mixed --json"));
-    let rows = outcome.fails(255, "gpu: -m cuda").fails(255, "long: -s 1048576").fails(255, "2 of 3").json();
+    let rows = outcome.fails(255, "gpu: -m rocm").fails(255, "long: -s 1048576").fails(255, "2 of 3").json();
     assert_eq!(rows.iter().map(|row| row["error"].is_string()).collect::<Vec<_>>(), [true, true, false]);
 }
 
@@ -110,7 +110,7 @@ const CAP: usize = 256;
 #[test]
 fn tests_do_not_multiply_the_memory_of_a_line() {
     // Each is refused when its turn comes, which takes less time than to run it.
-    write("refused", "a -m cuda\n".repeat(600));
+    write("refused", "a -m rocm\n".repeat(600));
     let long = "x".repeat(1 << 19);
     for line in ["list -s 1:65536".to_owned(), format!("value -d {long}"), long] {
         write("long", line);
@@ -118,7 +118,7 @@ fn tests_do_not_multiply_the_memory_of_a_line() {
     }
     write("long", "list -s 1:65536");
     run_capped(CAP, "-l -t tag_lat -f -b long -b refused").fails(255, "600 of 600 tests failed");
-    write("long", "list -s 1:65536 -m cuda\n".repeat(600));
+    write("long", "list -s 1:65536 -m rocm\n".repeat(600));
     run_capped(CAP, "-l -t tag_lat -f -b long").fails(255, "600 of 600 tests failed");
 }
 
@@ -189,7 +189,8 @@ fn bad_flags_are_refused_by_name() {
         ("-t tag_lat -n many", "many"),
         ("-t tag_lat -R 101", "-R 101"),
         ("-t tag_lat -c 100000", "-c 100000"),
-        ("-t tag_lat -m host,cuda", "-m host,cuda"),
+        ("-t tag_lat -m host,rocm", "-m host,rocm"),
+        ("-t ucp_fadd -m cuda", "-m cuda is for"),
         ("-t tag_lat -T 2:4", "GPU"),
         ("-t tag_lat -A signal", "-A signal"),
         ("-t tag_lat -efailover", "-e failover"),

@@ -1,9 +1,12 @@
 //! What a process's workers share.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use ucs::{Result, Settings, error};
 use uct::{Access, Device, MemoryDomain, Region};
+
+use crate::gpu::{GpuBuffer, GpuDomain, GpuRegion};
 
 /// Settings, memory that peers can reach, and one background thread for setting up connections.
 ///
@@ -13,6 +16,7 @@ use uct::{Access, Device, MemoryDomain, Region};
 pub struct Context {
     domain: MemoryDomain,
     devices: Vec<Device>,
+    gpu: Arc<GpuDomain>,
 }
 
 impl Context {
@@ -41,11 +45,15 @@ impl Context {
                 tracing::warn!("UCX_NET_DEVICES names {name:?}, which no allowed transport has");
             }
         }
-        Ok(Self { domain, devices })
+        Ok(Self { gpu: GpuDomain::new(domain.clone()), domain, devices })
     }
 
     pub(crate) fn domain(&self) -> &MemoryDomain {
         &self.domain
+    }
+
+    pub(crate) fn gpu(&self) -> &GpuDomain {
+        &self.gpu
     }
 
     /// The settings that it was made with.
@@ -80,6 +88,11 @@ impl Context {
     /// shrinking; see [`MemoryDomain::register_file`].
     pub fn register_file(&self, file: impl AsFd, offset: u64, len: usize, access: Access) -> Result<Region> {
         self.domain.register_file(file, offset, len, access)
+    }
+
+    /// Makes a region of GPU memory. There are no atomic operations on that, so `access` may grant only reading and writing.
+    pub fn register_gpu(&self, buffer: GpuBuffer, access: Access) -> Result<GpuRegion> {
+        self.gpu.register(buffer, access)
     }
 
     /// [`register`](Self::register), for memory whose lifetime the caller manages.

@@ -44,6 +44,8 @@ ids! {
     ClaimId,
     /// A one-sided operation that is queued, or takes several steps.
     RmaId,
+    /// One operation's use of GPU memory.
+    JobId,
 }
 
 /// One of a worker's transports. The cheapest is the first.

@@ -10,7 +10,7 @@
 //! | Request | [`tag_send`](Operations::tag_send) | is owned, and comes back in the [`Outcome`], on error too |
 //! | Blocking | [`tag_send_blocking`](Worker::tag_send_blocking) | is borrowed while the call makes progress |
 //!
-//! [`SharedWorker`] adds threads and futures.
+//! [`SharedWorker`] adds threads and futures. A [`GpuBuffer`] is a buffer in CUDA memory.
 //!
 //! ```
 //! use ucp::{Context, Settings};
@@ -32,6 +32,8 @@ mod buffer;
 #[allow(unsafe_code)]
 mod context;
 mod engine;
+#[allow(unsafe_code)]
+mod gpu;
 mod ids;
 mod inbox;
 pub mod limits;
@@ -56,6 +58,7 @@ pub use engine::connection::listener::{ConnectionRequest, Listener};
 pub use engine::recv::{AmMessage, Envelope, Message, Selector};
 pub use engine::rma::Batch;
 pub use engine::send::Delivery;
+pub use gpu::{GpuBuffer, GpuRegion};
 pub use ids::Endpoint;
 pub use inbox::Signal;
 pub use operations::Operations;

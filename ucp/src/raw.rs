@@ -8,6 +8,7 @@ use uct::MemoryDomain;
 use uct::raw::RawMemoryDomain;
 
 use crate::engine::connection::{Queue, dial};
+use crate::engine::recv::store_with_care;
 use crate::engine::request::Op;
 use crate::engine::schedule::Work;
 use crate::engine::send::Heading;
@@ -17,8 +18,8 @@ use crate::matching::Pattern;
 use crate::operations::post;
 use crate::wire::{Control, Refusal};
 use crate::{
-    AmMessage, Buffer, Cancel, Context, Delivery, Endpoint, Message, Operations, Outcome, Request, Worker,
-    WorkerBuilder, limits,
+    AmMessage, Buffer, Cancel, Context, Delivery, Endpoint, GpuBuffer, Message, Operations, Outcome, Request, Worker,
+    WorkerBuilder, gpu, limits,
 };
 
 /// A receive that has no [`Request`], for a caller with handles of its own. It is also the receive's token for
@@ -59,6 +60,45 @@ impl RawContext for Context {
     fn with_async_context(settings: Settings, events: AsyncContext) -> Result<Self> {
         Self::on(MemoryDomain::with_async_context(settings, events)?)
     }
+}
+
+/// Whether a process on this host could come to use a GPU. It loads nothing.
+pub fn gpu_is_installed() -> bool {
+    gpu::is_installed()
+}
+
+/// Whether this process has loaded a GPU's driver. It loads nothing.
+pub fn gpu_is_loaded() -> bool {
+    gpu::loaded().is_some()
+}
+
+/// Whether an address is GPU memory. The driver [is loaded](gpu_is_loaded).
+pub fn is_gpu_memory(address: u64) -> bool {
+    gpu::loaded().is_some_and(|driver| driver.owns(address))
+}
+
+/// Whether an address is GPU memory that the processor can reach too.
+pub fn is_managed_memory(address: u64) -> bool {
+    gpu::loaded().is_some_and(|driver| driver.is_managed(address))
+}
+
+/// The name of each GPU, by its ordinal. It loads the driver, and makes no context.
+pub fn gpus() -> Result<Vec<String>> {
+    gpu::open()?.devices()
+}
+
+/// [`GpuBuffer::from_raw`] for one operation, which no peer's mapping outlasts.
+///
+/// # Safety
+/// As for `from_raw`, but only until that operation has ended.
+pub unsafe fn gpu_memory_for_one_operation(address: u64, len: usize) -> Result<GpuBuffer> {
+    // SAFETY: the caller's promise.
+    unsafe { GpuBuffer::for_one_operation(address, len) }
+}
+
+/// The ordinal of the device of this thread's current context, if it has one.
+pub fn current_gpu() -> Option<u32> {
+    gpu::loaded()?.current_device()
 }
 
 /// More of [`WorkerBuilder`].
@@ -166,6 +206,9 @@ pub trait RawOperations {
     /// Whether all of a claimed message is here, so that [`receive`](Operations::receive) finishes at once.
     fn has_arrived(&self, message: &Message) -> bool;
 
+    /// Copies bytes that are at hand to a buffer, which may be GPU memory, as a receive would.
+    fn store(&mut self, bytes: &[u8], buffer: Buffer) -> Request;
+
     /// [`refuse`](Operations::refuse), with a code that the send's [`Outcome::value`] gets in its low half.
     fn refuse_with_code(&mut self, message: Message, kind: ErrorKind, code: i32);
 
@@ -257,6 +300,14 @@ impl RawOperations for Operations {
     fn has_arrived(&self, message: &Message) -> bool {
         let (parts, handle) = (self.parts(), message.handle());
         parts.requests.issued(handle) && parts.receives.is_whole(parts.requests[handle.id()].op())
+    }
+
+    fn store(&mut self, bytes: &[u8], buffer: Buffer) -> Request {
+        crate::operations::gpu::store(self.engine(), buffer, |buffer| {
+            let mut outcome = Outcome::new(Ok(()), buffer, bytes.len());
+            store_with_care(&mut outcome, bytes);
+            outcome
+        })
     }
 
     fn refuse_with_code(&mut self, message: Message, kind: ErrorKind, code: i32) {

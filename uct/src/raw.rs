@@ -3,14 +3,19 @@
 //! `use uct::raw::*` brings in every extension trait. A method is `unsafe` if a wrong call could cause undefined
 //! behaviour. A wrong call of any other can at worst lose or garble a message.
 
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
 use ucs::{AsyncContext, Error, Result, Settings, View, ViewMut};
 
 pub use crate::interface::{Readable, Reading};
 pub use crate::memory::Block;
+use crate::memory::foreign;
+pub use crate::memory::foreign::LocalServer;
 pub use crate::transport::{Lending, Loan, Offer, Registered, Run, Taken};
 use crate::{
-    Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, Region, RemoteKey,
-    Span, Status, Token, Transport,
+    Access, Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, Region,
+    RemoteKey, Span, Status, Token, Transport,
 };
 
 /// More of [`Operations`]: the short paths, offers, RDMA in place, and cross-memory attach.
@@ -278,9 +283,16 @@ pub trait RawRemoteKey {
 
     /// Whether both are keys to one region.
     fn is_same(&self, other: &Self) -> bool;
+
+    /// Its token, if [`pack_foreign_key`](RawMemoryDomain::pack_foreign_key) made it.
+    fn foreign_token(&self) -> Option<u64>;
 }
 
 impl RawRemoteKey for RemoteKey {
+    fn foreign_token(&self) -> Option<u64> {
+        self.foreign_token()
+    }
+
     #[inline]
     fn is_attached(&self) -> bool {
         self.attached().is_some()
@@ -372,9 +384,16 @@ impl RawAttributes for Attributes {
 pub trait RawAddress {
     /// The same address without the routes of the transports that `keep` refuses.
     fn filtered(&self, keep: impl Fn(Transport) -> bool) -> Self;
+
+    /// A hint that its interface runs under the same kernel as the domain.
+    fn is_on_host_of(&self, domain: &MemoryDomain) -> bool;
 }
 
 impl RawAddress for Address {
+    fn is_on_host_of(&self, domain: &MemoryDomain) -> bool {
+        domain.host() != 0 && self.identity.host == domain.host()
+    }
+
     fn filtered(&self, keep: impl Fn(Transport) -> bool) -> Self {
         self.filtered(keep)
     }
@@ -384,9 +403,30 @@ impl RawAddress for Address {
 pub trait RawMemoryDomain: Sized {
     /// For the simulation, which polls `events` itself.
     fn with_async_context(settings: Settings, events: AsyncContext) -> Result<Self>;
+
+    /// A key to memory that the caller serves by itself. Every operation of this layer refuses it with `Unsupported`.
+    fn pack_foreign_key(&self, token: u64, start: u64, len: u64, access: Access) -> Vec<u8>;
+
+    /// Listens under a random `id`. The async thread gives `answer` each caller's socket and request.
+    fn serve_locally(&self, id: u64, answer: fn(Arc<OwnedFd>, [u64; 2])) -> Result<LocalServer>;
+
+    /// Sends a request to such a server without waiting, and gives the socket.
+    fn ask_locally(&self, id: u64, request: [u64; 2]) -> std::io::Result<OwnedFd>;
 }
 
 impl RawMemoryDomain for MemoryDomain {
+    fn pack_foreign_key(&self, token: u64, start: u64, len: u64, access: Access) -> Vec<u8> {
+        foreign::pack_key(self, token, start, len, access)
+    }
+
+    fn serve_locally(&self, id: u64, answer: fn(Arc<OwnedFd>, [u64; 2])) -> Result<LocalServer> {
+        foreign::serve(self, id, answer)
+    }
+
+    fn ask_locally(&self, id: u64, request: [u64; 2]) -> std::io::Result<OwnedFd> {
+        foreign::ask(self, id, request)
+    }
+
     fn with_async_context(settings: Settings, events: AsyncContext) -> Result<Self> {
         Self::with_async_context(settings, events)
     }

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use ucp::Delivery;
+use ucp::raw::RawOperations;
 
 use crate::abi::*;
 use crate::state::datatype::Data;
@@ -97,7 +98,7 @@ unsafe extern "C" fn ucp_am_send_nbx(
     to_pointer(|| unsafe {
         let options = Worker::of(endpoint).read_options(param, Callback::SendNbx)?;
         let header = if header_len == 0 { &[] } else { slice::from_raw_parts(header, header_len) };
-        send(endpoint, checked_id(id)?, header, Data::new(start, count, options.datatype), &options)
+        send(endpoint, checked_id(id)?, header, options.data(start, count), &options)
     })
 }
 
@@ -129,8 +130,9 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
     // SAFETY: the C contract. An eager descriptor's bytes are kept by `_backing`, or by its running handler.
     to_pointer(|| unsafe {
         let options = worker.read_options(param, Callback::LengthNbx)?;
-        let (to, mut worker) = (Data::new(start, count, options.datatype), worker.lock());
-        if options.only_immediate() && worker.active_messages.is_rendezvous(data) {
+        let (to, mut worker) = (options.data(start, count), worker.lock());
+        let is_on_gpu = to.is_on_gpu();
+        if options.only_immediate() && (is_on_gpu || worker.active_messages.is_rendezvous(data)) {
             return immediately(None);
         }
         reserve_request(&mut worker)?;
@@ -138,6 +140,10 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
         if let Some(message) = rendezvous {
             let (buffer, cursor) = to.destination(true)?;
             return post(&mut worker, &options, Kind::DataReceive, cursor, |engine| engine.receive(message, buffer));
+        }
+        if is_on_gpu {
+            let (bytes, buffer) = (if len == 0 { &[] } else { slice::from_raw_parts(data.cast(), len) }, to.source()?);
+            return post(&mut worker, &options, Kind::DataReceive, None, |engine| engine.store(bytes, buffer));
         }
         let status = to.fill(slice::from_raw_parts(data.cast(), len))?;
         // A datatype's callback may have used the reserved request.

@@ -6,12 +6,13 @@ use std::ptr;
 use ucp::{Atomic, AtomicOp};
 
 use crate::abi::*;
-use crate::state::datatype::{BYTES, Data};
+use crate::state::datatype::BYTES;
 use crate::state::endpoints::Endpoint;
+use crate::state::gpu;
 use crate::state::key::Key;
 use crate::state::operations::Kind;
 use crate::state::options::{Callback, Options, immediately};
-use crate::status::{Failure, Result, invalid, pointer_status, to_pointer, to_status};
+use crate::status::{Failure, Result, invalid, pointer_status, to_pointer, to_status, unsupported};
 use crate::worker::Worker;
 use crate::worker::post::post;
 use crate::worker::progress::blocking;
@@ -69,6 +70,12 @@ impl Call {
     }
 }
 
+/// The processor reads an operand, and reads and writes a reply.
+#[inline(always)]
+fn refuse_gpu(word: *const c_void) -> Result<()> {
+    if gpu::holds(word) { Err(unsupported("an atomic operand or reply buffer in GPU memory")) } else { Ok(()) }
+}
+
 /// # Safety
 /// `word` has `width` bytes.
 #[inline]
@@ -87,35 +94,40 @@ fn unknown(code: c_uint) -> Failure {
     invalid(format_args!("atomic operation number {code}"))
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_atomic_op_nbx(
-    endpoint: &Endpoint,
-    code: c_uint,
-    operand: *const c_void,
-    count: usize,
-    address: u64,
-    key: &Key,
-    param: *const ucp_request_param_t,
-) -> Opaque {
-    // SAFETY: the C contract.
-    to_pointer(|| unsafe {
-        let options = Worker::of(endpoint).read_options(param, Callback::SendNbx)?;
-        let op = match code {
-            UCP_ATOMIC_OP_ADD => AtomicOp::Add,
-            UCP_ATOMIC_OP_SWAP => AtomicOp::Swap,
-            UCP_ATOMIC_OP_CSWAP => AtomicOp::CompareSwap,
-            UCP_ATOMIC_OP_AND => AtomicOp::And,
-            UCP_ATOMIC_OP_OR => AtomicOp::Or,
-            UCP_ATOMIC_OP_XOR => AtomicOp::Xor,
-            _ => return Err(unknown(code)),
-        };
-        let width = Data::new(operand, count, options.datatype).element().filter(|_| count == 1);
-        let width = width.ok_or_else(|| invalid("an atomic operation takes one contiguous element"))?;
-        let fetches = (*param).op_attr_mask & UCP_OP_ATTR_FIELD_REPLY_BUFFER != 0;
-        let reply = if fetches { (*param).reply_buffer } else { ptr::null_mut() };
-        Call { op, width, operand: load(operand, width), reply }.post(endpoint, address, key, &options)
-    })
-}
+gpu::twice!(
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn ucp_atomic_op_nbx<const NO_GPU: bool>(
+        endpoint: &Endpoint,
+        code: c_uint,
+        operand: *const c_void,
+        count: usize,
+        address: u64,
+        key: &Key,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        to_pointer(|| unsafe {
+            let options = Worker::of(endpoint).read_options(param, Callback::SendNbx)?;
+            let op = match code {
+                UCP_ATOMIC_OP_ADD => AtomicOp::Add,
+                UCP_ATOMIC_OP_SWAP => AtomicOp::Swap,
+                UCP_ATOMIC_OP_CSWAP => AtomicOp::CompareSwap,
+                UCP_ATOMIC_OP_AND => AtomicOp::And,
+                UCP_ATOMIC_OP_OR => AtomicOp::Or,
+                UCP_ATOMIC_OP_XOR => AtomicOp::Xor,
+                _ => return Err(unknown(code)),
+            };
+            let width = options.on_host_if(true).data(operand, count).element().filter(|_| count == 1);
+            let width = width.ok_or_else(|| invalid("an atomic operation takes one contiguous element"))?;
+            let fetches = (*param).op_attr_mask & UCP_OP_ATTR_FIELD_REPLY_BUFFER != 0;
+            let reply = if fetches { (*param).reply_buffer } else { ptr::null_mut() };
+            if !NO_GPU {
+                refuse_gpu(operand).and_then(|()| refuse_gpu(reply))?;
+            }
+            Call { op, width, operand: load(operand, width), reply }.post(endpoint, address, key, &options)
+        })
+    }
+);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_atomic_fetch_nb(
@@ -139,6 +151,7 @@ unsafe extern "C" fn ucp_atomic_fetch_nb(
             _ => return Err(unknown(code)),
         };
         let options = Options::legacy(BYTES, 0, callback, Callback::Send);
+        refuse_gpu(reply)?;
         // SAFETY: the C contract.
         unsafe { Call { op, width, operand, reply }.post(endpoint, address, key, &options) }
     })
@@ -218,7 +231,10 @@ macro_rules! blocking_calls {
         ) -> Status {
             // SAFETY: the C contract.
             unsafe {
-                old.write(new);
+                // `wait_for` refuses GPU memory.
+                if !gpu::holds(old.cast()) {
+                    old.write(new);
+                }
                 wait_for(endpoint, AtomicOp::CompareSwap, expected, address, key, old)
             }
         }
@@ -237,7 +253,10 @@ unsafe fn wait_for<W: Into<u64>>(
 ) -> Status {
     let call = Call { op, width: size_of::<W>(), operand: operand.into(), reply: old.cast() };
     // SAFETY: the caller's promise, and the operation is waited for.
-    blocking(Worker::of(endpoint), || unsafe { call.post(endpoint, address, key, &Options::PLAIN) })
+    blocking(Worker::of(endpoint), || unsafe {
+        refuse_gpu(call.reply)?;
+        call.post(endpoint, address, key, &Options::PLAIN)
+    })
 }
 
 blocking_calls!(u32: ucp_atomic_add32 ucp_atomic_fadd32 ucp_atomic_swap32 ucp_atomic_cswap32);

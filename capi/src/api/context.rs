@@ -8,6 +8,7 @@ use ucp::Settings;
 use crate::abi::*;
 use crate::convert::{from_handle, into_handle, name, print, string};
 use crate::state::context::Context;
+use crate::state::gpu;
 use crate::state::request::{ClientArea, HEADER_SIZE};
 use crate::status::{invalid, or_default, to_status, unsupported};
 
@@ -53,6 +54,9 @@ unsafe extern "C" fn ucp_init_version(
         )?;
         let given = get!(params.name if UCP_PARAM_FIELD_NAME).and_then(|text| string(text));
         let name = given.as_deref().map(name);
+        if settings.cuda() {
+            gpu::look_for_driver();
+        }
         out.write(into_handle(Context::new(ucp::Context::new(settings)?, features, api_minor, client_area, name)));
         Ok(())
     })
@@ -66,11 +70,13 @@ unsafe extern "C" fn ucp_cleanup(context: *mut Context) {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_context_query(context: &Context, attr: *mut ucp_context_attr_t) -> Status {
+    let has_cuda = context.engine().settings().cuda() && (ucp::raw::gpu_is_installed() || gpu::look_for_driver());
+    let cuda = if has_cuda { 1 << UCS_MEMORY_TYPE_CUDA | 1 << UCS_MEMORY_TYPE_CUDA_MANAGED } else { 0 };
     // SAFETY: the C contract.
     unsafe {
         set!(attr.request_size if UCP_ATTR_FIELD_REQUEST_SIZE => HEADER_SIZE);
         set!(attr.thread_mode if UCP_ATTR_FIELD_THREAD_MODE => UCS_THREAD_MODE_MULTI);
-        set!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES => 1 << UCS_MEMORY_TYPE_HOST);
+        set!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES => 1 << UCS_MEMORY_TYPE_HOST | cuda);
         set!(attr.name if UCP_ATTR_FIELD_NAME => context.name());
         set!(attr.device_counter_size if UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE => 0);
     }

@@ -12,6 +12,7 @@ use super::tag::{receive, receiving, send};
 use crate::abi::*;
 use crate::state::datatype::Data;
 use crate::state::endpoints::Endpoint;
+use crate::state::gpu;
 use crate::state::operations::Recipient;
 use crate::state::options::{Callback, Options};
 use crate::state::request::{Completion, Request};
@@ -36,7 +37,7 @@ unsafe fn send_directly(
     options: &Options,
 ) -> Result<Opaque> {
     // SAFETY: the caller's promise.
-    let data = unsafe { Data::new(start, count, options.datatype) };
+    let data = unsafe { options.data(start, count) };
     if let Some(bytes) = data.view().filter(|bytes| bytes.len() < endpoint.direct_below() && options.may_skip_request())
         && Worker::of(endpoint).lock().engine.try_tag_send(endpoint.id(), tag, bytes).is_ok()
     {
@@ -60,7 +61,7 @@ unsafe fn send_in_ring<const SHORT: bool>(
     // SAFETY: the caller's promise.
     unsafe {
         if let Some(bytes) =
-            Options::plain_datatype(param).and_then(|datatype| Data::new(start, count, datatype).view())
+            Options::plain_datatype(param).and_then(|datatype| Data::if_no_gpu(start, count, datatype)?.view())
             && let Some(mut worker) = Worker::of(endpoint).unlocked()
         {
             return or_default(
@@ -121,33 +122,37 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_send_nb(
-    endpoint: &Endpoint,
-    start: *const c_void,
-    count: usize,
-    datatype: u64,
-    tag: u64,
-    callback: Option<SendCallback>,
-) -> Opaque {
-    let options = Options::legacy(datatype, 0, callback, Callback::Send);
-    // SAFETY: the C contract.
-    to_pointer(|| unsafe { send_directly(endpoint, start, count, tag, &options) })
-}
+gpu::twice!(
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn ucp_tag_send_nb<const NO_GPU: bool>(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        datatype: u64,
+        tag: u64,
+        callback: Option<SendCallback>,
+    ) -> Opaque {
+        let options = Options::legacy(datatype, 0, callback, Callback::Send).on_host_if(NO_GPU);
+        // SAFETY: the C contract.
+        to_pointer(|| unsafe { send_directly(endpoint, start, count, tag, &options) })
+    }
+);
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_send_nbr(
-    endpoint: &Endpoint,
-    start: *const c_void,
-    count: usize,
-    datatype: u64,
-    tag: u64,
-    request: Request,
-) -> Status {
-    let options = Options::external(datatype, request);
-    // SAFETY: the C contract.
-    pointer_status(to_pointer(|| unsafe { send_directly(endpoint, start, count, tag, &options) }))
-}
+gpu::twice!(
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn ucp_tag_send_nbr<const NO_GPU: bool>(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        datatype: u64,
+        tag: u64,
+        request: Request,
+    ) -> Status {
+        let options = Options::external(datatype, request).on_host_if(NO_GPU);
+        // SAFETY: the C contract.
+        pointer_status(to_pointer(|| unsafe { send_directly(endpoint, start, count, tag, &options) }))
+    }
+);
 
 /// Posts a short contiguous receive that has only to wait. Otherwise it does nothing.
 #[inline(always)]
@@ -179,29 +184,34 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: *const ucp_request_param_t,
 ) -> Opaque {
-    #[inline(never)]
-    unsafe extern "C" fn in_full(
-        worker: &Worker,
-        start: Opaque,
-        count: usize,
-        tag: u64,
-        mask: u64,
-        param: *const ucp_request_param_t,
-    ) -> Opaque {
-        // SAFETY: the C contract.
-        unsafe {
-            receiving(worker, param, |options| {
-                receive(worker, Data::new(start, count, options.datatype), tag, mask, *options)
-            })
+    gpu::twice!(
+        #[inline(never)]
+        unsafe extern "C" fn in_full<const NO_GPU: bool>(
+            worker: &Worker,
+            start: Opaque,
+            count: usize,
+            tag: u64,
+            mask: u64,
+            param: *const ucp_request_param_t,
+        ) -> Opaque {
+            // SAFETY: the C contract.
+            unsafe {
+                receiving(worker, param, |options| {
+                    let data = options.on_host_if(NO_GPU).data(start, count);
+                    // With CUDA loaded, this is the first that is known of where the memory lies.
+                    let posted = (!NO_GPU).then(|| receive_numbered(worker, data, tag, mask, options)).flatten();
+                    posted.map_or_else(|| receive(worker, data, tag, mask, *options), Ok)
+                })
+            }
         }
-    }
+    );
 
     // SAFETY: the C contract.
     unsafe {
         if let Some(options) = Options::read_common(param, Callback::TagNbx)
             && let Some(request) = or_default(
                 #[inline(always)]
-                || receive_numbered(worker, Data::new(start, count, options.datatype), tag, mask, &options),
+                || receive_numbered(worker, Data::if_no_gpu(start, count, options.datatype)?, tag, mask, &options),
             )
         {
             return request;
@@ -219,42 +229,47 @@ fn receive_legacy(worker: &Worker, data: Data, tag: u64, mask: u64, options: Opt
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_recv_nb(
-    worker: &Worker,
-    start: Opaque,
-    count: usize,
-    datatype: u64,
-    tag: u64,
-    mask: u64,
-    callback: Option<TagCallback>,
-) -> Opaque {
-    // SAFETY: the C contract.
-    let data = unsafe { Data::new(start, count, datatype) };
-    to_pointer(|| receive_legacy(worker, data, tag, mask, Options::legacy(datatype, 0, callback, Callback::Tag)))
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_recv_nbr(
-    worker: &Worker,
-    start: Opaque,
-    count: usize,
-    datatype: u64,
-    tag: u64,
-    mask: u64,
-    request: Request,
-) -> Status {
-    // SAFETY: the C contract. A call that fails has not used its request.
-    unsafe {
-        let data = Data::new(start, count, datatype);
-        let Err(failure) = guarded(|| receive_legacy(worker, data, tag, mask, Options::external(datatype, request)))
-        else {
-            return UCS_OK;
-        };
-        request.complete_unstarted(worker.handle(), Completion::of(failure.status()));
-        failure.status()
+gpu::twice!(
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn ucp_tag_recv_nb<const NO_GPU: bool>(
+        worker: &Worker,
+        start: Opaque,
+        count: usize,
+        datatype: u64,
+        tag: u64,
+        mask: u64,
+        callback: Option<TagCallback>,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        let data = unsafe { Data::located(start, count, datatype, NO_GPU) };
+        to_pointer(|| receive_legacy(worker, data, tag, mask, Options::legacy(datatype, 0, callback, Callback::Tag)))
     }
-}
+);
+
+gpu::twice!(
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn ucp_tag_recv_nbr<const NO_GPU: bool>(
+        worker: &Worker,
+        start: Opaque,
+        count: usize,
+        datatype: u64,
+        tag: u64,
+        mask: u64,
+        request: Request,
+    ) -> Status {
+        // SAFETY: the C contract. A call that fails has not used its request.
+        unsafe {
+            let data = Data::located(start, count, datatype, NO_GPU);
+            let Err(failure) =
+                guarded(|| receive_legacy(worker, data, tag, mask, Options::external(datatype, request)))
+            else {
+                return UCS_OK;
+            };
+            request.complete_unstarted(worker.handle(), Completion::of(failure.status()));
+            failure.status()
+        }
+    }
+);
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {

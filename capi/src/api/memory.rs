@@ -4,13 +4,14 @@ use std::ffi::{c_char, c_int};
 
 use libc::FILE;
 use rustix::param::page_size;
-use ucp::{Access, Region, RemoteKey};
+use ucp::{Access, RemoteKey};
 
 use crate::abi::*;
-use crate::convert::{from_handle, host_memory, into_block, into_handle, packed, print_comment, string};
+use crate::convert::{from_handle, into_block, into_handle, packed, print_comment, string};
 use crate::state::context::Context;
 use crate::state::endpoints::Endpoint;
 use crate::state::key::Key;
+use crate::state::region::Region;
 use crate::status::{Failure, Result, invalid, or_default, to_status, unsupported};
 use crate::worker::Worker;
 
@@ -43,7 +44,6 @@ unsafe extern "C" fn ucp_mem_map(
             return Err(unsupported("exported memory handles"));
         }
         let memory_type = get!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
-        host_memory(memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST), context.api_minor())?;
         let address = get!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
         let len = get!(params.length if UCP_MEM_MAP_PARAM_FIELD_LENGTH).ok_or_else(|| invalid("no length to map"))?;
         let flags = get!(params.flags if UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
@@ -52,6 +52,10 @@ unsafe extern "C" fn ucp_mem_map(
         }
         let access = access(get!(params.prot if UCP_MEM_MAP_PARAM_FIELD_PROT));
         let engine = context.engine();
+        if let Some((region, address)) = Region::on_gpu(context, memory_type, address, len, flags, access)? {
+            out.write(into_handle(Memory { region, address }));
+            return Ok(());
+        }
         let region = match (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0) {
             (false, false) => engine.register_raw(address.cast(), len, access)?,
             // An empty window should not cost a descriptor.
@@ -63,7 +67,7 @@ unsafe extern "C" fn ucp_mem_map(
             _ => return Err(invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and the address of a page")),
         };
         let address = if region.is_allocated() { region.view().as_ptr().cast() } else { address };
-        out.write(into_handle(Memory { region, address }));
+        out.write(into_handle(Memory { region: Region::Host(region), address }));
         Ok(())
     })
 }
@@ -83,7 +87,7 @@ unsafe extern "C" fn ucp_mem_query(memory: &Memory, attr: *mut ucp_mem_attr_t) -
     unsafe {
         set!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS => memory.address);
         set!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => memory.region.len());
-        set!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => UCS_MEMORY_TYPE_HOST);
+        set!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => memory.region.memory_type());
     }
     UCS_OK
 }
@@ -113,7 +117,10 @@ unsafe extern "C" fn ucp_mem_advise(
             _ => return Err(invalid(format_args!("advice number {advice}"))),
         };
         let slack = address.addr() % page_size();
-        if len > 0 && libc::madvise(address.wrapping_byte_sub(slack), len + slack, advice) != 0 {
+        if len > 0
+            && matches!(memory.region, Region::Host(_))
+            && libc::madvise(address.wrapping_byte_sub(slack), len + slack, advice) != 0
+        {
             return Err(ucp::Error::system("madvise", std::io::Error::last_os_error()).into());
         }
         Ok(())

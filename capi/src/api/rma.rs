@@ -5,6 +5,7 @@ use std::ffi::{c_uint, c_void};
 use crate::abi::*;
 use crate::state::datatype::{BYTES, Data};
 use crate::state::endpoints::Endpoint;
+use crate::state::gpu;
 use crate::state::key::Key;
 use crate::state::operations::Kind;
 use crate::state::options::{Callback, Options, immediately};
@@ -42,7 +43,7 @@ impl Remote<'_> {
     #[inline(always)]
     unsafe fn put(self, start: *const c_void, count: usize, options: &Options) -> Result<Opaque> {
         // SAFETY: the caller's promise.
-        let (data, id) = (unsafe { Data::new(start, count, options.datatype) }, self.endpoint.id());
+        let (data, id) = (unsafe { options.data(start, count) }, self.endpoint.id());
         let Some((key, offset)) = self.locate(data)? else { return self.nothing_to_move(options) };
         if options.only_immediate() {
             return immediately(
@@ -65,7 +66,7 @@ impl Remote<'_> {
     #[inline(always)]
     unsafe fn get(self, start: Opaque, count: usize, options: &Options) -> Result<Opaque> {
         // SAFETY: the caller's promise.
-        let (data, id) = (unsafe { Data::new(start, count, options.datatype) }, self.endpoint.id());
+        let (data, id) = (unsafe { options.data(start, count) }, self.endpoint.id());
         let Some((key, offset)) = self.locate(data)? else { return self.nothing_to_move(options) };
         let (buffer, cursor) = data.destination(false)?;
         post(
@@ -79,19 +80,23 @@ impl Remote<'_> {
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_put_nbx(
-    endpoint: &Endpoint,
-    start: *const c_void,
-    count: usize,
-    address: u64,
-    key: Option<&Key>,
-    param: *const ucp_request_param_t,
-) -> Opaque {
-    let remote = Remote { endpoint, address, key };
-    // SAFETY: the C contract.
-    to_pointer(|| unsafe { remote.put(start, count, &Worker::of(endpoint).read_options(param, Callback::SendNbx)?) })
-}
+gpu::twice!(
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn ucp_put_nbx<const NO_GPU: bool>(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        address: u64,
+        key: Option<&Key>,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        let remote = Remote { endpoint, address, key };
+        // SAFETY: the C contract.
+        to_pointer(|| unsafe {
+            remote.put(start, count, &Worker::of(endpoint).read_options(param, Callback::SendNbx)?.on_host_if(NO_GPU))
+        })
+    }
+);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_put_nb(
@@ -107,17 +112,21 @@ unsafe extern "C" fn ucp_put_nb(
     to_pointer(|| unsafe { Remote { endpoint, address, key }.put(start, len, &options) })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_put_nbi(
-    endpoint: &Endpoint,
-    start: *const c_void,
-    len: usize,
-    address: u64,
-    key: Option<&Key>,
-) -> Status {
-    // SAFETY: the C contract.
-    pointer_status(to_pointer(|| unsafe { Remote { endpoint, address, key }.put(start, len, &Options::IMPLICIT) }))
-}
+gpu::twice!(
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn ucp_put_nbi<const NO_GPU: bool>(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        len: usize,
+        address: u64,
+        key: Option<&Key>,
+    ) -> Status {
+        // SAFETY: the C contract.
+        pointer_status(to_pointer(|| unsafe {
+            Remote { endpoint, address, key }.put(start, len, &const { Options::IMPLICIT.on_host_if(NO_GPU) })
+        }))
+    }
+);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_put(
@@ -159,17 +168,21 @@ unsafe extern "C" fn ucp_get_nb(
     to_pointer(|| unsafe { Remote { endpoint, address, key }.get(start, len, &options) })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_get_nbi(
-    endpoint: &Endpoint,
-    start: Opaque,
-    len: usize,
-    address: u64,
-    key: Option<&Key>,
-) -> Status {
-    // SAFETY: the C contract.
-    pointer_status(to_pointer(|| unsafe { Remote { endpoint, address, key }.get(start, len, &Options::IMPLICIT) }))
-}
+gpu::twice!(
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn ucp_get_nbi<const NO_GPU: bool>(
+        endpoint: &Endpoint,
+        start: Opaque,
+        len: usize,
+        address: u64,
+        key: Option<&Key>,
+    ) -> Status {
+        // SAFETY: the C contract.
+        pointer_status(to_pointer(|| unsafe {
+            Remote { endpoint, address, key }.get(start, len, &const { Options::IMPLICIT.on_host_if(NO_GPU) })
+        }))
+    }
+);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_get(

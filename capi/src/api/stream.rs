@@ -36,19 +36,20 @@ unsafe fn receive(endpoint: &Endpoint, start: Opaque, count: usize, options: &Op
     let mut worker = Worker::of(endpoint).lock();
     let mut exact = options.flags & UCP_STREAM_RECV_FLAG_WAITALL != 0;
     // SAFETY: the caller's promise.
-    let mut data = unsafe { Data::new(start, count, options.datatype) };
+    let mut data = unsafe { options.data(start, count) };
     if count == 0 || data.element() == Some(0) {
         return finish_empty(&mut worker, options, Kind::StreamReceive);
     }
     // Only whole elements are received: those that are here, or else the next one.
-    if let Some(element) = data.element().filter(|_| !exact && options.datatype != BYTES) {
+    if let Some(element) = data.element_anywhere().filter(|_| !exact && options.datatype != BYTES) {
         // SAFETY: the same memory, or less of it.
-        data = unsafe {
-            Data::new(start, (unread(&mut worker.engine, endpoint) / element).clamp(1, count), options.datatype)
-        };
+        data = unsafe { options.data(start, (unread(&mut worker.engine, endpoint) / element).clamp(1, count)) };
         exact = true;
     }
     let (buffer, cursor) = data.destination(true)?;
+    if options.only_immediate() && data.is_on_gpu() {
+        return immediately(None);
+    }
     if options.only_immediate() {
         let needed = if exact { cursor.as_ref().map_or(Ok(buffer.len()), |cursor| cursor.len())? } else { 1 };
         if unread(&mut worker.engine, endpoint) < needed {
@@ -70,7 +71,7 @@ unsafe extern "C" fn ucp_stream_send_nbx(
     // SAFETY: the C contract.
     to_pointer(|| unsafe {
         let options = Worker::of(endpoint).read_options(param, Callback::SendNbx)?;
-        send(endpoint, Data::new(start, count, options.datatype), &options)
+        send(endpoint, options.data(start, count), &options)
     })
 }
 

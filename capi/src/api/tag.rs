@@ -51,7 +51,7 @@ unsafe fn send_sync(
     options: &Options,
 ) -> Result<Opaque> {
     // SAFETY: the caller's promise.
-    let buffer = unsafe { Data::new(start, count, options.datatype) }.source()?;
+    let buffer = unsafe { options.data(start, count) }.source()?;
     post(&mut Worker::of(endpoint).lock(), options, Kind::Send, None, |engine| {
         engine.tag_send_sync(endpoint.id(), tag, buffer)
     })
@@ -79,6 +79,9 @@ pub(super) fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, options:
 
 #[cold]
 fn receive_if_arrived(worker: &Worker, data: Data, selector: Selector, options: &Options) -> Result<Opaque> {
+    if data.is_on_gpu() {
+        return immediately(None);
+    }
     let mut worker = worker.lock();
     // Dropping the message puts it back in its place.
     let Some(message) = worker.engine.tag_claim(selector).filter(|message| worker.engine.has_arrived(message)) else {
@@ -104,10 +107,11 @@ unsafe fn receive_probed(
     }
     // SAFETY: the caller's promise. The handle is used up only if the receive starts.
     unsafe {
-        if options.only_immediate() && !worker.lock().engine.has_arrived(&*message) {
+        let data = options.data(start, count);
+        if options.only_immediate() && (data.is_on_gpu() || !worker.lock().engine.has_arrived(&*message)) {
             return immediately(None);
         }
-        let (buffer, cursor) = Data::new(start, count, options.datatype).destination(true)?;
+        let (buffer, cursor) = data.destination(true)?;
         post(&mut worker.lock(), &options.known_immediate(), Kind::MessageReceive, cursor, |engine| {
             engine.receive(*from_handle(message).expect("it is not null"), buffer)
         })

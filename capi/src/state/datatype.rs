@@ -8,12 +8,16 @@ use std::{ptr, slice};
 
 use ucp::Buffer;
 
+use super::gpu;
 use crate::abi::*;
 use crate::convert::{from_handle, into_handle};
 use crate::status::{Failure, Result, invalid, unsupported};
 
 /// `ucp_dt_make_contig(1)`, which applies when a call names no datatype.
 pub(crate) const BYTES: u64 = 1 << UCP_DATATYPE_SHIFT;
+
+/// A class that UCX does not have, for contiguous GPU memory. Nothing that wants the host's takes it for contiguous.
+const ON_GPU: u64 = 6;
 
 struct Generic {
     ops: ucp_generic_dt_ops_t,
@@ -87,10 +91,62 @@ impl Data {
     /// The three describe memory that stays, as the C contract says, until the operation completes.
     #[inline]
     pub(crate) unsafe fn new(start: *const std::ffi::c_void, count: usize, datatype: u64) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::located(start, count, datatype, false) }
+    }
+
+    /// [`new`](Self::new), for memory that may be known to be the host's.
+    ///
+    /// # Safety
+    /// As for `new`.
+    #[inline(always)]
+    pub(crate) unsafe fn located(
+        start: *const std::ffi::c_void,
+        count: usize,
+        mut datatype: u64,
+        is_on_host: bool,
+    ) -> Self {
+        #[cold]
+        fn locate(start: *const std::ffi::c_void, count: usize, datatype: u64) -> u64 {
+            let has_bytes = datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG && datatype != 0 && count > 0;
+            if has_bytes && gpu::holds(start) { datatype | ON_GPU } else { datatype }
+        }
+        if !is_on_host && gpu::is_possible() {
+            datatype = locate(start, count, datatype);
+        }
         Self { start: start.cast_mut(), count, datatype }
     }
 
-    /// The size of an element, if the data is contiguous.
+    /// [`new`](Self::new), unless the driver would have to be asked. It makes no call.
+    ///
+    /// # Safety
+    /// As for `new`.
+    #[inline(always)]
+    pub(crate) unsafe fn if_no_gpu(start: *const std::ffi::c_void, count: usize, datatype: u64) -> Option<Self> {
+        (!gpu::is_possible()).then_some(Self { start: start.cast_mut(), count, datatype })
+    }
+
+    /// The size of an element, if the data is contiguous, on the host or on a GPU.
+    pub(crate) fn element_anywhere(self) -> Option<usize> {
+        let is_on_gpu = self.datatype & UCP_DATATYPE_CLASS_MASK == ON_GPU;
+        self.element().or(is_on_gpu.then_some((self.datatype >> UCP_DATATYPE_SHIFT) as usize))
+    }
+
+    /// Whether any of it is GPU memory.
+    #[inline]
+    pub(crate) fn is_on_gpu(self) -> bool {
+        gpu::is_possible()
+            && match self.datatype & UCP_DATATYPE_CLASS_MASK {
+                UCP_DATATYPE_IOV if self.count > 0 => {
+                    // SAFETY: the promise of `new` covers the entries.
+                    let entries = unsafe { slice::from_raw_parts(self.start.cast::<ucp_dt_iov_t>(), self.count) };
+                    entries.iter().any(|entry| entry.length > 0 && gpu::holds(entry.buffer))
+                }
+                class => class == ON_GPU,
+            }
+    }
+
+    /// The size of an element, if the data is contiguous and the host's.
     #[inline]
     pub(crate) fn element(self) -> Option<usize> {
         (self.datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG)
@@ -125,6 +181,9 @@ impl Data {
     pub(crate) fn joined<'a>(self, scratch: &'a mut [MaybeUninit<u8>]) -> Option<ucp::View<'a>> {
         if self.datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_IOV || self.count == 0 {
             return self.view();
+        }
+        if self.is_on_gpu() {
+            return None;
         }
         let mut len = 0;
         // SAFETY: the promise of `new` covers the entries and what they point to. The copies fill `len` bytes.
@@ -219,20 +278,32 @@ impl Data {
         }
     }
 
-    /// An iov, or else the reason why the datatype is refused.
+    /// An iov or GPU memory, or else the reason why the datatype is refused.
     fn vector(self) -> Result<Buffer> {
         match self.datatype & UCP_DATATYPE_CLASS_MASK {
             UCP_DATATYPE_IOV if self.count == 0 => Ok(Buffer::empty()),
             // SAFETY: the promise of `new` covers the entries and what they point to.
             UCP_DATATYPE_IOV => unsafe {
                 let entries = slice::from_raw_parts(self.start.cast::<ucp_dt_iov_t>(), self.count);
-                let mut parts = (entries.iter().filter(|entry| entry.length > 0))
-                    .map(|entry| Buffer::from_raw(entry.buffer.cast(), entry.length));
+                let entries = entries.iter().filter(|entry| entry.length > 0);
+                if self.is_on_gpu() {
+                    let part = |entry: &ucp_dt_iov_t| match gpu::holds(entry.buffer) {
+                        true => gpu::buffer(entry.buffer, entry.length),
+                        false => Ok(Buffer::from_raw(entry.buffer.cast(), entry.length)),
+                    };
+                    return entries.map(part).collect::<Result<_>>().map(Buffer::parts);
+                }
+                let mut parts = entries.map(|entry| Buffer::from_raw(entry.buffer.cast(), entry.length));
                 Ok(match (parts.next(), parts.next()) {
                     (Some(first), Some(second)) => Buffer::parts([first, second].into_iter().chain(parts).collect()),
                     (only, _) => only.unwrap_or_default(),
                 })
             },
+            ON_GPU if gpu::is_possible() => {
+                let len = self.element_anywhere().map_or(0, |element| element.saturating_mul(self.count));
+                // SAFETY: the promise of `new`.
+                unsafe { gpu::buffer(self.start, len) }
+            }
             UCP_DATATYPE_CONTIG => Err(invalid(format_args!("{} elements do not fit in memory", self.count))),
             _ => Err(unsupported("strided and scatter-gather-list datatypes")),
         }

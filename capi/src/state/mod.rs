@@ -3,6 +3,7 @@
 pub(crate) mod context;
 pub(crate) mod datatype;
 pub(crate) mod endpoints;
+pub(crate) mod gpu;
 pub(crate) mod key;
 pub(crate) mod listeners;
 pub(crate) mod messages;
@@ -10,4 +11,5 @@ pub(crate) mod operations;
 pub(crate) mod options;
 #[deny(unsafe_code)]
 pub(crate) mod polling;
+pub(crate) mod region;
 pub(crate) mod request;

@@ -6,10 +6,10 @@ use std::ptr;
 use ucp::Delivery;
 use ucp::raw::RawOperations;
 
-use super::datatype::BYTES;
+use super::datatype::{BYTES, Data};
+use super::gpu::MemoryType;
 use super::request::Request;
 use crate::abi::*;
-use crate::convert::host_memory;
 use crate::status::{Failure, Result, invalid, unsupported};
 
 #[derive(Clone, Copy)]
@@ -54,7 +54,7 @@ impl Callback {
 /// A `ucp_request_param_t`, or what a legacy call implies.
 #[derive(Clone, Copy)]
 pub(crate) struct Options {
-    /// The `UCP_OP_ATTR_FLAG_` bits matter; each field below has its default.
+    /// The `UCP_OP_ATTR_FLAG_` bits matter; each field below has its default. That of the memory type means the host.
     mask: u32,
     pub flags: u32,
     pub datatype: u64,
@@ -95,12 +95,12 @@ impl Options {
     ) -> Result<Self> {
         // SAFETY: the caller's promise; the field is read only if its bit is set.
         unsafe {
-            let mask = (*param).op_attr_mask;
+            let mut mask = (*param).op_attr_mask;
             if mask & RARE != 0 {
                 let memory_type = (mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE != 0).then(|| (*param).memory_type);
-                check_rare_fields(*api_minor, mask, memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST))?;
+                mask = check_rare_fields(*api_minor, mask, memory_type)?;
             }
-            Ok(Self::read_unchecked(param, wrap))
+            Ok(Self::read_unchecked(param, mask, wrap))
         }
     }
 
@@ -111,16 +111,19 @@ impl Options {
     #[inline(always)]
     pub(crate) unsafe fn read_common<F>(param: *const ucp_request_param_t, wrap: fn(F) -> Callback) -> Option<Self> {
         // SAFETY: the caller's promise.
-        unsafe { if (*param).op_attr_mask & RARE == 0 { Some(Self::read_unchecked(param, wrap)) } else { None } }
+        unsafe {
+            let mask = (*param).op_attr_mask;
+            if mask & RARE == 0 { Some(Self::read_unchecked(param, mask, wrap)) } else { None }
+        }
     }
 
     /// # Safety
     /// As for `read`.
     #[inline(always)]
-    unsafe fn read_unchecked<F>(param: *const ucp_request_param_t, wrap: fn(F) -> Callback) -> Self {
+    unsafe fn read_unchecked<F>(param: *const ucp_request_param_t, mask: u32, wrap: fn(F) -> Callback) -> Self {
         // SAFETY: the caller's promise; each field is read only if its bit is set.
         unsafe {
-            let mask = (*param).op_attr_mask & !IMPLICIT;
+            let mask = mask & !IMPLICIT;
             macro_rules! field {
                 ($name:ident if $bit:ident else $default:expr) => {
                     if mask & $bit != 0 { (*param).$name } else { $default }
@@ -165,6 +168,22 @@ impl Options {
         Self { mask: UCP_OP_ATTR_FLAG_FAST_CMPL, datatype, external: Some(request), ..Self::PLAIN }
     }
 
+    /// The call's buffer.
+    ///
+    /// # Safety
+    /// As for [`Data::new`].
+    #[inline(always)]
+    pub(crate) unsafe fn data(&self, start: *const std::ffi::c_void, count: usize) -> Data {
+        // SAFETY: the caller's promise.
+        unsafe { Data::located(start, count, self.datatype, self.mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE != 0) }
+    }
+
+    /// The same, with the memory known to be the host's if `is_certain`.
+    #[inline(always)]
+    pub(crate) const fn on_host_if(self, is_certain: bool) -> Self {
+        Self { mask: self.mask | if is_certain { UCP_OP_ATTR_FIELD_MEMORY_TYPE } else { 0 }, ..self }
+    }
+
     /// The same, but with a request and a callback even if it finishes at once.
     #[inline]
     pub(crate) fn never_immediate(self) -> Self {
@@ -201,8 +220,9 @@ impl Options {
     }
 }
 
+/// Gives the mask, in which the bit of the memory type stays only for the host's.
 #[cold]
-fn check_rare_fields(api_minor: u32, mask: u32, memory_type: std::ffi::c_int) -> Result<()> {
+fn check_rare_fields(api_minor: u32, mask: u32, memory_type: Option<std::ffi::c_int>) -> Result<u32> {
     const BOTH: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
     if mask & UCP_OP_ATTR_FIELD_REMOTE_DATATYPE != 0 {
         return Err(unsupported("remote datatypes"));
@@ -210,7 +230,8 @@ fn check_rare_fields(api_minor: u32, mask: u32, memory_type: std::ffi::c_int) ->
     if mask & BOTH == BOTH {
         return Err(invalid("immediate completion is both forced and forbidden"));
     }
-    host_memory(memory_type, api_minor)
+    let memory_type = memory_type.map(|memory_type| MemoryType::read(memory_type, api_minor)).transpose()?;
+    Ok(if memory_type == Some(MemoryType::Host) { mask } else { mask & !UCP_OP_ATTR_FIELD_MEMORY_TYPE })
 }
 
 /// The result of a call under `UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL`. `None` is one that was not tried.

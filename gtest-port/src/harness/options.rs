@@ -38,6 +38,9 @@ pub struct Options {
     /// Runs the fault suites at their full sizes, which takes minutes and 9 GiB of memory
     #[arg(long)]
     pub full: bool,
+    /// Also runs the suites whose names begin with ucp_gpu_, which need a GPU or scripts/cuda-stand-in
+    #[arg(long)]
+    pub gpu: bool,
     /// Fails a case that takes longer
     #[arg(long, value_name = "SECONDS", env = "GTEST_TIMEOUT", default_value_t = 120.0, value_parser = positive)]
     pub timeout: f64,
@@ -54,7 +57,7 @@ impl Options {
     pub fn selects(&self, name: &str) -> bool {
         let (positive, negative) = self.filter.split_once('-').unwrap_or((&self.filter, ""));
         let any = |patterns: &str| patterns.split(':').any(|pattern| WildMatch::new(pattern.trim()).matches(name));
-        (positive.trim().is_empty() || any(positive)) && !any(negative)
+        (positive.trim().is_empty() || any(positive)) && !any(negative) && (self.gpu || !name.contains("/ucp_gpu_"))
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::mpsc::Receiver;
 
 use ucp::{AmMessage, Delivery, ErrorKind};
 
-use super::fixture::Kind::{self, Allocated, Heap, Registered};
+use super::fixture::Kind::{self, Allocated, Gpu, Heap, Registered};
 use super::fixture::{Pair, bytes_of, connect, finish, inbox, worker};
 use crate::harness::{Driven, Run, assert_bytes, assert_error, pattern, suites};
 
@@ -22,6 +22,11 @@ suites! {
         handlers_run_in_order_across_protocols,
         handler_replies_into_a_full_queue,
         #[on(PROCESSES)] echo_across_processes,
+    }
+    ucp_gpu_am_test {
+        every_size = |run| every_size(run, Gpu, Delivery::Auto),
+        forced_eager = |run| every_size(run, Gpu, Delivery::Eager),
+        forced_rendezvous = |run| every_size(run, Gpu, Delivery::Rendezvous),
     }
 }
 

@@ -3,8 +3,8 @@
 use std::sync::mpsc::{self, Receiver};
 
 use ucp::{
-    Access, Address, AmMessage, Buffer, Context, Endpoint, Operations, Outcome, Protocol, Region, RemoteKey, Request,
-    Result, Selector, Worker, limits,
+    Access, Address, AmMessage, Buffer, Context, Endpoint, GpuBuffer, Operations, Outcome, Protocol, Region, RemoteKey,
+    Request, Result, Selector, Worker, limits,
 };
 
 use crate::harness::{Driven, Run, assert_bytes, sizes_around};
@@ -60,12 +60,15 @@ pub enum Kind {
     Heap,
     Registered,
     Allocated,
+    /// Only for the suites of `--gpu`.
+    Gpu,
 }
 
 /// What lies on each side of a span.
 const GUARD: [u8; 5] = [0xC3; 5];
 
 impl Kind {
+    /// Those of the host.
     pub const ALL: [Self; 3] = [Self::Heap, Self::Registered, Self::Allocated];
 
     /// A buffer of `worker` that holds `bytes`. A span lies between guards, which [`bytes_of`] checks.
@@ -74,6 +77,7 @@ impl Kind {
             Self::Heap => return bytes.to_vec().into(),
             Self::Registered => Memory::Registered,
             Self::Allocated => Memory::Allocated,
+            Self::Gpu => return on_gpu(bytes).into(),
         };
         // On verbs, the row of allocated memory is for regions that grant reading.
         let is_on_verbs = worker.context().devices().iter().any(|device| device.transport == ucp::Transport::Verbs);
@@ -84,14 +88,32 @@ impl Kind {
 
     /// Its row in a protocol table.
     pub fn row(self) -> ucp::Memory {
-        if self == Self::Allocated { ucp::Memory::Allocated } else { ucp::Memory::Ordinary }
+        match self {
+            Self::Allocated => ucp::Memory::Allocated,
+            Self::Gpu => ucp::Memory::Scattered,
+            _ => ucp::Memory::Ordinary,
+        }
     }
+}
+
+/// GPU memory that holds `bytes`, at an odd place in its allocation.
+pub fn on_gpu(bytes: &[u8]) -> GpuBuffer {
+    let memory = GpuBuffer::allocate(0, GUARD.len() + bytes.len()).unwrap();
+    let memory = memory.slice(GUARD.len()..memory.len()).unwrap();
+    memory.write(0, bytes).unwrap();
+    memory
+}
+
+pub fn from_gpu(memory: &GpuBuffer) -> Vec<u8> {
+    let mut bytes = vec![0; memory.len()];
+    memory.read(0, &mut bytes).unwrap();
+    bytes
 }
 
 /// The bytes of a buffer that [`Kind::buffer`] made, or of any vector.
 #[track_caller]
 pub fn bytes_of(buffer: Buffer) -> Vec<u8> {
-    buffer.into_vec().unwrap_or_else(|buffer| {
+    buffer.into_gpu().map(|memory| from_gpu(&memory)).or_else(Buffer::into_vec).unwrap_or_else(|buffer| {
         let whole = contents(buffer.into_span().expect("a vector or a span").region());
         assert!(whole.starts_with(&GUARD) && whole.ends_with(&GUARD), "bytes outside a span were written");
         whole[GUARD.len()..whole.len() - GUARD.len()].to_vec()

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use ucp::{Access, Atomic, Buffer, Delivery, Selector};
 
-use super::fixture::Kind::{self, Allocated, Heap, Registered};
+use super::fixture::Kind::{self, Allocated, Gpu, Heap, Registered};
 use super::fixture::{Memory, Pair, bytes_of, connect, contents, finish, inbox, region, worker};
 use crate::harness::{Driven, Run, assert_bytes, pattern, sizes_around, suites};
 
@@ -24,6 +24,10 @@ suites! {
         message_arrives_after_an_earlier_put,
         random_operations_match_a_model,
         #[on(PROCESSES)] blocking_calls_across_processes,
+    }
+    ucp_gpu_rma_test {
+        put_to_host = |run| puts(run, Gpu),
+        get_from_host = |run| gets(run, Gpu),
     }
     ucp_fence_test {
         put_before_flag,

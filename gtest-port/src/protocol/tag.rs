@@ -3,7 +3,7 @@
 use ucp::{ErrorKind, Protocol, Request, Selector, Worker};
 
 use self::When::{Early, Late};
-use super::fixture::Kind::{self, Allocated, Heap, Registered};
+use super::fixture::Kind::{self, Allocated, Gpu, Heap, Registered};
 use super::fixture::{Pair, bytes_of, connect, finish, sent_by, worker};
 use crate::harness::{Driven, Run, assert_bytes, assert_error, forbid_cross_memory_attach, pattern, suites};
 
@@ -31,13 +31,25 @@ suites! {
         to_the_same_worker,
         both_ways_at_once,
         finished_send_needs_no_further_call,
-        #[on(PROCESSES)] across_processes,
+        #[on(PROCESSES)] across_processes = |run| across_processes(run, &Kind::ALL),
     }
     ucp_tag_length_test {
         heap_expected = |run| every_capacity(run, Heap, Early),
         heap_unexpected = |run| every_capacity(run, Heap, Late),
         allocated_expected = |run| every_capacity(run, Allocated, Early),
         allocated_unexpected = |run| every_capacity(run, Allocated, Late),
+    }
+    ucp_gpu_tag_test {
+        expected = |run| every_size(run, Gpu, Gpu, Early),
+        unexpected = |run| every_size(run, Gpu, Gpu, Late),
+        from_heap = |run| every_size(run, Heap, Gpu, Early),
+        from_allocated = |run| every_size(run, Allocated, Gpu, Late),
+        to_heap = |run| every_size(run, Gpu, Heap, Late),
+        rndv_thresh_0 = |run| every_size(&run.with("UCX_RNDV_THRESH", "0"), Gpu, Gpu, Early),
+        rndv_thresh_inf = |run| every_size(&run.with("UCX_RNDV_THRESH", "inf"), Gpu, Gpu, Late),
+        lengths_expected = |run| every_capacity(run, Gpu, Early),
+        lengths_unexpected = |run| every_capacity(run, Gpu, Late),
+        #[on(PROCESSES)] across_processes = |run| across_processes(run, &[Gpu]),
     }
     ucp_cma_test {
         #[on(SHM)] forbidden_before_connecting = |run| without_attach(run, false),
@@ -253,9 +265,9 @@ fn finished_send_needs_no_further_call(run: &Run) {
     }
 }
 
-fn across_processes(run: &Run) {
+fn across_processes(run: &Run, kinds: &[Kind]) {
     let exchange = |worker: &mut Worker, peer: &[u8]| {
-        for kind in Kind::ALL {
+        for &kind in kinds {
             let requests = post_all(worker, peer, kind, &Pair::new(run).sizes(kind));
             check_all(worker, requests);
         }

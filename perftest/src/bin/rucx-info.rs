@@ -20,7 +20,7 @@ struct Options {
     /// The version
     #[arg(short = 'v', long)]
     version: bool,
-    /// Transports and devices, with their capabilities, limits and costs
+    /// Transports and devices, with their capabilities, limits and costs, and GPUs
     #[arg(short = 'd', long)]
     devices: bool,
     /// The protocol that an endpoint on each transport gets for each size
@@ -75,7 +75,7 @@ fn print(options: &Options) -> Result<()> {
         sections.push(Section { key: "library_version", text, json: VERSION.into() });
     }
     if all || options.devices {
-        sections.push(devices(&settings)?);
+        sections.extend([devices(&settings)?, gpus(&settings)]);
     }
     if all || options.protocols {
         sections.push(protocols(&settings)?);
@@ -139,6 +139,18 @@ fn devices(settings: &Settings) -> Result<Section> {
         (format!("#\n{}{}{text}", line("Transport", device.transport), line("Device", &device.name)), json)
     };
     Ok(Section::list("devices", domain.devices()?.into_iter().map(describe)))
+}
+
+fn gpus(settings: &Settings) -> Section {
+    let names = if settings.cuda() { ucp::raw::gpus() } else { Ok(Vec::new()) };
+    let describe = |(ordinal, name): (usize, &String)| {
+        (line(&format!("GPU {ordinal}"), name), json!({ "ordinal": ordinal, "name": name }))
+    };
+    let mut section = Section::list("gpus", names.iter().flatten().enumerate().map(describe));
+    if section.text.is_empty() {
+        section.text = line("No GPU", names.as_ref().map_or_else(ucp::Error::cause, |_| "UCX_TLS leaves out cuda"));
+    }
+    section
 }
 
 fn line(name: &str, value: impl std::fmt::Display) -> String {

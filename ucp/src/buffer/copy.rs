@@ -41,9 +41,21 @@ impl Transfer<'_> {
 /// Moves bytes from `offset` of a buffer on. The range lies within the buffer.
 fn copy(buffer: &mut Buffer, offset: usize, transfer: Transfer<'_>) -> Result<()> {
     match (buffer.0.boxed_mut(), transfer) {
-        (Some(Kind::Parts { parts, ends }), transfer) => copy_parts(parts, ends, offset, transfer),
+        (Some(Kind::Parts { parts, ends, .. }), transfer) => copy_parts(parts, ends, offset, transfer),
         (Some(Kind::Packed { datatype, received, .. }), transfer) => {
             copy_packed(&mut **datatype, received, offset, transfer)
+        }
+        (Some(Kind::Staged(job)), transfer) => match transfer {
+            Transfer::Read(out) => job.read_offset(offset, out),
+            Transfer::Write(bytes) => job.write(offset, bytes, false),
+            Transfer::Receive(bytes) => job.write(offset, bytes, true),
+            Transfer::ReadBack(out) => job.read_back(out),
+        },
+        // Its job is over, or else it has no bytes.
+        (Some(Kind::Gpu(memory)), Transfer::ReadBack(out)) => memory.read_into(offset, out),
+        (Some(Kind::Gpu(_)), transfer) => {
+            assert_eq!(transfer.len(), 0, "GPU memory is staged when it is posted");
+            Ok(())
         }
         (_, Transfer::Read(mut out) | Transfer::ReadBack(mut out)) => {
             buffer.view().into_iter().for_each(|bytes| _ = out.copy_from(bytes.part(offset, usize::MAX)));
@@ -117,7 +129,7 @@ fn no_memory(len: usize) -> ucs::Error {
 
 /// Each range lies within the buffer.
 impl Buffer {
-    /// Fills `out` with the bytes from `offset` on.
+    /// Fills `out` with the bytes from `offset` on. With GPU memory it would block until the device has fetched them.
     pub(crate) fn read(&mut self, offset: usize, out: ViewMut<'_>) -> Result<()> {
         copy(self, offset, Transfer::Read(out))
     }
@@ -132,12 +144,16 @@ impl Buffer {
         copy(self, offset, Transfer::Receive(bytes))
     }
 
+    pub(super) fn read_back_into(&mut self, offset: usize, out: ViewMut<'_>) -> Result<()> {
+        copy(self, offset, Transfer::ReadBack(out))
+    }
+
     /// A copy of the first `len` bytes that it has received, to hand on to another receive.
     pub(crate) fn read_back(&mut self, len: usize) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(len).map_err(|_| no_memory(len))?;
         bytes.resize(len, 0);
-        copy(self, 0, Transfer::ReadBack((&mut bytes).into())).map(|()| bytes)
+        self.read_back_into(0, (&mut bytes).into()).map(|()| bytes)
     }
 }
 

@@ -3,6 +3,7 @@
 mod copy;
 mod handle;
 mod owner;
+mod staging;
 
 use std::any::{Any, TypeId};
 use std::fmt;
@@ -13,7 +14,8 @@ use uct::Span;
 
 use self::handle::Handle;
 use self::owner::Owner;
-use crate::Memory;
+pub(crate) use self::staging::{COPIES, Layout, Staged, Staging, revoked};
+use crate::{GpuBuffer, Memory};
 
 /// Data that is not contiguous, as a sequence of packed bytes. The other side may use any kind of buffer.
 ///
@@ -38,7 +40,7 @@ pub trait Datatype: Any + Send {
 
 /// The source or destination of an operation, which hands it back in its [`Outcome`](crate::Outcome).
 ///
-/// A `Vec<u8>` (all of its length), a [`Span`] and a `Box<[T]>` of plain values convert into one, and for sending an
+/// A `Vec<u8>` (all of its length), a [`Span`], a [`GpuBuffer`] and a `Box<[T]>` of plain values convert into one, and for sending an
 /// `Arc<[u8]>`. So do `BytesMut` and `Bytes`, with the feature `bytes`. [`from_owner`](Self::from_owner) takes any other owner.
 /// Nothing borrowed does, because forgetting the request would end the borrow and not the transfer:
 ///
@@ -66,7 +68,11 @@ enum Kind {
     Parts {
         parts: Vec<Buffer>,
         ends: Vec<usize>,
+        is_on_gpu: bool,
     },
+    Gpu(GpuBuffer),
+    /// Stands for another buffer while its request lasts. No user sees one.
+    Staged(Staged),
     Packed {
         datatype: Box<dyn Datatype>,
         len: usize,
@@ -85,6 +91,8 @@ impl Kind {
         match self {
             Self::Parts { ends, .. } => ends.last().copied().unwrap_or(0),
             Self::Packed { len, .. } => *len,
+            Self::Gpu(memory) => memory.len(),
+            Self::Staged(job) => job.len(),
             _ => self.view().map_or(0, View::len),
         }
     }
@@ -98,7 +106,7 @@ impl Kind {
             Self::Span(span) => span.view().into_view(),
             Self::Shared(bytes) => bytes.into(),
             Self::Owned(_, owner) => owner.view(),
-            Self::Parts { .. } | Self::Packed { .. } => return None,
+            Self::Parts { .. } | Self::Packed { .. } | Self::Gpu(_) | Self::Staged(_) => return None,
         })
     }
 
@@ -110,7 +118,7 @@ impl Kind {
             Self::Vec(bytes) | Self::Growing { bytes, .. } => Some(bytes.into()),
             Self::Span(span) => Some(span.view()),
             Self::Owned(_, owner) => owner.view_mut(),
-            Self::Shared(_) | Self::Parts { .. } | Self::Packed { .. } => None,
+            Self::Shared(_) | Self::Parts { .. } | Self::Packed { .. } | Self::Gpu(_) | Self::Staged(_) => None,
         }
     }
 
@@ -159,7 +167,7 @@ impl Buffer {
             end = end.saturating_add(part.len());
             end
         });
-        Self::new(Kind::Parts { ends: ends.collect(), parts })
+        Self::new(Kind::Parts { ends: ends.collect(), is_on_gpu: parts.iter().any(Self::is_on_gpu), parts })
     }
 
     /// Data that the user packs and unpacks.
@@ -196,6 +204,14 @@ impl Buffer {
         }
     }
 
+    /// The GPU memory, if it was made from that.
+    pub fn into_gpu(self) -> Result<GpuBuffer, Self> {
+        match self.0.into_kind() {
+            Kind::Gpu(memory) => Ok(memory),
+            kind => Err(Self::new(kind)),
+        }
+    }
+
     /// What was given to [`parts`](Self::parts).
     pub fn into_parts(self) -> Result<Vec<Buffer>, Self> {
         match self.0.into_kind() {
@@ -214,7 +230,7 @@ impl Buffer {
         }
     }
 
-    /// The bytes, if they are contiguous.
+    /// The bytes, if they are contiguous and in the host's memory.
     #[inline(always)]
     pub fn view(&self) -> Option<View<'_>> {
         match self.0.boxed() {
@@ -258,11 +274,36 @@ impl Buffer {
         if !matches!(self.0.boxed(), Some(Kind::Parts { .. })) || offset >= self.len() {
             return (0, self);
         }
-        let Some(Kind::Parts { parts, ends }) = self.0.boxed_mut() else { unreachable!("it was checked above") };
+        let Some(Kind::Parts { parts, ends, .. }) = self.0.boxed_mut() else { unreachable!("it was checked above") };
         let index = ends.partition_point(|&end| end <= offset);
         let start = ends[..index].last().copied().unwrap_or(0);
         let (within, part) = parts[index].part_at(offset - start);
         (start + within, part)
+    }
+
+    /// Whether it is plain memory that may be written, and is not very long.
+    #[inline(always)]
+    pub(crate) fn is_short_destination(&self) -> bool {
+        self.0.is_short_destination()
+    }
+
+    /// Whether any of its bytes are on a GPU, so that it has to be [staged](Staging::bind).
+    #[inline]
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        match self.0.boxed() {
+            Some(Kind::Gpu(memory)) => !memory.is_empty(),
+            Some(Kind::Parts { is_on_gpu, .. }) => *is_on_gpu,
+            _ => false,
+        }
+    }
+
+    fn gpu(&self) -> Option<&GpuBuffer> {
+        if let Some(Kind::Gpu(memory)) = self.0.boxed() { Some(memory) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn staged(&self) -> Option<&Staged> {
+        if let Some(Kind::Staged(job)) = self.0.boxed() { Some(job) } else { None }
     }
 
     pub(crate) fn is_raw(&self) -> bool {
@@ -277,7 +318,7 @@ impl Buffer {
     pub(crate) fn memory(&self) -> Memory {
         self.0.with(|kind| match kind {
             Kind::Span(span) if span.region().is_allocated() => Memory::Allocated,
-            Kind::Parts { .. } | Kind::Packed { .. } => Memory::Scattered,
+            Kind::Parts { .. } | Kind::Packed { .. } | Kind::Gpu(_) | Kind::Staged(_) => Memory::Scattered,
             _ => Memory::Ordinary,
         })
     }
@@ -322,6 +363,12 @@ impl From<Span> for Buffer {
     #[inline]
     fn from(span: Span) -> Self {
         Self::new(Kind::Span(span))
+    }
+}
+
+impl From<GpuBuffer> for Buffer {
+    fn from(memory: GpuBuffer) -> Self {
+        Self::new(Kind::Gpu(memory))
     }
 }
 

@@ -8,12 +8,13 @@ use super::parts::Parts;
 use super::request::{Notify, Op};
 use super::send::Withdrawal;
 use super::{endpoint, teardown};
+use crate::buffer::Staged;
 use crate::ids::RequestId;
 use crate::{Buffer, Cancel};
 
 /// Ends an unfinished request with `error`, if it can still be as though it had never been posted.
 pub fn cancel(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, error: Error) -> Cancel {
-    let Parts { sends, receives, rma, streams, requests, net, .. } = parts;
+    let Parts { sends, receives, rma, streams, gpu, requests, net, .. } = parts;
     let (channel, has_sent) = (requests[id].channel(), requests[id].outcome().len > 0);
     match requests[id].op() {
         Op::Posted => receives.withdraw(requests, id, error),
@@ -26,6 +27,7 @@ pub fn cancel(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, err
         },
         Op::Rma(operation) if !rma.has_begun(operation) => rma.finish(requests, operation, Err(error)),
         Op::StreamWriting(_) | Op::StreamEnding(_) | Op::Flush if !has_sent => requests.finish(id, Err(error)),
+        Op::Gpu if !gpu.has_begun(channel, id) => requests.finish(id, Err(error)),
         _ => return Cancel::TooLate,
     }
     // What was queued behind it may go now.
@@ -36,6 +38,13 @@ pub fn cancel(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, err
 /// Ends an unfinished request whatever its state. Only one on whose buffer a device works ends later, when that has.
 pub fn expire(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, error: Error) {
     if cancel(parts, interfaces, id, error.clone()) != Cancel::TooLate {
+        return;
+    }
+    if parts.requests[id].op() == Op::Settling {
+        // The device's own copies end soon, and the user's work may never.
+        if parts.requests[id].buffer().staged().is_some_and(Staged::is_waiting) {
+            give_back_settling(parts, id, error);
+        }
         return;
     }
     let Parts { sends, receives, rma, requests, net, .. } = parts;
@@ -51,6 +60,18 @@ pub fn expire(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, err
         Op::Close(channel) => endpoint::force_close(parts, interfaces, channel, &error),
         _ => requests.finish(id, Err(error)),
     }
+}
+
+/// Has a request that is settling end with `error`, and gives what it has received to the next.
+#[cold]
+fn give_back_settling(parts: &mut Parts, id: RequestId, error: Error) {
+    let Parts { receives, streams, requests, net, .. } = parts;
+    match requests.op_past_settling(id) {
+        Op::Received { order, source_id } => receives.put_back(requests, net, id, order, source_id),
+        Op::StreamRead => streams.withdraw(requests, net, id, error.clone()),
+        _ => {}
+    }
+    requests.fail_settling(id, error);
 }
 
 /// Ends a request before this returns, even if that fails the endpoint of a device that works on its buffer.
@@ -79,8 +100,13 @@ pub fn take_back(parts: &mut Parts, interfaces: &mut Interfaces, memory: View<'_
 
 /// Deals with a request whose handle is gone. A receive gives its message back, and anything else goes on.
 pub fn abandon(parts: &mut Parts, id: RequestId) {
+    parts.requests.set_notify(id, Notify::Nobody);
+    if parts.requests[id].op() == Op::Settling
+        && matches!(parts.requests.op_past_settling(id), Op::Received { .. } | Op::StreamRead)
+    {
+        give_back_settling(parts, id, ErrorKind::Cancelled.into());
+    }
     let (Parts { receives, streams, requests, net, .. }, cancelled) = (parts, ErrorKind::Cancelled.into());
-    requests.set_notify(id, Notify::Nobody);
     match requests[id].op() {
         Op::Posted => receives.withdraw(requests, id, cancelled),
         Op::Receiving(inbound) => receives.detach(requests, net, id, inbound, cancelled),
@@ -101,7 +127,7 @@ pub fn reap(parts: &mut Parts) {
     fn abandon_all(parts: &mut Parts) {
         let mut dropped = Vec::from_iter(parts.inbox.take_abandoned().into_iter().map(RequestId));
         // Receives with no message go first, and messages go back oldest first, or a later one could overtake.
-        dropped.sort_by_cached_key(|&id| parts.receives.order_of(parts.requests[id].op()));
+        dropped.sort_by_cached_key(|&id| parts.receives.order_of(parts.requests.op_past_settling(id)));
         dropped.into_iter().for_each(|id| abandon(parts, id));
     }
     if parts.inbox.has_abandoned() {

@@ -80,6 +80,10 @@ fn on_other_frame(
             let endpoint = net.channels[channel].path().endpoint;
             receives.on_key(channel, wire::split_data_word(word).0, || interface.unpack_key(endpoint, key))
         }
+        (wire::GPU, _) => {
+            let (gpu, mut others) = parts.split_gpu();
+            gpu.on_frame(&mut others, channel, bytes)
+        }
         (wire::FIRST_OPTIONAL.., _) => Ok(()),
         _ => on_control(parts, interface, channel, Control::unpack(id, bytes).ok_or_else(malformed)?),
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ucs::Result;
 
 use super::connection::{Budget, Connections, Interfaces, Transports};
+use super::gpu::{GpuPart, Others};
 use super::recv::Receives;
 use super::request::{Op, Requests};
 use super::rma::Rma;
@@ -39,6 +40,7 @@ pub struct Parts {
     pub receives: Receives,
     pub rma: Rma,
     pub streams: Streams,
+    pub gpu: GpuPart,
     pub requests: Requests,
     pub net: Connections,
     pub shortcut: Shortcut,
@@ -63,6 +65,7 @@ impl Parts {
             receives: Receives::new()?,
             rma: Rma::default(),
             streams: Streams::new(conventions == Conventions::Ucx),
+            gpu: GpuPart::new(context, inbox.clone()),
             requests: Requests::new(inbox.clone()),
             net: Connections::new(interfaces[TransportId(0)].address().id(), transports, budget),
             shortcut: Shortcut::default(),
@@ -73,9 +76,15 @@ impl Parts {
         Ok((parts, interfaces))
     }
 
+    pub fn split_gpu(&mut self) -> (&mut GpuPart, Others<'_>) {
+        let Self { gpu, sends, receives, requests, net, context, .. } = self;
+        (gpu, Others { sends, receives, requests, net, context })
+    }
+
     pub fn stats(&self) -> Stats {
         let Self { requests, receives, net, .. } = self;
         let queued = net.channels.iter().flat_map(|(_, channel)| channel.queued());
+        let [gpu_staged, gpu_direct] = self.gpu.moved();
         Stats {
             transports: net.transports.iter().map(|transport| transport.stats().clone()).collect(),
             connections: net.channels.len(),
@@ -86,6 +95,8 @@ impl Parts {
             unexpected_messages: receives.unexpected(),
             unexpected_bytes: net.budget.held(),
             unhandled_messages: receives.unhandled(),
+            gpu_staged,
+            gpu_direct,
         }
     }
 

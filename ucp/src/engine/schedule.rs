@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use ucs::Result;
+use ucs::{Error, ErrorKind, Result};
 use uct::Status;
 
 use super::connection::{Interfaces, Queue, Step, dial, fallback};
@@ -11,6 +11,7 @@ use super::request::Op;
 use super::rma::{Direct, Notification, Queued};
 use super::send::{Awaits, Delivery, Heading};
 use super::stream;
+use crate::buffer::Staged;
 use crate::ids::{ChannelId, RequestId};
 use crate::{Buffer, Endpoint, Request};
 
@@ -41,6 +42,10 @@ pub fn enqueue(
         Ok(channel) => channel,
         Err(error) => return Request::failed(error, buffer),
     };
+    let buffer = match if buffer.is_on_gpu() { bind(parts, interfaces, channel, buffer) } else { Ok(buffer) } {
+        Ok(buffer) => buffer,
+        Err((error, buffer)) => return Request::failed(error, buffer),
+    };
     let (op, queue, len) = match work {
         Work::Send(..) => (Op::Awaiting, Queue::Ordered, buffer.len()),
         Work::Rma(_, len) => (Op::Awaiting, Queue::Ordered, len),
@@ -62,6 +67,17 @@ pub fn enqueue(
         serve(parts, interfaces, channel, &mut 0);
     }
     Request::pending(parts.requests.handle(id, false))
+}
+
+#[cold]
+fn bind(
+    parts: &mut Parts,
+    interfaces: &Interfaces,
+    channel: ChannelId,
+    buffer: Buffer,
+) -> Result<Buffer, (Error, Buffer)> {
+    let (gpu, others) = parts.split_gpu();
+    gpu.bind(&others, buffer, None).inspect(|_| gpu.note_use(&others, interfaces, channel))
 }
 
 /// Queues the active message that follows a batch.
@@ -107,6 +123,26 @@ pub fn serve_all(parts: &mut Parts, interfaces: &mut Interfaces) -> usize {
         }
     }
     frames
+}
+
+/// [`serve_all`], for a worker that has GPU memory in use. Flows have a turn before the queues, which their ends set
+/// going, and another if that has begun more.
+#[inline(never)]
+pub fn serve_all_with_gpu(parts: &mut Parts, interfaces: &mut Interfaces) -> usize {
+    let advance = |parts: &mut Parts, interfaces: &mut Interfaces| {
+        let (gpu, mut others) = parts.split_gpu();
+        let count = gpu.advance(&mut others, interfaces);
+        for (channel, notification) in gpu.take_notifications() {
+            // Its deadline, or its channel's end, may have come first.
+            if parts.requests.pending(notification.request) == Some(Op::Gpu) {
+                notify(parts, channel, notification);
+            }
+        }
+        count
+    };
+    let count =
+        usize::from(parts.gpu.settle(&mut parts.requests)) + advance(parts, interfaces) + serve_all(parts, interfaces);
+    count + if parts.gpu.is_due() { advance(parts, interfaces) } else { 0 }
 }
 
 /// Sends what a channel has queued, and adds to the count of `frames`. Tells whether it has been scheduled to go on.
@@ -178,6 +214,14 @@ fn step(parts: &mut Parts, interfaces: &mut Interfaces, channel: ChannelId, requ
     let (interface, op) = (&mut interfaces[net.channels[channel].path().transport], requests.pending(request));
     let result = match op {
         Some(Op::Send(id)) => sends.step(requests, net, interface, context, id),
+        // A get from mapped memory would outrun the device.
+        Some(Op::Rma(_)) if requests[request].buffer().staged().is_some_and(Staged::has_backlog) => {
+            Err(ErrorKind::WouldBlock.into())
+        }
+        Some(Op::Gpu | Op::GpuBarrier(_)) => {
+            let (gpu, mut others) = parts.split_gpu();
+            Ok(gpu.step(&mut others, channel, request))
+        }
         Some(Op::Rma(_) | Op::Flush | Op::Fence) => {
             rma.step(requests, net, interface, channel, request).map(|(step, notification)| {
                 notification.into_iter().for_each(|notification| notify(parts, channel, notification));

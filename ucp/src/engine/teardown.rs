@@ -33,6 +33,7 @@ pub fn remove_channel(parts: &mut Parts, interface: &mut uct::Operations, id: Ch
     parts.receives.fail_channel(&mut parts.requests, &mut parts.net, id, error);
     parts.requests.on_channel(id).into_iter().for_each(|request| fail_request(parts, request, error));
     parts.requests.forget_channel(id);
+    parts.gpu.forget_channel(id);
     parts.net.closes.end(&mut parts.requests, id, error, lost_puts);
     parts.net.remove_channel(id, error, orderly);
     parts.shortcut.likely = None;

@@ -1,5 +1,6 @@
 //! The calls of a worker that make no progress. Each checks its arguments and hands the work to the engine.
 
+pub(crate) mod gpu;
 mod one_sided;
 pub(crate) mod post;
 
@@ -138,7 +139,11 @@ impl Operations {
     /// Tells which transport and protocols an endpoint uses, and why not the others. It connects if need be.
     /// Until a listener's owner has accepted, it would block.
     pub fn endpoint_info(&mut self, endpoint: Endpoint) -> Result<EndpointInfo> {
-        self.engine.call(|parts, interfaces| dial::endpoint_info(&mut parts.net, interfaces, endpoint))
+        self.engine.call(|parts, interfaces| {
+            let info = dial::endpoint_info(&mut parts.net, interfaces, endpoint)?;
+            let (channel, (gpu, others)) = (parts.net.peers.sending(endpoint), parts.split_gpu());
+            Ok(EndpointInfo { gpu_staged: channel.and_then(|channel| gpu.why_staged(&others, channel)), ..info })
+        })
     }
 
     /// Listens at a socket address; port 0 lets the system choose. One port is enough for all traffic both ways.
@@ -247,13 +252,14 @@ impl Operations {
 
     /// Receives a claimed message, or the data of an active message that its sender still has.
     pub fn receive(&mut self, message: Message, buffer: impl Into<Buffer>) -> Request {
-        let (parts, handle, buffer) = (self.engine.parts_mut().0, message.into_handle(), buffer.into());
-        if let Err(error) = buffer.check_writable() {
-            return Request::failed(error, buffer);
-        }
-        if !parts.requests.issued(&handle) {
-            return Request::failed(error!(InvalidArgument, "the message is another worker's"), buffer);
-        }
+        let handle = message.into_handle();
+        let is_ours = self.parts().requests.issued(&handle).then_some(());
+        let is_ours = is_ours.ok_or_else(|| error!(InvalidArgument, "the message is another worker's"));
+        let buffer = match gpu::destination(&mut self.engine, buffer.into(), is_ours) {
+            Ok(buffer) => buffer,
+            Err((error, buffer)) => return Request::failed(error, buffer),
+        };
+        let parts = self.engine.parts_mut().0;
         parts.receives.receive_claimed(&mut parts.requests, &mut parts.net, handle.id(), buffer);
         post::fetch_now(&mut self.engine);
         Request::pending(handle)
@@ -263,7 +269,7 @@ impl Operations {
     pub fn receive_into(&mut self, mut message: AmMessage, buffer: impl Into<Buffer>) -> Request {
         match message.take_rendezvous() {
             Some(data) => self.receive(data, buffer),
-            None => Request::pending(self.engine.parts_mut().0.requests.finished(message.store_in(buffer.into()))),
+            None => gpu::store(&mut self.engine, buffer.into(), |buffer| message.store_in(buffer)),
         }
     }
 

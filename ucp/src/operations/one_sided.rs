@@ -4,12 +4,14 @@ use ucs::{ErrorKind, Result, error};
 use uct::raw::RawRegion;
 use uct::{Atomic, Region, RemoteKey, Status, Token};
 
+use super::gpu;
 use super::post::{await_report, check_header, enqueue, out_of_line};
 use crate::engine::connection::{Queue, fallback};
 use crate::engine::request::Op;
 use crate::engine::rma::{Direct, Direction, Issued, Queued, Single, Transfer};
 use crate::engine::schedule::Work;
 use crate::engine::{Engine, cancel};
+use crate::gpu::token_of;
 use crate::{Batch, Buffer, Endpoint, Request};
 
 /// Tries an operation, with the next request's id as its token. `None` means that it has to queue.
@@ -90,19 +92,24 @@ fn moved(
 ) -> Request {
     let len = buffer.len();
     match tried {
-        Some(Ok((_, Status::Done(_)))) => Request::done(buffer),
-        Some(Ok((channel, Status::InProgress))) => Request::pending(await_report(engine, channel, buffer, len)),
-        Some(Err(error)) => Request::failed(error, buffer),
-        None => Request::pending(out_of_line(engine, move |engine| {
-            let mut buffer = buffer;
-            if let Some(single) = Single::new(direction, key, offset, &mut buffer) {
-                return enqueue(engine, endpoint, Work::Rma(Queued::Single(single), len), buffer);
-            }
-            let mut batch = Batch::new();
-            batch.push(0, offset, len);
-            transfer(engine, endpoint, direction, buffer, key, batch)
-        })),
+        Some(Ok((_, Status::Done(_)))) => return Request::done(buffer),
+        Some(Ok((channel, Status::InProgress))) => return Request::pending(await_report(engine, channel, buffer, len)),
+        Some(Err(error)) => match token_of(key) {
+            None => return Request::failed(error, buffer),
+            // The transport refuses a key to GPU memory.
+            Some(_) => drop(error),
+        },
+        None => {}
     }
+    Request::pending(out_of_line(engine, move |engine| {
+        let mut buffer = buffer;
+        if let Some(single) = Single::new(direction, key, offset, &mut buffer) {
+            return enqueue(engine, endpoint, Work::Rma(Queued::Single(single), len), buffer);
+        }
+        let mut batch = Batch::new();
+        batch.push(0, offset, len);
+        transfer(engine, endpoint, direction, buffer, key, batch)
+    }))
 }
 
 pub fn transfer(
@@ -113,6 +120,9 @@ pub fn transfer(
     key: &RemoteKey,
     batch: Batch,
 ) -> Request {
+    if gpu::is_involved(&buffer, key, &batch) {
+        return gpu::transfer(engine, endpoint, direction, buffer, key, batch);
+    }
     // Found out later, it would end the request while a device still reads the region.
     let is_fillable = if direction == Direction::Get { buffer.check_writable() } else { Ok(()) };
     let has_room = check_header(engine, batch.header()).and(is_fillable);

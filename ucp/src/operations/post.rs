@@ -3,6 +3,7 @@
 use ucs::{ErrorKind, Result, View, ViewMut, error};
 use uct::Status;
 
+use super::gpu;
 use crate::engine::connection::{Queue, cost, dial, fallback};
 use crate::engine::request::Op;
 use crate::engine::schedule::{self, Work};
@@ -166,6 +167,28 @@ pub fn pattern(parts: &mut Parts, selector: Selector) -> Result<Pattern> {
 #[inline(always)]
 pub fn receive(engine: &mut Engine, selector: Selector, buffer: Buffer) -> Request {
     #[inline(never)]
+    fn with_care(engine: &mut Engine, selector: Selector, buffer: Buffer) -> RequestHandle {
+        out_of_line(engine, |engine| {
+            let pattern = pattern(engine.parts_mut().0, selector);
+            match gpu::destination(engine, buffer, pattern.clone().map(drop)) {
+                Ok(buffer) => post_receive(engine, selector, pattern.expect("it was checked"), buffer),
+                Err((error, buffer)) => Request::failed(error, buffer),
+            }
+        })
+    }
+
+    if !buffer.is_short_destination() {
+        return Request::pending(with_care(engine, selector, buffer));
+    }
+    match pattern(engine.parts_mut().0, selector) {
+        Ok(pattern) => post_receive(engine, selector, pattern, buffer),
+        Err(error) => Request::failed(error, buffer),
+    }
+}
+
+#[inline(always)]
+fn post_receive(engine: &mut Engine, selector: Selector, pattern: Pattern, buffer: Buffer) -> Request {
+    #[inline(never)]
     fn take_unexpected(engine: &mut Engine, id: RequestId) -> bool {
         let parts = engine.parts_mut().0;
         let is_matched = parts.receives.take_unexpected(&mut parts.requests, &mut parts.net, id);
@@ -176,10 +199,6 @@ pub fn receive(engine: &mut Engine, selector: Selector, buffer: Buffer) -> Reque
     }
 
     let parts = engine.parts_mut().0;
-    let pattern = match buffer.check_writable().and_then(|()| pattern(parts, selector)) {
-        Ok(pattern) => pattern,
-        Err(error) => return Request::failed(error, buffer),
-    };
     let slot = parts.requests.insert(Op::Posted, buffer, 0);
     parts.receives.posted().prepare(slot, pattern);
     let id = slot.id();
@@ -254,7 +273,7 @@ pub fn write_stream(engine: &mut Engine, to: Endpoint, stream: StreamId, buffer:
 }
 
 /// Runs a read of a stream. It connects if need be, so that the peer's end is noticed.
-fn reading<T>(engine: &mut Engine, from: Endpoint, read: impl FnOnce(&mut Parts, Result<()>) -> T) -> T {
+fn reading<T>(engine: &mut Engine, from: Endpoint, read: impl FnOnce(&mut Engine, Result<()>) -> T) -> T {
     let (parts, interfaces) = engine.parts_mut();
     cancel::reap(parts);
     let is_lazy = parts.net.peers.get(from).map(|peer| peer.sending().is_none() && peer.holds() > 0);
@@ -262,25 +281,25 @@ fn reading<T>(engine: &mut Engine, from: Endpoint, read: impl FnOnce(&mut Parts,
         // A failure reaches readers when the peer is finalized.
         _ = dial::sending_channel(&mut parts.net, interfaces, from);
     }
-    let result = read(parts, is_lazy.map(drop));
+    let result = read(engine, is_lazy.map(drop));
     engine.run_deferred();
     engine.call(|_, _| result)
 }
 
 pub fn read_stream(engine: &mut Engine, from: Endpoint, stream: StreamId, buffer: Buffer, is_exact: bool) -> Request {
-    reading(engine, from, |Parts { streams, requests, net, .. }, is_valid| {
-        match buffer.check_writable().and(is_valid) {
-            Ok(()) => {
-                let id = streams.read(requests, net, from, stream, buffer, is_exact);
-                Request::pending(requests.handle(id, true))
-            }
-            Err(error) => Request::failed(error, buffer),
+    reading(engine, from, |engine, is_valid| match gpu::destination(engine, buffer, is_valid) {
+        Ok(buffer) => {
+            let Parts { streams, requests, net, .. } = engine.parts_mut().0;
+            let id = streams.read(requests, net, from, stream, buffer, is_exact);
+            Request::pending(requests.handle(id, true))
         }
+        Err((error, buffer)) => Request::failed(error, buffer),
     })
 }
 
 pub fn try_read_stream(engine: &mut Engine, from: Endpoint, stream: StreamId, to: ViewMut<'_>) -> Result<usize> {
-    reading(engine, from, |parts, is_valid| {
+    reading(engine, from, |engine, is_valid| {
+        let parts = engine.parts_mut().0;
         is_valid.and_then(|()| parts.streams.try_read(&mut parts.net, from.peer(), stream, to))
     })
 }

@@ -51,7 +51,8 @@ impl Outcome {
 /// What came of [cancelling](crate::Operations::cancel).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cancel {
-    /// The operation had no effect and never will. Its outcome is ready, with the error `Cancelled`.
+    /// The operation had no effect and never will. Its outcome is ready, with the error `Cancelled`;
+    /// with GPU memory, as soon as the device has finished reading that.
     Cancelled,
     /// It had ended already. Its outcome is ready.
     Finished,

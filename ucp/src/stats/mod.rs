@@ -107,6 +107,17 @@ pub struct Stats {
     pub unexpected_bytes: usize,
     /// Active messages that were dropped because their id had no handler.
     pub unhandled_messages: u64,
+    /// Operations whose GPU memory here went through pinned host memory, those served for peers included.
+    pub gpu_staged: Traffic,
+    /// Those for which it was copied to or from a peer's GPU at once.
+    pub gpu_direct: Traffic,
+}
+
+impl Stats {
+    /// The counters of GPU memory, by the way that it went.
+    fn gpu_rows(&self) -> [(&'static str, Traffic); 2] {
+        [("staged", self.gpu_staged), ("direct", self.gpu_direct)]
+    }
 }
 
 impl fmt::Display for Stats {
@@ -122,6 +133,9 @@ impl fmt::Display for Stats {
                     )?;
                 }
             }
+        }
+        for (way, Traffic { count, bytes }) in self.gpu_rows().into_iter().filter(|(_, traffic)| traffic.count > 0) {
+            writeln!(f, "gpu   {way:<24} {count:>12} operations {bytes:>16} bytes")?;
         }
         writeln!(
             f,

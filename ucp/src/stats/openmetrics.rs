@@ -34,6 +34,10 @@ impl Collector for Snapshot {
                 }
             }
         }
+        let mut family = encoder.encode_descriptor("gpu_bytes", "GPU memory, by its way", None, MetricType::Counter)?;
+        for (way, traffic) in stats.gpu_rows() {
+            ConstCounter::new(traffic.bytes).encode(family.encode_family(&[("way", way)])?)?;
+        }
         for (name, help, level) in [
             ("connections", "Open connections", stats.connections),
             ("requests", "Requests that are unfinished, or whose outcome has not been taken", stats.requests),

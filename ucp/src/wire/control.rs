@@ -116,12 +116,12 @@ const REFUSALS: [ErrorKind; 14] = {
 };
 
 impl Refusal {
-    fn pack(self) -> u64 {
+    pub(super) fn pack(self) -> u64 {
         let kind = REFUSALS.iter().position(|&kind| kind == self.kind).unwrap_or(0);
         u64::from(self.code.cast_unsigned()) << 32 | kind as u64
     }
 
-    fn unpack(word: u64) -> Self {
+    pub(super) fn unpack(word: u64) -> Self {
         Self { kind: *REFUSALS.get(word as u32 as usize).unwrap_or(&REFUSALS[0]), code: (word >> 32) as i32 }
     }
 }

@@ -9,11 +9,13 @@
 //! | `STREAM` | the stream's number (8), data |
 //! | `KEY` | the message's number (4), zeros (4), a key to its data |
 //! | 16 to 63 | a [`Control`] frame |
+//! | `GPU` | a frame of a [flow](gpu) |
 //! | 64 and above | what a later release may send to any peer; it is passed over |
 //!
 //! An active message's word has its id in the low half and its header's length in the high half.
 
 mod control;
+pub(crate) mod gpu;
 mod introduction;
 
 use ucs::{Error, error};
@@ -32,6 +34,8 @@ pub(crate) const DATA: u8 = 3;
 pub(crate) const STREAM: u8 = 4;
 pub(crate) const KEY: u8 = 5;
 pub(crate) const FIRST_OPTIONAL: u8 = 64;
+/// Sent only to a peer whose key or RTS shows that it knows of GPUs.
+pub(crate) const GPU: u8 = 96;
 
 /// The length of the word that each frame but `START` begins with. Rings align the data behind it.
 pub(crate) const WORD: usize = 8;
@@ -64,6 +68,8 @@ impl Start {
     pub const READABLE: u8 = 16;
     /// The sender would rather send frames, and its offer is for when it is busy.
     pub const PIPED: u8 = 32;
+    /// The data is on a GPU, and the sender would let the receiver map it.
+    pub const ON_GPU: u8 = 128;
     /// The most that comes before an active message's header.
     pub const LONGEST: usize = size_of::<Self>() + Offer::LEN;
 }

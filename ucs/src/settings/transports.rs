@@ -20,6 +20,8 @@ const FOREIGN: &str = "cma knem xpmem ud ud_v ud_x ud_verbs ud_mlx5 dc dc_x dc_m
 pub(super) struct TransportList {
     pub chosen: NameList,
     pub forbids_cma: bool,
+    pub forbids_cuda: bool,
+    pub forbids_cuda_ipc: bool,
     /// Unknown names, each with the known one that it is close to.
     pub misspelt: Vec<(String, &'static str)>,
 }
@@ -64,6 +66,13 @@ pub(super) fn parse(text: &str) -> Parsed<TransportList> {
     Ok(TransportList {
         chosen: NameList { names, inverted },
         forbids_cma: inverted && has(&"cma"),
+        // A list that does not speak of CUDA leaves it on, since a device pointer would otherwise crash the process.
+        forbids_cuda: inverted && ["cuda", "cuda_copy"].iter().any(has),
+        forbids_cuda_ipc: if inverted {
+            has(&"cuda_ipc")
+        } else {
+            has(&"cuda_copy") && !["cuda", "cuda_ipc"].iter().any(has)
+        },
         misspelt: typed.iter().filter_map(|&name| Some((name.to_owned(), misspelling_of(name)?))).collect(),
     })
 }

@@ -47,6 +47,8 @@ pub struct RemoteKey {
     region: Option<Arc<Hold>>,
     attached: Option<Arc<Attached>>,
     grants: Option<Arc<[u8]>>,
+    /// A higher layer serves the region. `domain` is then nobody's, which keeps the key off the short paths.
+    is_foreign: bool,
 }
 
 impl RemoteKey {
@@ -61,11 +63,27 @@ impl RemoteKey {
     /// Reads a key that belongs to the domain `owner` (zero if unknown). `reach` finds the way to its region,
     /// given its domain, whereabouts and token.
     pub(crate) fn unpack(bytes: &[u8], owner: u64, reach: impl FnOnce(u64, Whereabouts, u64) -> Reach) -> Result<Self> {
-        let PackedKey { domain, name, access, len, start, location, listed, grants } = PackedKey::from_bytes(bytes)?;
+        let PackedKey { domain, name, access, len, start, location, listed, grants, is_foreign } =
+            PackedKey::from_bytes(bytes)?;
         let (data, token, grants) =
             (AtomicPtr::default(), AtomicPtr::default(), (!grants.is_empty()).then(|| grants.into()));
-        let mut key = Self { domain, name, len, start, access, data, token, region: None, attached: None, grants };
+        let mut key = Self {
+            domain,
+            name,
+            len,
+            start,
+            access,
+            data,
+            token,
+            region: None,
+            attached: None,
+            grants,
+            is_foreign: false,
+        };
         key.check_owner(owner)?;
+        if is_foreign {
+            return Ok(Self { domain: !domain | 1, is_foreign, ..key });
+        }
         let whereabouts = location.map(Whereabouts::Allocated).or(listed.map(Whereabouts::Listed));
         let region = match whereabouts.map_or(Reach::Messages, |found| reach(domain, found, name.token.get())) {
             Reach::Mapping(region) => Hold::new(region),
@@ -198,7 +216,17 @@ impl RemoteKey {
         self.grants.as_deref().unwrap_or_default()
     }
 
+    pub(crate) fn foreign_token(&self) -> Option<u64> {
+        self.is_foreign.then_some(self.name.token.get())
+    }
+
     pub(crate) fn check_owner(&self, owner: u64) -> Result<()> {
+        if self.is_foreign {
+            return Err(error!(
+                Unsupported,
+                "a GPU region takes no atomics, and only UCP's puts and gets with a request"
+            ));
+        }
         if self.domain == 0 || (owner != 0 && owner != self.domain) {
             return Err(error!(InvalidKey, "it is not a key of this endpoint's peer"));
         }

@@ -27,6 +27,8 @@ const LOCATION: u8 = 1;
 const GRANTS: u8 = 2;
 /// A [`Listed`], for a region that was not allocated.
 const LISTED: u8 = 3;
+/// Present if a higher layer serves the region. Its one byte is reserved.
+const FOREIGN: u8 = 8;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -55,6 +57,7 @@ pub(super) struct PackedKey<'a> {
     pub location: Option<Location>,
     pub listed: Option<Listed>,
     pub grants: &'a [u8],
+    pub is_foreign: bool,
 }
 
 impl<'a> PackedKey<'a> {
@@ -66,8 +69,8 @@ impl<'a> PackedKey<'a> {
     pub fn to_bytes(&self) -> Vec<u8> {
         let location = self.location.as_ref().map_or(&[][..], Location::as_bytes);
         let listed = self.listed.as_ref().map_or(&[][..], Listed::as_bytes);
-        let mut rest = Vec::new();
-        for (kind, bytes) in [(LOCATION, location), (GRANTS, self.grants), (LISTED, listed)] {
+        let (mut rest, foreign) = (Vec::new(), &[0][..self.is_foreign.into()]);
+        for (kind, bytes) in [(LOCATION, location), (GRANTS, self.grants), (LISTED, listed), (FOREIGN, foreign)] {
             if !bytes.is_empty() {
                 fields::push(&mut rest, kind, bytes);
             }
@@ -100,6 +103,7 @@ impl<'a> PackedKey<'a> {
             location: None,
             listed: None,
             grants: &[],
+            is_foreign: false,
         };
         let damaged = || error!(InvalidKey, "one of its fields is cut short");
         for (kind, field) in fields::split(rest).ok_or_else(damaged)? {
@@ -107,6 +111,7 @@ impl<'a> PackedKey<'a> {
                 LOCATION => key.location = Some(Location::read_from_prefix(field).map_err(|_| damaged())?.0),
                 GRANTS => key.grants = field,
                 LISTED => key.listed = Some(Listed::read_from_prefix(field).map_err(|_| damaged())?.0),
+                FOREIGN => key.is_foreign = true,
                 _ => {}
             }
         }
@@ -130,6 +135,7 @@ mod tests {
             location: Some(location),
             listed: Some(Listed { record: location, board: Location::default(), board_token: 11.into() }),
             grants: b"grants",
+            is_foreign: true,
         }
     }
 

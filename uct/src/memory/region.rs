@@ -183,6 +183,7 @@ impl Region {
             listed,
             location: self.location().filter(|_| !pins.is_confined()),
             grants: &grants.unwrap_or_default(),
+            is_foreign: false,
         }
         .to_bytes()
     }

@@ -37,6 +37,9 @@ pub struct EndpointInfo {
     /// Why cross-memory attach to the peer has failed, if it has. Long messages, puts and gets then go through the ring,
     /// and need the peer's progress.
     pub attach_lost: Option<Error>,
+    /// Why GPU memory is staged through the host, if it always is or once had to be. Otherwise puts, gets and rendezvous
+    /// between two GPUs take one copy.
+    pub gpu_staged: Option<Error>,
 }
 
 impl fmt::Display for EndpointInfo {
@@ -44,6 +47,9 @@ impl fmt::Display for EndpointInfo {
         writeln!(f, "transport {} on {}", self.transport, self.devices.join(", "))?;
         self.passed_over.iter().try_for_each(|(transport, why)| writeln!(f, "not {transport}: {}", why.cause()))?;
         self.attach_lost.iter().try_for_each(|why| writeln!(f, "no cross-memory attach: {}", why.cause()))?;
+        if crate::gpu::is_loaded() {
+            writeln!(f, "GPU memory: {}", crate::gpu::describe_way(self.gpu_staged.as_ref()))?;
+        }
         self.protocols.fmt(f)
     }
 }
@@ -243,5 +249,6 @@ pub fn endpoint_info(net: &mut Connections, interfaces: &mut Interfaces, endpoin
         protocols,
         sockets: peer.sockets(),
         attach_lost,
+        gpu_staged: None,
     })
 }

@@ -4,7 +4,7 @@ use std::ops::{Index, IndexMut};
 
 use ucs::{ErrorKind, Result, Settings};
 use uct::raw::RawAttributes;
-use uct::{Attributes, Interface, InterfaceBuilder, Transport};
+use uct::{Attributes, Capabilities, Interface, InterfaceBuilder, Transport};
 
 use super::path::Interfaces;
 use crate::ids::{ChannelId, TransportId};
@@ -13,6 +13,7 @@ use crate::{Context, Protocol, ProtocolTable, TransportStats, wire};
 
 pub struct TransportState {
     table: ProtocolTable,
+    capabilities: Capabilities,
     /// The longest frame, and the longest payload that counts as short.
     frame: usize,
     short: usize,
@@ -31,6 +32,7 @@ impl TransportState {
     pub fn new(settings: &Settings, attributes: &Attributes, carries_data: bool) -> Self {
         Self {
             table: ProtocolTable::new(attributes, settings.rendezvous_threshold_for(attributes.is_intra_node())),
+            capabilities: attributes.capabilities,
             frame: attributes.am.bcopy,
             short: attributes.am.short.saturating_sub(wire::WORD),
             channels: Vec::new(),
@@ -43,6 +45,10 @@ impl TransportState {
 
     pub fn table(&self) -> &ProtocolTable {
         &self.table
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        self.capabilities
     }
 
     pub fn frame(&self) -> usize {

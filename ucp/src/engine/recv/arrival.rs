@@ -62,12 +62,18 @@ pub fn deliver(requests: &mut Requests, id: RequestId, identity: Identity, data:
     let outcome = slot.outcome();
     match outcome.buffer.short_mut() {
         Some(mut to) if to.len() >= identity.len && data.len() == identity.len => _ = to.copy_from(data.into()),
-        _ => store_with_care(outcome, data),
+        _ => return deliver_with_care(requests, id, data),
     }
     if slot.is_awaited() {
         requests.report_to_waiter(id);
     }
     requests.note_finished();
+}
+
+#[inline(never)]
+fn deliver_with_care(requests: &mut Requests, id: RequestId, data: &[u8]) {
+    store_with_care(requests[id].outcome(), data);
+    requests.report(id);
 }
 
 /// Stores a message in a buffer that is too small, not contiguous, or grows.

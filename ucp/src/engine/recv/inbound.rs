@@ -15,6 +15,7 @@ use ucs::{Error, Result, error};
 use uct::raw::{Reading, Taken};
 
 use super::arrival::{Identity, truncate};
+use crate::buffer::Staged;
 use crate::engine::connection::{Connections, Interfaces};
 use crate::engine::rendezvous::Method;
 use crate::engine::rendezvous::peer_copy::{self, Pulled, TailPull};
@@ -53,6 +54,17 @@ pub struct Sender {
     pub awaits_match: bool,
 }
 
+/// A matched message that is to be copied from its sender's GPU to its receive's. It stays `Announced` meanwhile.
+#[derive(Clone, Copy)]
+pub struct GpuFetch {
+    id: InboundId,
+    pub channel: ChannelId,
+    pub receive: RequestId,
+    /// The sender's request.
+    pub send: RequestId,
+    pub len: usize,
+}
+
 struct Inbound {
     identity: Identity,
     sender: Option<Sender>,
@@ -78,6 +90,7 @@ pub struct Inbounds {
     /// has since ended or lost its receive.
     fetches: VecDeque<InboundId>,
     tail_pulls: VecDeque<InboundId>,
+    gpu_fetches: Vec<GpuFetch>,
 }
 
 impl Inbounds {
@@ -332,6 +345,11 @@ impl Inbounds {
             (*request, sender.channel, sender.request, net.channels[sender.channel].path());
         let (interface, buffer) = (&mut interfaces[path.transport], requests[receive].buffer());
         let wanted = identity.len.min(buffer.len());
+        if let (Flow::Announced(Method::Gpu), Some(_)) = (&*flow, buffer.staged().and_then(Staged::gpu)) {
+            self.gpu_fetches.retain(|fetch| fetch.id != id);
+            self.gpu_fetches.push(GpuFetch { id, channel, receive, send: request, len: wanted });
+            return true;
+        }
         let to = buffer.view_mut().map(|to| to.part(0, wanted));
         let mut tail = None;
         if let Flow::Announced(Method::RdmaRead(loan)) = *flow {
@@ -343,6 +361,7 @@ impl Inbounds {
                 tail = offer.filter(|_| to.is_some()).map(TailPull::new).inspect(|_| self.tail_pulls.push_back(id));
                 Ok(Taken::Unavailable)
             }
+            Flow::Announced(Method::Gpu) => Ok(Taken::Unavailable),
             Flow::RemoteRead(reader) => match reader.step(interface, path.endpoint, to, receive.token()) {
                 Read::Waiting => return true,
                 Read::NeedsKey => {
@@ -372,6 +391,30 @@ impl Inbounds {
             Err(error) => self.fail(requests, net, id, &error),
         }
         true
+    }
+
+    pub fn take_gpu_fetches(&mut self) -> Vec<GpuFetch> {
+        std::mem::take(&mut self.gpu_fetches)
+    }
+
+    /// Whether the message and the receive still wait for that copy.
+    pub fn is_fetching(&self, fetch: GpuFetch) -> bool {
+        self.table.get(fetch.id).is_some_and(|Inbound { owner, sender, flow, .. }| {
+            *owner == Owner::Request(fetch.receive)
+                && sender.is_some_and(|sender| (sender.channel, sender.request) == (fetch.channel, fetch.send))
+                && matches!(flow, Flow::Announced(Method::Gpu))
+        })
+    }
+
+    /// Such a copy has been made, or else the pipeline is to take over.
+    pub fn on_gpu_fetched(&mut self, requests: &mut Requests, net: &mut Connections, fetch: GpuFetch, is_copied: bool) {
+        if is_copied {
+            net.channels.notify(fetch.channel, Control::Copied { request: fetch.send, mapped: true });
+            self.complete(requests, net, fetch.id, fetch.len);
+        } else {
+            self.table[fetch.id].flow = Flow::Announced(Method::Pipeline(None));
+            self.fetches.push_back(fetch.id);
+        }
     }
 
     /// Pulls a piece of the oldest piped message, if its sender has been silent. The short wait for that counts as work.

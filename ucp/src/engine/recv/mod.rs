@@ -15,7 +15,9 @@ use ucs::{Error, ErrorKind, Result, error};
 use uct::raw::Reading;
 use zerocopy::FromBytes;
 
+pub use self::arrival::store_with_care;
 use self::arrival::{Arrival, Body, Identity, deliver};
+pub use self::inbound::GpuFetch;
 use self::inbound::{Inbounds, Owner, Sender};
 use self::kept::Kept;
 pub use self::mailbox::{AmMessage, Mailbox};
@@ -66,6 +68,10 @@ impl Receives {
     #[inline]
     pub fn mailbox(&mut self) -> &mut Mailbox {
         &mut self.mailbox
+    }
+
+    pub fn inbound(&mut self) -> &mut Inbounds {
+        &mut self.inbound
     }
 
     #[inline]

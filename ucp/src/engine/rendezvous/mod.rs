@@ -20,6 +20,8 @@ pub enum Method {
     PeerCopy(Offer),
     /// With a loan, the receiver needs nothing more of the sender.
     RdmaRead(Option<Loan>),
+    /// A receive on a GPU may copy from the sender's. Any other asks for the pipeline.
+    Gpu,
 }
 
 impl Method {
@@ -40,6 +42,7 @@ impl Method {
                 Self::PeerCopy(_) => Start::HAS_OFFER,
                 Self::RdmaRead(None) => Start::READABLE,
                 Self::RdmaRead(Some(_)) => Start::READABLE | Start::HAS_OFFER,
+                Self::Gpu => Start::ON_GPU,
             }
     }
 
@@ -47,7 +50,7 @@ impl Method {
         match self {
             Self::Pipeline(offer) => offer,
             Self::PeerCopy(offer) => Some(offer),
-            Self::RdmaRead(_) => None,
+            Self::RdmaRead(_) | Self::Gpu => None,
         }
     }
 
@@ -56,12 +59,15 @@ impl Method {
         match self {
             Self::Pipeline(Some(offer)) | Self::PeerCopy(offer) => offer.as_bytes(),
             Self::RdmaRead(Some(loan)) => loan.as_bytes(),
-            Self::Pipeline(None) | Self::RdmaRead(None) => &[],
+            Self::Pipeline(None) | Self::RdmaRead(None) | Self::Gpu => &[],
         }
     }
 
     /// Reads the method of an RTS from its flags and the bytes that follow them, and gives the rest.
     pub fn unpack(flags: u8, bytes: &[u8]) -> Option<(Self, &[u8])> {
+        if flags & (Start::HAS_OFFER | Start::ON_GPU) == Start::ON_GPU {
+            return Some((Self::Gpu, bytes));
+        }
         let is_readable = flags & Start::READABLE != 0;
         if flags & Start::HAS_OFFER == 0 {
             return Some((if is_readable { Self::RdmaRead(None) } else { Self::Pipeline(None) }, bytes));

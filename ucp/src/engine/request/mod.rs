@@ -11,10 +11,11 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
+use foldhash::HashMap;
 use ucs::{Error, Result, error};
 
 pub use self::list::RequestList;
-pub use self::slot::{Notify, Op, Slot};
+pub use self::slot::{Barrier, Notify, Op, Slot};
 pub use self::tokens::Tokens;
 use crate::ids::{ChannelId, RequestId};
 use crate::inbox::WorkerInbox;
@@ -42,13 +43,15 @@ pub struct Requests {
     woken: Vec<Waker>,
     /// Rises whenever some have finished.
     finishes: u64,
+    /// What each request that is settling has ended as.
+    settling: HashMap<RequestId, Op>,
 }
 
 impl Requests {
     pub fn new(inbox: Arc<WorkerInbox>) -> Self {
-        let (slots, users, deadlines, tokens, woken) = Default::default();
+        let (slots, users, deadlines, tokens, woken, settling) = Default::default();
         let (next_id, handles) = (RequestId(0), HandlePool::new(inbox));
-        Self { slots, next_id, users, deadlines, handles, tokens, wakers: 0, woken, finishes: 0 }
+        Self { slots, next_id, users, deadlines, handles, tokens, wakers: 0, woken, finishes: 0, settling }
     }
 
     /// The id that the next `insert` gives, to be a transport's token before it is known to be needed.
@@ -108,7 +111,7 @@ impl Requests {
     /// What a request is doing, unless it has ended.
     pub fn pending(&self, id: RequestId) -> Option<Op> {
         let slot = self.slots.get(id.index()).filter(|slot| slot.id == id && !slot.is_finished())?;
-        (slot.op != Op::Free).then_some(slot.op)
+        (!matches!(slot.op, Op::Free | Op::Settling)).then_some(slot.op)
     }
 
     /// The slot of a request that exists, or `None` for the end of a list, with the queue for its token.
@@ -177,10 +180,44 @@ impl Requests {
     #[inline]
     pub fn report(&mut self, id: RequestId) {
         self.leave_channel(id);
+        if self[id].buffer().staged().is_some() {
+            return self.settle(id);
+        }
         self.finishes += 1;
         if self[id].is_awaited() {
             self.report_to_waiter(id);
         }
+    }
+
+    /// Holds back the end of a request until the device has finished with its buffer. If its result changes to a
+    /// failure meanwhile, call this again.
+    #[cold]
+    pub fn settle(&mut self, id: RequestId) {
+        let ended_as = replace(&mut self[id].op, Op::Settling);
+        self.settling.entry(id).or_insert(ended_as);
+        let Outcome { buffer, result, .. } = &self[id].outcome;
+        if let Some((buffer, status)) = buffer.staged().and_then(|job| job.end(Some(id), result)) {
+            self.on_settled(id, buffer, status);
+        }
+    }
+
+    pub fn on_settled(&mut self, id: RequestId, buffer: Buffer, status: Result<()>) {
+        self[id].op = self.settling.remove(&id).expect("it is settling");
+        let outcome = self[id].outcome();
+        (outcome.buffer, outcome.result) = (buffer, status.and(outcome.result.clone()));
+        self.report(id);
+    }
+
+    /// What a request is doing, or what it has ended as if it is settling.
+    pub fn op_past_settling(&self, id: RequestId) -> Op {
+        if self[id].op == Op::Settling { self.settling[&id] } else { self[id].op }
+    }
+
+    /// Has a request that is settling end as one that has taken no message, with `error`.
+    pub fn fail_settling(&mut self, id: RequestId, error: Error) {
+        self.settling.insert(id, Op::Finished);
+        self[id].outcome.result = Err(error);
+        self.settle(id);
     }
 
     #[inline(never)]
@@ -344,6 +381,13 @@ impl Requests {
         slot.outcome = outcome;
         let id = slot.id;
         self.handle(id, false)
+    }
+
+    /// [`finished`](Self::finished), for an outcome whose buffer a device may still be filling.
+    pub fn stored(&mut self, outcome: Outcome) -> RequestHandle {
+        let handle = self.finished(outcome);
+        self.report(handle.id());
+        handle
     }
 
     pub fn check_invariants(&self) {

@@ -46,6 +46,21 @@ pub enum Op {
     StreamReading,
     StreamWriting(StreamId),
     StreamEnding(StreamId),
+    /// A put or a get on GPU regions.
+    Gpu,
+    /// Holds up its channel's queue until the device has the data of what came before.
+    GpuBarrier(Barrier),
+    /// Its protocol has ended, and a device has yet to finish with its buffer.
+    Settling,
+}
+
+/// What a [`GpuBarrier`](Op::GpuBarrier) follows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Barrier {
+    Put,
+    Get,
+    /// A get from a host region into GPU memory.
+    HostGet,
 }
 
 /// Who hears of a request's end.

@@ -130,18 +130,29 @@ impl Batch {
         self.notification.as_ref().map_or(&[], |(_, header)| header)
     }
 
-    pub(super) fn into_notification(self) -> Option<(u32, Vec<u8>)> {
+    pub(crate) fn into_notification(self) -> Option<(u32, Vec<u8>)> {
         self.notification
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.list.bytes
     }
 
     /// Checks every block against a buffer of `size` bytes and its region, which for the first ones is that of `key`.
-    pub(super) fn check(&self, size: usize, key: &RemoteKey, needed: Access) -> Result<()> {
+    pub(crate) fn check(&self, size: usize, key: &RemoteKey, needed: Access) -> Result<()> {
         self.list.first.check(size, key, needed)?;
         self.list.sections.iter().try_for_each(|section| section.extremes.check(size, &section.key, needed))
+    }
+
+    /// The keys of its regions, of which the first is `key`.
+    pub(crate) fn keys<'a>(&'a self, key: &'a RemoteKey) -> impl Iterator<Item = &'a RemoteKey> {
+        std::iter::once(key).chain(self.list.sections.iter().map(|section| &section.key))
+    }
+
+    /// Every block, with its region's key.
+    pub(crate) fn blocks<'a>(&'a self, key: &'a RemoteKey) -> impl Iterator<Item = (Block, &'a RemoteKey)> {
+        let blocks = self.list.blocks.iter().enumerate();
+        blocks.map(move |(index, &block)| (block, self.section(Cursor(index, 0)).1.unwrap_or(key)))
     }
 
     /// The blocks up to the end of the section that `cursor` is in, and that section's key.

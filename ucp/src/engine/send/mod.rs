@@ -4,6 +4,7 @@
 //!           .-- eager, in one frame -------------------------------.
 //! Queued --+-- eager, in several ----------------.                 v
 //!           '-- RTS --> Announced --ClearToSend--> Frames ------> Sent
+//!           |              |--Ask---------> Shared ------^
 //!           |              '--KeyRequest--> RemoteRead --^
 //!           '-- RTS, with a loan -------------^
 //! ```
@@ -14,7 +15,7 @@ mod numbers;
 
 use ucs::{Error, Result};
 use uct::raw::{Offer, RawOperations};
-use uct::{Status, Token};
+use uct::{Capabilities, Status, Token};
 use zerocopy::IntoBytes;
 
 pub use self::message::{Awaits, Delivery, Heading};
@@ -24,6 +25,7 @@ use super::rendezvous::Method;
 use super::rendezvous::pipeline::{Outflow, Sent};
 use super::rendezvous::rdma_read::{Source, memory_of};
 use super::request::{Op, Requests};
+use crate::buffer::Staged;
 use crate::ids::{ChannelId, MessageNumber, RequestId, SendId};
 use crate::table::Table;
 use crate::wire::{self, Control, Refusal, Start, malformed};
@@ -33,6 +35,8 @@ enum Phase {
     Queued,
     Announced,
     RemoteRead(Source),
+    /// The receiver may be copying from our GPU.
+    Shared,
     Frames(Outflow),
     /// All frames have been handed to the transport.
     Sent,
@@ -138,12 +142,12 @@ impl Sends {
         let (channel, buffer) = (&mut net.channels[send.channel], requests[send.request].buffer());
         let (path, transport) = (channel.path(), &mut net.transports[channel.path().transport]);
         let flow = match &mut send.phase {
-            Phase::Queued => return self.start(requests, net, interface, id),
+            Phase::Queued => return self.start(requests, net, interface, context, id),
             Phase::RemoteRead(source) => {
                 return source.expose(context, channel, interface, send.number, buffer).map(|()| Step::Next);
             }
             Phase::Frames(flow) => flow,
-            Phase::Announced | Phase::Sent => return Ok(Step::Next),
+            Phase::Announced | Phase::Shared | Phase::Sent => return Ok(Step::Next),
         };
         let sent = flow.send_next(channel, interface, transport.frame(), send.number, buffer, send.request.token())?;
         let Sent::Last(status) = sent else { return Ok(Step::Again) };
@@ -166,7 +170,31 @@ impl Sends {
 
     /// Whether the receiver's device may be reading a send's buffer.
     pub fn is_being_read(&self, id: SendId) -> bool {
-        matches!(&self.table[id].phase, Phase::RemoteRead(source) if source.is_matched())
+        match &self.table[id].phase {
+            Phase::RemoteRead(source) => source.is_matched(),
+            phase => matches!(phase, Phase::Shared),
+        }
+    }
+
+    /// The receiver asks to copy `len` bytes from our GPU. False if the send has ended.
+    pub fn lend(
+        &mut self,
+        requests: &mut Requests,
+        channel: ChannelId,
+        request: RequestId,
+        len: usize,
+    ) -> Result<bool> {
+        let Some(id) = self.named(requests, channel, request) else { return Ok(false) };
+        let (send, gpu) = (&mut self.table[id], requests[request].buffer().staged().and_then(Staged::gpu));
+        if !matches!(send.phase, Phase::Announced | Phase::Shared) || gpu.is_none() || Some(len) > send.len {
+            return Err(malformed());
+        }
+        send.phase = Phase::Shared;
+        Ok(true)
+    }
+
+    pub fn is_lent(&self, requests: &Requests, request: RequestId) -> bool {
+        matches!(requests.pending(request), Some(Op::Send(id)) if matches!(self.table[id].phase, Phase::Shared))
     }
 
     /// Sends a message's first frame.
@@ -175,6 +203,7 @@ impl Sends {
         requests: &mut Requests,
         net: &mut Connections,
         interface: &mut uct::Operations,
+        context: &Context,
         id: SendId,
     ) -> Result<Step> {
         let SendState { channel, is_am, .. } = self.table[id];
@@ -213,6 +242,10 @@ impl Sends {
                 bytes.and_then(|bytes| buffer.with_span(|span| interface.offer(endpoint, bytes, span))),
                 lent.as_ref().map(|lent| lent.loan()),
             );
+            let is_shareable = buffer.staged().and_then(Staged::gpu).is_some()
+                && transport.capabilities().contains(Capabilities::MAPPED)
+                && context.settings().cuda_ipc();
+            let method = if is_shareable { Method::Gpu } else { method };
             start.flags |= method.flags();
             let prefix = [start.as_bytes(), method.bytes(), heading.header];
             if let Err(error) = channel.send_range(interface, wire::START, &prefix, buffer, 0..0, Token::IGNORED) {
@@ -290,7 +323,7 @@ impl Sends {
         let send = &mut self.table[id];
         send.phase = match (&send.phase, len) {
             (Phase::Announced | Phase::RemoteRead(Source::Lent(_)), None) => Phase::RemoteRead(Source::KeyRequested),
-            (Phase::Announced | Phase::RemoteRead(Source::Lent(_) | Source::Exposed(_)), Some(len))
+            (Phase::Announced | Phase::Shared | Phase::RemoteRead(Source::Lent(_) | Source::Exposed(_)), Some(len))
                 if Some(len) <= send.len =>
             {
                 if send.offer.is_none() {
@@ -318,7 +351,9 @@ impl Sends {
         let Some(id) = self.named(requests, channel, request) else { return };
         let send = &mut self.table[id];
         match (&send.phase, copied) {
-            (Phase::Announced, _) => self.finish_copied(requests, net, id, copied.unwrap_or(Protocol::Pipeline)),
+            (Phase::Announced | Phase::Shared, _) => {
+                self.finish_copied(requests, net, id, copied.unwrap_or(Protocol::Pipeline))
+            }
             (Phase::RemoteRead(_), _) => self.finish_copied(requests, net, id, Protocol::Read),
             (_, Some(protocol)) if send.offer.is_some() => self.finish_copied(requests, net, id, protocol),
             _ => match send.awaits.after(Awaits::Match) {
@@ -383,7 +418,7 @@ impl Sends {
             Phase::Queued => (len.is_some(), false),
             Phase::Announced => (true, true),
             Phase::RemoteRead(source) => (source.withdraw(), true),
-            Phase::Frames(_) => (false, true),
+            Phase::Shared | Phase::Frames(_) => (false, true),
             Phase::Sent => (false, false),
         };
         if !is_reversible && !must {

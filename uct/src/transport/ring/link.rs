@@ -228,14 +228,21 @@ impl Link {
         let len = header.len() + payload.len();
         let in_data_ring = len > INLINE && *self.consumer.reply_buffer() != ReplyBuffer::Held;
         let uncached = in_data_ring && len >= UNCACHED_FROM && self.producer.is_far();
+        let mut had_room = false;
         if let Err(error) = self.producer.push(
             self.consumer.reply_buffer(),
             id,
             len,
             #[inline(always)]
-            |out| if uncached { payload.write_uncached(header, out) } else { payload.write(header, out) },
+            |out| {
+                had_room = true;
+                if uncached { payload.write_uncached(header, out) } else { payload.write(header, out) }
+            },
         ) {
-            self.refused = Some(self.refused.map_or(len, |earlier| earlier.min(len)));
+            // A packer that fails does not wait for room, which would keep its caller from sleeping.
+            if !had_room {
+                self.refused = Some(self.refused.map_or(len, |earlier| earlier.min(len)));
+            }
             return Err(error);
         }
         self.look_ahead();

@@ -1,0 +1,263 @@
+//! One operation's use of its memory, from its posting until the device has finished with it.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use ucs::{Error, ErrorKind, Result, View, ViewMut, error};
+
+use super::super::Buffer;
+use super::incoming::Incoming;
+use super::layout::{Blocks, Layout, Place, Segment};
+use super::outgoing::Outgoing;
+use crate::gpu::{Copy, Event, Export, Import, Lane, Piece, Way};
+
+/// Every call takes the lane of the job's GPU, which is `None` if all its memory is the host's.
+pub struct Job {
+    buffer: Buffer,
+    layout: Layout,
+    /// `None` if positions are the buffer's offsets.
+    blocks: Option<Blocks>,
+    last_read: usize,
+    /// The user's work that has yet to end before the memory is touched, and whether its end wakes the worker.
+    awaited: Vec<(Arc<Event>, bool)>,
+    outgoing: Outgoing,
+    incoming: Incoming,
+    /// What a peer may be copying from.
+    exports: Vec<Arc<Export>>,
+    failure: Option<Error>,
+    /// The bytes that have gone through pinned buffers, and those that have gone from GPU to GPU.
+    moved: [usize; 2],
+}
+
+impl Job {
+    pub fn new(buffer: Buffer, layout: Layout, blocks: Option<Blocks>) -> Self {
+        let awaited = layout.owners().iter().flat_map(|owner| owner.buffer().awaited());
+        let awaited = awaited.map(|event| (event.clone(), false)).collect();
+        let (outgoing, incoming, exports) = Default::default();
+        Self {
+            buffer,
+            layout,
+            blocks,
+            last_read: 0,
+            awaited,
+            outgoing,
+            incoming,
+            exports,
+            failure: None,
+            moved: [0; 2],
+        }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn moved(&self) -> [usize; 2] {
+        self.moved
+    }
+
+    pub fn into_buffer(self) -> Buffer {
+        self.buffer
+    }
+
+    pub fn status(&self, lane: Option<&Lane>) -> Result<()> {
+        self.failure.as_ref().or(lane.and_then(Lane::failure)).cloned().map_or(Ok(()), Err)
+    }
+
+    fn note(&mut self, result: Result<()>) -> Result<()> {
+        result.inspect_err(|error| self.failure = self.failure.take().or((!error.would_block()).then(|| error.clone())))
+    }
+
+    /// Whether it still waits for the user's work, as of the last look.
+    pub fn is_waiting(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    /// Looks at the user's work, and tells whether the last of it has just ended.
+    pub fn review_awaited(&mut self) -> bool {
+        let was_waiting = self.is_waiting();
+        while let Some(ended) =
+            self.awaited.last().map(|(event, _)| event.has_ended()).filter(|ended| *ended != Ok(false))
+        {
+            _ = self.note(ended.map(drop));
+            self.awaited.pop();
+        }
+        was_waiting && !self.is_waiting()
+    }
+
+    /// Has the waker called when that may have changed. False if that cannot be promised.
+    pub fn arm(&mut self, waker: &Waker) -> bool {
+        self.awaited.last_mut().is_none_or(|(event, is_watched)| {
+            *is_watched = *is_watched || event.wake_after(waker).is_ok();
+            *is_watched
+        })
+    }
+
+    /// [`read`](Self::read), by an offset of the buffer.
+    pub fn read_offset(&mut self, lane: Option<&mut Lane>, offset: usize, out: ViewMut<'_>) -> Result<()> {
+        let position = match self.blocks.as_mut().filter(|_| !out.is_empty()) {
+            Some(blocks) => blocks.position(offset..offset + out.len(), self.last_read),
+            None => Some(offset),
+        };
+        self.read(lane, position.ok_or_else(|| error!(InvalidArgument, "offset {offset} is in no block"))?, out)
+    }
+
+    /// Fills `out` from a position on, or else would block.
+    pub fn read(&mut self, lane: Option<&mut Lane>, position: usize, mut out: ViewMut<'_>) -> Result<()> {
+        let end = position + out.len();
+        let Some(lane) = lane.filter(|_| !out.is_empty()) else {
+            return self.layout.segments(position..end).try_for_each(|segment| {
+                let Place::Host(offset) = segment.place else { unreachable!("GPU memory has a lane") };
+                self.buffer.read(offset, out.reborrow().part(segment.position - position, segment.len))
+            });
+        };
+        self.status(Some(lane))?;
+        if self.is_waiting() {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        self.last_read = position;
+        let result = self.outgoing.read(lane, &self.layout, &mut self.buffer, position, out);
+        self.note(result).and_then(|()| self.status(Some(lane))).map(|()| self.moved[0] = self.moved[0].max(end))
+    }
+
+    /// Takes the bytes from a position on. Those of a receive are `undoable`.
+    pub fn write(&mut self, mut lane: Option<&mut Lane>, start: usize, bytes: View<'_>, undoable: bool) -> Result<()> {
+        self.status(lane.as_deref())?;
+        let result =
+            self.layout.segments(start..start + bytes.len()).try_for_each(|Segment { position, len, place }| {
+                let bytes = bytes.part(position - start, len);
+                match (place, lane.as_deref_mut()) {
+                    (Place::Host(offset), _) if undoable => self.buffer.receive(offset, bytes),
+                    (Place::Host(offset), _) => self.buffer.write(offset, bytes),
+                    (Place::Gpu { .. }, lane) => {
+                        self.moved[0] += len;
+                        let lane = lane.expect("GPU memory has a lane");
+                        self.incoming.write(lane, &self.layout, position, bytes, self.awaited.is_empty())
+                    }
+                }
+            });
+        self.note(result)
+    }
+
+    /// Copies back what it has received, from position zero on. It waits for the device.
+    pub fn read_back(&mut self, lane: &mut Lane, mut out: ViewMut<'_>) -> Result<()> {
+        self.advance(lane);
+        let (stream, mut copies) = (lane.stream(Way::ToDevice), Vec::new());
+        for Segment { position, len, place } in self.layout.segments(0..out.len()) {
+            let to = out.reborrow().part(position, len);
+            match place {
+                Place::Host(offset) => self.buffer.read_back_into(offset, to)?,
+                // Until the user's work has ended, all is in the backlog.
+                Place::Gpu { .. } if self.is_waiting() => {}
+                Place::Gpu { address: from, owner } => {
+                    copies.push((owner, Copy { to: to.as_ptr().expose_provenance() as u64, from, len }))
+                }
+            }
+        }
+        if !copies.is_empty() {
+            // SAFETY: `out` is borrowed, and the copies are waited for.
+            unsafe { self.layout.queue(stream, &copies) }.and(stream.synchronize())?;
+        }
+        self.incoming.overlay(out);
+        self.status(Some(lane))
+    }
+
+    /// Names its first `len` bytes for a peer on this host. All are on the GPU.
+    pub fn share(&mut self, len: usize, caches: bool) -> Result<Vec<Piece>> {
+        let mut owners = Vec::new();
+        for owner in self.layout.owners() {
+            // A revocation recalls every id that was given out before it.
+            owners.push(owner.admit(None, || {
+                let exports = owner.buffer().exports(caches)?;
+                self.exports.extend(exports.iter().cloned());
+                exports
+                    .iter()
+                    .map(|export| Ok((export.start()..export.end(), export.id()?)))
+                    .collect::<Result<Vec<_>>>()
+            })?);
+        }
+        self.exports.sort_by_key(Arc::as_ptr);
+        self.exports.dedup_by_key(|export| Arc::as_ptr(export));
+        let mut pieces = Vec::new();
+        for segment in self.layout.segments(0..len) {
+            let Place::Gpu { address: mut at, owner } = segment.place else {
+                unreachable!("only GPU memory is shared")
+            };
+            let (end, exports) = (at + segment.len as u64, &owners[owner]);
+            for (range, id) in &exports[exports.partition_point(|(range, _)| range.end <= at)..] {
+                let len = range.end.min(end) - at;
+                pieces.push(Piece { id: *id, offset: at - range.start, len });
+                at += len;
+                if at == end {
+                    break;
+                }
+            }
+        }
+        self.moved[1] = len;
+        Ok(pieces)
+    }
+
+    /// See [`Incoming::pull`].
+    pub fn pull(&mut self, lane: &mut Lane, import: &Arc<Import>, sources: &[(usize, u64, usize)]) -> Result<()> {
+        self.moved[1] += sources.iter().map(|&(.., len)| len).sum::<usize>();
+        // Earlier bytes of a message that was withdrawn must not land on top.
+        self.incoming.discard(lane);
+        self.incoming.pull(lane, &self.layout, import, sources)
+    }
+
+    /// Queues what has gathered.
+    pub fn advance(&mut self, lane: &mut Lane) {
+        let result = if self.is_waiting() { Ok(()) } else { self.incoming.advance(lane, &self.layout) };
+        if self.note(result).and(self.status(Some(lane))).is_err() {
+            self.incoming.discard(lane);
+        }
+    }
+
+    /// Its operation has ended. After a failure no peer may go on copying, and nothing more waits for the user's work.
+    pub fn end(&mut self, lane: Option<&mut Lane>, has_failed: bool) {
+        let Some(lane) = lane else { return };
+        self.outgoing.clear(lane);
+        if has_failed && self.is_waiting() {
+            self.incoming.discard(lane);
+        }
+        if !self.incoming.is_active() {
+            self.awaited.clear();
+        }
+        self.advance(lane);
+        // With the last holder gone the owner may free the memory.
+        self.exports.retain(|export| has_failed || Arc::strong_count(export) == 1);
+        self.recall();
+    }
+
+    pub fn recall(&self) {
+        self.exports.iter().for_each(|export| export.recall());
+    }
+
+    pub fn outgoing(&mut self) -> &mut Outgoing {
+        &mut self.outgoing
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.incoming.has_backlog()
+    }
+
+    /// Whether it needs a pinned buffer to go on.
+    pub fn is_starved(&self) -> bool {
+        self.outgoing.is_starved() || (self.has_backlog() && !self.is_waiting())
+    }
+
+    /// Whether each round has to look at it.
+    pub fn is_active(&self) -> bool {
+        self.is_waiting() || self.outgoing.is_active() || self.incoming.is_active()
+    }
+
+    /// Whether this process's device has finished with the memory.
+    pub fn is_idle(&self, lane: Option<&Lane>) -> bool {
+        lane.is_none_or(|lane| self.outgoing.has_ended(lane) && self.incoming.has_ended(lane))
+    }
+
+    /// Whether a peer has yet to unmap what was recalled at its end.
+    pub fn awaits_peer(&self) -> bool {
+        !self.exports.iter().all(|export| export.is_returned())
+    }
+}

@@ -156,6 +156,9 @@ static int attempt(struct object *qp, struct request *request) {
     char *bytes = is_inline ? request->bytes : buffer;
     uint64_t local = resolve(qp->owner, request->sge.lkey, request->sge.addr, length, has_answer(request) ? IBV_ACCESS_LOCAL_WRITE : 0);
     if (length && !is_inline && !local) return IBV_WC_LOC_PROT_ERR;
+    struct object *source = is_inline || has_answer(request) ? NULL : find(request->sge.lkey, REGISTER);
+    if (source && source->access & IBV_ACCESS_ON_DEMAND && source->access & IBV_ACCESS_LOCAL_WRITE)
+        return violation("a source's pages would be faulted in for writing"), IBV_WC_LOC_PROT_ERR;
     if (!is_inline && !has_answer(request) && !load(qp->owner, bytes, length, local)) return NO_ANSWER;
     if (wr->opcode == IBV_WR_SEND_WITH_IMM) return deliver(peer, request, bytes);
 

@@ -295,7 +295,7 @@ struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t length, ui
         return violation(pd->context, "remote writes need local write access"), NULL;
     if (access & IBV_ACCESS_ON_DEMAND) {
         if (!model_of(pd->context)->pages_on_demand || start || length != SIZE_MAX) return violation(pd->context, "the device has no such paging"), NULL;
-        if (access != (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_LOCAL_WRITE)) return violation(pd->context, "peers could reach all memory"), NULL;
+        if (access & ~(IBV_ACCESS_ON_DEMAND | IBV_ACCESS_LOCAL_WRITE)) return violation(pd->context, "peers could reach all memory"), NULL;
         pages = 0;
     }
     if (!lock_memory(pages)) return NULL;

@@ -34,8 +34,8 @@ pub(super) struct Adapter {
     pub atomicity: Atomicity,
     /// Zeros, which peers read to learn that their writes have landed.
     pub flush_target: Chunk,
-    /// All memory, for our own requests, if the device pages on demand.
-    pub on_demand: Option<Arc<Memory>>,
+    /// All memory, for our own requests, if the device pages on demand: as a source, and as a destination.
+    pub on_demand: Option<[Arc<Memory>; 2]>,
     pub connector: Arc<Connector>,
     loopback: Mutex<Option<Loopback>>,
     settings: Settings,
@@ -115,7 +115,7 @@ impl Adapter {
 
         let on_demand = domain.settings().on_demand_paging().then(|| Memory::on_demand(&context)).flatten();
         let report = |error: &_| tracing::info!("{} does not page on demand: {error}", port.name);
-        let on_demand = on_demand.and_then(|made| made.inspect_err(report).ok()).map(Arc::new);
+        let on_demand = on_demand.and_then(|made| made.inspect_err(report).ok());
 
         let device = context.clone();
         let read_events = move |_: &_, _| _ = device.events.read(&device);

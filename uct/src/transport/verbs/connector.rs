@@ -73,8 +73,8 @@ impl Connector {
             own = Some(gid);
             let result = self.check(&gid).and_then(|()| {
                 connect().inspect_err(|error| {
-                    // A lack of memory says nothing of the peer.
-                    if error.kind() != ErrorKind::Exhausted {
+                    // These say nothing of the peer.
+                    if !matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::Cancelled) {
                         let failed = &mut lock(&self.0).failed;
                         failed.retain(|_, (when, _)| when.elapsed() < MEMORY);
                         failed.insert(gid, (Instant::now(), error.cause().to_owned()));

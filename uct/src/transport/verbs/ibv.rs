@@ -274,9 +274,11 @@ impl Memory {
     }
 
     /// All of this process's memory, with no page pinned, if the device offers that. Peers get no right to it.
-    pub(super) fn on_demand(context: &Arc<Context>) -> Option<Result<Self>> {
-        let flags = IBV_ACCESS_ON_DEMAND | IBV_ACCESS_LOCAL_WRITE;
-        context.pages_on_demand().then(|| Self::new(context, ptr::null_mut(), usize::MAX, 0, flags))
+    /// The first is for sources and the second for destinations, since mlx5 faults every page of the second for writing.
+    pub(super) fn on_demand(context: &Arc<Context>) -> Option<Result<[Arc<Self>; 2]>> {
+        let all =
+            |flags| Self::new(context, ptr::null_mut(), usize::MAX, 0, IBV_ACCESS_ON_DEMAND | flags).map(Arc::new);
+        context.pages_on_demand().then(|| Ok([all(0)?, all(IBV_ACCESS_LOCAL_WRITE)?]))
     }
 
     fn new(context: &Arc<Context>, start: *mut u8, len: usize, base: u64, flags: c_int) -> Result<Self> {

@@ -22,7 +22,7 @@ impl Verbs {
         let own = || pins::register_own(adapter, bytes, is_filled);
         let memory: Arc<Memory> = (self.domain.table().find_around(bytes, Access::empty(), of_region))
             // A page fault of the device costs more than a short copy.
-            .or_else(|| adapter.on_demand.clone().filter(|_| moved > FRAME))
+            .or_else(|| Some(adapter.on_demand.as_ref().filter(|_| moved > FRAME)?[usize::from(is_filled)].clone()))
             .or_else(|| cost::registering_pays(bytes.len(), moved).then(own)?)?;
         let (address, longest) = (bytes.as_ptr().expose_provenance() as u64, adapter.port.longest_message);
         Some(Registered { address, lkey: memory.lkey, is_filled, longest, registration: memory })

@@ -14,6 +14,7 @@ use super::adapter::{Adapter, Adapters, Atomicity};
 use super::buffers::FRAME;
 use super::ibv::Memory;
 use super::queue_pair::Remote;
+use super::quota::Quota;
 use crate::memory::pins::{Devices, Pins, Registrations};
 use crate::memory::{Access, Atomic};
 
@@ -44,6 +45,8 @@ struct Registered {
     lent: Vec<(u8, Option<Arc<Memory>>)>,
     /// The bytes that our own requests would have moved in place, had it been registered for them.
     copied: usize,
+    /// For `local` and `lent`.
+    quota: Vec<Quota>,
 }
 
 /// Warns only once: a limit that is too low for one large message is too low for each.
@@ -106,7 +109,7 @@ pub(super) fn local(
     filled: bool,
     moved: usize,
 ) -> Option<Arc<Memory>> {
-    pins.with(|Registered { local, copied, .. }, _| {
+    pins.with(|Registered { local, copied, quota, .. }, _| {
         let serves = |(index, writes, memory): &&(u8, bool, Option<_>)| {
             *index == adapter.index && (*writes == filled || *writes && memory.is_some())
         };
@@ -117,9 +120,19 @@ pub(super) fn local(
         if *copied <= FRAME {
             return None;
         }
-        local.push((adapter.index, filled, register_own(adapter, bytes, filled)));
+        local.push((adapter.index, filled, within(quota, bytes, || register_own(adapter, bytes, filled))));
         local.last()?.2.clone()
     })
+}
+
+/// Makes a registration that only saves copies, if the share for those has room.
+fn within(
+    quota: &mut Vec<Quota>,
+    bytes: View<'_>,
+    register: impl FnOnce() -> Option<Arc<Memory>>,
+) -> Option<Arc<Memory>> {
+    let taken = Quota::take(bytes.len())?;
+    register().inspect(|_| quota.push(taken))
 }
 
 /// Registers bytes at their own address, for our own requests.
@@ -139,14 +152,14 @@ pub(super) fn may_lend(pins: &Pins, adapter: &Adapter) -> bool {
 /// The registration through which peers read messages out of the region `bytes`, which owns `pins`. Its key and its
 /// address tell nothing of those that let peers write.
 pub(super) fn lent(pins: &Pins, adapter: &Adapter, bytes: View<'_>) -> Option<Arc<Memory>> {
-    pins.with(|Registered { lent, .. }, _| {
+    pins.with(|Registered { lent, quota, .. }, _| {
         if let Some((_, memory)) = lent.iter().find(|(index, _)| *index == adapter.index) {
             return memory.clone();
         }
         let base = base(ucs::random().ok()?, bytes.as_ptr().addr() as u64);
         // SAFETY: peers may only read.
-        let memory = or_warn(unsafe { Memory::register(&adapter.context, bytes, base, Access::READ, false) });
-        lent.push((adapter.index, memory.map(Arc::new)));
+        let register = || or_warn(unsafe { Memory::register(&adapter.context, bytes, base, Access::READ, false) });
+        lent.push((adapter.index, within(quota, bytes, || register().map(Arc::new))));
         lent.last()?.1.clone()
     })
 }

@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ucs::{Error, Result, error};
+use ucs::{Error, ErrorKind, Result, error};
 
 use super::abi::*;
 use super::ibv::{BURST, Queues, checked, made, status_text};
@@ -146,7 +146,11 @@ impl QueuePair {
         (send.timeout, send.retry_cnt, send.rnr_retry) = (ACK_TIMEOUT, 7, 7);
         (send.sq_psn, send.max_rd_atomic) = (first[0], port.path.reads.min(to.reads));
         let mask = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN;
-        self.modify(send, mask | IBV_QP_MAX_QP_RD_ATOMIC, "starting a queue pair")
+        let started = self.modify(send, mask | IBV_QP_MAX_QP_RD_ATOMIC, "starting a queue pair");
+        // A `halt` has come between the steps, which says nothing of the peer.
+        started.map_err(
+            |error| if self.is_receiving.load(Ordering::Relaxed) { error } else { ErrorKind::Cancelled.into() },
+        )
     }
 
     /// Moves to the error state, in which nothing more is sent or received, and waits for the device to say so.

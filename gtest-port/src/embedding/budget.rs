@@ -123,8 +123,19 @@ fn immediate_sends_block_until_there_is_room(run: &Run) {
     let sends = overfill(&mut sides);
     let try_send = |sides: &mut Sides| sides.near.try_tag_send(sides.forth, 3000, &pattern(3000, 100));
     // What is left of the last credit may take a few.
-    let extra = (0..100).filter(|_| sides.step() < usize::MAX && try_send(&mut sides).is_ok()).count();
-    assert_error(try_send(&mut sides), ErrorKind::WouldBlock, "");
+    sides.settle();
+    let (mut extra, mut blocked) = (0, 0);
+    sides.until("a hundred refusals in a row", |sides| {
+        match try_send(sides) {
+            Ok(()) => (extra, blocked) = (extra + 1, 0),
+            refused => {
+                assert_error(refused, ErrorKind::WouldBlock, "");
+                blocked += 1;
+            }
+        }
+        assert!(extra < 100, "the budget does not hold them");
+        blocked == 100
+    });
     assert_within_budget(&sides.far);
     (0..3000).for_each(|tag| sides.expect(Selector::ANY, tag, 1000));
     sides.until("room", |sides| try_send(sides).is_ok());

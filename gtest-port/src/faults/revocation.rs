@@ -25,7 +25,7 @@ const BLOCK: usize = 4096;
 const BLOCKS: usize = 16;
 const LEN: usize = BLOCK * BLOCKS;
 
-/// For each key that it is sent, it writes ones to the whole region until it is revoked, and then answers.
+/// For each key that it is sent, it writes ones to the whole region until it is refused for good, and answers why.
 fn writer(run: &Run) -> Role {
     run.role("writer", |run, channel| {
         let (mut worker, mut batch, mut ones) = (worker(run), Batch::new(), vec![1; LEN]);
@@ -42,8 +42,7 @@ fn writer(run: &Run) -> Role {
                     break outcome.result;
                 }
             };
-            assert_error(refusal, ErrorKind::InvalidKey, "");
-            channel.send(b"refused");
+            channel.send(format!("{:?}", refusal.unwrap_err().kind()).as_bytes());
         }
     })
 }
@@ -99,7 +98,7 @@ fn no_byte_is_late(run: &Run) {
             child = start(&role, &owner);
         } else {
             child.resume();
-            child.receive(&mut ());
+            assert_eq!(child.receive(&mut ()), b"InvalidKey");
         }
         assert!(*std::hint::black_box(&bytes) == zeros && contents(&pool) == zeros, "a late write in round {round}");
     }
@@ -117,7 +116,8 @@ fn a_stopped_writer_outlives_the_domain(run: &Run) {
         bytes.fill(0);
         drop(owner);
         child.resume();
-        child.receive(&mut ());
+        // It may learn of the worker's end first.
+        assert!(matches!(&child.receive(&mut ())[..], b"InvalidKey" | b"PeerClosed"));
         assert!(std::hint::black_box(&bytes).iter().all(|&byte| byte == 0), "a late write");
     }
 }

@@ -21,7 +21,7 @@ fn limits_have_their_values() {
     let sizes = named! {
         ucp: AM_HEADER PRIVATE_DATA STREAM_WINDOW FIRST_CREDIT;
         uct: INTRODUCTION ADDRESS GREETING KEY TCP_ADDRESSES HANDSHAKES WAITING_CALLERS;
-        uct: AWAITED_REPLIES AWAITED_BYTES SERVED_BACKLOG;
+        uct: AWAITED_REPLIES AWAITED_BYTES SERVED_BACKLOG RAILS KEPT_BYTES;
     };
     let page = read("docs/reliability.md");
     for (name, value) in

@@ -147,7 +147,7 @@ pub struct Params {
     /// How to wait; sleep implies -I
     #[arg(short = 'E', value_name = "MODE", default_value = "poll", help_heading = "UCP tests", ignore_case = true)]
     pub wait_mode: WaitMode,
-    /// Peer error handling, which is always on
+    /// Peer error handling, which is always on; -efailover outlasts a failed rail
     #[arg(short = 'e', value_name = "MODE", help_heading = "UCP tests", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "peer", value_parser = ["none", "peer", "failover"], hide_possible_values = true)]
     pub error_mode: Option<String>,
@@ -293,7 +293,6 @@ impl Params {
             ensure!(value.is_none(), "{flag} names an offload daemon, which rucx does not have");
         }
         ensure!(!self.async_mode.eq_ignore_ascii_case("signal"), "-A signal: rucx installs no signal handlers");
-        ensure!(self.error_mode.as_deref() != Some("failover"), "-e failover: rucx has one path to each peer");
         Ok(())
     }
 

@@ -48,6 +48,7 @@ pub fn run(context: &Context, lane: &Lane<'_>) -> Result<Option<Reading>> {
     };
     let buffers = Buffers::new(allocate, job, lane.role)?;
     let builder = context.worker().wakeup(job.wakeup || job.sleeps());
+    let builder = if job.error_mode.as_deref() == Some("failover") { builder.failover(true) } else { builder };
     match (job.thread_mode == ThreadMode::Multi, job.validate) {
         (false, false) => Link::open(builder.build()?, lane, &buffers)?.run_plain(lane),
         (false, true) => Link::<_, true>::open(builder.build()?, lane, &buffers)?.run(lane),

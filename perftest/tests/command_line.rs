@@ -193,7 +193,6 @@ fn bad_flags_are_refused_by_name() {
         ("-t ucp_fadd -m cuda", "-m cuda is for"),
         ("-t tag_lat -T 2:4", "GPU"),
         ("-t tag_lat -A signal", "-A signal"),
-        ("-t tag_lat -efailover", "-e failover"),
         ("-t tag_lat -a cuda", "-a is"),
         ("-t tag_lat -L warp", "-L is"),
         ("-t tag_lat -F 4", "-F is"),

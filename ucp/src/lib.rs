@@ -70,7 +70,8 @@ pub use shared::{AmReceiver, Pending, ProgressThread, Role, SharedListener, Shar
 pub use stats::{Stats, Traffic, TransportStats};
 pub use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut};
 pub use uct::{
-    Access, Address, Atomic, AtomicOp, Attributes, Destination, Device, Region, RemoteKey, Span, Transport, Word,
+    Access, Address, Atomic, AtomicOp, Attributes, Destination, Device, Rail, RailState, Region, RemoteKey, Span,
+    Transport, Word,
 };
 pub use worker::{WaitMode, Worker, WorkerBuilder};
 

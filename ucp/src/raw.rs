@@ -176,6 +176,9 @@ pub trait RawOperations {
     /// [`tag_send`](Operations::tag_send), with a choice of how the data goes.
     fn tag_send_with(&mut self, endpoint: Endpoint, tag: u64, buffer: Buffer, delivery: Delivery) -> Request;
 
+    /// Changes [`WorkerBuilder::failover`] for the endpoints that are made from now on, and tells what it was.
+    fn set_failover(&mut self, enabled: bool) -> bool;
+
     /// How a message of `len` bytes should go if its sender will wait for it before it receives.
     fn buffered_delivery(&self, len: usize) -> Delivery;
 
@@ -248,6 +251,10 @@ impl RawOperations for Operations {
     #[inline(always)]
     fn tag_send_with(&mut self, endpoint: Endpoint, tag: u64, buffer: Buffer, delivery: Delivery) -> Request {
         post::send(self.engine(), endpoint, Heading::tagged(tag), buffer, delivery)
+    }
+
+    fn set_failover(&mut self, enabled: bool) -> bool {
+        self.engine().parts_mut().0.net.set_failover(enabled)
     }
 
     fn buffered_delivery(&self, len: usize) -> Delivery {

@@ -27,13 +27,15 @@ bitflags::bitflags! {
     pub(crate) struct Features: u32 {
         /// [`Identity::sleeps`].
         const SLEEPS = 1;
+        /// It takes TCP connections that open or join a bond.
+        const BONDS = 2;
     }
 }
 
 impl Features {
     /// Those of an interface of this release.
     pub fn own(sleeps: bool) -> Self {
-        if sleeps { Self::SLEEPS } else { Self::empty() }
+        if sleeps { Self::SLEEPS | Self::BONDS } else { Self::BONDS }
     }
 }
 
@@ -102,6 +104,10 @@ impl Address {
     pub(crate) fn filtered(&self, keep: impl Fn(Transport) -> bool) -> Self {
         let kept = |code| Transport::ALL.iter().any(|&transport| transport as u8 == code && keep(transport));
         Self { fields: self.fields.iter().filter(|(code, _)| kept(*code)).cloned().collect(), ..*self }
+    }
+
+    pub(crate) fn features(&self) -> Features {
+        self.features
     }
 
     pub(crate) fn route(&self, transport: Transport) -> Option<&[u8]> {

@@ -68,6 +68,43 @@ pub struct Device {
     pub name: String,
 }
 
+/// A pair of network devices, one of ours and one of the peer's, that can carry a connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rail {
+    /// Its transport.
+    pub transport: Transport,
+    /// Our device.
+    pub device: String,
+    /// Whether it is in use.
+    pub state: RailState,
+    /// The bytes that the connection has sent on it, headers and repeats included, if the transport counts them.
+    pub sent: Option<u64>,
+    /// The same for those received.
+    pub received: Option<u64>,
+}
+
+/// Whether a [`Rail`] is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RailState {
+    /// It has not been needed, or is being opened.
+    Idle,
+    /// It is connected.
+    Up,
+    /// It has failed, and is tried again from time to time.
+    Down,
+}
+
+impl fmt::Display for Rail {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}: {}", self.transport, self.device, format!("{:?}", self.state).to_lowercase())?;
+        self.sent
+            .zip(self.received)
+            .map_or(Ok(()), |(sent, received)| write!(f, ", {sent} bytes sent, {received} received"))
+    }
+}
+
 bitflags::bitflags! {
     /// What an interface can do.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]

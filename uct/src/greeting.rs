@@ -12,6 +12,7 @@
 //! bytes. Version 1 reads 44 bytes of a hello and 13 of a welcome before it names another version.
 
 use std::io;
+use std::time::Duration;
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -22,6 +23,28 @@ use crate::{fields, limits};
 const MAGIC: [u8; 4] = *b"rucx";
 /// A hello's field: the size of each data ring, where there are rings.
 const RING_SIZE: u8 = 1;
+/// A hello's field: an [`OpeningBody`].
+const OPENING: u8 = 2;
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct OpeningBody {
+    key: [U64; 2],
+    stall_millis: U32,
+    flags: u8,
+}
+
+const FAILS_OVER: u8 = 1;
+const HAS_DEVICES: u8 = 2;
+
+/// What a caller says of the bond that its connection begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Opening {
+    pub key: [u64; 2],
+    pub stall: Duration,
+    pub fails_over: bool,
+    pub has_devices: bool,
+}
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -92,13 +115,26 @@ pub(crate) struct Hello {
     pub sleeps: bool,
     /// Zero where there are no rings.
     pub ring_size: usize,
+    pub opening: Option<Opening>,
 }
 
 impl Hello {
     pub const SHORTEST: usize = size_of::<Preamble>() + size_of::<HelloBody>();
 
     pub fn new(from: &Identity, to: &Identity, ring_size: usize) -> Self {
-        Self { target: [to.id, to.token], id: from.id, domain: from.domain, sleeps: from.sleeps, ring_size }
+        Self {
+            target: [to.id, to.token],
+            id: from.id,
+            domain: from.domain,
+            sleeps: from.sleeps,
+            ring_size,
+            opening: None,
+        }
+    }
+
+    /// The id and token that the caller holds, or the key of the bond that it joins.
+    pub fn target(&self) -> [u64; 2] {
+        self.target
     }
 
     /// Whether the sender holds the address of `own`.
@@ -117,18 +153,35 @@ impl Hello {
         if self.ring_size > 0 {
             fields::push(&mut extras, RING_SIZE, &(self.ring_size as u32).to_le_bytes());
         }
+        if let Some(Opening { key, stall, fails_over, has_devices }) = self.opening {
+            let flags = (u8::from(fails_over) * FAILS_OVER) | (u8::from(has_devices) * HAS_DEVICES);
+            let body = OpeningBody { key: key.map(U64::new), stall_millis: U32::new(stall.as_millis() as u32), flags };
+            fields::push(&mut extras, OPENING, body.as_bytes());
+        }
         pack(body.as_bytes(), &extras)
     }
 
     /// Reads the hello that begins `bytes`, and gives what follows it too.
     pub fn from_bytes(bytes: &[u8]) -> io::Result<(Self, &[u8])> {
         let (HelloBody { target, id, domain, features }, extras, rest) = unpack(bytes)?;
-        let ring_size = match fields::split(extras).ok_or_else(damaged)?.iter().find(|(kind, _)| *kind == RING_SIZE) {
-            Some((_, body)) => u32::from_le_bytes(*body.first_chunk().ok_or_else(damaged)?) as usize,
+        let extras = fields::split(extras).ok_or_else(damaged)?;
+        let field = |wanted| extras.iter().find(|(kind, _)| *kind == wanted).map(|&(_, body)| body);
+        let opening = field(OPENING).map(OpeningBody::read_from_prefix).transpose().map_err(|_| damaged())?;
+        let opening = opening.map(|(OpeningBody { key, stall_millis, flags }, _)| Opening {
+            key: key.map(U64::get),
+            stall: Duration::from_millis(stall_millis.get().into()),
+            fails_over: flags & FAILS_OVER != 0,
+            has_devices: flags & HAS_DEVICES != 0,
+        });
+        let ring_size = match field(RING_SIZE) {
+            Some(body) => u32::from_le_bytes(*body.first_chunk().ok_or_else(damaged)?) as usize,
             None => 0,
         };
         let sleeps = Features::from_bits_retain(features.get()).contains(Features::SLEEPS);
-        Ok((Self { target: target.map(U64::get), id: id.get(), domain: domain.get(), sleeps, ring_size }, rest))
+        Ok((
+            Self { target: target.map(U64::get), id: id.get(), domain: domain.get(), sleeps, ring_size, opening },
+            rest,
+        ))
     }
 }
 
@@ -150,6 +203,10 @@ impl Welcome {
 
     pub fn from_bytes(bytes: &[u8]) -> io::Result<Self> {
         unpack(bytes).map(|(WelcomeBody { id, .. }, ..)| Self { id: id.get() })
+    }
+
+    pub fn features(bytes: &[u8]) -> io::Result<Features> {
+        unpack(bytes).map(|(WelcomeBody { features, .. }, ..)| Features::from_bits_retain(features.get()))
     }
 }
 

@@ -41,7 +41,7 @@ mod transport;
 mod types;
 
 pub use address::Address;
-pub use attributes::{Attributes, Capabilities, Cost, Device, DeviceCounters, Limits, Transport};
+pub use attributes::{Attributes, Capabilities, Cost, Device, DeviceCounters, Limits, Rail, RailState, Transport};
 pub use interface::{Interface, InterfaceBuilder, Operations, Served, ServedGuard};
 pub use memory::{Access, Atomic, AtomicOp, MemoryDomain, Region, RemoteKey, Span, Word};
 pub use transport::tcp::{ConnectionRequest, Destination, Listener};

@@ -14,6 +14,10 @@ pub const GREETING: usize = 1024;
 pub const KEY: usize = 1024;
 /// Network addresses on which one TCP interface listens.
 pub const TCP_ADDRESSES: usize = 16;
+/// Rails of one transport that one connection knows of.
+pub const RAILS: usize = 16;
+/// What a connection with failover, or with several rails, has sent and its peer has not consumed.
+pub const KEPT_BYTES: usize = 4 << 20;
 /// Unfinished handshakes at one listening socket, and never more than a quarter of `ulimit -n`. Further callers
 /// wait in the kernel's queue.
 pub const HANDSHAKES: usize = 1024;

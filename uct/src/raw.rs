@@ -14,7 +14,7 @@ use crate::memory::foreign;
 pub use crate::memory::foreign::LocalServer;
 pub use crate::transport::{Lending, Loan, Offer, Registered, Run, Taken};
 use crate::{
-    Access, Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, Region,
+    Access, Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, Rail, Region,
     RemoteKey, Span, Status, Token, Transport,
 };
 
@@ -26,6 +26,15 @@ pub trait RawOperations {
 
     /// Has progress report a token as done, for a send that was done at once when its caller had expected a report.
     fn report_done(&mut self, token: Token);
+
+    /// Whether the connections that it makes from now on fail over, if its transport can. It begins as `RUCX_FAILOVER`.
+    fn set_failover(&mut self, enabled: bool);
+
+    /// Whether the endpoint's connection outlasts a failed rail. The side that connected has decided that.
+    fn fails_over(&mut self, endpoint: Endpoint) -> bool;
+
+    /// The endpoint's rails, the best first.
+    fn rails(&mut self, endpoint: Endpoint) -> Vec<Rail>;
 
     /// The quickest way to send: into a ring that has room. If it says false, it has sent nothing. With `SHORT` it
     /// makes no call, and so declines more. The caller sees to it that the endpoint is open and has no pending sends.
@@ -157,6 +166,18 @@ impl RawOperations for Operations {
 
     fn report_done(&mut self, token: Token) {
         self.report_done(token);
+    }
+
+    fn set_failover(&mut self, enabled: bool) {
+        self.set_failover(enabled);
+    }
+
+    fn fails_over(&mut self, endpoint: Endpoint) -> bool {
+        self.fails_over(endpoint)
+    }
+
+    fn rails(&mut self, endpoint: Endpoint) -> Vec<Rail> {
+        self.rails(endpoint)
     }
 
     #[inline(always)]

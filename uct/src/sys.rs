@@ -70,10 +70,34 @@ pub fn tcp_silence(socket: BorrowedFd<'_>) -> Duration {
 /// Caps the time between retransmissions and between probes of a closed window. Kernels before 6.15 refuse.
 pub fn tcp_limit_backoff(socket: BorrowedFd<'_>, longest: Duration) {
     const TCP_RTO_MAX_MS: i32 = 44;
-    let millis = longest.as_millis().clamp(1000, 120_000) as libc::c_int;
-    let (value, len) = ((&raw const millis).cast(), size_of_val(&millis) as libc::socklen_t);
+    set_tcp_option(socket, TCP_RTO_MAX_MS, longest.as_millis().clamp(1000, 120_000) as libc::c_int);
+}
+
+/// Makes a socket refuse writes while it holds so many bytes that are not on the wire.
+pub fn tcp_limit_unsent(socket: BorrowedFd<'_>, bytes: usize) {
+    set_tcp_option(socket, libc::TCP_NOTSENT_LOWAT, bytes as libc::c_int);
+}
+
+/// The bytes that the peer's host has acknowledged, and those that it has sent us.
+pub fn tcp_traffic(socket: BorrowedFd<'_>) -> Option<(u64, u64)> {
+    // SAFETY: these words cover the start of `tcp_info`, whose two counts are at the offsets 120 and 128.
+    let [.., acknowledged, received]: [u64; 17] =
+        unsafe { socket_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO) }.ok()?;
+    Some((acknowledged, received))
+}
+
+fn set_tcp_option(socket: BorrowedFd<'_>, name: i32, number: libc::c_int) {
+    let (value, len) = ((&raw const number).cast(), size_of_val(&number) as libc::socklen_t);
     // SAFETY: the kernel reads one `int`.
-    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, TCP_RTO_MAX_MS, value, len) };
+    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, name, value, len) };
+}
+
+/// Has a socket use one network device alone.
+pub fn bind_to_device(socket: BorrowedFd<'_>, device: &str) -> io::Result<()> {
+    let (name, len) = (device.as_ptr().cast(), device.len() as libc::socklen_t);
+    // SAFETY: the kernel reads `len` bytes.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name, len) } as isize)
+        .map(drop)
 }
 
 /// The bytes that we wrote and the peer's host has not acknowledged.

@@ -80,7 +80,7 @@ unsafe fn connect(
     }
 }
 
-/// Failures are always detected, and there is no second path to fail over to, so the error-handling mode changes nothing.
+/// Failures are always detected, so only the error-handling mode for failover changes anything.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_ep_create(worker: &Worker, params: *const ucp_ep_params_t, out: *mut *mut Endpoint) -> Status {
     // SAFETY: the C contract.
@@ -92,6 +92,14 @@ unsafe extern "C" fn ucp_ep_create(worker: &Worker, params: *const ucp_ep_params
             Some(request) => {
                 let remote = request.peer_address();
                 (guard.engine.accept(*request)?, Some(remote), None)
+            }
+            None if get!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
+                == Some(UCP_ERR_HANDLING_MODE_FAILOVER) =>
+            {
+                let usual = guard.engine.set_failover(true);
+                let connected = connect(&mut guard, params);
+                guard.engine.set_failover(usual);
+                connected?
             }
             None => connect(&mut guard, params)?,
         };

@@ -239,6 +239,21 @@ static void a_forced_receive_leaves_a_rendezvous_in_its_place(void)
     OK(finish(send));
 }
 
+static void the_failover_mode_reaches_the_connection(void)
+{
+    stop();
+    error_mode = UCP_ERR_HANDLING_MODE_FAILOVER;
+    start();
+    exchange(peer, 1 << 20);
+    char *text;
+    size_t length;
+    FILE *stream = open_memstream(&text, &length);
+    ucp_ep_print_info(peer, stream);
+    fclose(stream);
+    EQUAL(!strstr(text, "with failover"), !strstr(text, "transport tcp"));
+    free(text);
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -255,6 +270,7 @@ int main(int argc, char **argv)
         CASE(a_killed_peer_ends_operations_without_being_asked_to),
         CASE(closing_an_idle_endpoint_needs_no_progress_by_the_peer),
         CASE(a_forced_receive_leaves_a_rendezvous_in_its_place),
+        CASE(the_failover_mode_reaches_the_connection),
         CASE(the_process_is_left_alone),
     };
     return run_pairs(cases, COUNT(cases), argc, argv);

@@ -46,7 +46,9 @@ fn plug(run: &Run, host: &mut Child) {
 fn impostor(listener: TcpListener, version: u8) -> std::thread::JoinHandle<()> {
     std::thread::spawn(move || {
         let mut caller = listener.accept().unwrap().0;
-        caller.read_exact(&mut [0; 44]).unwrap();
+        let mut start = [0; 8];
+        caller.read_exact(&mut start).unwrap();
+        caller.read_exact(&mut vec![0; usize::from(u16::from_le_bytes([start[6], start[7]])) - 8]).unwrap();
         let mut answer = welcome(7, [0; 4], &[]);
         answer[4] = version;
         // Another address may have won already.
@@ -78,6 +80,10 @@ fn bridge_dead_route_and_wrong_answer(run: &Run) {
         close(&mut worker, peer);
     });
     own_network(&run);
+    // With no speeds to go by, and on a subnet of ours, the decoy is tried first.
+    own_mounts(&run);
+    cover("/sys/class/net");
+    add_stub(&run, "private0", "10.9.0.1/24");
     add_misleading(&run, 1);
     ip(&run, &format!("address add {DECOY}/32 dev lo"));
     let mut far = far.spawn();

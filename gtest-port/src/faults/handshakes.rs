@@ -194,7 +194,7 @@ fn listen(run: &Run) -> (Node, Listener, TcpStream) {
 fn caller_with_unknown_features_and_fields(run: &Run) {
     let (mut node, listener, mut socket) = listen(run);
     socket.write_all(&hello(ALL_FEATURES, &unknown_fields())).unwrap();
-    assert_eq!(read(&socket, 20), welcome(0, [0; 4], &[]));
+    assert_eq!(read(&socket, 20), welcome(0, [2, 0, 0, 0], &[]));
     socket.write_all(&field(b'G', b"introduction")).unwrap();
     assert_eq!(read(&socket, 1), b"A");
     socket.write_all(FRAME).unwrap();

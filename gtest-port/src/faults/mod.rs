@@ -20,6 +20,7 @@ mod identity;
 mod limits;
 mod listeners;
 mod outage;
+mod rails;
 mod recall;
 mod regions;
 mod revocation;
@@ -33,6 +34,7 @@ pub const SUITES: &[&[crate::harness::Suite]] = &[
     listeners::SUITES,
     handshakes::SUITES,
     outage::SUITES,
+    rails::SUITES,
     death::SUITES,
     delivery::SUITES,
     data::SUITES,

@@ -148,7 +148,7 @@ fn on_other_event(parts: &mut Parts, transport: TransportId, interface: &mut uct
             let path = Path { transport, endpoint };
             match Introduction::unpack(introduction) {
                 Some(Introduction::Worker { serial, lost }) if peer != 0 => {
-                    let peer = dial::on_accepted(&mut parts.net, path, peer, serial, &lost);
+                    let peer = dial::on_accepted(&mut parts.net, interface, path, peer, serial, &lost);
                     parts.streams.reopen(peer);
                 }
                 Some(Introduction::CallBack { cookie, sockets })

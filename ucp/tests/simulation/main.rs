@@ -2,7 +2,8 @@
 //!
 //! One thread plays every worker and the background thread, and the clock is virtual, so a seed repeats exactly.
 //! `SEEDS=17` replays one seed with its story, and `SEEDS=0..100000` runs a range. `TRANSPORT=shm` or
-//! `TRANSPORT=tcp` runs the programs there; on TCP they do not repeat exactly.
+//! `TRANSPORT=tcp` runs the programs there; on TCP they do not repeat exactly. `FAILOVER=y` has every seed on
+//! `sim` cut its paths, where otherwise one in three does.
 
 #[allow(unsafe_code)]
 mod clock;

@@ -66,6 +66,8 @@ const ACTIONS: [(Action, usize, u8); 22] = [
 #[derive(Debug)]
 pub struct Mix {
     pub transport: String,
+    /// The links are bonds, whose paths `sim` cuts at random. The model has no excuse for that.
+    pub fails_over: bool,
     pub threshold: &'static str,
     pub workers: usize,
     pub steps: usize,
@@ -88,7 +90,9 @@ impl Mix {
         let usual = if random.u8(..4) == 0 { "self" } else { "sim" };
         let transport = std::env::var("TRANSPORT").unwrap_or(usual.to_owned());
         let real = transport != "sim";
+        let fails_over = random.u8(..3) == 0 || std::env::var_os("FAILOVER").is_some();
         Self {
+            fails_over: fails_over && ["sim", "tcp"].contains(&transport.as_str()),
             transport,
             threshold: random.choice(["auto", "auto", "1", "300", "inf"]).unwrap(),
             workers: random.usize(2..=4),

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -23,6 +23,8 @@ const ANSWER: u32 = 2;
 
 /// Rounds in which nothing happens, after which nothing ever will.
 const STALLED: u32 = 300;
+/// How long a bond may have no path. That is 20 stalls.
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Story {
     told: bool,
@@ -106,6 +108,9 @@ impl World {
             ("UCX_RNDV_THRESH", mix.threshold),
             ("RUCX_UNEXPECTED_BUDGET", "1M"),
             ("RUCX_SHM_RING_SIZE", "64K"),
+            ("RUCX_FAILOVER", if mix.fails_over { "y" } else { "n" }),
+            ("RUCX_FAILOVER_STALL", "100ms"),
+            ("RUCX_TCP_TIMEOUT", &format!("{}s", if mix.fails_over { TIMEOUT.as_secs() } else { 30 })),
             ("RUCX_SIM_SEED", &seed.to_string()),
         ];
         let settings = chosen.iter().fold(Settings::default(), |all, (name, value)| all.with(name, value).unwrap());
@@ -152,6 +157,8 @@ impl World {
             let worker = self.random.usize(..self.nodes.len());
             if self.random.u8(..8) == 0 {
                 let time = Duration::from_micros(self.random.u64(..500));
+                // Now and then enough for a silent path to be given up while the program goes on.
+                let time = if self.mix.fails_over && self.random.u8(..3) == 0 { 100 * time } else { time };
                 self.pass_time(time);
             } else if self.nodes[worker].as_ref().is_none_or(|node| node.stopped_until > step) {
             } else if self.random.u8(..100) < self.mix.diligence {
@@ -248,7 +255,10 @@ impl World {
     /// Runs until nothing is under way, so that no forced close excuses a later channel.
     pub fn let_all_be_heard(&mut self) {
         self.story.tell(format_args!("all must be heard"));
-        self.settle(None, Self::unfinished);
+        // A recovery may take several stalls, and a bond whose end was not heard of lasts until the timeout.
+        let heard = Instant::now()
+            + if self.mix.fails_over && !self.model.unheard.is_empty() { 2 * TIMEOUT } else { Duration::ZERO };
+        self.settle(None, |world| world.unfinished().or((Instant::now() < heard).then(|| "it is too early".into())));
         self.model.unheard.clear();
     }
 
@@ -267,6 +277,8 @@ impl World {
         let mut quiet = 0;
         for _ in 0..100_000 {
             let mut count = self.pass_time(Duration::from_millis(if quiet > 4 { 20 } else { 1 }));
+            // A bond's timer always runs.
+            count *= usize::from(!self.mix.fails_over);
             for worker in self.living().into_iter().filter(|&worker| Some(worker) != idle) {
                 count += self.turn(worker);
                 while !self.node(worker).held.is_empty() {
@@ -343,6 +355,16 @@ impl World {
             self.unconfirmed_adds.iter().filter(|&&(channel, timed)| timed || self.model.is_broken(channel));
         self.model.check_at_end(self.counter.word64(0).unwrap().load(Ordering::Relaxed), uncertain.count() as u64);
         self.memory.check_at_end();
+    }
+}
+
+impl Drop for World {
+    /// Lets closed bonds end, which keep the async context and their sockets until then.
+    fn drop(&mut self) {
+        if self.mix.fails_over {
+            (self.nodes, self.spares) = Default::default();
+            (0..4).for_each(|_| _ = self.pass_time(2 * TIMEOUT));
+        }
     }
 }
 

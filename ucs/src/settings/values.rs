@@ -69,6 +69,15 @@ pub(super) fn auto_or_up_to<T: TryFrom<u64>>(most: u64) -> impl Fn(&str) -> Pars
     }
 }
 
+/// UCX takes 0 to mean no further rail.
+pub(super) fn rails(text: &str) -> Parsed<usize> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(2),
+        "inf" => Ok(usize::MAX),
+        number => number.parse::<usize>().map(|count| count.max(1)).map_err(|_| "a whole number, inf or auto".into()),
+    }
+}
+
 pub(super) fn size_within(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
     move |text| {
         size(text).filter(|size| range.contains(size)).ok_or_else(|| match *range.end() {

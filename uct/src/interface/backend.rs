@@ -9,7 +9,9 @@ use ucs::Result;
 use super::wakeup::Wakeup;
 use crate::address::Address;
 use crate::attributes::DeviceCounters;
-use crate::transport::{AnyDriver, Driver, Frame, Notice, Notices, Offering, Payload, Rdma, Rings, Sockets, dispatch};
+use crate::transport::{
+    AnyDriver, Bonding, Driver, Frame, Notice, Notices, Offering, Payload, Rdma, Rings, Sockets, dispatch,
+};
 use crate::types::{Status, Token};
 
 pub(super) struct Backend {
@@ -105,6 +107,10 @@ impl Backend {
 
     pub fn offering(&mut self) -> Option<&mut dyn Offering> {
         dispatch!(&mut self.driver, driver => driver.offering())
+    }
+
+    pub fn bonding(&mut self) -> Option<&mut dyn Bonding> {
+        dispatch!(&mut self.driver, driver => driver.bonding())
     }
 
     /// Runs `action` if the driver has a device for one-sided operations.

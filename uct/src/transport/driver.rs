@@ -14,7 +14,7 @@ use super::payload::Payload;
 use super::rdma::Rdma;
 use super::tcp::{ConnectionRequest, Destination};
 use crate::address::Address;
-use crate::attributes::{Attributes, DeviceCounters};
+use crate::attributes::{Attributes, DeviceCounters, Rail};
 use crate::types::{Endpoint, Status, Token};
 
 /// The most frames that one link yields in one round, so that a flood starves nobody.
@@ -139,6 +139,22 @@ pub(crate) trait Driver {
     fn sockets(&mut self) -> Option<&mut dyn Sockets> {
         None
     }
+
+    /// Present if a link can have several rails, and outlast their failures.
+    fn bonding(&mut self) -> Option<&mut dyn Bonding> {
+        None
+    }
+}
+
+/// Links over several rails.
+pub(crate) trait Bonding {
+    /// Whether the links that it starts from now on fail over.
+    fn set_failover(&mut self, enabled: bool);
+
+    fn fails_over(&mut self, link: u32) -> bool;
+
+    /// A link's rails, the best first.
+    fn rails(&mut self, link: u32) -> Vec<Rail>;
 }
 
 /// Links to and from a [`Listener`](crate::Listener).

@@ -31,14 +31,24 @@ impl<T> Links<T> {
     }
 
     pub fn insert(&mut self, link: T) -> LinkName {
+        let name = self.reserve();
+        self.links[name.number as usize] = Some(link);
+        name
+    }
+
+    /// Takes a number for a link that is kept elsewhere, and that counts until [`end_reserved`](Self::end_reserved).
+    pub fn reserve(&mut self) -> LinkName {
         let name = self.next_name();
         if self.free.pop().is_none() {
             self.links.push(None);
             self.serials.push(0);
         }
-        self.links[name.number as usize] = Some(link);
         self.count += 1;
         name
+    }
+
+    pub fn end_reserved(&mut self) {
+        self.count -= 1;
     }
 
     pub fn name(&self, number: u32) -> LinkName {

@@ -61,9 +61,23 @@ macro_rules! drivers {
 // A row: the driver's type, and for each of its transports the functions that open it and name its devices.
 drivers! { $
     Rings(ring::Rings): InProcess => (self_::open, memory), Shm => (shm::open, memory);
-    Tcp(Box<tcp::Tcp>): Tcp => (tcp::Tcp::open, network);
+    Tcp(Box<tcp::Tcp>): Tcp => (open_tcp, network);
     Sim(Box<sim::Sim>): Sim => (sim::Sim::open, memory);
     Verbs(Box<verbs::Verbs>): Verbs => (verbs::Verbs::open, verbs::device_names);
+}
+
+/// TCP, whose links with failover also use the RDMA ports that the settings allow.
+fn open_tcp(domain: &MemoryDomain, identity: Identity, devices: &[String]) -> Result<tcp::Tcp> {
+    tcp::Tcp::open(domain, identity, devices, |domain, identity| {
+        let ports =
+            domain.devices().unwrap_or_default().into_iter().filter(|device| device.transport == Transport::Verbs);
+        let open = |Device { name, .. }| {
+            let opened = verbs::Verbs::open(domain, identity, std::slice::from_ref(&name));
+            Some(Box::new(opened.inspect_err(|error| tracing::warn!("failover goes on without {name}: {error}")).ok()?)
+                as _)
+        };
+        ports.filter_map(open).collect()
+    })
 }
 
 /// The one device of a transport that needs none.

@@ -64,6 +64,8 @@ pub struct Channel {
     there: Usage,
     /// We have told the peer to send no active messages.
     is_peer_paused: bool,
+    /// The peer has dialled it over a network, without failover.
+    is_fragile: bool,
 }
 
 /// Copies `bytes` to the start of `out`, and gives the rest.
@@ -122,6 +124,7 @@ impl Channel {
             here: Usage::Active,
             there: Usage::Active,
             is_peer_paused: false,
+            is_fragile: false,
         }
     }
 
@@ -150,6 +153,14 @@ impl Channel {
     #[inline]
     pub fn path(&self) -> Path {
         self.path
+    }
+
+    pub(super) fn is_fragile(&self) -> bool {
+        self.is_fragile
+    }
+
+    pub(super) fn set_fragile(&mut self, is_fragile: bool) {
+        self.is_fragile = is_fragile;
     }
 
     /// Replaces a path on which nothing has been sent.

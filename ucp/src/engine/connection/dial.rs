@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ucs::{Error, ErrorKind, Result, error};
-use uct::raw::RawOperations;
-use uct::{Address, Attributes, Capabilities, Transport};
+use uct::raw::{RawAttributes, RawOperations};
+use uct::{Address, Attributes, Capabilities, Rail, Transport};
 
 use super::path::{Interfaces, Path, PathState};
 use super::peer::PeerEvent;
@@ -40,6 +40,11 @@ pub struct EndpointInfo {
     /// Why GPU memory is staged through the host, if it always is or once had to be. Otherwise puts, gets and rendezvous
     /// between two GPUs take one copy.
     pub gpu_staged: Option<Error>,
+    /// The pairs of network devices that can carry it, the best first. There are none on `self` and `shm`, and there may be
+    /// none until it has connected.
+    pub rails: Vec<Rail>,
+    /// Whether it outlasts a failed rail.
+    pub fails_over: bool,
 }
 
 impl fmt::Display for EndpointInfo {
@@ -49,6 +54,10 @@ impl fmt::Display for EndpointInfo {
         self.attach_lost.iter().try_for_each(|why| writeln!(f, "no cross-memory attach: {}", why.cause()))?;
         if crate::gpu::is_loaded() {
             writeln!(f, "GPU memory: {}", crate::gpu::describe_way(self.gpu_staged.as_ref()))?;
+        }
+        self.rails.iter().try_for_each(|rail| writeln!(f, "rail {rail}"))?;
+        if self.fails_over {
+            writeln!(f, "with failover")?;
         }
         self.protocols.fmt(f)
     }
@@ -72,6 +81,7 @@ pub fn connect(net: &mut Connections, interfaces: &Interfaces, address: &Address
     }
     let peer = net.peers.healthy(address.id());
     net.peers[peer].set_address(address.clone());
+    net.peers[peer].want_failover(net.failover);
     Ok(hold(net, peer))
 }
 
@@ -89,7 +99,12 @@ pub fn hold(net: &mut Connections, id: PeerId) -> Endpoint {
 fn may_send_on(net: &Connections, id: ChannelId) -> bool {
     let (channel, peer) = (&net.channels[id], &net.peers[net.channels[id].peer()]);
     let is_ours = || !peer.was_left() && channel.usage().0 == Usage::Active && !net.closes.contains(id);
-    peer.own_address().is_none() || (channel.suspicion().is_none() && is_ours())
+    // Once we have sent on a channel, another could overtake it.
+    let is_fit = !net.is_too_fragile(id)
+        || channel.frames_sent() > 0
+        || channel.puts() > 0
+        || peer.holds() > 1 && peer.sending() == Some(id);
+    peer.own_address().is_none() || (channel.suspicion().is_none() && is_ours() && is_fit)
 }
 
 /// The channel on which an endpoint sends. It connects if there is none.
@@ -150,7 +165,19 @@ pub(super) fn dial_worker(
     serial: u64,
 ) -> Result<Path> {
     let introduction = Introduction::Worker { serial, lost: net.peers.lost_with(address.id()) };
+    let wants_failover = net.peers[id].wants_failover();
+    let is_shared = |transport| address.transports().any(|offered| offered == transport);
+    let mut fallbacks = net.transports.for_data(interfaces).map(|(_, interface)| interface.attributes());
+    let can_fail_over = fallbacks.any(|link| !link.is_intra_node() && !is_rdma(link) && is_shared(link.transport));
+    drop(fallbacks);
     let passed_over = net.peers[id].passed_over();
+    for (_, interface) in interfaces.iter_mut() {
+        interface.set_failover(wants_failover);
+        if wants_failover && can_fail_over && is_rdma(interface.attributes()) {
+            let why = error!(Unsupported, "with failover, its ports are rails of a TCP connection");
+            passed_over.push((interface.attributes().transport, why));
+        }
+    }
     let tried: Vec<_> = passed_over.iter().map(|(transport, _)| *transport).collect();
     let path = dial(
         &net.transports,
@@ -161,10 +188,15 @@ pub(super) fn dial_worker(
         passed_over,
     )?;
     let used = interfaces[path.transport].attributes().transport;
+    if wants_failover && is_rdma(interfaces[path.transport].attributes()) && net.transports[path.transport].note_miss()
+    {
+        tracing::warn!("going on without failover, which needs tcp beside {used} on both sides; see UCX_TLS");
+    }
     for (missed, interface) in interfaces.iter().filter(|(_, interface)| is_rdma(interface.attributes())) {
         let transport = interface.attributes().transport;
         if let Some((_, why)) = passed_over.iter().find(|(other, _)| *other == transport)
-            && address.transports().any(|offered| offered == transport)
+            && is_shared(transport)
+            && !wants_failover
             && net.transports[missed].note_miss()
         {
             tracing::warn!("going on over {used} to a peer that {transport} does not reach: {}", why.cause());
@@ -201,7 +233,14 @@ pub(super) fn dial(
 }
 
 /// Takes up a channel that a worker has dialled, and gives its peer. `lost` are the channels that it has seen fail.
-pub fn on_accepted(net: &mut Connections, path: Path, worker: u64, serial: u64, lost: &[Origin]) -> PeerId {
+pub fn on_accepted(
+    net: &mut Connections,
+    interface: &mut uct::Operations,
+    path: Path,
+    worker: u64,
+    serial: u64,
+    lost: &[Origin],
+) -> PeerId {
     let known = net.peers.current(worker);
     let channels = known.map(|id| net.peers[id].channels().to_vec()).unwrap_or_default();
     let dead: Vec<_> = channels.into_iter().filter(|&id| lost.contains(&net.channels[id].origin())).collect();
@@ -217,6 +256,10 @@ pub fn on_accepted(net: &mut Connections, path: Path, worker: u64, serial: u64, 
     dead.into_iter()
         .for_each(|id| net.suspect(id, error!(PeerFailed, "it has lost this connection, and made another")));
     let channel = net.add_channel(id, path, Origin::Accepted(serial), PathState::Up);
+    net.channels[channel].set_fragile(!interface.attributes().is_intra_node() && !interface.fails_over(path.endpoint));
+    if net.is_too_fragile(channel) && net.peers[id].sending() == Some(channel) {
+        net.peers[id].set_sending(None);
+    }
     net.peers[id].note_dial(serial);
     merge::on_accepted(net, channel);
     if net.peers[id].is_failing() {
@@ -233,6 +276,8 @@ pub fn endpoint_info(net: &mut Connections, interfaces: &mut Interfaces, endpoin
     }
     let used = channel.path().transport;
     let attach_lost = interfaces[used].attach_refusal(channel.path().endpoint);
+    let (rails, fails_over) =
+        (interfaces[used].rails(channel.path().endpoint), interfaces[used].fails_over(channel.path().endpoint));
     let (attributes, protocols) = (interfaces[used].attributes(), net.transports[used].table().clone());
     let cheaper = interfaces.iter().filter(|&(id, _)| id < used).map(|(_, interface)| interface.attributes().transport);
     let reason = |transport| {
@@ -250,5 +295,7 @@ pub fn endpoint_info(net: &mut Connections, interfaces: &mut Interfaces, endpoin
         sockets: peer.sockets(),
         attach_lost,
         gpu_staged: None,
+        rails,
+        fails_over,
     })
 }

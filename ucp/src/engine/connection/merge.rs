@@ -51,7 +51,7 @@ pub fn count_arrival(net: &mut Connections, id: ChannelId) {
 }
 
 pub fn on_frames_seen(net: &mut Connections, requests: &Requests, into: ChannelId, serial: u64, frames: u64) {
-    if let Some((ours, _)) = rival_of(net, into).filter(|&(_, ours)| ours == serial) {
+    if let Some((ours, _)) = rival_of(net, into).filter(|&(_, ours)| ours == serial && !net.is_too_fragile(into)) {
         net.channels[ours].on_merge(MergeEvent::Invited { into, frames });
         // Its requests may finish only later, with no further word from the peer.
         net.channels.review(ours);

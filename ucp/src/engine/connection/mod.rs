@@ -53,12 +53,24 @@ pub struct Connections {
     pub timers: Timers,
     /// That of the worker's address.
     own_id: u64,
+    /// Whether new endpoints are to fail over.
+    failover: bool,
 }
 
 impl Connections {
     pub fn new(own_id: u64, transports: Transports, budget: Budget) -> Self {
         let (peers, channels, closes, timers) = Default::default();
-        Self { transports, peers, channels, budget, closes, timers, own_id }
+        Self { transports, peers, channels, budget, closes, timers, own_id, failover: false }
+    }
+
+    /// Sets whether new endpoints are to fail over, and tells whether they were.
+    pub fn set_failover(&mut self, enabled: bool) -> bool {
+        std::mem::replace(&mut self.failover, enabled)
+    }
+
+    /// Whether an endpoint that is to fail over must keep off a channel.
+    fn is_too_fragile(&self, id: ChannelId) -> bool {
+        self.channels[id].is_fragile() && self.peers[self.channels[id].peer()].wants_failover()
     }
 
     pub fn add_channel(&mut self, peer: PeerId, path: Path, origin: Origin, state: PathState) -> ChannelId {

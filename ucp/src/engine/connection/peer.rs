@@ -95,6 +95,8 @@ pub struct Peer {
     newest_dial: u64,
     /// Why each cheaper transport was not used.
     passed_over: Vec<(Transport, Error)>,
+    /// An endpoint to it was made with failover.
+    wants_failover: bool,
 }
 
 impl Peer {
@@ -141,6 +143,14 @@ impl Peer {
     pub fn explain(&self, error: Error) -> Error {
         let is_orderly = self.has_left() || self.failure().is_some_and(|error| error.kind() == ErrorKind::PeerClosed);
         if is_orderly { as_orderly(error) } else { error }
+    }
+
+    pub(super) fn wants_failover(&self) -> bool {
+        self.wants_failover
+    }
+
+    pub(super) fn want_failover(&mut self, wants: bool) {
+        self.wants_failover |= wants;
     }
 
     pub fn note_lost_puts(&mut self) {
@@ -268,6 +278,7 @@ impl Peers {
             was_left: false,
             newest_dial: 0,
             passed_over: Vec::new(),
+            wants_failover: false,
         });
         self.current.insert(source_id, id);
         id

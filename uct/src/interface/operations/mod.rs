@@ -3,6 +3,7 @@
 mod attached;
 #[allow(unsafe_code)]
 mod in_place;
+mod rails;
 #[allow(unsafe_code)]
 mod receive;
 mod rendezvous;

@@ -12,6 +12,7 @@ use ucs::{AsyncContext, Error, ErrorKind, HandlerId, Interest, Result, error, lo
 
 use super::destination::Destination;
 use super::handshake::{Call, Calling, Step};
+use super::plan::Way;
 use super::socket;
 use crate::{limits, sys};
 
@@ -25,20 +26,37 @@ const DOUBLINGS: u32 = 2;
 
 type Report = Box<dyn FnOnce(Result<Arc<OwnedFd>>) + Send>;
 
+/// Whom to dial.
+#[derive(Clone, Debug)]
+pub(super) enum Target {
+    /// The likeliest first.
+    Ways(Vec<Way>),
+    Name(String),
+}
+
+impl From<Destination> for Target {
+    fn from(destination: Destination) -> Self {
+        match destination {
+            Destination::Addresses(addresses) => Self::Ways(addresses.into_iter().map(Way::from).collect()),
+            Destination::Bound { local, remote } => Self::Ways(vec![Way { local: Some(local), ..remote.into() }]),
+            Destination::Name(name) => Self::Name(name),
+        }
+    }
+}
+
 /// A connection that is being made. Dropping this does not end it.
 pub(super) struct Dialling(Weak<Dial>);
 
 struct Dial {
     /// Keeps the thread running: frames may be waiting for this connection.
     events: AsyncContext,
-    local: Option<SocketAddr>,
     call: Call,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    untried: VecDeque<SocketAddr>,
+    untried: VecDeque<Way>,
     deadline: Option<HandlerId>,
     /// The other timers, and the attempts under way.
     handlers: Vec<HandlerId>,
@@ -56,17 +74,16 @@ struct State {
 
 /// One socket's try at one address.
 struct Attempt {
-    address: SocketAddr,
+    way: Way,
     socket: Arc<OwnedFd>,
     handshake: Calling,
     began: Instant,
 }
 
 /// Connects, and reports a socket whose handshake has finished, or why there is none.
-pub(super) fn dial(events: &AsyncContext, to: Destination, call: Call, timeout: Duration, report: Report) -> Dialling {
+pub(super) fn dial(events: &AsyncContext, to: Target, call: Call, timeout: Duration, report: Report) -> Dialling {
     let state = Mutex::new(State { report: Some(report), ..State::default() });
-    let local = if let Destination::Bound { local, .. } = to { Some(local) } else { None };
-    let dial = Arc::new(Dial { events: events.clone(), local, call, state });
+    let dial = Arc::new(Dial { events: events.clone(), call, state });
     let late = dial.clone();
     let deadline = events.after(timeout, move |_| {
         let mut state = lock(&late.state);
@@ -75,13 +92,12 @@ pub(super) fn dial(events: &AsyncContext, to: Destination, call: Call, timeout: 
     });
     lock(&dial.state).deadline = Some(deadline);
     match to {
-        Destination::Addresses(addresses) => dial.start(addresses),
-        Destination::Bound { remote, .. } => dial.start(vec![remote]),
-        Destination::Name(name) => {
+        Target::Ways(ways) => dial.start(ways),
+        Target::Name(name) => {
             // Resolving blocks, so it gets a thread of its own.
             let resolved = dial.clone();
             let resolver = ucs::spawn_thread("rucx-resolve", move || match resolve(&name) {
-                Ok(addresses) => resolved.start(addresses),
+                Ok(addresses) => resolved.start(addresses.into_iter().map(Way::from).collect()),
                 Err(error) => {
                     resolved.finish(&mut lock(&resolved.state), Err(error!(Unreachable, "{name:?}: {error}")))
                 }
@@ -109,9 +125,9 @@ impl Dialling {
 }
 
 impl Dial {
-    fn start(self: &Arc<Self>, addresses: Vec<SocketAddr>) {
+    fn start(self: &Arc<Self>, ways: Vec<Way>) {
         let mut state = lock(&self.state);
-        state.untried = addresses.into();
+        state.untried = ways.into();
         if state.untried.len() > 1 && state.report.is_some() {
             let dial = self.clone();
             state.handlers.push(self.events.add_timer(STAGGER, move |_, _| dial.try_next(&mut lock(&dial.state))));
@@ -120,8 +136,8 @@ impl Dial {
     }
 
     fn try_next(self: &Arc<Self>, state: &mut State) {
-        while let Some(address) = state.untried.pop_front().filter(|_| state.report.is_some()) {
-            match self.begin_attempt(state, address) {
+        while let Some(way) = state.untried.pop_front().filter(|_| state.report.is_some()) {
+            match self.begin_attempt(state, way) {
                 Ok(()) => return,
                 Err(error) if error.kind() != ErrorKind::System => state.local_failure = Some(error),
                 Err(error) => {
@@ -137,16 +153,16 @@ impl Dial {
         }
     }
 
-    fn begin_attempt(self: &Arc<Self>, state: &mut State, address: SocketAddr) -> Result<()> {
-        tracing::debug!("dialling {address}");
-        let (socket, began) = (Arc::new(socket::connect(self.local, address)?), Instant::now());
+    fn begin_attempt(self: &Arc<Self>, state: &mut State, way: Way) -> Result<()> {
+        tracing::debug!("dialling {}", way.remote);
+        let (socket, began) = (Arc::new(socket::connect(&way)?), Instant::now());
         let (dial, weak) = (self.clone(), Arc::downgrade(&socket));
-        let mut attempt = Attempt { address, socket: socket.clone(), handshake: Calling::default(), began };
+        let mut attempt = Attempt { way: way.clone(), socket: socket.clone(), handshake: Calling::default(), began };
         let handler =
             self.events.add_descriptor(socket, Interest::Both, move |_, id| dial.advance(&mut attempt, id))?;
         let patience = FIRST_PATIENCE * (1 << state.renewals.min(DOUBLINGS));
         let (dial, share) = (self.clone(), 500 + (ucs::random().unwrap_or(0) % 500) as u32);
-        let renewal = self.events.after(patience * share / 1000, move |_| dial.renew(address, handler, &weak));
+        let renewal = self.events.after(patience * share / 1000, move |_| dial.renew(way, handler, &weak));
         state.handlers.extend([handler, renewal]);
         state.attempts += 1;
         Ok(())
@@ -154,7 +170,7 @@ impl Dial {
 
     /// A full backlog drops packets. The kernel would resend them ever more rarely, and for a whole crowd of callers
     /// at the same moments, so that each time only a backlog's worth gets in.
-    fn renew(self: &Arc<Self>, address: SocketAddr, attempt: HandlerId, socket: &Weak<OwnedFd>) {
+    fn renew(self: &Arc<Self>, way: Way, attempt: HandlerId, socket: &Weak<OwnedFd>) {
         let is_ignored =
             |socket: &Arc<OwnedFd>| net::getpeername(socket).is_err() || sys::tcp_unacknowledged(socket.as_fd()) > 0;
         let state = &mut *lock(&self.state);
@@ -164,13 +180,13 @@ impl Dial {
             // Or the kernel would go on trying to deliver the hello.
             _ = net::sockopt::set_socket_linger(socket, Some(Duration::ZERO));
             (state.attempts, state.renewals) = (state.attempts - 1, state.renewals + 1);
-            state.untried.push_back(address);
+            state.untried.push_back(way);
             self.try_next(state);
         }
     }
 
     fn advance(self: &Arc<Self>, attempt: &mut Attempt, id: HandlerId) {
-        let (state, address) = (&mut *lock(&self.state), attempt.address);
+        let (state, address) = (&mut *lock(&self.state), attempt.way.remote);
         while state.report.is_some() {
             match attempt.handshake.advance(&attempt.socket, &self.call) {
                 // The callee must hear of one connection only, so nothing else goes on from here.
@@ -183,7 +199,7 @@ impl Dial {
                 Err(error) => {
                     tracing::debug!("dialling {address} failed: {error}");
                     self.events.remove(id);
-                    state.note_failure(address, &error, attempt.began.elapsed());
+                    state.note_failure(attempt.way.clone(), &error, attempt.began.elapsed());
                     return self.try_next(state);
                 }
             }
@@ -200,7 +216,7 @@ impl Dial {
 
 impl State {
     /// Ends an attempt that has failed at this age, and queues its address again if another try may succeed.
-    fn note_failure(&mut self, address: SocketAddr, error: &io::Error, age: Duration) {
+    fn note_failure(&mut self, way: Way, error: &io::Error, age: Duration) {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
 
         let has_hung_up = matches!(error.kind(), ConnectionReset | BrokenPipe | UnexpectedEof);
@@ -209,10 +225,10 @@ impl State {
         self.attempts -= 1;
         self.quick_hang_ups += u32::from(has_hung_up && is_quick);
         if has_hung_up && (!is_quick || self.quick_hang_ups <= QUICK_HANG_UPS) {
-            self.untried.push_back(address);
+            self.untried.push_back(way);
         } else {
             self.errno = error.raw_os_error();
-            self.failures.push(format!("{address}: {error}"));
+            self.failures.push(format!("{}: {error}", way.remote));
         }
     }
 }
@@ -224,7 +240,7 @@ mod tests {
     /// How often in 100 such failures the address is tried again.
     fn retries(kind: io::ErrorKind, age: Duration) -> usize {
         let mut state = State { attempts: 100, ..State::default() };
-        (0..100).for_each(|_| state.note_failure(([127, 0, 0, 1], 1).into(), &kind.into(), age));
+        (0..100).for_each(|_| state.note_failure(SocketAddr::from(([127, 0, 0, 1], 1)).into(), &kind.into(), age));
         state.untried.len()
     }
 

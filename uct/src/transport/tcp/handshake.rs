@@ -15,9 +15,10 @@ use std::sync::Arc;
 
 use rustix::net::{self, RecvFlags};
 
+use super::bond::{self, Handle};
 use crate::acceptor::Handshake;
-use crate::address::Identity;
-use crate::greeting::{self, Hello, Welcome};
+use crate::address::{Features, Identity};
+use crate::greeting::{self, Hello, Opening, Welcome};
 use crate::{fields, limits, sys};
 
 /// The kind of the field that holds the introduction.
@@ -50,18 +51,27 @@ fn unexpected() -> io::Error {
 }
 
 /// What a caller says, and whom it wants.
+#[derive(Clone)]
 pub(super) struct Call {
     hello: Vec<u8>,
     go: Vec<u8>,
     welcome: Welcome,
+    opens_bond: bool,
 }
 
 impl Call {
     /// `to` is the default identity for a listener.
     pub fn new(from: &Identity, to: &Identity, introduction: &[u8]) -> Self {
+        Self::opening(from, to, introduction, None)
+    }
+
+    /// The same, for a connection that may begin a bond.
+    pub fn opening(from: &Identity, to: &Identity, introduction: &[u8], opening: Option<Opening>) -> Self {
+        let mut hello = Hello::new(from, to, 0);
+        hello.opening = opening;
         let mut go = Vec::new();
         fields::push(&mut go, GO, introduction);
-        Self { hello: Hello::new(from, to, 0).to_bytes(), go, welcome: Welcome { id: to.id } }
+        Self { hello: hello.to_bytes(), go, welcome: Welcome { id: to.id }, opens_bond: opening.is_some() }
     }
 }
 
@@ -100,6 +110,11 @@ impl Calling {
         if Welcome::from_bytes(&self.answer)? != call.welcome {
             return Err(io::Error::other("another worker or listener than the one wanted listens there"));
         }
+        if call.opens_bond && !Welcome::features(&self.answer)?.contains(Features::BONDS) {
+            return Err(io::Error::other(
+                "it has neither failover nor several rails; see RUCX_FAILOVER and UCX_NET_DEVICES",
+            ));
+        }
         *self = Self { is_welcomed: true, ..Self::default() };
         Ok(Step::Welcomed)
     }
@@ -111,6 +126,18 @@ pub(crate) struct Caller {
     pub id: u64,
     pub domain: u64,
     pub introduction: Vec<u8>,
+    pub(super) purpose: Purpose,
+    /// The bond that it has opened, which has the socket too.
+    pub(super) bond: Option<Handle>,
+}
+
+/// What a caller's connection is for.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    Plain,
+    Open(Opening),
+    /// A further path of the bond with this key.
+    Join([u64; 2]),
 }
 
 /// The answering side, for callers that hold `identity`.
@@ -136,7 +163,7 @@ impl<F> Callee<F> {
     fn read_hello(&self, socket: &OwnedFd, bytes: &mut Vec<u8>) -> io::Result<Hello> {
         read_greeting(socket, bytes, Hello::SHORTEST)?;
         let (hello, _) = Hello::from_bytes(&mem::take(bytes))?;
-        if !hello.is_for(&self.identity) {
+        if !hello.is_for(&self.identity) && !bond::is_known(hello.target()) {
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it does not hold our address"));
         }
         Ok(hello)
@@ -149,13 +176,15 @@ impl<F: Fn(Caller) + Send + Sync + 'static> Handshake for Callee<F> {
     fn advance(&self, socket: &OwnedFd, Answering { hello, bytes }: &mut Answering) -> io::Result<()> {
         // A socket takes the few bytes of these answers whole.
         if hello.is_none() {
-            *hello = Some(self.read_hello(socket, bytes).inspect_err(|error| {
-                // So that the caller can name the cause.
-                if matches!(error.kind(), io::ErrorKind::Unsupported | io::ErrorKind::PermissionDenied) {
-                    _ = sys::send(socket, &Welcome::REFUSAL.to_bytes());
-                }
-            })?);
-            sys::send(socket, &Welcome { id: self.identity.id }.to_bytes())?;
+            let [id, _] = hello
+                .insert(self.read_hello(socket, bytes).inspect_err(|error| {
+                    // So that the caller can name the cause.
+                    if matches!(error.kind(), io::ErrorKind::Unsupported | io::ErrorKind::PermissionDenied) {
+                        _ = sys::send(socket, &Welcome::REFUSAL.to_bytes());
+                    }
+                })?)
+                .target();
+            sys::send(socket, &Welcome { id }.to_bytes())?;
         }
         read_up_to(socket, bytes, fields::HEADER)?;
         let Some((GO, len @ ..=limits::INTRODUCTION)) = fields::peek(bytes) else { return Err(unexpected()) };
@@ -164,8 +193,20 @@ impl<F: Fn(Caller) + Send + Sync + 'static> Handshake for Callee<F> {
     }
 
     fn admit(&self, socket: Arc<OwnedFd>, Answering { hello, mut bytes }: Answering) {
-        if let Some(Hello { id, domain, .. }) = hello {
-            (self.admit)(Caller { socket, id, domain, introduction: bytes.split_off(fields::HEADER) });
+        if let Some(hello @ Hello { id, domain, opening, .. }) = hello {
+            let purpose = if hello.is_for(&self.identity) {
+                opening.map_or(Purpose::Plain, Purpose::Open)
+            } else {
+                Purpose::Join(hello.target())
+            };
+            (self.admit)(Caller {
+                socket,
+                id,
+                domain,
+                introduction: bytes.split_off(fields::HEADER),
+                purpose,
+                bond: None,
+            });
         }
     }
 }

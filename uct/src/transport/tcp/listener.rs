@@ -90,7 +90,11 @@ impl Drop for ConnectionRequest {
         let events = self.domain.async_context();
         if let Some(caller) = self.caller.take().filter(|_| !events.is_inherited()) {
             tracing::debug!("the caller from {} is rejected", self.peer);
-            Linger::new(Vec::new(), REJECTED, *self.domain.settings().tcp_timeout(), None).start(events, caller.socket);
+            match caller.bond {
+                Some(bond) => bond.close(REJECTED, drop),
+                None => Linger::new(Vec::new(), REJECTED, *self.domain.settings().tcp_timeout(), None)
+                    .start(events, caller.socket),
+            }
         }
     }
 }

@@ -47,10 +47,15 @@ impl Readiness {
         self.poll.registry().as_fd()
     }
 
-    pub fn add(&mut self, socket: &OwnedFd, link: u32) -> io::Result<()> {
+    pub fn add(&mut self, socket: BorrowedFd<'_>, link: u32) -> io::Result<()> {
         self.wake();
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(link as usize), interest)
+    }
+
+    /// Has another epoll set's events wake a sleeper.
+    pub fn add_set(&mut self, set: BorrowedFd<'_>) -> io::Result<()> {
+        self.poll.registry().register(&mut SourceFd(&set.as_raw_fd()), INBOX, Interest::READABLE)
     }
 
     pub fn remove(&mut self, socket: &OwnedFd) {

@@ -18,6 +18,25 @@ pub(super) struct Turn {
     has_read: bool,
 }
 
+impl Turn {
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.frames == 2 * BATCH
+    }
+
+    /// A short read does not show that nothing else is waiting, but the next round will do for that.
+    #[inline]
+    pub fn count_frame(&mut self) {
+        (self.frames, self.has_read) = (self.frames + 1, true);
+    }
+
+    /// Tells whether the turn's read is still to be had.
+    #[inline]
+    pub fn take_read(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_read, true)
+    }
+}
+
 /// What [`Receiver::next`] found.
 #[derive(Debug, PartialEq)]
 pub(super) enum Received {
@@ -51,7 +70,7 @@ impl Receiver {
             empty => empty.insert(pool.get()?),
         };
         let end = loop {
-            if turn.frames == 2 * BATCH {
+            if turn.is_over() {
                 break Received::Paused;
             }
             match self.deframer.next(block)? {
@@ -60,11 +79,10 @@ impl Receiver {
                 Some((HURRY, _)) => _ = net::sockopt::set_tcp_quickack(socket, true),
                 Some((PADDING, _)) => {}
                 Some((id, bytes)) => {
-                    // A short read does not show that nothing else is waiting, but the next round will do for that.
-                    (turn.frames, turn.has_read) = (turn.frames + 1, true);
+                    turn.count_frame();
                     return Ok(Received::Frame(id, NonNull::from(&block[bytes])));
                 }
-                None if std::mem::replace(&mut turn.has_read, true) => break Received::Paused,
+                None if !turn.take_read() => break Received::Paused,
                 None => match net::recv(socket, self.deframer.space(block), RecvFlags::DONTWAIT) {
                     Ok((0, _)) => {
                         return Err(error!(PeerFailed, "its process ended, or it closed the connection by force"));

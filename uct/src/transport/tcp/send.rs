@@ -23,9 +23,9 @@ use crate::transport::{Notice, Notices, Payload};
 use crate::{Status, Token, sys};
 
 /// Copying a payload up to this long is cheaper than a system call of its own.
-const COPY_LIMIT: usize = 32 * 1024 + 64;
+pub(super) const COPY_LIMIT: usize = 32 * 1024 + 64;
 /// After a batch of this many frames the next is likely a batch too, so its first frame waits as well.
-const STREAMING: u32 = 8;
+pub(super) const STREAMING: u32 = 8;
 
 /// What the senders of an interface share.
 pub(super) struct Resources {

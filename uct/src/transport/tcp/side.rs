@@ -34,7 +34,7 @@ impl Side {
         if devices.iter().any(|name| settings.net_devices().allows(name)) {
             devices.retain(|name| settings.net_devices().allows(name));
         }
-        let (acceptors, route) = socket::listen_on(domain, &devices, identity, admit)?;
+        let (acceptors, route, _) = socket::listen_on(domain, &devices, identity, admit)?;
         if acceptors.is_empty() {
             return Err(error!(Unsupported, "setting up connections needs a network device with an IP address"));
         }
@@ -55,7 +55,7 @@ impl Side {
     ) -> Result<()> {
         let to = Destination::Addresses(self.route.candidates(route, peer.host == self.identity.host)?);
         let (call, timeout) = (Call::new(&self.identity, peer, introduction), *self.domain.settings().tcp_timeout());
-        dial::dial(self.domain.async_context(), to, call, timeout, Box::new(report));
+        dial::dial(self.domain.async_context(), to.into(), call, timeout, Box::new(report));
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ use ucs::{Result, Settings, error};
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::super::topology::{is_far, node_of};
 use super::abi::*;
 use super::ibv::Context;
 use super::route;
@@ -213,6 +214,7 @@ pub(super) fn discover(settings: &Settings, wanted: impl Fn(&str) -> bool) -> Ve
     } else {
         refusals.iter().for_each(|refusal| tracing::info!("{refusal}"));
     }
+    ports.sort_by_cached_key(|port| is_far(node_of(format!("/sys/class/infiniband/{}", port.device).as_ref())));
     ports.sort_by(|one, other| other.gigabits.total_cmp(&one.gigabits));
     ports
 }

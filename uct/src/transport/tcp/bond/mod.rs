@@ -1,0 +1,43 @@
+//! A link over several connections, which outlives any of them. `docs/rails.md` is the guide to it.
+//!
+//! A *bond* carries TCP's frames as one stream of bytes each way. The sender cuts its stream into slices with offsets, and
+//! gives each to a *path* that has room: a socket, or a link of an RDMA device. It keeps the bytes until the receiver has
+//! consumed them, and sends those of a lost path again on another. The receiver puts the stream together, drops what it
+//! has had before, and hands the frames on in order. So nothing above a bond sees a slice, a duplicate or a lost path.
+//!
+//! Each module uses only those in the rows below its own.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `links` | The bonds of one interface, as its driver sees them |
+//! | `link`, `devices` | The owner's side of one bond, and the RDMA devices that bonds share |
+//! | `shared` | What the owner and the async thread share: the lock, the timer and dialling |
+//! | `state` | What is under that lock: which path gets which slice, and what a lost path means |
+//! | `path`, `rails` | One connection, and when to dial which |
+//! | `incoming`, `outgoing` | The two streams |
+//! | `ring`, `record`, `terms` | Their memory, the bytes on a path, and a bond's settings |
+
+#[allow(unsafe_code)]
+mod devices;
+#[allow(unsafe_code)]
+mod incoming;
+mod link;
+#[allow(unsafe_code)]
+mod links;
+#[allow(unsafe_code)]
+mod outgoing;
+mod path;
+mod rails;
+mod record;
+#[allow(unsafe_code)]
+mod ring;
+mod shared;
+mod state;
+mod terms;
+
+pub(crate) use self::devices::OpenDevices;
+pub(super) use self::links::Bonds;
+pub(crate) use self::path::Pipe;
+pub(super) use self::shared::is_known;
+pub(crate) use self::shared::{Connected, Dialler, Handle, join};
+pub(crate) use self::terms::Terms;

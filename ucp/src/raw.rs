@@ -209,6 +209,9 @@ pub trait RawOperations {
     /// Whether all of a claimed message is here, so that [`receive`](Operations::receive) finishes at once.
     fn has_arrived(&self, message: &Message) -> bool;
 
+    /// Waits until GPUs have finished with the buffers of all operations that have ended. None may wait for a stream.
+    fn await_settling(&mut self);
+
     /// Copies bytes that are at hand to a buffer, which may be GPU memory, as a receive would.
     fn store(&mut self, bytes: &[u8], buffer: Buffer) -> Request;
 
@@ -307,6 +310,10 @@ impl RawOperations for Operations {
     fn has_arrived(&self, message: &Message) -> bool {
         let (parts, handle) = (self.parts(), message.handle());
         parts.requests.issued(handle) && parts.receives.is_whole(parts.requests[handle.id()].op())
+    }
+
+    fn await_settling(&mut self) {
+        crate::operations::gpu::await_settling(self.engine());
     }
 
     fn store(&mut self, bytes: &[u8], buffer: Buffer) -> Request {

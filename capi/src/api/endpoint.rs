@@ -152,6 +152,7 @@ unsafe fn close(endpoint: *mut Endpoint, force: bool, options: &Options) -> Resu
     }
     _ = worker.engine.abort(id);
     // Once this returns, the client may free what the cancelled operations' callbacks use.
+    worker.engine.await_settling();
     deliver_completions(&mut worker);
     worker.endpoints.take_unreported(Some(id));
     finish_empty(&mut worker, options, Kind::Send)

@@ -57,6 +57,14 @@ pub fn has_context(device: usize) -> bool {
     is_active != 0
 }
 
+/// Runs `action` while a graph is being captured, in the mode that restricts every thread.
+pub fn while_capturing(action: impl FnOnce()) {
+    let stream = make(c"cuStreamCreate", [1, 0, 0, 0]);
+    check(c"cuStreamBeginCapture_v2", [stream, 0]);
+    action();
+    check(c"cuStreamEndCapture", [stream, place(&mut 0usize)]);
+}
+
 /// The length of a chunk of virtual memory.
 pub const CHUNK: usize = 2 << 20;
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ucp::{ErrorKind, GpuBuffer, WaitMode, Worker};
+use ucp::{Access, ErrorKind, GpuBuffer, WaitMode, Worker};
 
 use super::driver::{self, Producer};
 use super::one_sided::{BOTH, expose};
@@ -17,6 +17,8 @@ suites! {
         deadline_ends_the_wait_for_a_stream,
         sleeper_wakes,
         any_thread_makes_progress,
+        a_graph_may_be_captured_meanwhile,
+        messages_between_gets_go_on,
         host_memory_is_refused,
     }
 }
@@ -61,6 +63,31 @@ fn warm_up(pair: &mut Pair) {
     let receive = pair.receiver.tag_recv(0, on_gpu(&[0]));
     pair.call(|to, endpoint| to.tag_send(endpoint, 0, on_gpu(&[1]))).result.unwrap();
     pair.received(receive).result.unwrap();
+}
+
+fn a_graph_may_be_captured_meanwhile(run: &Run) {
+    driver::enter_context();
+    let mut pair = Pair::new(run);
+    warm_up(&mut pair);
+    let [source, received] = [7, 0].map(|byte| on_gpu(&[byte; 100]));
+    driver::while_capturing(|| {
+        let receive = pair.receiver.tag_recv(1, received.clone());
+        pair.call(|to, endpoint| to.tag_send(endpoint, 1, source.clone())).result.unwrap();
+        pair.received(receive).result.unwrap();
+    });
+    assert_eq!(from_gpu(&received), [7; 100]);
+}
+
+/// A message waits for the get before it, and must not for the one behind it.
+fn messages_between_gets_go_on(run: &Run) {
+    let mut pair = Pair::new(run);
+    let region = pair.receiver.context().register(pattern(1, 1000), Access::READ).unwrap();
+    let (key, to) = (pair.sender.unpack_key(pair.endpoint, &region.pack_key()).unwrap(), pair.endpoint);
+    let buffers = [(); 3].map(|()| on_gpu(&[0; 1000]));
+    let post =
+        |buffer: &GpuBuffer| [pair.sender.get(to, buffer.clone(), &key, 0), pair.sender.tag_send(to, 1, vec![0])];
+    Vec::from_iter(buffers.iter().flat_map(post)).into_iter().for_each(|request| pair.sent(request).result.unwrap());
+    buffers.iter().for_each(|buffer| assert_bytes(&from_gpu(buffer), &pattern(1, 1000), "a get"));
 }
 
 /// The program's work on the buffer comes first, so the message lands on top of it.

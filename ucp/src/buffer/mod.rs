@@ -306,6 +306,12 @@ impl Buffer {
         if let Some(Kind::Staged(job)) = self.0.boxed() { Some(job) } else { None }
     }
 
+    /// Whether it is this borrowed memory, or stands for a job on it.
+    pub(crate) fn borrows(&self, memory: View<'_>) -> bool {
+        let is_same = |bytes: View<'_>| !bytes.is_empty() && bytes.as_ptr() == memory.as_ptr();
+        self.staged().map_or_else(|| self.is_raw() && self.view().is_some_and(is_same), |job| job.borrows(memory))
+    }
+
     pub(crate) fn is_raw(&self) -> bool {
         self.0.with(|kind| matches!(kind, Kind::Raw(_)))
     }

@@ -19,6 +19,35 @@ type Imports = BTreeMap<(u64, Handle), (Arc<Import>, Instant)>;
 
 static IMPORTS: Mutex<Imports> = Mutex::new(BTreeMap::new());
 
+/// How many [`Importer`]s each context has.
+static IMPORTERS: Mutex<BTreeMap<Handle, usize>> = Mutex::new(BTreeMap::new());
+
+/// A worker's use of a context. The mappings there end with the last, since the program may then destroy it.
+pub struct Importer(Gpu);
+
+impl Importer {
+    pub fn new(gpu: Gpu) -> Self {
+        *lock(&IMPORTERS).entry(gpu.context.handle).or_default() += 1;
+        Self(gpu)
+    }
+}
+
+impl Drop for Importer {
+    fn drop(&mut self) {
+        if self.0.is_inherited() {
+            return;
+        }
+        let (context, mut importers) = (self.0.context.handle, lock(&IMPORTERS));
+        if *importers.entry(context).and_modify(|count| *count -= 1).or_default() == 0 {
+            importers.remove(&context);
+            let ours =
+                |(key, (import, _)): (&(u64, Handle), &(Arc<Import>, _))| (key.1 == context).then(|| import.clone());
+            let imports = Vec::from_iter(lock(&IMPORTS).iter().filter_map(ours));
+            imports.iter().for_each(|import| import.end(recalled()));
+        }
+    }
+}
+
 enum State {
     /// With those to be told of the answer.
     Asked(Vec<Waker>),
@@ -37,6 +66,8 @@ pub struct Import {
     socket: Arc<OwnedFd>,
     admission: Admission,
     state: Mutex<State>,
+    /// Held while the driver maps or unmaps it. Progress never takes it.
+    changing: Mutex<()>,
 }
 
 fn recalled() -> Error {
@@ -62,7 +93,8 @@ impl Import {
             _ = net::shutdown(&oldest.socket, Shutdown::Read);
         }
         let (socket, state) = (Arc::new(ask([export, lease::process_id()?])?), Mutex::new(State::Asked(Vec::new())));
-        let import = Arc::new(Self { gpu, export, socket: socket.clone(), admission: Admission::default(), state });
+        let (admission, changing) = Default::default();
+        let import = Arc::new(Self { gpu, export, socket: socket.clone(), admission, state, changing });
         let served = import.clone();
         thread.add_descriptor(socket, Interest::Readable, move |thread, id| {
             if let Err(error) = served.read_socket() {
@@ -76,6 +108,7 @@ impl Import {
 
     /// An error ends the mapping.
     fn read_socket(&self) -> Result<()> {
+        let _changing = lock(&self.changing);
         if matches!(*lock(&self.state), State::Asked(_)) {
             self.set(match Grant::receive(&self.socket) {
                 None => return Ok(()),
@@ -101,16 +134,16 @@ impl Import {
     }
 
     fn end(&self, error: Error) {
-        let key = (self.export, self.gpu.context.handle);
-        let mut imports = lock(&IMPORTS);
-        if imports.get(&key).is_some_and(|(import, _)| std::ptr::eq(&**import, self)) {
-            imports.remove(&key);
-        }
-        drop(imports);
+        let _changing = lock(&self.changing);
         let mapping = self.set(State::Ended(error));
         self.admission.close();
         // SAFETY: the copies that used it have ended, and no more are admitted.
         mapping.iter().for_each(|mapping| unsafe { self.gpu.driver.unmap(self.gpu.context, mapping) });
+        // It stays listed until now, so that the last importer waits for the unmapping.
+        let (key, mut imports) = ((self.export, self.gpu.context.handle), lock(&IMPORTS));
+        if imports.get(&key).is_some_and(|(import, _)| std::ptr::eq(&**import, self)) {
+            imports.remove(&key);
+        }
         _ = net::shutdown(&self.socket, Shutdown::Both);
     }
 

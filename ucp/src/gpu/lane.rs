@@ -7,6 +7,7 @@ use std::task::Waker;
 use ucs::{Error, Result, ViewMut};
 
 use super::driver::{Event, Gpu, Stream};
+use super::import::Importer;
 use crate::limits::GPU_STAGING;
 
 /// The length of one pinned buffer.
@@ -55,6 +56,7 @@ pub struct Lane {
     returning: Vec<(Pinned, Ticket)>,
     /// A device that has failed stays so, and copies nothing more.
     failure: Option<Error>,
+    _importer: Importer,
 }
 
 impl Lane {
@@ -76,6 +78,7 @@ impl Lane {
             free: (0..SLOTS).map(Pinned).collect(),
             returning,
             failure: None,
+            _importer: Importer::new(gpu),
         })
     }
 
@@ -135,7 +138,11 @@ impl Lane {
         let mut count = 0;
         for queue in &mut self.queues {
             while let Some(ended) = queue.events.front().map(Event::has_ended).filter(|ended| *ended != Ok(false)) {
-                self.failure = self.failure.take().or(ended.err());
+                if let Err(error) = ended {
+                    // Not every error has ended the copies.
+                    _ = queue.stream.synchronize();
+                    self.failure.get_or_insert(error);
+                }
                 self.spare_events.extend(queue.events.pop_front());
                 (queue.ended, count) = (queue.ended + 1, count + 1);
             }

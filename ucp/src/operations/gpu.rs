@@ -36,6 +36,16 @@ pub fn store(engine: &mut Engine, buffer: Buffer, store: impl FnOnce(Buffer) -> 
     }
 }
 
+/// Waits until the requests that have ended have their buffers back.
+pub fn await_settling(engine: &mut Engine) {
+    let (gpu, others) = engine.parts_mut().0.split_gpu();
+    while others.requests.has_settling() {
+        if !gpu.settle(others.requests) {
+            std::thread::yield_now();
+        }
+    }
+}
+
 /// Whether a put or a get has to be posted by [`transfer`].
 pub fn is_involved(buffer: &Buffer, key: &RemoteKey, batch: &Batch) -> bool {
     buffer.is_on_gpu() || batch.keys(key).any(|key| token_of(key).is_some())
@@ -88,15 +98,15 @@ pub fn transfer(
             (Work::Rma(Queued::Transfer(transfer), len), (!is_put).then_some(Barrier::HostGet))
         }
     };
-    if barrier == Some(Barrier::HostGet) {
-        gpu.await_landing(channel, id);
-    }
     let request = enqueue(engine, endpoint, work, buffer);
     engine.parts_mut().0.requests[id].outcome().len = len;
     if let Some(kind) = barrier {
         engine.call(|parts, _| {
             let barrier = parts.requests.begin(channel, Op::GpuBarrier(kind), Buffer::empty(), 0);
             parts.requests.detach(barrier);
+            if kind != Barrier::Get {
+                parts.split_gpu().0.await_landing(channel, id, barrier);
+            }
             parts.net.channels[channel].enqueue(Queue::Ordered, barrier);
             parts.net.channels.schedule_send(channel);
         });

@@ -187,10 +187,11 @@ impl Operations {
 
     /// Closes an endpoint by force. Its operations end with `Cancelled` before this returns, what was sent may be
     /// lost, and the peer sees `PeerFailed`. If the endpoint is held more than once, this only gives up a hold.
+    /// An operation on GPU memory ends only when the device has finished with it.
     ///
     /// If both sides made their endpoints with [`connect`](Self::connect), the peer's goes on working. It ends only if a
-    /// receive there names it, if the two have used their streams, or if a receive here is in the midst of one of its
-    /// messages.
+    /// receive there names it, if the two have used their streams, if a receive here is in the midst of one of its
+    /// messages, or if we have unflushed puts on their way as messages.
     pub fn abort(&mut self, endpoint: Endpoint) -> Result<()> {
         self.engine.call(|parts, interfaces| endpoint::abort(parts, interfaces, endpoint))
     }

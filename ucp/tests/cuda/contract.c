@@ -174,6 +174,23 @@ static void asking_about_the_host_makes_no_context(void)
     CHECK(!is_active);
 }
 
+static void a_relaxed_thread_asks_about_an_event_during_a_capture(void)
+{
+    CUstream captured;
+    CUevent event;
+    CUgraph graph;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    start();
+    OK(cuStreamCreate(&captured, CU_STREAM_NON_BLOCKING));
+    OK(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+    OK(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    OK(cuThreadExchangeStreamCaptureMode(&mode));
+    CHECK(mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
+    OK(cuEventQuery(event));
+    OK(cuThreadExchangeStreamCaptureMode(&mode));
+    OK(cuStreamEndCapture(captured, &graph));
+}
+
 static void *without_a_context(void *address)
 {
     CUdeviceptr other;
@@ -405,6 +422,7 @@ static const struct {
     CASE(a_stream_that_is_held_up_holds_up_no_other),
     CASE(a_wait_outlasts_its_event_and_its_stream),
     CASE(a_callback_follows_the_events_before_it),
+    CASE(a_relaxed_thread_asks_about_an_event_during_a_capture),
     CASE(a_new_allocation_has_a_new_id_and_a_new_handle),
     CASE(a_handle_maps_a_whole_allocation_in_another_process),
     CASE(a_virtual_range_is_made_of_chunks),

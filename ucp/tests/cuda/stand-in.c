@@ -741,9 +741,38 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
     return add_work(stream, (struct work){RECORD, .mark = event->mark});
 }
 
+/* Nothing is captured: these only forbid what a capture in the global mode forbids. */
+static int captures;
+static __thread CUstreamCaptureMode capture_mode;
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode)
+{
+    ENTER(true);
+    REQUIRE(mode == CU_STREAM_CAPTURE_MODE_GLOBAL, NOT_SUPPORTED);
+    captures++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
+{
+    ENTER(true);
+    captures--;
+    *graph = NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    CUstreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuEventQuery(CUevent event)
 {
     ENTER(true);
+    REQUIRE(!captures || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED, STREAM_CAPTURE_UNSUPPORTED);
     return !event->mark || event->mark->has_ended ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 

@@ -56,6 +56,10 @@ impl Job {
         self.moved
     }
 
+    pub fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
     pub fn into_buffer(self) -> Buffer {
         self.buffer
     }

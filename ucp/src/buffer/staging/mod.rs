@@ -207,6 +207,10 @@ impl Staged {
         self.len
     }
 
+    pub(super) fn borrows(&self, memory: View<'_>) -> bool {
+        self.with(|job, _| job.buffer().borrows(memory))
+    }
+
     /// The bytes that it moves.
     pub fn total(&self) -> usize {
         self.total

@@ -48,8 +48,9 @@ struct PerChannel {
     flows: Flows,
     /// The puts and gets that are in the channel's queue, in its order.
     queued: VecDeque<(RequestId, Operation)>,
-    /// Gets from host regions into GPU memory, whose data the device may not have yet.
-    landing: VecDeque<RequestId>,
+    /// Gets from host regions whose data the device may not have yet, and puts whose source a peer may still map. Each is
+    /// with its barrier.
+    landing: VecDeque<[RequestId; 2]>,
 }
 
 struct Attention(Arc<WorkerInbox>);
@@ -167,9 +168,9 @@ impl GpuPart {
         self.channel(channel).queued.push_back((request, operation));
     }
 
-    /// Has a channel's barriers wait for a get from a host region.
-    pub fn await_landing(&mut self, channel: ChannelId, request: RequestId) {
-        self.channel(channel).landing.push_back(request);
+    /// Has a barrier wait until every device has finished with a request's buffer.
+    pub fn await_landing(&mut self, channel: ChannelId, request: RequestId, barrier: RequestId) {
+        self.channel(channel).landing.push_back([request, barrier]);
     }
 
     pub fn has_begun(&self, channel: Option<ChannelId>, request: RequestId) -> bool {
@@ -187,8 +188,11 @@ impl GpuPart {
         if let Op::GpuBarrier(kind) = op {
             let next_barrier = others.net.channels[channel].queued().nth(2).and_then(|id| others.requests.pending(id));
             let is_followed = next_barrier == Some(op);
-            let has_landed = if kind == Barrier::HostGet { landing.is_empty() } else { flows.operations() == 0 };
-            if !is_followed && !has_landed {
+            let has_landed = || {
+                (kind == Barrier::HostGet || flows.operations() == 0)
+                    && landing.iter().all(|&[_, other]| other != request)
+            };
+            if !is_followed && !has_landed() {
                 return Step::Wait;
             }
             others.requests.finish(request, Ok(()));
@@ -233,7 +237,7 @@ impl GpuPart {
         let mut count = 0;
         self.is_due = false;
         for (&id, PerChannel { flows, landing, .. }) in self.channels.iter_mut() {
-            while landing.front().is_some_and(|&get| has_landed(others.requests, get)) {
+            while landing.front().is_some_and(|&[request, _]| has_landed(others.requests, request)) {
                 landing.pop_front();
                 others.net.channels.schedule_send(id);
             }
@@ -271,9 +275,10 @@ impl GpuPart {
     }
 }
 
-/// Whether a get has ended, or is now the send of its notification, and the device has its data.
-fn has_landed(requests: &mut Requests, get: RequestId) -> bool {
-    requests.get(get).is_none_or(|slot| {
-        !matches!(slot.op(), Op::Rma(_)) && slot.buffer().staged().is_none_or(|job| job.landed().is_some())
+/// Whether a put or a get has ended, or is now the send of its notification, and the device has its data.
+fn has_landed(requests: &mut Requests, id: RequestId) -> bool {
+    requests.get(id).is_none_or(|slot| {
+        !matches!(slot.op(), Op::Rma(_) | Op::Gpu | Op::Settling)
+            && slot.buffer().staged().is_none_or(|job| job.landed().is_some())
     })
 }

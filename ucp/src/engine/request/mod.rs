@@ -208,6 +208,10 @@ impl Requests {
         self.report(id);
     }
 
+    pub fn has_settling(&self) -> bool {
+        !self.settling.is_empty()
+    }
+
     /// What a request is doing, or what it has ended as if it is settling.
     pub fn op_past_settling(&self, id: RequestId) -> Op {
         if self[id].op == Op::Settling { self.settling[&id] } else { self[id].op }

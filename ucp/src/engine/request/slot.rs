@@ -151,8 +151,7 @@ impl Slot {
 
     /// Whether its buffer is this borrowed memory.
     pub fn borrows(&self, memory: ucs::View<'_>) -> bool {
-        let buffer = &self.outcome.buffer;
-        buffer.is_raw() && buffer.view().is_some_and(|bytes| !bytes.is_empty() && bytes.as_ptr() == memory.as_ptr())
+        self.outcome.buffer.borrows(memory)
     }
 
     /// Watches a request that has just been made.

@@ -13,6 +13,7 @@ pub type CUstream = *mut c_void;
 pub type CUevent = *mut c_void;
 pub type CUpointerAttribute = c_uint;
 pub type CUmemAllocationHandleType = c_uint;
+pub type CUstreamCaptureMode = c_uint;
 pub type CUstreamCallback = unsafe extern "C" fn(CUstream, CUresult, *mut c_void);
 
 #[derive(Clone, Copy)]
@@ -44,7 +45,7 @@ constants! {
     CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE = 10, CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES = 14,
     CU_MEMORYTYPE_DEVICE = 2, CU_STREAM_NON_BLOCKING = 1, CU_EVENT_DISABLE_TIMING = 2,
     CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1,
-    CU_MEM_LOCATION_TYPE_DEVICE = 1, CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3,
+    CU_MEM_LOCATION_TYPE_DEVICE = 1, CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3, CU_STREAM_CAPTURE_MODE_RELAXED = 2,
 }
 
 macro_rules! functions {
@@ -79,6 +80,7 @@ functions! {
     cuCtxGetDevice(*mut CUdevice);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
+    cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
     cuPointerGetAttributes(c_uint, *mut CUpointerAttribute, *mut *mut c_void, CUdeviceptr);
     cuMemGetAddressRange_v2(*mut CUdeviceptr, *mut usize, CUdeviceptr);
     cuMemAlloc_v2(*mut CUdeviceptr, usize);

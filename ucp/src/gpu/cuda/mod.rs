@@ -97,7 +97,13 @@ impl Cuda {
     fn within<T>(&self, context: Context, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: the driver gave the context, and a user's must outlast its memory's use here.
         unsafe { call!(self, cuCtxPushCurrent_v2(pointer(context.handle))) }?;
+        // While any thread captures a graph, other modes forbid asking about an event, and that would spoil the capture.
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it only swaps a setting of this thread with `mode`.
+        let mut swap_mode = || unsafe { (self.functions.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+        swap_mode();
         let result = calls();
+        swap_mode();
         // SAFETY: it pops what was pushed above.
         unsafe { (self.functions.cuCtxPopCurrent_v2)(&mut ptr::null_mut()) };
         result

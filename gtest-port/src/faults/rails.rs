@@ -24,6 +24,7 @@ suites! {
         everything_happens_once_on_a_single_rail = |run| everything_happens_once(run, Meeting::Listener, 1),
         rail_that_returns_is_used_again,
         finished_sends_are_replayed_with_no_call,
+        client_fails_over_before_its_first_progress,
         long_outage_fails_and_keeps_little,
         stopped_peer_is_no_failed_rail_and_dead_one_fails,
         dead_client_is_noticed,
@@ -46,7 +47,7 @@ fn with_failover(run: &Run) -> Run {
 
 /// Two hosts, joined by a cable `railN` for each of `subnets`. This thread is on the near one. The far worker is made on
 /// the other, and this thread can drive it too, since only its background thread ever dials.
-fn hosts(run: &Run, subnets: &[u8], meeting: Meeting) -> Sides {
+fn unused_hosts(run: &Run, subnets: &[u8], meeting: Meeting) -> Sides {
     own_network(run);
     let (run, here) = (&run.with("UCX_NET_DEVICES", "all"), rustix::thread::gettid().as_raw_nonzero());
     let plug = |host: u8| {
@@ -80,7 +81,12 @@ fn hosts(run: &Run, subnets: &[u8], meeting: Meeting) -> Sides {
     } else {
         (near.connect(&far.address()).unwrap(), far.connect(&near.address()).unwrap())
     };
-    let mut sides = Sides { near, far, forth, back };
+    Sides { near, far, forth, back }
+}
+
+/// [`unused_hosts`], after a first message.
+fn hosts(run: &Run, subnets: &[u8], meeting: Meeting) -> Sides {
+    let mut sides = unused_hosts(run, subnets, meeting);
     let send = sides.send(0, 0);
     sides.await_arrival(0);
     sides.expect(0, 0, 0);
@@ -138,13 +144,18 @@ fn put_long(sides: &mut Sides) {
     assert_bytes(&contents(&region), &pattern(3, LONG), "a put");
 }
 
-fn fastest_device_is_chosen(run: &Run) {
+/// Has sysfs report these speeds for the rails, in Mb/s.
+fn set_speeds(run: &Run, speeds: [&str; 3]) {
     own_mounts(run);
     cover("/sys/class/net");
-    for (rail, speed) in ["1000", "100000", "1000"].iter().enumerate() {
+    for (rail, speed) in speeds.iter().enumerate() {
         std::fs::create_dir(format!("/sys/class/net/rail{rail}")).unwrap();
         std::fs::write(format!("/sys/class/net/rail{rail}/speed"), speed).unwrap();
     }
+}
+
+fn fastest_device_is_chosen(run: &Run) {
+    set_speeds(run, ["1000", "100000", "1000"]);
     let mut sides = hosts(&run.with("RUCX_FAILOVER", "n"), &[0, 1, 2], Meeting::Address);
     send_long(&mut sides);
     let info = sides.near.endpoint_info(sides.forth).unwrap();
@@ -154,6 +165,10 @@ fn fastest_device_is_chosen(run: &Run) {
 }
 
 fn long_transfers_are_striped(run: &Run, meeting: Meeting) {
+    if meeting == Meeting::Listener {
+        // A client does not count virtual devices that report none.
+        set_speeds(run, ["10000"; 3]);
+    }
     let mut sides = hosts(run, &[0, 1, 2], meeting);
     sides.assert_works();
     assert_eq!(states(&mut sides), [RailState::Up, RailState::Idle, RailState::Idle], "short messages need one rail");
@@ -294,6 +309,15 @@ fn finished_sends_are_replayed_with_no_call(run: &Run) {
     set_cut(run, 1, 0, true);
     far.try_tag_send(*back, 2, "so is this").unwrap();
     assert_eq!(receive_alone(near, 2), b"so is this");
+}
+
+fn client_fails_over_before_its_first_progress(run: &Run) {
+    let mut sides = unused_hosts(&with_failover(run), &[0, 1], Meeting::Listener);
+    set_cut(run, 0, 0, true);
+    let Sides { far, back, .. } = &mut sides;
+    // A callee lists only the rails on which it has had a path.
+    far.until("the client's path on the other rail", |far| far.endpoint_info(*back).unwrap().rails.len() == 2);
+    sides.assert_works();
 }
 
 fn long_outage_fails_and_keeps_little(run: &Run) {

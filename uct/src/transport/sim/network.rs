@@ -164,7 +164,7 @@ impl SimDialler {
             None if join(self.terms.opening().key, far, ends) => {}
             None => return Err(error!(Unreachable, "the peer does not know the bond")),
         }
-        Ok((!is_lost_back).then(|| (Arc::new(End(cable, 0)) as _, (ends.1, ends.0), way(rail))))
+        Ok((!is_lost_back).then(|| (Arc::new(End(cable, 0)) as _, (ends.1, ends.0), way(rail), true)))
     }
 }
 
@@ -176,4 +176,7 @@ impl Dialler for SimDialler {
             None => _ = self.domain.async_context().after(patience, |_| report(Err(error!(Unreachable, "no answer")))),
         }
     }
+
+    /// A first connection takes no time here.
+    fn withdraw(&self) {}
 }

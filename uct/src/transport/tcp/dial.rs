@@ -24,7 +24,13 @@ const QUICK_HANG_UPS: u32 = 8;
 const FIRST_PATIENCE: Duration = Duration::from_secs(1);
 const DOUBLINGS: u32 = 2;
 
-type Report = Box<dyn FnOnce(Result<Arc<OwnedFd>>) + Send>;
+type Report = Box<dyn FnOnce(Result<Dialled>) + Send>;
+
+/// A connection whose handshake has finished.
+pub(super) struct Dialled {
+    pub socket: Arc<OwnedFd>,
+    pub takes_bonds: bool,
+}
 
 /// Whom to dial.
 #[derive(Clone, Debug)]
@@ -61,6 +67,8 @@ struct State {
     /// The other timers, and the attempts under way.
     handlers: Vec<HandlerId>,
     attempts: usize,
+    /// An attempt has been welcomed, so the callee may take it at any moment.
+    has_chosen: bool,
     quick_hang_ups: u32,
     renewals: u32,
     failures: Vec<String>,
@@ -116,6 +124,15 @@ fn resolve(name: &str) -> io::Result<Vec<SocketAddr>> {
 }
 
 impl Dialling {
+    /// Gives up, unless the callee may have taken the connection. It is then reported, so that the callee can be told.
+    pub fn withdraw(self) {
+        let Some(dial) = self.0.upgrade() else { return };
+        let state = &mut *lock(&dial.state);
+        if !state.has_chosen {
+            dial.finish(state, Err(ErrorKind::Cancelled.into()));
+        }
+    }
+
     /// Gives up, unless it is over.
     pub fn cancel(self) {
         if let Some(dial) = self.0.upgrade() {
@@ -192,9 +209,12 @@ impl Dial {
                 // The callee must hear of one connection only, so nothing else goes on from here.
                 Ok(Step::Welcomed) => {
                     state.handlers.extract_if(.., |other| *other != id).for_each(|other| _ = self.events.remove(other));
-                    (state.untried, state.attempts) = (VecDeque::new(), 1);
+                    (state.untried, state.attempts, state.has_chosen) = (VecDeque::new(), 1, true);
                 }
-                Ok(Step::Acknowledged) => self.finish(state, Ok(attempt.socket.clone())),
+                Ok(Step::Acknowledged) => {
+                    let (socket, takes_bonds) = (attempt.socket.clone(), attempt.handshake.takes_bonds());
+                    self.finish(state, Ok(Dialled { socket, takes_bonds }));
+                }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) => {
                     tracing::debug!("dialling {address} failed: {error}");
@@ -206,7 +226,7 @@ impl Dial {
         }
     }
 
-    fn finish(&self, state: &mut State, result: Result<Arc<OwnedFd>>) {
+    fn finish(&self, state: &mut State, result: Result<Dialled>) {
         state.handlers.drain(..).chain(state.deadline.take()).for_each(|handler| _ = self.events.remove(handler));
         if let Some(report) = state.report.take() {
             report(result);
@@ -222,7 +242,7 @@ impl State {
         let has_hung_up = matches!(error.kind(), ConnectionReset | BrokenPipe | UnexpectedEof);
         // A crowded callee drops those that take long, which says nothing against it. The deadline bounds these.
         let is_quick = age < limits::CROWDED_HANDSHAKE / 2;
-        self.attempts -= 1;
+        (self.attempts, self.has_chosen) = (self.attempts - 1, false);
         self.quick_hang_ups += u32::from(has_hung_up && is_quick);
         if has_hung_up && (!is_quick || self.quick_hang_ups <= QUICK_HANG_UPS) {
             self.untried.push_back(way);

@@ -56,7 +56,8 @@ pub(super) struct Call {
     hello: Vec<u8>,
     go: Vec<u8>,
     welcome: Welcome,
-    opens_bond: bool,
+    /// Without failover a bond can go on as a plain link.
+    needs_bonds: bool,
 }
 
 impl Call {
@@ -71,7 +72,8 @@ impl Call {
         hello.opening = opening;
         let mut go = Vec::new();
         fields::push(&mut go, GO, introduction);
-        Self { hello: hello.to_bytes(), go, welcome: Welcome { id: to.id }, opens_bond: opening.is_some() }
+        let needs_bonds = opening.is_some_and(|opening| opening.fails_over);
+        Self { hello: hello.to_bytes(), go, welcome: Welcome { id: to.id }, needs_bonds }
     }
 }
 
@@ -79,6 +81,7 @@ impl Call {
 #[derive(Default)]
 pub(super) struct Calling {
     is_welcomed: bool,
+    takes_bonds: bool,
     /// Of the present exchange: the count of bytes sent, and the answer so far.
     sent: usize,
     answer: Vec<u8>,
@@ -93,6 +96,11 @@ pub(super) enum Step {
 }
 
 impl Calling {
+    /// Whether the welcome has that feature.
+    pub fn takes_bonds(&self) -> bool {
+        self.takes_bonds
+    }
+
     /// Goes on to the next step, or fails with `WouldBlock`.
     pub fn advance(&mut self, socket: &OwnedFd, call: &Call) -> io::Result<Step> {
         let message = if self.is_welcomed { &call.go } else { &call.hello };
@@ -110,12 +118,11 @@ impl Calling {
         if Welcome::from_bytes(&self.answer)? != call.welcome {
             return Err(io::Error::other("another worker or listener than the one wanted listens there"));
         }
-        if call.opens_bond && !Welcome::features(&self.answer)?.contains(Features::BONDS) {
-            return Err(io::Error::other(
-                "it has neither failover nor several rails; see RUCX_FAILOVER and UCX_NET_DEVICES",
-            ));
+        let takes_bonds = Welcome::features(&self.answer)?.contains(Features::BONDS);
+        if call.needs_bonds && !takes_bonds {
+            return Err(io::Error::other("its release has no failover; see RUCX_FAILOVER"));
         }
-        *self = Self { is_welcomed: true, ..Self::default() };
+        *self = Self { is_welcomed: true, takes_bonds, ..Self::default() };
         Ok(Step::Welcomed)
     }
 }

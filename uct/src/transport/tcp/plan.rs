@@ -110,9 +110,10 @@ impl Ports {
         self.0.iter().any(|other| other.device != port.device && other.is_on_link(ip)).then_some(&port.device)
     }
 
-    /// Whether two devices are fast enough to be used together, with a peer that has the like.
+    /// Whether two devices are fast enough to be used together, with a peer that has the like. A virtual device that
+    /// reports no speed is likely a tunnel or a dummy.
     pub fn could_stripe(&self) -> bool {
-        let mut ports = self.0.iter().filter(|port| !port.is_overlay);
+        let mut ports = self.0.iter().filter(|port| !port.is_overlay && (port.speed > 0 || port.is_physical));
         let Some(best) = ports.clone().max_by_key(|port| port.speed) else { return false };
         ports.any(|port| port.device != best.device && keeps_up(port.speed, best.speed))
     }
@@ -159,8 +160,9 @@ impl Ports {
         let (mut chosen, mut spare) = (Vec::<(&Port, Pairing)>::new(), Vec::new());
         for (port, remote, speed, is_routed) in pairs {
             let is_apart = chosen.iter().all(|(other, rail)| other.device != port.device && rail.way.remote != remote);
-            // A route over a virtual device is likely an overlay on a rail that is in use already.
-            let adds = is_apart && keeps_up(speed, best) && (!is_routed || port.is_physical);
+            // An overlay, or a route over any virtual device, likely runs on the other rail.
+            let has_overlay = port.is_overlay || chosen.iter().any(|(other, _)| other.is_overlay);
+            let adds = is_apart && !has_overlay && keeps_up(speed, best) && (!is_routed || port.is_physical);
             let device = self.ambiguous_device(port.ip).filter(|_| !is_routed).map(str::to_owned);
             let way = Way { remote, local: device.is_some().then_some((port.ip, 0).into()), device };
             let pairing = Pairing { local: port.ip, way, stripes: adds || chosen.is_empty() };
@@ -216,6 +218,20 @@ mod tests {
     fn a_bridge_or_a_slow_device_is_no_reason_to_stripe() {
         let with = |name, speed| ports(&[("eth0", "10.0.0.1", speed, 0), (name, "10.0.1.1", 0, 0)]).could_stripe();
         assert_eq!([with("eth1", 0), with("docker0", 0), with("eth1", 100)], [true, false, false]);
+    }
+
+    #[test]
+    fn a_virtual_device_counts_only_if_it_has_a_speed() {
+        let with = |name, speed| ports(&[("eth0", "10.0.0.1", speed, 0), (name, "10.0.1.1", speed, 0)]).could_stripe();
+        assert_eq!([with("wg0", 0), with("bond0", 100)], [false, true]);
+    }
+
+    #[test]
+    fn an_overlay_is_striped_with_no_other_rail() {
+        let ours = ports(&[("eth0", "10.0.0.1", 0, 0), ("docker0", "10.0.1.1", 0, 0)]);
+        let (direct, overlaid) = (("10.0.0.2", 0), ("10.0.1.2", 0));
+        assert_eq!(plan(&ours, &[direct, overlaid], ""), ["10.0.0.1>10.0.0.2", "[10.0.1.1>10.0.1.2]"]);
+        assert_eq!(plan(&ours, &[overlaid, direct], ""), ["10.0.1.1>10.0.1.2", "[10.0.0.1>10.0.0.2]"]);
     }
 
     #[test]

@@ -56,6 +56,7 @@ pub(super) fn addresses_of(settings: &Settings, devices: &[String]) -> Result<Ve
 }
 
 /// Where an interface listens.
+#[derive(Clone)]
 pub(super) struct Route {
     network: u64,
     addresses: Vec<SocketAddr>,

@@ -55,6 +55,7 @@ impl Side {
     ) -> Result<()> {
         let to = Destination::Addresses(self.route.candidates(route, peer.host == self.identity.host)?);
         let (call, timeout) = (Call::new(&self.identity, peer, introduction), *self.domain.settings().tcp_timeout());
+        let report = move |result: Result<dial::Dialled>| report(result.map(|dialled| dialled.socket));
         dial::dial(self.domain.async_context(), to.into(), call, timeout, Box::new(report));
         Ok(())
     }

@@ -103,6 +103,13 @@ impl Incoming {
         std::mem::replace(&mut reader.unread.end, self.received) < self.received
     }
 
+    /// A copy of the stream's first frame, if it has this id and is whole, and nothing has been consumed.
+    pub fn peek_first(&self, id: u8) -> Option<Vec<u8>> {
+        let mut reader = Reader { ring: self.ring.clone(), unread: 0..self.received, joined: Vec::new() };
+        let (found, _) = (self.consumed == 0).then(|| reader.next().ok())???;
+        (found == id).then(|| self.ring.pieces(HEADER as u64..reader.position()).concat())
+    }
+
     /// Frees the memory, if it holds nothing.
     pub fn shrink(&mut self) {
         if self.consumed == self.received && self.islands.is_empty() {

@@ -7,24 +7,20 @@ use std::time::Instant;
 
 use ucs::{Error, Result};
 
-use super::super::plan::{self, Pairing};
+use super::super::frame::{HURRY, PADDING};
+use super::super::plan;
 use super::super::receive::{Received, Turn};
 use super::super::send::{Flushed, Resources};
 use super::super::socket;
 use super::devices::{DeviceEvent, OpenDevices, Ports};
 use super::link::Link;
 use super::rails::{Condition, Medium};
-use super::record::Header;
-use super::shared::Handle;
+use super::record::{Header, PORT_ADDRESS, ROUTES, TCP_ROUTE};
+use super::shared::{Handle, Pair};
 use super::state::Devices;
 use crate::address::Identity;
 use crate::transport::{Notices, Payload};
 use crate::{Address, MemoryDomain, Rail, RailState, Status, Token, Transport, fields, limits};
-
-/// The frame in which a side says where else it can be reached: fields of the two kinds below.
-const ROUTES: u8 = 251;
-const TCP_ROUTE: u8 = 1;
-const PORT_ADDRESS: u8 = 2;
 
 pub(in crate::transport::tcp) struct Bonds {
     links: Vec<Option<Link>>,
@@ -33,6 +29,7 @@ pub(in crate::transport::tcp) struct Bonds {
     /// Opened for the first bond that could use them.
     ports: Option<Ports>,
     open_devices: OpenDevices,
+    pair: Pair,
 }
 
 fn key_of(bond: &Handle) -> Vec<u8> {
@@ -44,8 +41,8 @@ fn senders(ports: &mut Option<Ports>) -> Devices<'_, 'static> {
 }
 
 impl Bonds {
-    pub fn new(open_devices: OpenDevices) -> Self {
-        Self { links: Vec::new(), keys: HashMap::new(), ports: None, open_devices }
+    pub fn new(open_devices: OpenDevices, pair: Pair) -> Self {
+        Self { links: Vec::new(), keys: HashMap::new(), ports: None, open_devices, pair }
     }
 
     fn get(&mut self, number: u32) -> Option<&mut Link> {
@@ -96,7 +93,7 @@ impl Bonds {
                 .with(|state| state.append(ROUTES, &[], Payload::Bytes((&routes).into())).map(|_| state.pump(None)));
         }
         notify();
-        bond.set_owner(notify);
+        bond.set_owner(notify, self.pair.clone());
         if !bond.is_caller() {
             bond.start();
         }
@@ -201,43 +198,38 @@ impl Bonds {
         self.get(number).is_none_or(|link| link.check_delivery(notices))
     }
 
-    /// See [`Link::next`]. `pair` gives the rails to a packed route.
+    /// See [`Link::next`].
     #[inline]
-    pub fn next(
-        &mut self,
-        number: u32,
-        turn: &mut Turn,
-        mut on_read: impl FnMut(bool),
-        pair: impl Fn(&[u8]) -> Vec<Pairing>,
-    ) -> Result<Received> {
+    pub fn next(&mut self, number: u32, turn: &mut Turn, mut on_read: impl FnMut(bool)) -> Result<Received> {
         loop {
             let Some(link) = self.get(number) else { return Ok(Received::Drained) };
             match link.next(turn, &mut on_read) {
                 // SAFETY: the link has just given the bytes, and is not asked for more meanwhile.
-                Ok(Received::Frame(ROUTES, bytes)) => self.on_routes(number, unsafe { bytes.as_ref() }, &pair),
+                Ok(Received::Frame(ROUTES, bytes)) => self.on_routes(number, unsafe { bytes.as_ref() }),
+                // The peer of a plain bond sends these two.
+                Ok(Received::Frame(PADDING, _)) => {}
+                Ok(Received::Frame(HURRY, _)) => {
+                    link.bond().with(|state| state.sockets().for_each(|socket| socket.hurry()))
+                }
                 other => return other,
             }
         }
     }
 
     #[cold]
-    fn on_routes(&self, number: u32, bytes: &[u8], pair: &dyn Fn(&[u8]) -> Vec<Pairing>) {
+    fn on_routes(&self, number: u32, bytes: &[u8]) {
         let Some(bond) = self.links[number as usize].as_ref().map(Link::bond) else { return };
-        let fields = fields::split(bytes).unwrap_or_default();
-        let bodies = |wanted| fields.iter().filter(move |(kind, _)| *kind == wanted).map(|&(_, body)| body);
-        let pairings = bodies(TCP_ROUTE).next().map(pair).unwrap_or_default();
+        bond.plan_sockets(bytes);
         if !bond.is_caller() {
-            return bond.with(|state| state.plan(|rails| rails.add_ways_back(pairings)));
+            return;
         }
+        let addresses = fields::split(bytes).unwrap_or_default().into_iter().filter(|&(kind, _)| kind == PORT_ADDRESS);
         let peers: Vec<_> =
-            bodies(PORT_ADDRESS).filter_map(|bytes| Address::from_bytes(bytes).ok()).take(limits::RAILS).collect();
+            addresses.filter_map(|(_, bytes)| Address::from_bytes(bytes).ok()).take(limits::RAILS).collect();
         let ports =
             self.ports.as_ref().filter(|_| bond.terms().has_devices && !peers.is_empty()).map_or(0, Ports::count);
         bond.with(|state| {
-            state.plan(|rails| {
-                rails.add_pairings(pairings);
-                rails.add_ports(ports, &peers);
-            });
+            state.plan(|rails| rails.add_ports(ports, &peers));
             state.note_news();
         });
     }

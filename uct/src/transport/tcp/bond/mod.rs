@@ -5,6 +5,8 @@
 //! consumed them, and sends those of a lost path again on another. The receiver puts the stream together, drops what it
 //! has had before, and hands the frames on in order. So nothing above a bond sees a slice, a duplicate or a lost path.
 //!
+//! Towards a listener that takes no bonds it is *plain*: its one socket carries the streams themselves, with no records.
+//!
 //! Each module uses only those in the rows below its own.
 //!
 //! | Modules | Job |
@@ -38,6 +40,6 @@ mod terms;
 pub(crate) use self::devices::OpenDevices;
 pub(super) use self::links::Bonds;
 pub(crate) use self::path::Pipe;
-pub(super) use self::shared::is_known;
 pub(crate) use self::shared::{Connected, Dialler, Handle, join};
+pub(super) use self::shared::{Pair, is_known};
 pub(crate) use self::terms::Terms;

@@ -13,6 +13,8 @@ use rustix::net::{self, RecvFlags, Shutdown, sockopt};
 use ucs::{Error, HandlerId, Result, View, error};
 use zerocopy::IntoBytes;
 
+use super::super::frame::WINDOW;
+use super::super::silence::Suspicion;
 use super::incoming::{Incoming, Space};
 use super::outgoing::Outgoing;
 use super::record::{self, HEADER, Header};
@@ -139,6 +141,8 @@ impl Path {
 
 pub(super) struct Socket {
     pipe: Arc<dyn Pipe>,
+    /// It carries the slices alone, with no headers.
+    is_plain: bool,
     /// The record that is being written: its header, how much of that is left, and what is left of its slice.
     leaving: (Header, usize, Range<u64>),
     /// The record that is being read: its header, how much of that has come, and what is missing of its slice.
@@ -151,6 +155,7 @@ pub(super) struct Socket {
     is_watched: bool,
     /// The async thread's wait for room.
     pub watcher: Option<HandlerId>,
+    pub suspicion: Suspicion,
 }
 
 /// Why a socket cannot be read on.
@@ -160,10 +165,30 @@ pub(super) enum Broken {
     Violation(Error),
 }
 
+/// The count of bytes that a read has given.
+fn receive(result: Result<usize, Errno>) -> Result<usize, Broken> {
+    match result {
+        Ok(0) => Err(Broken::Lost(error!(PeerFailed, "its process ended, or it closed the connection by force"))),
+        Ok(count) => Ok(count),
+        Err(Errno::AGAIN) => Ok(0),
+        Err(error) => Err(Broken::Lost(error!(PeerFailed, "{error}"))),
+    }
+}
+
 impl Socket {
-    pub fn new(pipe: Arc<dyn Pipe>) -> Self {
-        let (leaving, arriving) = Default::default();
-        Self { pipe, leaving, arriving, is_blocked: false, has_spoken: false, is_watched: false, watcher: None }
+    pub fn new(pipe: Arc<dyn Pipe>, is_plain: bool) -> Self {
+        let (leaving, arriving, suspicion) = Default::default();
+        Self {
+            pipe,
+            is_plain,
+            leaving,
+            arriving,
+            is_blocked: false,
+            has_spoken: false,
+            is_watched: false,
+            watcher: None,
+            suspicion,
+        }
     }
 
     pub fn pipe(&self) -> &Arc<dyn Pipe> {
@@ -199,7 +224,7 @@ impl Socket {
         if self.is_blocked || self.unwritten().is_some() {
             return Ok(false);
         }
-        self.leaving = (header, HEADER, header.slice());
+        self.leaving = (header, if self.is_plain { 0 } else { HEADER }, header.slice());
         self.write(outgoing)?;
         if self.leaving.1 == HEADER {
             self.leaving = Default::default();
@@ -231,6 +256,21 @@ impl Socket {
         !self.arriving.2.is_empty()
     }
 
+    /// Has the kernel acknowledge at once what has come.
+    pub fn hurry(&self) {
+        _ = sockopt::set_tcp_quickack(&self.pipe, true);
+    }
+
+    /// Reads once from a plain socket, unless `window` bytes wait to be consumed. Gives the count of bytes.
+    pub fn read_plain(&self, incoming: &mut Incoming, window: u64) -> Result<u64, Broken> {
+        let start = incoming.received();
+        let room = window.saturating_sub(start - incoming.consumed()).min(WINDOW as u64);
+        let Some(Space::Fill(place)) = (room > 0).then(|| incoming.space(start..start + room)) else { return Ok(0) };
+        let count = receive(net::recv(&self.pipe, place, RecvFlags::DONTWAIT).map(|(count, _)| count))? as u64;
+        incoming.filled(start..start + count);
+        Ok(count)
+    }
+
     /// Reads once, and tells whether there was anything. `on_header` checks each header before its slice is taken.
     pub fn read(
         &mut self,
@@ -238,12 +278,6 @@ impl Socket {
         mut on_header: impl FnMut(&Incoming, &Header) -> Result<()>,
     ) -> Result<bool, Broken> {
         let (header, filled, slice) = &mut self.arriving;
-        let receive = |result: Result<usize, Errno>| match result {
-            Ok(0) => Err(Broken::Lost(error!(PeerFailed, "its process ended, or it closed the connection by force"))),
-            Ok(count) => Ok(count),
-            Err(Errno::AGAIN) => Ok(0),
-            Err(error) => Err(Broken::Lost(error!(PeerFailed, "{error}"))),
-        };
         if slice.end - slice.start >= PROBE as u64
             && let Space::Fill(place) = incoming.space(slice.clone())
         {

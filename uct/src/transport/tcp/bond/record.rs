@@ -17,6 +17,11 @@ pub(super) const HURRY: u8 = 1;
 /// The sender has ended the bond. All that it wants to be read is in the receiver's sockets.
 pub(super) const END: u8 = 2;
 
+/// The frame that may begin a stream, in which a side says where else it can be reached: fields of the two kinds below.
+pub(super) const ROUTES: u8 = 251;
+pub(super) const TCP_ROUTE: u8 = 1;
+pub(super) const PORT_ADDRESS: u8 = 2;
+
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub(super) struct Header {

@@ -10,8 +10,10 @@ use ucs::{AsyncContext, Error, ErrorKind, HandlerId, Interest, Result, View, for
 use super::super::plan::{Pairing, Way};
 use super::path::{self, Ends, Pipe};
 use super::rails::Medium;
+use super::record::TCP_ROUTE;
 use super::state::{Chores, State};
 use super::terms::Terms;
+use crate::fields;
 use crate::transport::Payload;
 use crate::transport::send_timer::HeldFrames;
 
@@ -23,13 +25,19 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(4);
 /// What a listener's caller may connect before it is accepted.
 const PATHS_OF_A_STRANGER: usize = 2;
 
-/// A new path, with its ends and the way to make another like it.
-pub(crate) type Connected = (Arc<dyn Pipe>, Ends, Way);
+/// A new path, with its ends, the way to make another like it, and whether the peer takes bonds.
+pub(crate) type Connected = (Arc<dyn Pipe>, Ends, Way, bool);
+
+/// Gives the rails to a peer's host and packed route, if that can be reached.
+pub(in crate::transport::tcp) type Pair = Arc<dyn Fn(&[u8]) -> Option<Vec<Pairing>> + Send + Sync>;
 
 /// Makes a bond's sockets.
 pub(crate) trait Dialler: Send + Sync {
     /// Connects by one of `ways`, or with `None` makes the first connection. `report` may be called before it returns.
     fn dial(&self, ways: Option<Vec<Way>>, patience: Duration, report: Box<dyn FnOnce(Result<Connected>) + Send>);
+
+    /// Gives the first connection up, unless the callee may have taken it. It must not be called from a `report`.
+    fn withdraw(&self);
 }
 
 pub(crate) struct Bond {
@@ -40,6 +48,8 @@ pub(crate) struct Bond {
     dialler: OnceLock<Box<dyn Dialler>>,
     /// Tells the owner to look, once there is one.
     notify: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    pair: OnceLock<Pair>,
+    /// A callee has one once it is accepted.
     ticker: OnceLock<HandlerId>,
     events: AsyncContext,
 }
@@ -74,8 +84,8 @@ pub(crate) struct Handle {
 impl Handle {
     fn new(events: &AsyncContext, terms: Terms, is_caller: bool) -> Self {
         let state = Mutex::new(State::new(terms, is_caller, Instant::now()));
-        let (dialler, notify, ticker) = Default::default();
-        let bond = Arc::new(Bond { state, terms, is_caller, dialler, notify, ticker, events: events.clone() });
+        let (dialler, notify, pair, ticker) = Default::default();
+        let bond = Arc::new(Bond { state, terms, is_caller, dialler, notify, pair, ticker, events: events.clone() });
         listed(|bonds| bonds.insert(terms.key_at(is_caller), Arc::downgrade(&bond)));
         Self { bond, is_closed: false }
     }
@@ -101,6 +111,10 @@ impl Handle {
     pub fn close(mut self, last: u8, on_written: impl FnOnce(Result<()>) + Send + 'static) {
         self.is_closed = true;
         let (bond, mut on_written, mut moved) = (self.bond.clone(), Some(on_written), None);
+        let is_stranger = !bond.is_caller && bond.ticker.get().is_none();
+        if is_stranger {
+            bond.with(State::decline);
+        }
         let length = bond.with(|state| state.length());
         let mut step = move |state: &mut State| {
             if state.length() == length && state.has_room(super::super::frame::HEADER) {
@@ -124,7 +138,9 @@ impl Handle {
         };
         if !self.with(&mut step) {
             let bond = self.bond.clone();
-            bond.start();
+            if !is_stranger {
+                bond.start();
+            }
             self.events.add_timer(LINGER_PERIOD, move |events, id| {
                 bond.with(|state| state.read(true));
                 if bond.with(&mut step) {
@@ -170,8 +186,19 @@ impl Bond {
         self.terms.has_devices && !self.is_caller()
     }
 
-    pub(super) fn set_owner(&self, notify: impl Fn() + Send + Sync + 'static) {
+    pub(super) fn set_owner(&self, notify: impl Fn() + Send + Sync + 'static, pair: Pair) {
         _ = self.notify.set(Box::new(notify));
+        _ = self.pair.set(pair);
+    }
+
+    /// Learns the rails of sockets from the peer's frame of routes.
+    pub(super) fn plan_sockets(self: &Arc<Self>, routes: &[u8]) {
+        let route = fields::split(routes).unwrap_or_default().into_iter().find(|&(kind, _)| kind == TCP_ROUTE);
+        let pairings = route.zip(self.pair.get()).and_then(|((_, route), pair)| pair(route)).unwrap_or_default();
+        self.with(|state| {
+            state
+                .plan(|rails| if self.is_caller { rails.add_pairings(pairings) } else { rails.add_ways_back(pairings) })
+        });
     }
 
     /// Has the async thread look after it. Until then nothing of its caller's is read.
@@ -180,6 +207,9 @@ impl Bond {
         let tick = move |events: &AsyncContext, id| {
             if bond.in_background(|state| state.tick(Instant::now())) {
                 events.remove(id);
+            } else if let Some(routes) = bond.pair.get().and_then(|_| bond.with(State::peek_routes)) {
+                // The owner may make no call before a rail fails.
+                bond.plan_sockets(&routes);
             }
         };
         self.ticker.get_or_init(|| self.events.add_timer(self.terms.tick(), tick));
@@ -203,6 +233,12 @@ impl Bond {
             let is_ours = |bond: &Weak<Bond>| bond.as_ptr() == Arc::as_ptr(self);
             let key = self.terms.key_at(self.is_caller);
             listed(|bonds| bonds.get(&key).is_some_and(is_ours).then(|| bonds.remove(&key)));
+            if self.is_caller && !lock(&self.state).is_established() {
+                let bond = self.clone();
+                self.events.after(Duration::ZERO, move |_| {
+                    bond.dialler.get().into_iter().for_each(|dialler| dialler.withdraw())
+                });
+            }
         }
         ended.into_iter().for_each(|pipe| self.see_off(pipe));
         if should_dial {
@@ -265,7 +301,10 @@ impl Bond {
         let left = deadline.saturating_duration_since(began);
         let patience = if self.terms.fails_over { left.min(FIRST_PATIENCE.max(self.terms.stall)) } else { left };
         let report = move |result: Result<Connected>| match result {
-            Ok((pipe, ends, way)) => {
+            Ok((pipe, ends, way, takes_bonds)) => {
+                if !takes_bonds {
+                    bond.with(State::make_plain);
+                }
                 bond.start();
                 bond.add_dialled(pipe, Medium::Sockets(ends, vec![way]));
             }
@@ -308,10 +347,89 @@ impl HeldFrames for Bond {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::OwnedFd;
+    use std::io::{self, Write};
+    use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
     use std::os::unix::net::UnixStream;
 
+    use zerocopy::IntoBytes;
+
+    use super::super::super::frame::REJECTED;
+    use super::super::record::Header;
     use super::*;
+    use crate::greeting::Opening;
+
+    const ENDS: Ends =
+        (std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST));
+
+    fn terms() -> Terms {
+        Terms::propose(&Default::default(), true, false).unwrap()
+    }
+
+    #[test]
+    fn a_rejected_caller_is_not_read_gets_no_more_paths_and_is_not_waited_for() {
+        let (events, terms) = (AsyncContext::polled().unwrap(), terms());
+        let (near, mut fars): (Vec<_>, Vec<_>) = (0..3).map(|_| UnixStream::pair().unwrap()).unzip();
+        let mut pipes = near.into_iter().map(|near| Arc::new(OwnedFd::from(near)));
+        let handle = Handle::answer(&events, terms, pipes.next().unwrap(), ENDS).unwrap();
+        let bond = Arc::clone(&handle);
+        handle.close(REJECTED, drop);
+        let before = bond.with(|state| state.marks());
+        fars[0].write_all(&[Header::new(0, 0, &(0..8), 0).as_bytes(), &[0; 8]].concat()).unwrap();
+        let poll = || while events.poll(Some(LINGER_PERIOD)).unwrap() == 0 {};
+        poll();
+        assert!(bond.with(|state| state.marks()) == before, "its slice was kept");
+        pipes.for_each(|pipe| assert!(join(terms.key, pipe, ENDS)));
+        assert_eq!(bond.with(|state| state.additions()), PATHS_OF_A_STRANGER);
+        drop(fars);
+        poll();
+        assert!(!is_known(terms.key) && Arc::strong_count(&bond) == 1, "it outlives its paths");
+    }
+
+    #[test]
+    fn a_caller_cannot_ask_for_a_shorter_stall_than_the_setting_allows() {
+        let opening = Opening { stall: Duration::from_millis(10), ..terms().opening() };
+        assert_eq!(Terms::accept(&Default::default(), opening).stall, Duration::from_millis(100));
+    }
+
+    /// A socket whose silence the test sets.
+    struct Muted(OwnedFd, Mutex<Duration>);
+
+    impl AsFd for Muted {
+        fn as_fd(&self) -> BorrowedFd<'_> {
+            self.0.as_fd()
+        }
+    }
+
+    impl Pipe for Muted {
+        fn send(&self, parts: [View<'_>; 3]) -> io::Result<usize> {
+            self.0.send(parts)
+        }
+
+        fn silence(&self) -> Duration {
+            *lock(&self.1)
+        }
+
+        fn is_delivered(&self) -> bool {
+            true
+        }
+
+        fn close(&self, _orderly: bool) {}
+    }
+
+    #[test]
+    fn a_path_is_lost_within_a_stall_but_only_if_two_ticks_in_a_row_find_it_silent() {
+        let ((near, _far), start) = (UnixStream::pair().unwrap(), Instant::now());
+        let (mut state, pipe) = (State::new(terms(), false, start), Arc::new(Muted(near.into(), Mutex::default())));
+        state.add_socket(pipe.clone(), Medium::Sockets(ENDS, Vec::new()), start);
+        // The time of each tick, and the silence that it finds, in milliseconds.
+        let ticks = [(0, 1200), (125, 0), (374, 1200), (375, 1201), (500, 0), (1375, 800), (1500, 925)];
+        let paths = ticks.map(|(time, silence)| {
+            *lock(&pipe.1) = Duration::from_millis(silence);
+            state.tick(start + Duration::from_millis(time));
+            state.sockets().count()
+        });
+        assert_eq!(paths, [1, 1, 1, 1, 1, 1, 0]);
+    }
 
     #[test]
     fn only_the_whole_key_of_a_living_bond_admits_a_path() {

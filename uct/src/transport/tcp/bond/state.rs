@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use ucs::{Error, HandlerId, Result, error};
+use ucs::{Error, ErrorKind, HandlerId, Result, error};
 
 use super::incoming::{Incoming, Reader};
 use super::outgoing::Outgoing;
-use super::path::{Broken, Carrier, DeviceLink, DeviceSender, Path, Pipe, Socket};
+use super::path::{self, Broken, Carrier, DeviceLink, DeviceSender, Path, Pipe, Socket};
 use super::rails::{Medium, RailEvent, Rails, SPARE};
-use super::record::{END, HURRY, Header};
+use super::record::{END, HURRY, Header, ROUTES};
 use super::terms::Terms;
 use crate::limits;
 use crate::transport::Payload;
@@ -27,8 +27,19 @@ pub(super) type Devices<'a, 'b> = Option<&'a mut (dyn DeviceSender + 'b)>;
 #[derive(PartialEq)]
 pub(super) struct Marks([u64; 3]);
 
+/// What its sockets carry.
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Records,
+    /// The callee takes no bonds, so the one socket carries the streams themselves.
+    Plain,
+    /// It was closed and never accepted. What comes is dropped, and no new path is waited for.
+    Declined,
+}
+
 pub(super) struct State {
     terms: Terms,
+    mode: Mode,
     is_caller: bool,
     outgoing: Outgoing,
     incoming: Incoming,
@@ -45,6 +56,8 @@ pub(super) struct State {
     reported: u64,
     must_report: bool,
     peer_has_ended: bool,
+    /// The async thread has taken the peer's routes.
+    has_peeked: bool,
     /// There has been enough traffic for further rails.
     is_wide: bool,
     /// Someone waits for delivery, which only a socket can show.
@@ -78,6 +91,7 @@ impl State {
     pub fn new(terms: Terms, is_caller: bool, now: Instant) -> Self {
         Self {
             terms,
+            mode: Mode::Records,
             is_caller,
             outgoing: Outgoing::default(),
             incoming: Incoming::default(),
@@ -89,6 +103,7 @@ impl State {
             reported: 0,
             must_report: false,
             peer_has_ended: false,
+            has_peeked: false,
             is_wide: false,
             avoids_devices: false,
             is_scheduled: false,
@@ -113,6 +128,19 @@ impl State {
 
     pub fn additions(&self) -> usize {
         self.additions
+    }
+
+    /// Makes it a plain link, before it has a path.
+    pub fn make_plain(&mut self) {
+        self.mode = Mode::Plain;
+    }
+
+    /// Notes that it will never be accepted.
+    pub fn decline(&mut self) {
+        self.mode = Mode::Declined;
+        if self.paths.is_empty() {
+            self.finish(ErrorKind::Cancelled.into());
+        }
     }
 
     pub fn rails(&self) -> &Rails {
@@ -205,9 +233,12 @@ impl State {
 
     /// Whether the peer's host has the whole stream.
     pub fn is_delivered(&self) -> bool {
-        let consumed = self.outgoing.consumed();
+        let (consumed, is_plain) = (self.outgoing.consumed(), self.mode == Mode::Plain);
+        if is_plain && self.paths.is_empty() {
+            return false;
+        }
         let has_delivered = |path: &Path| {
-            !path.has_unconsumed(consumed)
+            !(is_plain || path.has_unconsumed(consumed))
                 || matches!(&path.carrier, Carrier::Socket(socket) if socket.pipe().is_delivered())
         };
         self.is_established() && self.written() == self.outgoing.end() && self.paths.iter().all(has_delivered)
@@ -267,6 +298,10 @@ impl State {
                 None if self.paths.len() == before => break,
                 None => {}
             }
+        }
+        if self.mode == Mode::Plain && self.end.is_none() {
+            // Nothing is ever sent again.
+            _ = self.outgoing.on_consumed(self.written());
         }
         if self.is_report_due() {
             _ = (0..self.paths.len()).any(|index| self.send(index, 0, 0..0, false, devices.as_deref_mut()));
@@ -334,6 +369,11 @@ impl State {
         self.incoming.refresh(reader)
     }
 
+    /// Gives the bytes of the peer's frame of routes once, if the owner has not got past it.
+    pub fn peek_routes(&mut self) -> Option<Vec<u8>> {
+        (!self.has_peeked).then(|| self.incoming.peek_first(ROUTES))?.inspect(|_| self.has_peeked = true)
+    }
+
     /// Reads a record's worth from each socket, or with `all` until they are empty. Tells whether more may be waiting.
     pub fn read(&mut self, all: bool) -> bool {
         let mut has_more = false;
@@ -355,6 +395,20 @@ impl State {
             let Some(Path { carrier: Carrier::Socket(socket), rail, .. }) = paths.get_mut(index) else {
                 return Ok(false);
             };
+            match self.mode {
+                Mode::Records => {}
+                Mode::Plain => match socket.read_plain(incoming, terms.window)? {
+                    0 => return Ok(false),
+                    count => {
+                        rails[*rail].received += count;
+                        if all { continue } else { return Ok(true) }
+                    }
+                },
+                Mode::Declined if path::discard_input(&**socket.pipe()) => {
+                    return Err(Broken::Lost(ErrorKind::Cancelled.into()));
+                }
+                Mode::Declined => return Ok(false),
+            }
             let (rail, mut heard) = (*rail, None);
             let has_read = socket.read(incoming, |incoming, header| {
                 heard = Some(Heard::add(heard, header));
@@ -449,13 +503,17 @@ impl State {
         (self.deadline, self.should_dial, self.has_news) = (None, true, true);
     }
 
-    /// Adds a socket, unless the bond has ended or has too many paths.
+    /// Adds a socket, unless the bond has too many paths. If it has ended, the peer is told so.
     pub fn add_socket(&mut self, pipe: Arc<dyn Pipe>, medium: Medium, now: Instant) {
-        if self.end.is_some() || self.paths.len() >= 2 * limits::RAILS {
+        let is_plain = self.mode == Mode::Plain;
+        if self.end.is_some() {
+            return self.end_socket(&mut Socket::new(pipe, is_plain));
+        }
+        if self.paths.len() >= if is_plain { 1 } else { 2 * limits::RAILS } {
             return pipe.close(false);
         }
         crate::sys::tcp_limit_backoff(pipe.as_fd(), self.terms.tick());
-        self.add(Carrier::Socket(Socket::new(pipe.clone())), medium, now);
+        self.add(Carrier::Socket(Socket::new(pipe.clone(), is_plain)), medium, now);
         if self.sockets().count() > 1 {
             let unsent = (UNSENT_SLICES * self.terms.slice) as usize;
             self.sockets().for_each(|socket| crate::sys::tcp_limit_unsent(socket.pipe().as_fd(), unsent));
@@ -501,7 +559,10 @@ impl State {
     /// Gives up a path.
     #[cold]
     fn lose(&mut self, index: usize, error: Error) {
-        // The peer may count on what this host has acknowledged.
+        // The peer may count on what this host has acknowledged. Only the socket's buffer bounds that of a plain one.
+        if self.mode == Mode::Plain {
+            self.terms.window *= 64;
+        }
         _ = self.read_socket(index, true);
         let (mut path, now) = (self.paths.remove(index), Instant::now());
         tracing::debug!("a bond has lost its path on {:?}: {error}", self.rails[path.rail].medium);
@@ -515,7 +576,7 @@ impl State {
         }
         (self.must_report, self.should_dial, self.has_news) = (true, true, true);
         let Terms { fails_over, timeout, .. } = self.terms;
-        match (self.paths.is_empty(), fails_over && !self.peer_has_ended) {
+        match (self.paths.is_empty(), fails_over && !self.peer_has_ended && self.mode == Mode::Records) {
             (false, _) => {}
             (true, false) => self.finish(error),
             (true, true) => {
@@ -574,8 +635,9 @@ impl State {
         self.ticks = self.ticks.wrapping_add(1);
         self.read(true);
         for index in (0..self.paths.len()).rev() {
-            let silence = self.paths.get_mut(index).and_then(Path::socket).map(|socket| socket.pipe().silence());
-            if silence.unwrap_or(Duration::ZERO) > stall - self.terms.tick() {
+            let Some(socket) = self.paths.get_mut(index).and_then(Path::socket) else { continue };
+            let silence = socket.pipe().silence();
+            if socket.suspicion.confirms(silence, stall, self.terms.tick(), now) {
                 self.lose(index, error!(PeerFailed, "its host has not answered for {stall:?} (RUCX_TCP_TIMEOUT)"));
             }
         }
@@ -636,11 +698,14 @@ impl State {
         self.end_watchers();
         for mut path in std::mem::take(&mut self.paths) {
             self.outgoing.send_again(path.socket().and_then(|socket| socket.unwritten().cloned()));
-            if let Some(socket) = path.socket() {
-                _ = socket.begin(Header::new(END, SPARE, &(0..0), self.incoming.consumed()), &self.outgoing);
-                socket.pipe().close(true);
-                self.ended.push(socket.pipe().clone());
-            }
+            path.socket().into_iter().for_each(|socket| self.end_socket(socket));
         }
+    }
+
+    fn end_socket(&mut self, socket: &mut Socket) {
+        _ = socket.begin(Header::new(END, SPARE, &(0..0), self.incoming.consumed()), &self.outgoing);
+        socket.pipe().close(true);
+        self.ended.push(socket.pipe().clone());
+        self.has_news = true;
     }
 }

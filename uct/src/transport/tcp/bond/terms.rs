@@ -43,7 +43,7 @@ impl Terms {
             key,
             fails_over,
             has_devices,
-            stall: stall.clamp(Duration::from_millis(10), timeout),
+            stall: stall.clamp(Duration::from_millis(100), timeout),
             timeout,
             widths: [*settings.message_rails(), *settings.rma_rails()].map(|rails| rails.min(limits::RAILS)),
             window: limits::KEPT_BYTES as u64,

@@ -234,7 +234,8 @@ impl State {
     /// Whether the peer's host has the whole stream.
     pub fn is_delivered(&self) -> bool {
         let (consumed, is_plain) = (self.outgoing.consumed(), self.mode == Mode::Plain);
-        if is_plain && self.paths.is_empty() {
+        // With no path left, only the peer's own word counts.
+        if self.paths.is_empty() && (is_plain || consumed < self.outgoing.end()) {
             return false;
         }
         let has_delivered = |path: &Path| {

@@ -52,7 +52,7 @@ impl Context {
         &self.domain
     }
 
-    pub(crate) fn gpu(&self) -> &GpuDomain {
+    pub(crate) fn gpu(&self) -> &Arc<GpuDomain> {
         &self.gpu
     }
 

@@ -12,7 +12,7 @@ pub use crate::interface::{Readable, Reading};
 pub use crate::memory::Block;
 use crate::memory::foreign;
 pub use crate::memory::foreign::LocalServer;
-pub use crate::transport::{Lending, Loan, Offer, Registered, Run, Taken};
+pub use crate::transport::{Dmabuf, DmabufCache, DmabufRange, Exposure, Lending, Loan, Offer, Registered, Run, Taken};
 use crate::{
     Access, Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, Rail, Region,
     RemoteKey, Span, Status, Token, Transport,
@@ -120,8 +120,34 @@ pub trait RawOperations {
         token: Token,
     ) -> Result<Option<Reading>>;
 
-    /// Frees the buffers of those two calls before it returns. If the device still works on one, the endpoint fails.
+    /// The same, into `len` bytes of a dmabuf that was registered here for being filled.
+    ///
+    /// # Safety
+    /// The memory stays as for [`move_in_place`](Self::move_in_place).
+    unsafe fn read_into_dmabuf(
+        &mut self,
+        endpoint: Endpoint,
+        to: DmabufRange,
+        len: usize,
+        from: &Readable,
+        offset: u64,
+        token: Token,
+    ) -> Result<Option<Reading>>;
+
+    /// Frees the buffers of those three calls before it returns. If the device still works on one, the endpoint fails.
     fn take_back(&mut self, endpoint: Endpoint);
+
+    /// Finds the device's registration of some memory in its cache, or else registers what `export` gives. It is for
+    /// our reads to fill, or else for peers to read. An error says why the memory has to be copied.
+    fn register_dmabuf(
+        &mut self,
+        cache: &DmabufCache,
+        is_filled: bool,
+        export: &dyn Fn() -> Result<Dmabuf>,
+    ) -> Result<DmabufRange>;
+
+    /// Makes a key to `len` bytes of a dmabuf that was registered here for peers. `None` if the endpoint has ended.
+    fn expose_dmabuf(&mut self, endpoint: Endpoint, from: DmabufRange, len: usize) -> Option<Exposure>;
 
     /// Whether the bytes lie in a region that grants reading, and that a device could [`lend`](Self::lend).
     fn can_lend(&mut self, bytes: View<'_>) -> bool;
@@ -246,6 +272,32 @@ impl RawOperations for Operations {
     ) -> Result<Option<Reading>> {
         // SAFETY: the caller's promise.
         unsafe { self.read_in_place(endpoint, to, from, offset, token) }
+    }
+
+    unsafe fn read_into_dmabuf(
+        &mut self,
+        endpoint: Endpoint,
+        to: DmabufRange,
+        len: usize,
+        from: &Readable,
+        offset: u64,
+        token: Token,
+    ) -> Result<Option<Reading>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.read_into_dmabuf(endpoint, to, len, from, offset, token) }
+    }
+
+    fn register_dmabuf(
+        &mut self,
+        cache: &DmabufCache,
+        is_filled: bool,
+        export: &dyn Fn() -> Result<Dmabuf>,
+    ) -> Result<DmabufRange> {
+        self.register_dmabuf(cache, is_filled, export)
+    }
+
+    fn expose_dmabuf(&mut self, endpoint: Endpoint, from: DmabufRange, len: usize) -> Option<Exposure> {
+        self.expose_dmabuf(endpoint, from, len)
     }
 
     fn take_back(&mut self, endpoint: Endpoint) {

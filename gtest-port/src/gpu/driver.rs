@@ -65,6 +65,13 @@ pub fn while_capturing(action: impl FnOnce()) {
     check(c"cuStreamEndCapture", [stream, place(&mut 0usize)]);
 }
 
+/// Whether an allocation has `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`.
+pub fn synchronizes_copies(address: u64) -> bool {
+    let mut value = 0usize;
+    check(c"cuPointerGetAttributes", [1, place(&mut 6u32), place(&mut place(&mut value)), address as usize]);
+    value != 0
+}
+
 /// The length of a chunk of virtual memory.
 pub const CHUNK: usize = 2 << 20;
 
@@ -167,6 +174,9 @@ pub mod stand_in {
         PinnedBytes,
         Allocations,
         PendingCopies,
+        /// The dmabufs that adapters have registered so far, and those that they have now.
+        Registrations,
+        Registered,
     }
 
     pub fn count(what: Count) -> usize {
@@ -181,6 +191,11 @@ pub mod stand_in {
     /// Has a call fail from now on. An empty name ends that.
     pub fn fail(name: &str, code: usize) {
         call(c"stand_in_fail", [CString::new(name).unwrap().as_ptr().expose_provenance(), code]);
+    }
+
+    /// Whether the GPU sees an adapter's writes with no flush, and whether it offers one.
+    pub fn order_rdma(is_ordered: bool, flushes: bool) {
+        call(c"stand_in_order_rdma", [is_ordered.into(), flushes.into()]);
     }
 
     /// Fails the device for good.

@@ -111,7 +111,7 @@ fn deadlines_and_aborts_wait_for_copies(run: &Run) {
         pair.sender.set_deadline(&request, Instant::now());
         // The flush can end only when the deadline has passed.
         pair.flush().unwrap();
-        if is_put || pair.sender.endpoint_info(pair.endpoint).unwrap().gpu_staged.is_none() {
+        if is_put || matches!(run.transport, ucp::Transport::InProcess | ucp::Transport::Shm) {
             assert_held(&mut pair, request, ErrorKind::TimedOut);
         } else {
             // It was the target's device that was held.

@@ -9,6 +9,9 @@ mod one_sided;
 #[allow(unsafe_code)]
 mod order;
 #[allow(unsafe_code)]
+mod rdma;
+#[allow(unsafe_code)]
 mod sharing;
 
-pub const SUITES: &[&[crate::harness::Suite]] = &[one_sided::SUITES, order::SUITES, sharing::SUITES, endings::SUITES];
+pub const SUITES: &[&[crate::harness::Suite]] =
+    &[one_sided::SUITES, order::SUITES, sharing::SUITES, endings::SUITES, rdma::SUITES];

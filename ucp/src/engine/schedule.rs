@@ -42,7 +42,7 @@ pub fn enqueue(
         Ok(channel) => channel,
         Err(error) => return Request::failed(error, buffer),
     };
-    let buffer = match if buffer.is_on_gpu() { bind(parts, interfaces, channel, buffer) } else { Ok(buffer) } {
+    let buffer = match if buffer.is_on_gpu() { bind(parts, interfaces, channel, &work, buffer) } else { Ok(buffer) } {
         Ok(buffer) => buffer,
         Err((error, buffer)) => return Request::failed(error, buffer),
     };
@@ -74,10 +74,12 @@ fn bind(
     parts: &mut Parts,
     interfaces: &Interfaces,
     channel: ChannelId,
+    work: &Work<'_>,
     buffer: Buffer,
 ) -> Result<Buffer, (Error, Buffer)> {
     let (gpu, others) = parts.split_gpu();
-    gpu.bind(&others, buffer, None).inspect(|_| gpu.note_use(&others, interfaces, channel))
+    gpu.bind(&others, buffer, None)
+        .inspect(|_| gpu.note_use(&others, interfaces, channel, matches!(work, Work::Send(..))))
 }
 
 /// Queues the active message that follows a batch.

@@ -5,6 +5,7 @@ use std::task::Waker;
 
 use ucs::Result;
 use ucs::fork::Origin;
+use uct::raw::Dmabuf;
 
 /// A driver's name for one of its objects.
 pub type Handle = usize;
@@ -112,6 +113,11 @@ pub trait Driver: Sync {
     fn import(&self, context: Context, shared: Shared) -> Result<Mapping>;
     /// It may wait.
     unsafe fn unmap(&self, context: Context, mapping: &Mapping);
+
+    /// Prepares memory for an RDMA device to read, or to fill, and exports its pages. It may wait.
+    unsafe fn export_dmabuf(&self, context: Context, address: u64, len: usize, is_filled: bool) -> Result<Dmabuf>;
+    /// Has later work in the context see what RDMA devices have written to its memory. It may wait.
+    fn flush_rdma_writes(&self, context: Context) -> Result<()>;
 }
 
 /// A context, with its driver.

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use ucs::{Result, View, ViewMut, error};
+use uct::raw::{DmabufCache, DmabufRange, RawOperations};
 
 use super::driver::{Copy, Event, Gpu, Stream};
 use super::export::Export;
@@ -28,6 +29,8 @@ struct Memory {
     len: usize,
     /// Made when it is first shared. `None` if its owner vouches for it only until one operation has ended.
     exports: Option<OnceLock<Result<Vec<Arc<Export>>>>>,
+    /// Dropped before the allocation. It stays empty if there are no `exports`.
+    dmabufs: DmabufCache,
     allocation: Option<Arc<Allocation>>,
 }
 
@@ -66,7 +69,8 @@ impl GpuBuffer {
         let (start, stream) = (allocation.1, Stream::new(gpu)?);
         // SAFETY: the memory is ours, and the work is waited for.
         unsafe { stream.zero(start, len.max(1)) }.and(stream.synchronize())?;
-        Ok(Self::of(Memory { gpu, start, len, exports: Some(OnceLock::new()), allocation: Some(allocation.into()) }))
+        let (exports, dmabufs) = (Some(OnceLock::new()), DmabufCache::default());
+        Ok(Self::of(Memory { gpu, start, len, exports, dmabufs, allocation: Some(allocation.into()) }))
     }
 
     /// Wraps device or managed memory that something else has allocated. Any other address is an `InvalidArgument`.
@@ -96,7 +100,7 @@ impl GpuBuffer {
             .filter(|driver| last.is_some_and(|last| driver.owns(start) && driver.owns(last)))
             .ok_or_else(|| error!(InvalidArgument, "the {len} bytes at {start:#x} are not GPU memory"))?;
         let gpu = Gpu::new(driver, driver.context_of(start)?);
-        Ok(Self::of(Memory { gpu, start, len, exports, allocation: None }))
+        Ok(Self::of(Memory { gpu, start, len, exports, dmabufs: DmabufCache::default(), allocation: None }))
     }
 
     fn of(memory: Memory) -> Self {
@@ -189,9 +193,29 @@ impl GpuBuffer {
         &self.after
     }
 
+    /// Whether something vouches for the memory beyond one operation.
+    pub(crate) fn is_lasting(&self) -> bool {
+        self.memory.exports.is_some()
+    }
+
+    /// Its registration with an RDMA device, which covers all the memory that it is a slice of. That is kept with the
+    /// memory if something vouches for it, and otherwise in the operation's `own` cache.
+    pub(crate) fn register(
+        &self,
+        interface: &mut uct::Operations,
+        own: &DmabufCache,
+        is_filled: bool,
+    ) -> Result<DmabufRange> {
+        let Memory { gpu, start, len, dmabufs, .. } = &*self.memory;
+        // SAFETY: the handle keeps the memory.
+        let export = || unsafe { gpu.driver.export_dmabuf(gpu.context, *start, *len, is_filled) };
+        let whole = interface.register_dmabuf(if self.is_lasting() { dmabufs } else { own }, is_filled, &export)?;
+        Ok(whole.skip(self.address - start))
+    }
+
     /// The exports that cover it, in order. With `caches` they are kept even if nothing vouches for the memory.
     pub(crate) fn exports(&self, caches: bool) -> Result<Vec<Arc<Export>>> {
-        let Memory { gpu, start, len, exports, allocation } = &*self.memory;
+        let Memory { gpu, start, len, exports, allocation, .. } = &*self.memory;
         let make = || Export::covering(*gpu, *start, *len, allocation.clone().map(|allocation| allocation as _));
         match exports {
             Some(exports) => exports.get_or_init(make).clone(),

@@ -31,10 +31,13 @@ pub use self::memory::GpuBuffer;
 pub use self::region::GpuRegion;
 pub(crate) use self::region::{Exposed, GpuDomain, token_of};
 
-/// The way that GPU memory takes, in words, given why it is staged.
-pub(crate) fn describe_way(staged: Option<&ucs::Error>) -> String {
+/// The way that GPU memory takes on a transport, in words, given why it is staged.
+pub(crate) fn describe_way(transport: uct::Transport, staged: Option<&ucs::Error>) -> String {
     match staged {
         Some(why) => format!("staged through pinned host memory: {}", why.cause()),
+        None if transport == uct::Transport::Verbs => {
+            "RDMA on dmabufs for rendezvous, if the devices take them; staged otherwise".to_owned()
+        }
         None => "one copy from GPU to GPU for puts, gets and rendezvous; staged otherwise".to_owned(),
     }
 }

@@ -56,6 +56,15 @@ impl GpuDomain {
         lock(&self.regions).get(&token).cloned()
     }
 
+    /// The memory of a region that grants `access` and has all of `part`.
+    pub fn around(&self, part: &GpuBuffer, access: Access) -> Option<GpuBuffer> {
+        let end = |buffer: &GpuBuffer| buffer.address() + buffer.len() as u64;
+        let covers = |whole: &GpuBuffer| whole.address() <= part.address() && end(part) <= end(whole);
+        let regions = lock(&self.regions);
+        let found = regions.values().find(|region| region.access.contains(access) && covers(&region.buffer));
+        found.map(|region| region.buffer.clone())
+    }
+
     /// The id by which importers find this context. It starts to listen for them.
     pub fn server(&self) -> Result<u64> {
         let mut server = lock(&self.server);

@@ -90,7 +90,7 @@ pub fn transfer(
     let (id, len) = (others.requests.next_id(), batch.bytes());
     let (work, barrier) = match checked {
         Checked::OnGpu(operation) => {
-            gpu.note_use(&others, interfaces, channel);
+            gpu.note_use(&others, interfaces, channel, false);
             gpu.begin(channel, id, operation);
             (Work::Plain(Op::Gpu, Queue::Ordered), Some(if is_put { Barrier::Put } else { Barrier::Get }))
         }

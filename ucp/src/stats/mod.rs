@@ -109,7 +109,7 @@ pub struct Stats {
     pub unhandled_messages: u64,
     /// Operations whose GPU memory here went through pinned host memory, those served for peers included.
     pub gpu_staged: Traffic,
-    /// Those for which it was copied to or from a peer's GPU at once.
+    /// Those for which it was copied to or from a peer's GPU at once, or by RDMA on the memory itself.
     pub gpu_direct: Traffic,
 }
 

@@ -7,6 +7,7 @@
  */
 #define _GNU_SOURCE
 #include <cuda.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -397,6 +398,52 @@ static void descriptors_map_chunks_in_another_process(void)
     CHECK(write(spawn("descriptor_importer"), descriptors, sizeof descriptors) == sizeof descriptors && child_succeeds());
 }
 
+static int device_attribute(CUdevice_attribute name)
+{
+    int value;
+    OK(cuDeviceGetAttribute(&value, name, 0));
+    return value;
+}
+
+static void a_synchronous_copy_has_landed_if_its_memory_asks_for_that(void)
+{
+    start();
+    CUdeviceptr address = allocate(LEN);
+    OK(cuPointerSetAttribute(&(unsigned){1}, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address + 5));
+    CHECK(attribute(CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address + LEN - 1));
+    OK(cuMemcpy(address, (uintptr_t)&(char){3}, 1));
+    CHECK(byte_at(address) == 3);
+}
+
+/* Also the last page of an allocation that does not fill it, and a range of two chunks. */
+static void whole_pages_make_a_dmabuf(void)
+{
+    start();
+    __typeof__(cuMemGetHandleForAddressRange) *export = dlsym(RTLD_DEFAULT, "cuMemGetHandleForAddressRange");
+    if (!export || !device_attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)) return (void)puts("skipped, with no dmabufs here:");
+    size_t page = getpagesize();
+    int descriptor;
+    OK(export(&descriptor, allocate(LEN + 1) + page, LEN, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0));
+    CHECK(close(descriptor) == 0);
+    /* Virtual memory may be refused, and is then staged. */
+    if (export(&descriptor, create_pair(0) + granule() - page, 2 * page, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0) == CUDA_SUCCESS)
+        CHECK(close(descriptor) == 0);
+    fill(allocate(1), 1, 1);
+}
+
+static void rdma_writes_can_be_flushed_where_that_is_offered(void)
+{
+    start();
+    int ordering = device_attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
+    CHECK(ordering == CU_GPU_DIRECT_RDMA_WRITES_ORDERING_NONE || ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER);
+    if (!(device_attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST))
+        return (void)puts("skipped, with no flush here:");
+    /* It does not wait for streams. */
+    uint32_t *held = hold_up(stream);
+    OK(cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER));
+    let_go(held);
+}
+
 static void a_forked_child_cannot_use_the_driver(void)
 {
     start();
@@ -427,6 +474,9 @@ static const struct {
     CASE(a_handle_maps_a_whole_allocation_in_another_process),
     CASE(a_virtual_range_is_made_of_chunks),
     CASE(descriptors_map_chunks_in_another_process),
+    CASE(a_synchronous_copy_has_landed_if_its_memory_asks_for_that),
+    CASE(whole_pages_make_a_dmabuf),
+    CASE(rdma_writes_can_be_flushed_where_that_is_offered),
     CASE(a_forked_child_cannot_use_the_driver),
 };
 enum { FIRST_CASE = 2, ROLES = sizeof roles / sizeof *roles };

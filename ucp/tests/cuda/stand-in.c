@@ -5,6 +5,7 @@
  * - Device memory cannot be touched by the processor: the caller's address is PROT_NONE, and copies use a second mapping.
  * - A thread runs the streams' work late, in order within a stream and in a seeded order across them. A copy reads its
  *   source only then.
+ * - The first device exports dmabufs, and sees what an adapter writes there only after a flush. The second exports none.
  * - What CUDA leaves undefined is an abort, which also leaves a line in $STAND_IN_DIR/violations.
  *
  * STAND_IN_DIR          a directory for the files behind cuMemAlloc, through which processes share them
@@ -12,7 +13,7 @@
  * STAND_IN_LENIENT      if set, memory may be freed while another process has it mapped, as real drivers allow in practice
  * CUDA_VISIBLE_DEVICES  which of the two devices this process sees, and in what order
  *
- * Tests call the functions at the end whose names begin with stand_in_.
+ * Tests call the functions at the end whose names begin with stand_in_, and so does the stand-in for libibverbs.
  */
 #define _GNU_SOURCE
 #include <cuda.h>
@@ -55,6 +56,7 @@ struct range {
     char *bytes; /* where copies reach it */
     CUcontext context;
     int ordinal, opens;
+    bool synchronizes; /* CU_POINTER_ATTRIBUTE_SYNC_MEMOPS */
     unsigned readers; /* the devices that have access to a chunk */
     uint64_t id, name;
     struct chunk *chunk;
@@ -95,16 +97,33 @@ struct ipc_handle {
     uint64_t name, process, len;
 };
 
+/* The contents of the file that stands for a dmabuf. */
+struct dmabuf {
+    uint64_t process, id, start, len;
+};
+
+/* An adapter's registration. Its view is of the memory itself, or else `is_buffered`: bytes that wait for a flush,
+ * followed by as many marks that tell which have been written. */
+struct attachment {
+    uintptr_t start;
+    size_t len, view_len;
+    char *view;
+    bool is_buffered;
+    CUcontext context;
+    struct attachment *next;
+};
+
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t work_added = PTHREAD_COND_INITIALIZER, work_ended = PTHREAD_COND_INITIALIZER;
-static bool is_started, is_forked, is_held;
+static bool is_started, is_forked, is_held, orders_rdma, flushes_rdma = true;
+static struct attachment *attachments;
 static int visible[DEVICES], visible_count;
 static struct CUctx_st primaries[DEVICES];
 static struct range *ranges, *freed;
 static CUstream streams;
 static uint64_t process, last_id;
 static unsigned seed;
-static long copied_on_device, opens;
+static long copied_on_device, opens, attached;
 static char failing_call[64];
 static CUresult failing_with;
 static __thread CUcontext stack[DEPTH];
@@ -218,6 +237,8 @@ static void take_out(struct range *range)
         for (struct work *work = stream->first; work; work = work->next)
             if (work->kind <= FILL && (overlaps(work->to, work->len, range) || overlaps(work->from, work->len, range)))
                 violation("memory was freed or unmapped while a copy that uses it had not ended");
+    for (struct attachment *attachment = attachments; attachment; attachment = attachment->next)
+        if (overlaps(attachment->start, attachment->len, range)) violation("memory was freed or unmapped while an adapter had it registered");
     struct range **link = &ranges;
     while (*link != range) link = &(*link)->next;
     *link = range->next;
@@ -348,6 +369,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *names, void
             *(unsigned *)places[i] = range == &none ? 0 : range->kind == PINNED ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
             break;
         case CU_POINTER_ATTRIBUTE_BUFFER_ID: *(unsigned long long *)places[i] = range->id; break;
+        case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: *(bool *)places[i] = range->synchronizes; break;
         case CU_POINTER_ATTRIBUTE_IS_MANAGED: *(bool *)places[i] = range->kind == MANAGED; break;
         case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)places[i] = range->ordinal; break;
         case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: *(bool *)places[i] = range->kind == ALLOCATED; break;
@@ -650,7 +672,8 @@ static CUresult copy(CUdeviceptr to, CUdeviceptr from, size_t len, CUstream stre
     REQUIRE(resolve(stream), INVALID_HANDLE);
     char *snapshot = knows_from ? NULL : memcpy(malloc(len), (void *)from, len);
     add_work(stream, (struct work){COPY, to, snapshot ? 0 : from, len, .snapshot = snapshot});
-    bool waits = !knows_to || (is_synchronous && knows_from && !(is_on_device(to) && is_on_device(from)));
+    bool is_strict = (knows_to && find(to, false)->synchronizes) || (knows_from && find(from, false)->synchronizes);
+    bool waits = !knows_to || (is_synchronous && (is_strict || (knows_from && !(is_on_device(to) && is_on_device(from)))));
     return waits ? synchronize(stream) : CUDA_SUCCESS;
 }
 
@@ -774,6 +797,68 @@ CUresult cuEventQuery(CUevent event)
     ENTER(true);
     REQUIRE(!captures || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED, STREAM_CAPTURE_UNSUPPORTED);
     return !event->mark || event->mark->has_ended ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+/* RDMA. */
+
+static bool has_dmabufs(int ordinal) { return visible[ordinal] == 0; }
+
+CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute name, CUdevice device)
+{
+    ENTER(false);
+    REQUIRE((unsigned)device < (unsigned)visible_count, INVALID_DEVICE);
+    switch (name) {
+    case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: *out = has_dmabufs(device); break;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING: *out = orders_rdma * CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER; break;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: *out = flushes_rdma * CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST; break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute name, CUdeviceptr address)
+{
+    ENTER(true);
+    struct range *range = find(address, false);
+    REQUIRE(range && name == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, INVALID_VALUE);
+    REQUIRE(range->kind != CHUNK, NOT_SUPPORTED);
+    range->synchronizes = *(const unsigned *)value;
+    return CUDA_SUCCESS;
+}
+
+#ifndef WITHOUT_DMABUFS
+CUresult cuMemGetHandleForAddressRange(void *out, CUdeviceptr start, size_t len, CUmemRangeHandleType kind, unsigned long long flags)
+{
+    ENTER(true);
+    if (start % PAGE || len % PAGE) violation("the range of a dmabuf is not of whole pages");
+    struct range *range = find(start, false);
+    REQUIRE(range && len && kind == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && !flags, INVALID_VALUE);
+    REQUIRE(has_dmabufs(range->ordinal), NOT_SUPPORTED);
+    /* An allocation has all of its last page. */
+    REQUIRE((range->kind == ALLOCATED || range->kind == CHUNK) && is_known(start, len - PAGE + 1) == 1, INVALID_VALUE);
+    struct dmabuf dmabuf = {process, range->id, start, len};
+    int descriptor = *(int *)out = memfd_create("stand-in-dmabuf", MFD_CLOEXEC);
+    REQUIRE(write(descriptor, &dmabuf, sizeof dmabuf) == sizeof dmabuf, OPERATING_SYSTEM);
+    return CUDA_SUCCESS;
+}
+#endif
+
+CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget target, CUflushGPUDirectRDMAWritesScope scope)
+{
+    ENTER(true);
+    if (!flushes_rdma) violation("RDMA writes are flushed on a device that does not offer that");
+    REQUIRE(target == CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX && scope >= CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER, INVALID_VALUE);
+    for (struct attachment *it = attachments; it; it = it->next) {
+        if (!it->is_buffered || it->context != current()) continue;
+        char *marks = it->view + it->len, *end = marks + it->len;
+        for (char *mark = marks; (mark = memchr(mark, 1, end - mark));) {
+            size_t len = strnlen(mark, end - mark);
+            char *to = reach(it->start + (mark - marks), &len);
+            memcpy(to, mark - it->len, len);
+            memset(mark, 0, len);
+        }
+    }
+    return CUDA_SUCCESS;
 }
 
 /* Devices and contexts. */
@@ -903,6 +988,52 @@ void stand_in_fail(const char *call, int code)
     failing_with = code;
 }
 
+/* Whether devices see an adapter's writes with no flush, and whether they offer one. */
+void stand_in_order_rdma(int is_ordered, int flushes)
+{
+    LOCK();
+    orders_rdma = is_ordered;
+    flushes_rdma = flushes;
+}
+
+/* Where an adapter reaches some bytes of a dmabuf, or null if it has no such bytes. It marks its writes `marks` further on. */
+void *stand_in_attach(int descriptor, uint64_t offset, size_t len, int is_written, uint64_t *marks)
+{
+    LOCK();
+    struct dmabuf dmabuf;
+    if (pread(descriptor, &dmabuf, sizeof dmabuf, 0) != sizeof dmabuf || dmabuf.process != process) return NULL;
+    struct range *range = find(dmabuf.start, false);
+    uintptr_t start = dmabuf.start + offset;
+    if (!range || range->id != dmabuf.id || offset + len > dmabuf.len || is_known(start, len) != 1) return NULL;
+    bool is_buffered = is_written && !orders_rdma;
+    size_t view_len = is_buffered ? 2 * len : dmabuf.len;
+    char *view = map(view_len, -1);
+    /* With no old length, mremap makes a second mapping of shared pages. */
+    for (size_t done = 0, part; !is_buffered && done < view_len; done += (part + PAGE - 1) / PAGE * PAGE) {
+        part = view_len - done;
+        char *bytes = reach(dmabuf.start + done, &part);
+        if (mremap(bytes, 0, part, MREMAP_MAYMOVE | MREMAP_FIXED, view + done) == MAP_FAILED) abort();
+    }
+    struct attachment *attachment = malloc(sizeof *attachment);
+    *attachment = (struct attachment){start, len, view_len, view, is_buffered, &primaries[range->ordinal], attachments};
+    attachments = attachment;
+    attached++;
+    *marks = is_buffered ? len : 0;
+    return is_buffered ? view : view + offset;
+}
+
+/* Writes that have not been flushed are lost. */
+void stand_in_detach(char *reached)
+{
+    LOCK();
+    struct attachment **link = &attachments;
+    while ((uintptr_t)reached - (uintptr_t)(*link)->view >= (*link)->view_len) link = &(*link)->next;
+    struct attachment *attachment = *link;
+    *link = attachment->next;
+    munmap(attachment->view, attachment->view_len);
+    free(attachment);
+}
+
 /* As though a kernel had faulted: each context fails for good. */
 void stand_in_fault(void)
 {
@@ -911,11 +1042,13 @@ void stand_in_fault(void)
 }
 
 /* 0: the bytes copied from device to device. 1: the imports so far. 2: those that are mapped now. 3: the bytes that are
- * pinned. 4: the allocations of cuMemAlloc. 5: the copies that have not been made. */
+ * pinned. 4: the allocations of cuMemAlloc. 5: the copies that have not been made. 6: the registrations by adapters so
+ * far. 7: those that last. */
 long stand_in_count(int what)
 {
     LOCK();
-    long counts[] = {copied_on_device, opens, 0, 0, 0, 0};
+    long counts[] = {copied_on_device, opens, 0, 0, 0, 0, attached, 0};
+    for (struct attachment *attachment = attachments; attachment; attachment = attachment->next) counts[7]++;
     for (struct range *range = ranges; range; range = range->next) {
         counts[2] += range->kind == OPENED || (range->chunk && !range->context && !range->chunk->kinds);
         counts[3] += range->kind == PINNED ? range->len : 0;

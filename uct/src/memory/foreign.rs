@@ -44,6 +44,13 @@ pub(crate) fn ask(domain: &MemoryDomain, id: u64, request: [u64; 2]) -> io::Resu
     sys::send(&socket, request.as_bytes()).map(|_| socket)
 }
 
+/// A key by which only devices can read, as `grants` lets them. It names no region.
+pub(crate) fn pack_device_key(domain: &MemoryDomain, token: u64, start: u64, len: u64, grants: &[u8]) -> Vec<u8> {
+    let name = RegionName { slot: u32::MAX.into(), generation: 0.into(), token: token.into() };
+    let (access, location, listed) = (Access::READ, None, None);
+    PackedKey { domain: domain.id(), name, access, len, start, location, listed, grants, is_foreign: false }.to_bytes()
+}
+
 pub(crate) fn pack_key(domain: &MemoryDomain, token: u64, start: u64, len: u64, access: Access) -> Vec<u8> {
     // No region has this slot, so a release that does not know the field is refused by the target.
     let name = RegionName { slot: u32::MAX.into(), generation: 0.into(), token: token.into() };

@@ -8,6 +8,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::payload::Payload;
+use super::{Dmabuf, DmabufCache, DmabufRange, Exposure};
 use crate::memory::{Atomic, Block, RemoteKey, Span};
 use crate::types::{Status, Token};
 
@@ -162,8 +163,30 @@ pub(crate) trait Rdma {
     unsafe fn read_in_place(&mut self, link: u32, to: ViewMut<'_>, from: Remote, token: Token)
     -> Result<Option<usize>>;
 
-    /// Ends a link at once if the device still works on a buffer of those two calls.
+    /// The same, for `len` bytes of a dmabuf.
+    ///
+    /// # Safety
+    /// As for `move_in_place`.
+    unsafe fn read_into_dmabuf(
+        &mut self,
+        link: u32,
+        to: DmabufRange,
+        len: usize,
+        from: Remote,
+        token: Token,
+    ) -> Result<usize>;
+
+    /// Ends a link at once if the device still works on a buffer of those three calls.
     fn take_back(&mut self, link: u32);
+
+    fn register_dmabuf(
+        &mut self,
+        cache: &DmabufCache,
+        is_filled: bool,
+        export: &dyn Fn() -> Result<Dmabuf>,
+    ) -> Result<DmabufRange>;
+
+    fn expose_dmabuf(&mut self, link: u32, from: DmabufRange, len: usize) -> Option<Exposure>;
 
     /// Whether [`lend`](Self::lend) is worth trying. It registers nothing.
     fn can_lend(&self, bytes: View<'_>) -> bool;

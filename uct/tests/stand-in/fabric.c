@@ -22,7 +22,7 @@ struct object {
     uint32_t number, users;
     struct client *owner;
     /* A region. */
-    uint64_t start, length, iova;
+    uint64_t start, length, iova, marks;
     int access;
     /* A completion queue, or a receive queue. */
     uint32_t capacity, first, count;
@@ -179,7 +179,9 @@ static int attempt(struct object *qp, struct request *request) {
         if (is_add || word == wr->wr.atomic.compare_add)
             store(peer->owner, &(uint64_t){is_add ? word + wr->wr.atomic.compare_add : wr->wr.atomic.swap}, 8, remote);
     }
-    return store(qp->owner, bytes, length, local) ? IBV_WC_SUCCESS : NO_ANSWER;
+    if (!store(qp->owner, bytes, length, local)) return NO_ANSWER;
+    uint64_t marks = length ? find(request->sge.lkey, REGISTER)->marks : 0;
+    return !marks || store(qp->owner, memset(bytes, 1, length), length, local + marks) ? IBV_WC_SUCCESS : NO_ANSWER;
 }
 
 static void run(struct object *qp) {
@@ -291,7 +293,7 @@ static int obey(struct client *client, struct command *command, int *fds) {
     case REGISTER:
         object = make(client, REGISTER);
         object->start = command->region.start, object->length = command->region.length;
-        object->iova = command->region.iova, object->access = command->region.access;
+        object->iova = command->region.iova, object->access = command->region.access, object->marks = command->region.marks;
         return object->number;
     case MAKE_CQ:
         object = make(client, MAKE_CQ);

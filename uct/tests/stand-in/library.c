@@ -1,5 +1,6 @@
 /* The stand-in's libibverbs.so.1. It checks what one process can know, and passes the rest to the fabric. */
 #include "protocol.h"
+#include <dlfcn.h>
 #include <endian.h>
 #include <fcntl.h>
 #include <sys/file.h>
@@ -10,7 +11,7 @@
 #undef ibv_get_device_list
 
 struct context { const struct model *model; int children; struct verbs_context extended; };
-struct region { struct ibv_mr verbs; size_t locked; };
+struct region { struct ibv_mr verbs; size_t locked; void *attached; };
 struct channel { struct ibv_comp_channel verbs; int writer; struct ibv_cq *cq; };
 struct cq { struct ibv_cq verbs; struct ring *ring; size_t bytes; int unacknowledged; };
 struct srq { struct ibv_srq verbs; size_t locked; };
@@ -309,8 +310,33 @@ struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t length, ui
     return &region->verbs;
 }
 
+/* As in the kernel, a dmabuf's exporter says where its pages are. The only one is the stand-in for the CUDA driver. */
+static void *exporter(const char *call) {
+    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    return driver ? dlsym(driver, call) : NULL;
+}
+
+#ifndef WITHOUT_DMABUFS
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access) {
+    void *(*attach)(int, uint64_t, size_t, int, uint64_t *) = exporter("stand_in_attach");
+    if (model_of(pd->context)->refuses_dmabufs) return errno = EOPNOTSUPP, NULL;
+    if (!length || iova % 4096 != offset % 4096) return violation(pd->context, "a region is empty, or its address is shifted in the page"), NULL;
+    if (access & ~(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ)) return violation(pd->context, "the stand-in has no such right to a dmabuf"), NULL;
+    uint64_t marks = 0;
+    void *start = attach ? attach(fd, offset, length, access & IBV_ACCESS_LOCAL_WRITE, &marks) : NULL;
+    if (!start) return violation(pd->context, "a region is not within a dmabuf of live memory"), NULL;
+    int key = ask(pd->context, &(struct command){REGISTER, .region = {(uintptr_t)start, length, iova, access, marks}}, NULL, 0);
+    if (key < 0) return ((void (*)(void *))exporter("stand_in_detach"))(start), errno = -key, NULL;
+    struct region *region = malloc(sizeof *region);
+    *region = (struct region){{pd->context, pd, (void *)offset, length, key, key, key + OBJECTS}, 0, start};
+    adopt(pd->context, 1);
+    return &region->verbs;
+}
+#endif
+
 int ibv_dereg_mr(struct ibv_mr *mr) {
     int error = destroy(mr->context, mr->handle);
+    if (((struct region *)mr)->attached) ((void (*)(void *))exporter("stand_in_detach"))(((struct region *)mr)->attached);
     unlock_memory(((struct region *)mr)->locked), adopt(mr->context, -1), free(mr);
     return error;
 }

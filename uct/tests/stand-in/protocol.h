@@ -21,7 +21,7 @@ static const struct model {
     int is_roce, wire, state, needs_grh, pkey_index, sl, traffic_class;
     /* The IPv4 address in its GID table, if it has one. */
     const char *address;
-    int has_no_gid, has_no_neighbours, has_no_provider, pages_on_demand;
+    int has_no_gid, has_no_neighbours, has_no_provider, pages_on_demand, refuses_dmabufs;
 } models[] = {
     /* The first partition key is a limited member's, and two of those cannot talk. */
     {"ib", .state = IBV_PORT_ACTIVE, .pkey_index = 1},
@@ -33,6 +33,7 @@ static const struct model {
     {"ib_doomed", .state = IBV_PORT_ACTIVE, .pkey_index = 1},
     {"ib_brittle", .state = IBV_PORT_ACTIVE, .pkey_index = 1},
     {"ib_odp", .state = IBV_PORT_ACTIVE, .pkey_index = 1, .pages_on_demand = 1},
+    {"ib_no_dmabuf", .state = IBV_PORT_ACTIVE, .pkey_index = 1, .refuses_dmabufs = 1},
     {"ib_down", .state = IBV_PORT_DOWN},
     {"ib_unmanaged", .state = IBV_PORT_INIT},
     {"ib_alien", .has_no_provider = 1},
@@ -59,7 +60,8 @@ struct command {
     enum op op;
     uint32_t object, count;
     union {
-        struct { uint64_t start, length, iova; int access; } region;
+        /* Unless `marks` is zero, each byte that is written is also marked, that much further on. */
+        struct { uint64_t start, length, iova; int access; uint64_t marks; } region;
         struct { uint32_t cq, srq; } qp;
         struct { struct ibv_qp_attr attr; int mask; } modify;
         struct receive { uint64_t id; struct ibv_sge sge; } receives[BURST];

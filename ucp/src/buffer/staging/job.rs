@@ -4,15 +4,19 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use ucs::{Error, ErrorKind, Result, View, ViewMut, error};
+use uct::raw::DmabufRange;
 
 use super::super::Buffer;
+use super::in_place::InPlace;
 use super::incoming::Incoming;
 use super::layout::{Blocks, Layout, Place, Segment};
 use super::outgoing::Outgoing;
-use crate::gpu::{Copy, Event, Export, Import, Lane, Piece, Way};
+use crate::gpu::{Copy, Event, Export, GpuDomain, Import, Lane, Piece, Way};
 
 /// Every call takes the lane of the job's GPU, which is `None` if all its memory is the host's.
 pub struct Job {
+    /// Dropped before the memory.
+    in_place: InPlace,
     buffer: Buffer,
     layout: Layout,
     /// `None` if positions are the buffer's offsets.
@@ -25,7 +29,7 @@ pub struct Job {
     /// What a peer may be copying from.
     exports: Vec<Arc<Export>>,
     failure: Option<Error>,
-    /// The bytes that have gone through pinned buffers, and those that have gone from GPU to GPU.
+    /// The bytes that have gone through pinned buffers, and those that have gone directly.
     moved: [usize; 2],
 }
 
@@ -35,6 +39,7 @@ impl Job {
         let awaited = awaited.map(|event| (event.clone(), false)).collect();
         let (outgoing, incoming, exports) = Default::default();
         Self {
+            in_place: InPlace::default(),
             buffer,
             layout,
             blocks,
@@ -126,6 +131,7 @@ impl Job {
 
     /// Takes the bytes from a position on. Those of a receive are `undoable`.
     pub fn write(&mut self, mut lane: Option<&mut Lane>, start: usize, bytes: View<'_>, undoable: bool) -> Result<()> {
+        self.flush_filled();
         self.status(lane.as_deref())?;
         let result =
             self.layout.segments(start..start + bytes.len()).try_for_each(|Segment { position, len, place }| {
@@ -203,10 +209,47 @@ impl Job {
 
     /// See [`Incoming::pull`].
     pub fn pull(&mut self, lane: &mut Lane, import: &Arc<Import>, sources: &[(usize, u64, usize)]) -> Result<()> {
+        self.flush_filled();
         self.moved[1] += sources.iter().map(|&(.., len)| len).sum::<usize>();
         // Earlier bytes of a message that was withdrawn must not land on top.
         self.incoming.discard(lane);
         self.incoming.pull(lane, &self.layout, import, sources)
+    }
+
+    /// See [`InPlace::register`].
+    pub fn register(
+        &mut self,
+        interface: &mut uct::Operations,
+        domain: &GpuDomain,
+        is_filled: bool,
+    ) -> Result<DmabufRange> {
+        self.in_place.register(interface, domain, &self.layout, is_filled)
+    }
+
+    /// Tells whether an RDMA read into the memory may start now.
+    pub fn begin_filling(&mut self, lane: &mut Lane) -> bool {
+        // Earlier bytes of a message that was withdrawn must not land on top.
+        self.incoming.discard(lane);
+        let may_start = !self.is_waiting() && self.is_idle(Some(lane));
+        if may_start {
+            self.in_place.note_filling(self.layout.gpu());
+        }
+        may_start
+    }
+
+    /// It comes before anything else touches the memory, even if the read's message was lost.
+    fn flush_filled(&mut self) {
+        let flushed = self.in_place.flush();
+        _ = self.note(flushed);
+    }
+
+    pub fn note_rdma(&mut self, len: usize) {
+        self.moved[1] = len;
+    }
+
+    /// See [`InPlace::note_refusal`].
+    pub fn note_refusal(&mut self) -> bool {
+        self.in_place.note_refusal()
     }
 
     /// Queues what has gathered.
@@ -220,6 +263,7 @@ impl Job {
     /// Its operation has ended. After a failure no peer may go on copying, and nothing more waits for the user's work.
     pub fn end(&mut self, lane: Option<&mut Lane>, has_failed: bool) {
         let Some(lane) = lane else { return };
+        self.flush_filled();
         self.outgoing.clear(lane);
         if has_failed && self.is_waiting() {
             self.incoming.discard(lane);

@@ -5,6 +5,7 @@
 //! write lands later. So a request whose protocol has ended *settles*: it waits until its job is idle, and only then gets
 //! its own buffer back.
 
+mod in_place;
 mod incoming;
 mod job;
 mod layout;
@@ -15,14 +16,15 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use ucs::{Error, ErrorKind, Result, View, ViewMut, lock};
+use uct::raw::DmabufRange;
 
 use self::job::Job;
 use self::layout::Blocks;
 pub use self::layout::{Layout, revoked};
 use super::{Buffer, Kind};
 use crate::Traffic;
-use crate::gpu::{Gpu, Import, Lane, Piece};
-use crate::ids::{JobId, RequestId};
+use crate::gpu::{Gpu, GpuDomain, Import, Lane, Piece};
+use crate::ids::{ChannelId, JobId, RequestId};
 use crate::table::{IdSet, Table};
 
 /// The most copies that are queued at a time. A driver whose queue is full makes its caller wait.
@@ -35,7 +37,6 @@ struct Entry {
     ended: Option<Option<RequestId>>,
 }
 
-#[derive(Default)]
 struct Jobs {
     /// Dropped first, which waits for their copies.
     lanes: Vec<Lane>,
@@ -44,13 +45,15 @@ struct Jobs {
     /// Something has ended that no round has seen.
     has_news: bool,
     moved: [Traffic; 2],
+    /// Why messages have not gone by RDMA, since the last round.
+    refusals: Vec<(ChannelId, Error)>,
+    domain: Arc<GpuDomain>,
 }
 
 /// A request that has settled, with its own buffer and what the device made of its copies.
 pub type Settled = (RequestId, Buffer, Result<()>);
 
 /// A worker's jobs. Only that worker's thread takes the lock.
-#[derive(Default)]
 pub struct Staging(Arc<Mutex<Jobs>>);
 
 /// A handle to a job, until that is [ended](Self::end).
@@ -67,6 +70,11 @@ pub struct Staged {
 }
 
 impl Staging {
+    pub fn new(domain: Arc<GpuDomain>) -> Self {
+        let (lanes, table, active, moved, refusals) = Default::default();
+        Self(Arc::new(Mutex::new(Jobs { lanes, table, active, has_news: false, moved, refusals, domain })))
+    }
+
     /// Makes a buffer a job, and gives what stands for it. With `blocks` only those ranges are moved, in that order.
     pub fn bind(
         &self,
@@ -117,6 +125,14 @@ impl Staging {
     /// What has gone through pinned buffers, and what from GPU to GPU.
     pub fn moved(&self) -> [Traffic; 2] {
         lock(&self.0).moved
+    }
+
+    pub fn take_refusals(&self) -> Vec<(ChannelId, Error)> {
+        std::mem::take(&mut lock(&self.0).refusals)
+    }
+
+    pub fn forget_channel(&self, channel: ChannelId) {
+        lock(&self.0).refusals.retain(|(other, _)| *other != channel);
     }
 
     /// Moves every job on, and tells whether the device has finished anything.
@@ -246,6 +262,37 @@ impl Staged {
     /// Queues copies from a mapping, on the same terms: for each source its position, its address and its length.
     pub fn pull(&self, import: &Arc<Import>, sources: &[(usize, u64, usize)]) -> Result<()> {
         self.with(|job, lane| job.pull(lane.expect("GPU memory has a lane"), import, sources))
+    }
+
+    /// The registration through which an RDMA device fills the memory, or lets a peer's read it. With `None` the bytes
+    /// have to be staged, and the reason has been noted.
+    pub fn register(
+        &self,
+        interface: &mut uct::Operations,
+        channel: ChannelId,
+        is_filled: bool,
+    ) -> Option<DmabufRange> {
+        let domain = lock(&self.jobs).domain.clone();
+        let registered = self
+            .with(|job, lane| job.status(lane.as_deref()).and_then(|()| job.register(interface, &domain, is_filled)));
+        registered.map_err(|why| self.note_refusal(channel, why)).ok()
+    }
+
+    /// Notes why it is staged on a channel that has RDMA, unless it has given a reason already.
+    pub fn note_refusal(&self, channel: ChannelId, why: Error) {
+        if self.with(|job, _| job.note_refusal()) {
+            lock(&self.jobs).refusals.push((channel, why));
+        }
+    }
+
+    /// Tells whether an RDMA read into the memory may start now. Its end must come before the job's.
+    pub fn begin_filling(&self) -> bool {
+        self.with(|job, lane| job.begin_filling(lane.expect("GPU memory has a lane")))
+    }
+
+    /// Counts `len` bytes as moved by RDMA.
+    pub fn note_rdma(&self, len: usize) {
+        self.with(|job, _| job.note_rdma(len));
     }
 
     /// Whether the user's work has yet to end before the memory is touched.

@@ -38,7 +38,7 @@ pub struct EndpointInfo {
     /// and need the peer's progress.
     pub attach_lost: Option<Error>,
     /// Why GPU memory is staged through the host, if it always is or once had to be. Otherwise puts, gets and rendezvous
-    /// between two GPUs take one copy.
+    /// between two GPUs take one copy; on `verbs` only a rendezvous does, by RDMA, with a GPU on either side or both.
     pub gpu_staged: Option<Error>,
     /// The pairs of network devices that can carry it, the best first. There are none on `self` and `shm`, and there may be
     /// none until it has connected.
@@ -53,7 +53,7 @@ impl fmt::Display for EndpointInfo {
         self.passed_over.iter().try_for_each(|(transport, why)| writeln!(f, "not {transport}: {}", why.cause()))?;
         self.attach_lost.iter().try_for_each(|why| writeln!(f, "no cross-memory attach: {}", why.cause()))?;
         if crate::gpu::is_loaded() {
-            writeln!(f, "GPU memory: {}", crate::gpu::describe_way(self.gpu_staged.as_ref()))?;
+            writeln!(f, "GPU memory: {}", crate::gpu::describe_way(self.transport, self.gpu_staged.as_ref()))?;
         }
         self.rails.iter().try_for_each(|rail| writeln!(f, "rail {rail}"))?;
         if self.fails_over {

@@ -85,6 +85,20 @@ fn sharing_on(net: &Connections, context: &Context, transport: TransportId) -> R
     if context.settings().cuda_ipc() { Ok(()) } else { Err(error!(Unsupported, "UCX_TLS leaves out cuda_ipc")) }
 }
 
+fn has_rdma(net: &Connections, transport: TransportId) -> bool {
+    net.transports[transport].capabilities().contains(Capabilities::DEVICE_RMA)
+}
+
+/// Why a transport stages all GPU memory, if it does.
+fn why_always_staged(net: &Connections, context: &Context, transport: TransportId) -> Option<Error> {
+    sharing_on(net, context, transport).err().filter(|_| !has_rdma(net, transport))
+}
+
+fn is_near(others: &Others<'_>, channel: ChannelId) -> bool {
+    let peer = &others.net.peers[others.net.channels[channel].peer()];
+    peer.address().is_some_and(|address| address.is_on_host_of(others.context.domain()))
+}
+
 /// Succeeds if a channel's bytes may go from GPU to GPU.
 fn sharing(others: &Others<'_>, channel: ChannelId) -> Result<()> {
     sharing_on(others.net, others.context, others.net.channels[channel].path().transport)
@@ -92,7 +106,7 @@ fn sharing(others: &Others<'_>, channel: ChannelId) -> Result<()> {
 
 impl GpuPart {
     pub fn new(context: &Context, inbox: Arc<WorkerInbox>) -> Self {
-        let (staging, channels, left, unshared) = Default::default();
+        let (staging, (channels, left, unshared)) = (Staging::new(context.gpu().clone()), Default::default());
         let (waker, owes_report) = (Arc::new(Attention(inbox)).into(), *context.settings().protocol_info());
         Self { busy: 0, is_due: false, staging, channels, left, unshared, waker, has_warned: false, owes_report }
     }
@@ -123,8 +137,8 @@ impl GpuPart {
         }
         if std::mem::take(&mut self.owes_report) {
             for (index, state) in others.net.transports.iter().enumerate().filter(|(_, state)| state.carries_data()) {
-                let way =
-                    crate::gpu::describe_way(sharing_on(others.net, others.context, TransportId(index)).err().as_ref());
+                let why = why_always_staged(others.net, others.context, TransportId(index));
+                let way = crate::gpu::describe_way(state.stats().transport, why.as_ref());
                 print_report(format_args!("rucx: GPU memory on {}: {way}\n", state.stats().transport));
             }
         }
@@ -134,16 +148,18 @@ impl GpuPart {
 
     /// Why a channel's bytes are staged, if they are.
     pub fn why_staged(&self, others: &Others<'_>, channel: ChannelId) -> Option<Error> {
-        sharing(others, channel).err().or_else(|| self.unshared.get(&channel).cloned())
+        let transport = others.net.channels[channel].path().transport;
+        why_always_staged(others.net, others.context, transport).or_else(|| self.unshared.get(&channel).cloned())
     }
 
     /// Notes that GPU memory is about to use a channel, and warns if its transport takes the long way to a near peer.
-    pub fn note_use(&mut self, others: &Others<'_>, interfaces: &Interfaces, id: ChannelId) {
+    /// Where there is RDMA, that is known of a message only when it has been refused.
+    pub fn note_use(&mut self, others: &Others<'_>, interfaces: &Interfaces, id: ChannelId, is_message: bool) {
         let channel = &others.net.channels[id];
         if !self.has_warned
             && others.context.settings().cuda_ipc()
-            && let Some(address) = others.net.peers[channel.peer()].address()
-            && address.is_on_host_of(others.context.domain())
+            && !(is_message && has_rdma(others.net, channel.path().transport))
+            && is_near(others, id)
             && let Err(why) = sharing(others, id)
             && interfaces[channel.path().transport].attributes().transport != uct::Transport::Sim
         {
@@ -216,6 +232,7 @@ impl GpuPart {
     pub fn forget_channel(&mut self, channel: ChannelId) {
         self.channels.remove(&channel).into_iter().for_each(|mut known| known.flows.clear());
         self.unshared.remove(&channel);
+        self.staging.forget_channel(channel);
         self.left.unshared.retain(|(other, _)| *other != channel);
     }
 
@@ -234,7 +251,13 @@ impl GpuPart {
                 self.channel(fetch.channel).flows.fetch(fetch);
             }
         }
-        let mut count = 0;
+        for (channel, why) in self.staging.take_refusals() {
+            if is_near(others, channel) {
+                self.warn(&why);
+            }
+            self.unshared.insert(channel, why);
+        }
+        let mut count = others.receives.inbound().resume_held(others.requests);
         self.is_due = false;
         for (&id, PerChannel { flows, landing, .. }) in self.channels.iter_mut() {
             while landing.front().is_some_and(|&[request, _]| has_landed(others.requests, request)) {

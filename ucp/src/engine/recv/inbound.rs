@@ -20,7 +20,7 @@ use crate::engine::connection::{Connections, Interfaces};
 use crate::engine::rendezvous::Method;
 use crate::engine::rendezvous::peer_copy::{self, Pulled, TailPull};
 use crate::engine::rendezvous::pipeline::Inflow;
-use crate::engine::rendezvous::rdma_read::{Read, Reader};
+use crate::engine::rendezvous::rdma_read::{Read, Reader, Target};
 use crate::engine::request::{Op, Requests};
 use crate::ids::{ChannelId, InboundId, MessageNumber, RequestId};
 use crate::table::{PerId, Table};
@@ -91,6 +91,8 @@ pub struct Inbounds {
     fetches: VecDeque<InboundId>,
     tail_pulls: VecDeque<InboundId>,
     gpu_fetches: Vec<GpuFetch>,
+    /// Those whose RDMA read waits for earlier work on their receive's GPU memory.
+    held: Vec<InboundId>,
 }
 
 impl Inbounds {
@@ -350,11 +352,20 @@ impl Inbounds {
             self.gpu_fetches.push(GpuFetch { id, channel, receive, send: request, len: wanted });
             return true;
         }
-        let to = buffer.view_mut().map(|to| to.part(0, wanted));
-        let mut tail = None;
         if let Flow::Announced(Method::RdmaRead(loan)) = *flow {
             *flow = Flow::RemoteRead(Box::new(Reader::new(loan)));
         }
+        let job = buffer.staged().filter(|_| wanted > 0 && interface.attributes().read.is_some()).cloned();
+        let mut on_gpu = None;
+        if let (Flow::RemoteRead(_), Some(job)) = (&*flow, &job) {
+            on_gpu = job.register(interface, channel, true).map(|range| Target::Gpu(range, wanted));
+            if on_gpu.is_some() && !job.begin_filling() {
+                self.held.push(id);
+                return true;
+            }
+        }
+        let to = buffer.view_mut().map(|to| to.part(0, wanted));
+        let mut tail = None;
         let taken = match flow {
             Flow::Announced(Method::PeerCopy(offer)) => peer_copy::copy(interface, path.endpoint, *offer, to),
             Flow::Announced(Method::Pipeline(offer)) => {
@@ -362,24 +373,30 @@ impl Inbounds {
                 Ok(Taken::Unavailable)
             }
             Flow::Announced(Method::Gpu) => Ok(Taken::Unavailable),
-            Flow::RemoteRead(reader) => match reader.step(interface, path.endpoint, to, receive.token()) {
-                Read::Waiting => return true,
-                Read::NeedsKey => {
-                    net.channels.notify(channel, Control::KeyRequest { request });
-                    return true;
+            Flow::RemoteRead(reader) => {
+                match reader.step(interface, path.endpoint, on_gpu.or(to.map(Target::Host)), receive.token()) {
+                    Read::Waiting => return true,
+                    Read::NeedsKey => {
+                        net.channels.notify(channel, Control::KeyRequest { request });
+                        return true;
+                    }
+                    Read::Complete => Ok(Taken::Pulled),
+                    Read::Impossible => Ok(Taken::Unavailable),
                 }
-                Read::Complete => Ok(Taken::Pulled),
-                Read::Impossible => Ok(Taken::Unavailable),
-            },
+            }
             _ => return true,
         };
         match taken {
             Ok(Taken::Withdrawn) => return false,
             Ok(Taken::Unavailable) => {
+                job.inspect(|job| {
+                    job.note_refusal(channel, error!(Unsupported, "the sender's buffer cannot be read by RDMA"))
+                });
                 *flow = Flow::Frames(Inflow::new(wanted), tail);
                 net.channels.notify(channel, Control::ClearToSend { request, len: wanted as u64 });
             }
             Ok(taken) => {
+                job.inspect(|job| job.note_rdma(wanted));
                 self.complete(requests, net, id, wanted);
                 // The sender can go on while we copy the next.
                 net.channels.notify_now(
@@ -391,6 +408,19 @@ impl Inbounds {
             Err(error) => self.fail(requests, net, id, &error),
         }
         true
+    }
+
+    /// Lists the held messages that may be read now, and counts them.
+    pub fn resume_held(&mut self, requests: &mut Requests) -> usize {
+        let before = self.fetches.len();
+        self.held.retain(|&id| {
+            let Some(&Inbound { owner: Owner::Request(receive), .. }) = self.table.get(id) else { return false };
+            let waits =
+                requests[receive].buffer().staged().is_some_and(|job| job.is_waiting() || job.landed().is_none());
+            self.fetches.extend((!waits).then_some(id));
+            waits
+        });
+        self.fetches.len() - before
     }
 
     pub fn take_gpu_fetches(&mut self) -> Vec<GpuFetch> {

@@ -11,13 +11,16 @@
 //! until then the send can be cancelled. Any other is registered once a receive has matched, for this message alone. A
 //! receiver whose claim fails asks for a key too. Where a read is not possible, it says `ClearToSend`, and the pipeline
 //! takes over.
+//!
+//! GPU memory is registered as a dmabuf, on either side, and is never lent. A source is registered before its RTS, and
+//! gives a key to nothing if its GPU has failed since.
 
-use ucs::{Result, ViewMut, error};
-use uct::raw::{Lending, Loan, RawOperations, Readable, Reading};
+use ucs::{ErrorKind, Result, ViewMut, error};
+use uct::raw::{DmabufRange, Exposure, Lending, Loan, RawOperations, Readable, Reading};
 use uct::{Access, Region, RemoteKey, Token};
 
 use crate::engine::connection::Channel;
-use crate::ids::MessageNumber;
+use crate::ids::{ChannelId, MessageNumber};
 use crate::wire::{self, malformed};
 use crate::{Buffer, Context, Memory};
 
@@ -37,6 +40,7 @@ pub enum Source {
     /// The key found no room.
     Registered(Region),
     Exposed(#[expect(dead_code, reason = "it is held, not read")] Region),
+    OnGpu(Exposure),
 }
 
 impl Source {
@@ -50,10 +54,12 @@ impl Source {
         if let Self::Lent(lending) = self { lending.withdraw() } else { false }
     }
 
-    /// The receiver has answered, which it does only when its device has finished with a loan.
+    /// The receiver has answered, which it does only when its device has finished with the buffer.
     pub fn on_answer(&mut self) {
-        if let Self::Lent(lending) = self {
-            lending.settle();
+        match self {
+            Self::Lent(lending) => lending.settle(),
+            Self::OnGpu(exposure) => exposure.settle(),
+            _ => {}
         }
     }
 
@@ -61,20 +67,34 @@ impl Source {
     pub fn expose(
         &mut self,
         context: &Context,
-        channel: &mut Channel,
+        (id, channel): (ChannelId, &mut Channel),
         interface: &mut uct::Operations,
         number: MessageNumber,
         buffer: &Buffer,
     ) -> Result<()> {
-        let bytes = buffer.view().ok_or_else(|| error!(Protocol, "the peer asks to read scattered memory"))?;
+        let word = wire::data_word(number, 0);
+        if let (Self::KeyRequested, Some(job)) = (&*self, buffer.staged()) {
+            if job.is_waiting() {
+                return Err(ErrorKind::WouldBlock.into());
+            }
+            let (range, endpoint) = (job.register(interface, id, false), channel.path().endpoint);
+            let Some(mut exposure) = range.and_then(|range| interface.expose_dmabuf(endpoint, range, job.len())) else {
+                *self = Self::Registered(context.register(Vec::new(), Access::READ)?);
+                return self.expose(context, (id, channel), interface, number, buffer);
+            };
+            let sent = channel.send_bytes(interface, wire::KEY, &word, exposure.key().into(), None);
+            sent.inspect_err(|_| exposure.settle())?;
+            *self = Self::OnGpu(exposure);
+        }
         if let Self::KeyRequested = self {
+            let bytes = buffer.view().ok_or_else(|| error!(Protocol, "the peer asks to read scattered memory"))?;
             // SAFETY: the region grants only reading, and goes with `self`, before the buffer does.
             *self = Self::Registered(unsafe {
                 context.register_raw(bytes.as_ptr().cast_mut(), bytes.len(), Access::READ)
             }?);
         }
         if let Self::Registered(region) = self {
-            channel.send_bytes(interface, wire::KEY, &wire::data_word(number, 0), (&region.pack_key()).into(), None)?;
+            channel.send_bytes(interface, wire::KEY, &word, (&region.pack_key()).into(), None)?;
             *self = Self::Exposed(region.clone());
         }
         Ok(())
@@ -89,6 +109,22 @@ pub enum Reader {
     AwaitingKey,
     Idle { from: Readable, done: usize },
     Reading { from: Readable, done: usize, reading: Reading },
+}
+
+/// What a read fills.
+pub enum Target<'a> {
+    Host(ViewMut<'a>),
+    /// With its length.
+    Gpu(DmabufRange, usize),
+}
+
+impl Target<'_> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Host(bytes) => bytes.len(),
+            Self::Gpu(_, len) => *len,
+        }
+    }
 }
 
 /// What came of [`Reader::step`].
@@ -120,7 +156,7 @@ impl Reader {
         &mut self,
         interface: &mut uct::Operations,
         endpoint: uct::Endpoint,
-        to: Option<ViewMut<'_>>,
+        to: Option<Target<'_>>,
         token: Token,
     ) -> Read {
         let step;
@@ -136,8 +172,18 @@ impl Reader {
             (Self::Idle { from, done }, Some(to)) => {
                 // SAFETY: the request keeps the buffer untouched until the report, here or with what `interrupt` gives.
                 // It ends sooner only when the path has been closed, or the buffer taken back.
-                match unsafe { interface.read_in_place(endpoint, to.part(done, usize::MAX), &from, done as u64, token) }
-                {
+                let started = unsafe {
+                    let offset = done as u64;
+                    match to {
+                        Target::Host(to) => {
+                            interface.read_in_place(endpoint, to.part(done, usize::MAX), &from, offset, token)
+                        }
+                        Target::Gpu(to, len) => {
+                            interface.read_into_dmabuf(endpoint, to.skip(offset), len - done, &from, offset, token)
+                        }
+                    }
+                };
+                match started {
                     Ok(Some(reading)) => (Self::Reading { from, done, reading }, Read::Waiting),
                     _ => (Self::Idle { from, done }, Read::Impossible),
                 }

@@ -13,7 +13,7 @@
 mod message;
 mod numbers;
 
-use ucs::{Error, Result};
+use ucs::{Error, Result, error};
 use uct::raw::{Offer, RawOperations};
 use uct::{Capabilities, Status, Token};
 use zerocopy::IntoBytes;
@@ -144,7 +144,9 @@ impl Sends {
         let flow = match &mut send.phase {
             Phase::Queued => return self.start(requests, net, interface, context, id),
             Phase::RemoteRead(source) => {
-                return source.expose(context, channel, interface, send.number, buffer).map(|()| Step::Next);
+                return source
+                    .expose(context, (send.channel, channel), interface, send.number, buffer)
+                    .map(|()| Step::Next);
             }
             Phase::Frames(flow) => flow,
             Phase::Announced | Phase::Shared | Phase::Sent => return Ok(Step::Next),
@@ -245,7 +247,14 @@ impl Sends {
             let is_shareable = buffer.staged().and_then(Staged::gpu).is_some()
                 && transport.capabilities().contains(Capabilities::MAPPED)
                 && context.settings().cuda_ipc();
-            let method = if is_shareable { Method::Gpu } else { method };
+            let method = match buffer.staged() {
+                _ if is_shareable => Method::Gpu,
+                // A refusal is known before the RTS, so it costs no round trip.
+                Some(job) if interface.attributes().read.is_some() => {
+                    job.register(interface, send.channel, false).map_or(method, |_| Method::RdmaRead(None))
+                }
+                _ => method,
+            };
             start.flags |= method.flags();
             let prefix = [start.as_bytes(), method.bytes(), heading.header];
             if let Err(error) = channel.send_range(interface, wire::START, &prefix, buffer, 0..0, Token::IGNORED) {
@@ -313,7 +322,7 @@ impl Sends {
     /// The receiver asks for `len` bytes in frames, or with `None` for a key.
     pub fn on_asked(
         &mut self,
-        requests: &Requests,
+        requests: &mut Requests,
         net: &mut Connections,
         channel: ChannelId,
         request: RequestId,
@@ -323,11 +332,19 @@ impl Sends {
         let send = &mut self.table[id];
         send.phase = match (&send.phase, len) {
             (Phase::Announced | Phase::RemoteRead(Source::Lent(_)), None) => Phase::RemoteRead(Source::KeyRequested),
-            (Phase::Announced | Phase::Shared | Phase::RemoteRead(Source::Lent(_) | Source::Exposed(_)), Some(len))
-                if Some(len) <= send.len =>
-            {
+            (
+                Phase::Announced
+                | Phase::Shared
+                | Phase::RemoteRead(Source::Lent(_) | Source::Exposed(_) | Source::OnGpu(_)),
+                Some(len),
+            ) if Some(len) <= send.len => {
                 if send.offer.is_none() {
                     net.transport_of(channel).count_sent(Protocol::Pipeline, len);
+                }
+                if let Some(job) = requests[request].buffer().staged()
+                    && net.transport_of(channel).capabilities().contains(Capabilities::DEVICE_RMA)
+                {
+                    job.note_refusal(channel, error!(Unsupported, "the receiver has asked for frames"));
                 }
                 Phase::Frames(Outflow::new(0, len))
             }
@@ -354,7 +371,10 @@ impl Sends {
             (Phase::Announced | Phase::Shared, _) => {
                 self.finish_copied(requests, net, id, copied.unwrap_or(Protocol::Pipeline))
             }
-            (Phase::RemoteRead(_), _) => self.finish_copied(requests, net, id, Protocol::Read),
+            (Phase::RemoteRead(_), _) => {
+                requests[request].buffer().staged().inspect(|job| job.note_rdma(job.len()));
+                self.finish_copied(requests, net, id, Protocol::Read)
+            }
             (_, Some(protocol)) if send.offer.is_some() => self.finish_copied(requests, net, id, protocol),
             _ => match send.awaits.after(Awaits::Match) {
                 Some(awaits) => send.awaits = awaits,

@@ -1,4 +1,5 @@
-//! The calls and constants of `cuda.h` that rucx uses. All are in the drivers of CUDA 11.3 and later.
+//! The calls and constants of `cuda.h` that rucx uses. All but the optional calls are in the drivers of
+//! CUDA 11.3 and later.
 
 #![allow(non_snake_case)]
 
@@ -14,6 +15,10 @@ pub type CUevent = *mut c_void;
 pub type CUpointerAttribute = c_uint;
 pub type CUmemAllocationHandleType = c_uint;
 pub type CUstreamCaptureMode = c_uint;
+pub type CUdeviceAttribute = c_uint;
+pub type CUmemRangeHandleType = c_uint;
+pub type CUflushGPUDirectRDMAWritesTarget = c_uint;
+pub type CUflushGPUDirectRDMAWritesScope = c_uint;
 pub type CUstreamCallback = unsafe extern "C" fn(CUstream, CUresult, *mut c_void);
 
 #[derive(Clone, Copy)]
@@ -46,13 +51,19 @@ constants! {
     CU_MEMORYTYPE_DEVICE = 2, CU_STREAM_NON_BLOCKING = 1, CU_EVENT_DISABLE_TIMING = 2,
     CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1,
     CU_MEM_LOCATION_TYPE_DEVICE = 1, CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3, CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS = 117,
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING = 118, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED = 124,
+    CU_POINTER_ATTRIBUTE_SYNC_MEMOPS = 6, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = 1,
+    CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST = 1, CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER = 100,
+    CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX = 0, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER = 100,
 }
 
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*);)+) => {
+    ($($name:ident($($argument:ty),*);)+ [$($optional:ident($($its_argument:ty),*);)+]) => {
         /// Each returns a `CUresult`.
         pub struct Functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> CUresult,)+
+            $(pub $optional: Option<unsafe extern "C" fn($($its_argument),*) -> CUresult>,)+
             _code: libloading::Library,
         }
 
@@ -61,12 +72,21 @@ macro_rules! functions {
             /// `code` is the CUDA driver.
             pub unsafe fn find(code: libloading::Library) -> Result<Self, libloading::Error> {
                 // SAFETY: each type is that of `cuda.h`, and the code stays loaded for as long as the pointers are kept.
-                unsafe { Ok(Self { $($name: *code.get(concat!(stringify!($name), "\0").as_bytes())?,)+ _code: code }) }
+                unsafe {
+                    Ok(Self {
+                        $($name: *code.get(concat!(stringify!($name), "\0").as_bytes())?,)+
+                        $($optional: code.get(concat!(stringify!($optional), "\0").as_bytes()).ok().map(|it| *it),)+
+                        _code: code,
+                    })
+                }
             }
         }
 
         #[cfg(test)]
-        const FUNCTIONS: &[(&str, &[&str])] = &[$((stringify!($name), &[$(stringify!($argument)),*]),)+];
+        const FUNCTIONS: &[(&str, &[&str])] = &[
+            $((stringify!($name), &[$(stringify!($argument)),*]),)+
+            $((stringify!($optional), &[$(stringify!($its_argument)),*]),)+
+        ];
     };
 }
 
@@ -110,6 +130,11 @@ functions! {
     cuMemMap(CUdeviceptr, usize, usize, CUmemGenericAllocationHandle, c_ulonglong);
     cuMemUnmap(CUdeviceptr, usize);
     cuMemSetAccess(CUdeviceptr, usize, *const CUmemAccessDesc, usize);
+    cuDeviceGetAttribute(*mut c_int, CUdeviceAttribute, CUdevice);
+    cuPointerSetAttribute(*const c_void, CUpointerAttribute, CUdeviceptr);
+    cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget, CUflushGPUDirectRDMAWritesScope);
+    // Optional.
+    [cuMemGetHandleForAddressRange(*mut c_void, CUdeviceptr, usize, CUmemRangeHandleType, c_ulonglong);]
 }
 
 #[cfg(test)]
@@ -133,6 +158,7 @@ mod tests {
             "u8" => "unsigned char",
             "usize" => "size_t",
             "CUpointerAttribute" => "CUpointer_attribute",
+            "CUdeviceAttribute" => "CUdevice_attribute",
             other => other.trim_start_matches("c_"),
         }
         .to_owned()
@@ -149,7 +175,8 @@ mod tests {
             ($($name:ident)+) => { [$(format!("sizeof({}) == {}", in_c(stringify!($name)), size_of::<$name>())),+] };
         }
         let sizes = sizes!(CUresult CUdevice CUdeviceptr CUmemGenericAllocationHandle CUcontext CUstream CUevent
-            CUpointerAttribute CUmemAllocationHandleType CUipcMemHandle CUmemAccessDesc);
+            CUpointerAttribute CUmemAllocationHandleType CUipcMemHandle CUmemAccessDesc CUdeviceAttribute
+            CUmemRangeHandleType CUflushGPUDirectRDMAWritesTarget CUflushGPUDirectRDMAWritesScope);
         let offsets =
             [("location.id", offset_of!(CUmemAccessDesc, location_id)), ("flags", offset_of!(CUmemAccessDesc, flags))]
                 .map(|(field, offset)| format!("__builtin_offsetof(CUmemAccessDesc, {field}) == {offset}"));

@@ -12,6 +12,7 @@ use std::task::Waker;
 
 use libloading::os::unix::{Library, RTLD_LAZY};
 use ucs::{Error, ErrorKind, Result, error, lock};
+use uct::raw::Dmabuf;
 
 use self::abi::*;
 use super::driver::{Context, Copy, Driver, Extent, Handle, Mapping, Shared, Sharing};
@@ -119,6 +120,23 @@ impl Cuda {
             (self.functions.cuPointerGetAttributes)(N as c_uint, names.as_mut_ptr(), places.as_mut_ptr(), address)
         };
         if code == CUDA_SUCCESS { values } else { [0; N] }
+    }
+
+    /// Zero if the driver does not know the attribute.
+    fn device_attribute(&self, context: Context, name: CUdeviceAttribute) -> c_uint {
+        let (mut device, mut value) = (0, 0);
+        // SAFETY: each writes one number.
+        let asked = unsafe {
+            call!(self, cuDeviceGet(&mut device, context.ordinal))
+                .and_then(|()| call!(self, cuDeviceGetAttribute(&mut value, name, device)))
+        };
+        asked.map_or(0, |()| value as c_uint)
+    }
+
+    /// Whether the device's work sees RDMA writes with no flush.
+    fn orders_rdma_writes(&self, context: Context) -> bool {
+        self.device_attribute(context, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)
+            >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
     }
 
     /// # Safety
@@ -383,6 +401,47 @@ impl Driver for Cuda {
             _ if lengths.len() == descriptors.len() => self.map_chunks(context.ordinal, &lengths, &descriptors),
             _ => Err(error!(Exhausted, "{} of {} descriptors came; see ulimit -n", descriptors.len(), lengths.len())),
         })
+    }
+
+    unsafe fn export_dmabuf(&self, context: Context, address: u64, len: usize, is_filled: bool) -> Result<Dmabuf> {
+        let export = self.functions.cuMemGetHandleForAddressRange;
+        let export =
+            export.ok_or_else(|| error!(Unsupported, "the CUDA driver lacks cuMemGetHandleForAddressRange"))?;
+        if self.device_attribute(context, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
+            return Err(error!(Unsupported, "GPU {} does not export dmabufs", context.ordinal));
+        }
+        if self.is_managed(address) {
+            return Err(error!(Unsupported, "managed memory has no dmabuf"));
+        }
+        let flushes = self.device_attribute(context, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS);
+        if is_filled && !self.orders_rdma_writes(context) && flushes & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST == 0
+        {
+            return Err(error!(Unsupported, "GPU {} neither orders nor flushes RDMA writes", context.ordinal));
+        }
+        let page = rustix::param::page_size();
+        let (offset, mut descriptor) = (address % page as u64, -1);
+        let (start, pages) = (address - offset, (offset as usize + len).next_multiple_of(page));
+        // SAFETY: the caller's promise. The first call reads one number, and the second writes a new descriptor.
+        self.within(context, || unsafe {
+            // A program's `cuMemcpy` must have landed when it returns. Virtual memory has no such attribute.
+            _ = call!(
+                self,
+                cuPointerSetAttribute(ptr::from_ref(&1u32).cast(), CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address)
+            );
+            let code = export((&raw mut descriptor).cast(), start, pages, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+            self.check("cuMemGetHandleForAddressRange", code)?;
+            Ok(Dmabuf { descriptor: OwnedFd::from_raw_fd(descriptor), offset, len })
+        })
+    }
+
+    fn flush_rdma_writes(&self, context: Context) -> Result<()> {
+        if self.orders_rdma_writes(context) {
+            return Ok(());
+        }
+        let (target, scope) =
+            (CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
+        // SAFETY: it has no conditions.
+        self.within(context, || unsafe { call!(self, cuFlushGPUDirectRDMAWrites(target, scope)) })
     }
 
     unsafe fn unmap(&self, context: Context, Mapping { start, chunks }: &Mapping) {

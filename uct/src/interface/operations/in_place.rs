@@ -1,11 +1,11 @@
 //! RDMA on buffers that their caller keeps. [`RawOperations`](crate::raw::RawOperations) describes the calls.
 
-use ucs::{Result, View, ViewMut};
+use ucs::{Result, View, ViewMut, error};
 
 use super::Operations;
 use crate::attributes::Capabilities;
 use crate::memory::{Access, Block, RemoteKey};
-use crate::transport::{Lending, Loan, Rdma, Registered, Remote};
+use crate::transport::{Dmabuf, DmabufCache, DmabufRange, Exposure, Lending, Loan, Rdma, Registered, Remote};
 use crate::types::{Endpoint, Status, Token};
 
 /// What [`read_in_place`](crate::raw::RawOperations::read_in_place) reads from.
@@ -80,21 +80,66 @@ impl Operations {
         offset: u64,
         token: Token,
     ) -> Result<Option<Reading>> {
+        self.start_read(endpoint, to.len(), from, offset, |device, from| {
+            // SAFETY: the caller's promise.
+            unsafe { device.read_in_place(endpoint.link, to, from, token) }
+        })
+    }
+
+    /// # Safety
+    /// As for [`RawOperations::read_into_dmabuf`](crate::raw::RawOperations::read_into_dmabuf).
+    pub(crate) unsafe fn read_into_dmabuf(
+        &mut self,
+        endpoint: Endpoint,
+        to: DmabufRange,
+        len: usize,
+        from: &Readable,
+        offset: u64,
+        token: Token,
+    ) -> Result<Option<Reading>> {
+        self.start_read(endpoint, len, from, offset, |device, from| {
+            // SAFETY: the caller's promise.
+            unsafe { device.read_into_dmabuf(endpoint.link, to, len, from, token) }.map(Some)
+        })
+    }
+
+    fn start_read(
+        &mut self,
+        endpoint: Endpoint,
+        len: usize,
+        from: &Readable,
+        offset: u64,
+        start: impl FnOnce(&mut dyn Rdma, Remote) -> Result<Option<usize>>,
+    ) -> Result<Option<Reading>> {
         let owner = self.connections.admit(endpoint)?.domain();
         if let Readable::Key(key) = from {
             key.check_owner(owner)?;
-            key.check(offset, to.len(), Access::READ)?;
+            key.check(offset, len, Access::READ)?;
         }
         let started = self.backend.with_rdma(|device| {
             let from = match from {
-                _ if to.is_empty() => return None,
+                _ if len == 0 => return None,
                 Readable::Key(key) => device.remote(endpoint.link, key, offset, None)?,
                 Readable::Loan(loan) => loan.at(offset),
             };
-            // SAFETY: the caller's promise.
-            unsafe { device.read_in_place(endpoint.link, to, from, token) }.transpose()
+            start(device, from).transpose()
         });
         Ok(started.transpose()?.map(Reading))
+    }
+
+    pub(crate) fn register_dmabuf(
+        &mut self,
+        cache: &DmabufCache,
+        is_filled: bool,
+        export: &dyn Fn() -> Result<Dmabuf>,
+    ) -> Result<DmabufRange> {
+        let registered = self.backend.with_rdma(|device| Some(device.register_dmabuf(cache, is_filled, export)));
+        registered.unwrap_or_else(|| Err(error!(Unsupported, "{} has no RDMA device", self.attributes.transport)))
+    }
+
+    pub(crate) fn expose_dmabuf(&mut self, endpoint: Endpoint, from: DmabufRange, len: usize) -> Option<Exposure> {
+        self.connections.find(endpoint).ok()?;
+        self.backend.with_rdma(|device| device.expose_dmabuf(endpoint.link, from, len))
     }
 
     pub(crate) fn take_back(&mut self, endpoint: Endpoint) {

@@ -3,7 +3,7 @@
 //! A forked child shares these objects with its parent, so it lets go of them without destroying them.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -279,6 +279,30 @@ impl Memory {
         let all =
             |flags| Self::new(context, ptr::null_mut(), usize::MAX, 0, IBV_ACCESS_ON_DEMAND | flags).map(Arc::new);
         context.pages_on_demand().then(|| Ok([all(0)?, all(IBV_ACCESS_LOCAL_WRITE)?]))
+    }
+
+    /// Registers `len` bytes of a dmabuf: with `filled` for our own requests to write, and otherwise for peers to read.
+    pub(super) fn of_dmabuf(
+        context: &Arc<Context>,
+        dmabuf: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        base: u64,
+        filled: bool,
+    ) -> Result<Self> {
+        let register = context.library.ibv_reg_dmabuf_mr;
+        let register = register.ok_or_else(|| error!(Unsupported, "libibverbs lacks ibv_reg_dmabuf_mr"))?;
+        let flags = if filled { IBV_ACCESS_LOCAL_WRITE } else { IBV_ACCESS_REMOTE_READ };
+        context.registrations.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the kernel checks the descriptor and the range, and keeps the dmabuf. Peers cannot write it.
+        unsafe {
+            let raw = NonNull::new(register(context.pd.as_ptr(), offset, len, base, dmabuf.as_raw_fd(), flags));
+            // The limit on locked memory is no cause here: these are not the host's pages.
+            let raw = raw.ok_or_else(io::Error::last_os_error).map_err(|error| {
+                Error::system(format_args!("registering a dmabuf of {len} bytes with {}", context.name), error)
+            })?;
+            Ok(Self { raw, base, lkey: raw.as_ref().lkey, rkey: raw.as_ref().rkey, context: context.clone() })
+        }
     }
 
     fn new(context: &Arc<Context>, start: *mut u8, len: usize, base: u64, flags: c_int) -> Result<Self> {

@@ -9,10 +9,14 @@ use ucs::{Result, error};
 use super::abi::*;
 
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {
+    (
+        $($name:ident($($argument:ty),*) $(-> $result:ty)?;)+
+        [$($optional:ident($($its_argument:ty),*) -> $its_result:ty;)+]
+    ) => {
         /// The calls that the library exports. Those on the path of a message are in each context's `ops`.
         pub(super) struct Library {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)+
+            $(pub $optional: Option<unsafe extern "C" fn($($its_argument),*) -> $its_result>,)+
             _code: libloading::Library,
         }
 
@@ -21,15 +25,21 @@ macro_rules! functions {
             // loaded for as long as the pointers are kept.
             unsafe {
                 let code = libloading::Library::new("libibverbs.so.1")?;
-                Ok(Library { $($name: *code.get(concat!(stringify!($name), "\0").as_bytes())?,)+ _code: code })
+                Ok(Library {
+                    $($name: *code.get(concat!(stringify!($name), "\0").as_bytes())?,)+
+                    $($optional: code.get(concat!(stringify!($optional), "\0").as_bytes()).ok().map(|found| *found),)+
+                    _code: code,
+                })
             }
         }
 
         /// The C type of each, as Rust spells its parts.
         #[cfg(test)]
         #[allow(dead_code, reason = "the layout test reads it")]
-        pub(super) const FUNCTIONS: &[(&str, &[&str], &str)] =
-            &[$((stringify!($name), &[$(stringify!($argument)),*], stringify!($($result)?)),)+];
+        pub(super) const FUNCTIONS: &[(&str, &[&str], &str)] = &[
+            $((stringify!($name), &[$(stringify!($argument)),*], stringify!($($result)?)),)+
+            $((stringify!($optional), &[$(stringify!($its_argument)),*], stringify!($its_result)),)+
+        ];
     };
 }
 
@@ -62,6 +72,8 @@ functions! {
     ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
+    // Older libraries lack these.
+    [ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;]
 }
 
 /// libibverbs reads `SYSFS_PATH` too.

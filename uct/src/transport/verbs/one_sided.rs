@@ -13,7 +13,7 @@ use super::queue_pair::{Local, Remote, Work};
 use super::send::CompletionAction;
 use super::{Verbs, loopback, pins};
 use crate::memory::Block;
-use crate::transport::{Lending, Payload, Rdma, Registered};
+use crate::transport::{Dmabuf, DmabufCache, DmabufRange, Exposure, Lending, Payload, Rdma, Registered};
 use crate::{Atomic, RemoteKey, Span, Status, Token};
 
 impl Rdma for Verbs {
@@ -98,6 +98,31 @@ impl Rdma for Verbs {
     ) -> Result<Option<usize>> {
         // SAFETY: the caller's promise.
         unsafe { self.fill(link, to, from, token) }
+    }
+
+    unsafe fn read_into_dmabuf(
+        &mut self,
+        link: u32,
+        to: DmabufRange,
+        len: usize,
+        from: Remote,
+        token: Token,
+    ) -> Result<usize> {
+        // SAFETY: the caller's promise.
+        unsafe { self.fill_dmabuf(link, to, len, from, token) }
+    }
+
+    fn register_dmabuf(
+        &mut self,
+        cache: &DmabufCache,
+        is_filled: bool,
+        export: &dyn Fn() -> Result<Dmabuf>,
+    ) -> Result<DmabufRange> {
+        self.find_dmabuf(cache, is_filled, export)
+    }
+
+    fn expose_dmabuf(&mut self, link: u32, from: DmabufRange, len: usize) -> Option<Exposure> {
+        self.open_exposure(link, from, len)
     }
 
     fn take_back(&mut self, link: u32) {

@@ -35,6 +35,11 @@ pub(super) fn base(token: u64, start: u64) -> u64 {
     ((token ^ (token >> 32)) & 0xFFFF_FFFF) << 30 | (start & ((1 << 30) - 1))
 }
 
+/// The token and the start of which `address` is the [`base`].
+pub(super) fn split(address: u64) -> (u64, u64) {
+    (address >> 30, address & ((1 << 30) - 1))
+}
+
 #[derive(Default)]
 struct Registered {
     /// For peers. `None` failed, and is not tried again.

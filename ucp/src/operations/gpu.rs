@@ -40,9 +40,7 @@ pub fn store(engine: &mut Engine, buffer: Buffer, store: impl FnOnce(Buffer) -> 
 pub fn await_settling(engine: &mut Engine) {
     let (gpu, others) = engine.parts_mut().0.split_gpu();
     while others.requests.has_settling() {
-        if !gpu.settle(others.requests) {
-            std::thread::yield_now();
-        }
+        if gpu.settle(others.requests) { gpu.make_due() } else { std::thread::yield_now() }
     }
 }
 

@@ -120,6 +120,11 @@ impl GpuPart {
         self.is_due
     }
 
+    /// Has the next round act on news that was taken outside one.
+    pub fn make_due(&mut self) {
+        (self.busy, self.is_due) = (1, true);
+    }
+
     /// What has gone through pinned buffers, and what from GPU to GPU.
     pub fn moved(&self) -> [Traffic; 2] {
         self.staging.moved()

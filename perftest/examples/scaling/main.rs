@@ -57,11 +57,11 @@ impl Part {
             }
             Self::Deaths => Ok(growth::deaths("shm")? & growth::deaths("tcp")?),
             Self::Cancels => Ok(growth::cancels(false)? & growth::cancels(true)?),
-            Self::Masks8 => growth::masks(8, 20),
-            Self::Masks9 => growth::masks(9, 20),
-            Self::Masks20 => growth::masks(20, 20),
-            // The smaller run must use every mask too.
-            Self::Masks100 => growth::masks(100, 100),
+            Self::Masks8 => growth::masks(8, 200),
+            Self::Masks9 => growth::masks(9, 200),
+            Self::Masks20 => growth::masks(20, 200),
+            // 200 receives, so that the smaller run uses every mask too.
+            Self::Masks100 => growth::masks(100, 200),
         }
     }
 }

@@ -20,7 +20,7 @@ const TOLERATED: usize = 2;
 const PASSES: u8 = 32;
 /// Unexpected messages are indexed under this many masks as soon as a receive uses one. Further masks share a trie, each
 /// until its searches there have cost as much as an index would.
-const EAGER_INDEXES: usize = 8;
+const EAGER_INDEXES: usize = 4;
 /// The most indexes. A further one displaces the oldest.
 const INDEXES: usize = 64;
 

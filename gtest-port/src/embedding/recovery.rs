@@ -16,6 +16,7 @@ suites! {
         flush_connects,
         flush_after_a_confirmed_batch_has_lost_nothing,
         #[on(SOCKETS)] lost_puts_fail_every_flush,
+        #[on(SOCKETS)] a_dropped_put_that_never_left_fails_the_flush_and_the_close,
     }
 }
 
@@ -153,5 +154,32 @@ fn lost_puts_fail_every_flush(run: &Run) {
     assert_eq!(contents(&region), [0; 8], "the target has made no progress since the put");
     for request in [near.flush(forth), near.flush(forth), near.close(forth)] {
         assert!(alone(&mut near, request).result.is_err());
+    }
+}
+
+fn a_dropped_put_that_never_left_fails_the_flush_and_the_close(run: &Run) {
+    for closes_early in [false, true] {
+        let mut sides = Sides::new(&run.with("RUCX_SHM_CMA", "n").with("UCX_RNDV_THRESH", "inf"));
+        let region = sides.far.context().register(vec![0; 8], Access::all()).unwrap();
+        let key = sides.near.unpack_key(sides.forth, &region.pack_key()).unwrap();
+        sides.assert_works();
+        let leave = sides.far.close(sides.back);
+        sides.far_outcome(leave).result.unwrap();
+        let Sides { mut near, far, forth, .. } = sides;
+        // The put queues behind messages for which the transport has no room.
+        while near.stats().queued_sends < 100 {
+            drop(near.tag_send(forth, 1, vec![0; 1000]));
+        }
+        drop(near.put(forth, vec![1; 8], &key, 0));
+        let close = closes_early.then(|| near.close(forth));
+        drop(far);
+        let requests = close.map(|close| vec![close]).unwrap_or_else(|| {
+            near.wait_for("the end", |near| near.next_ended());
+            vec![near.flush(forth), near.close(forth)]
+        });
+        for request in requests {
+            assert_error(alone(&mut near, request).result, ErrorKind::PeerClosed, "");
+        }
+        assert_eq!(contents(&region), [0; 8]);
     }
 }

@@ -240,7 +240,12 @@ fn step(parts: &mut Parts, interfaces: &mut Interfaces, channel: ChannelId, requ
     match (result, op) {
         (Err(error), _) if error.would_block() => return Err(error),
         (Err(error), Some(Op::Send(id))) => _ = sends.withdraw(requests, net, interfaces, id, error, true),
-        (Err(error), Some(Op::Rma(id))) => rma.fail(requests, id, error),
+        (Err(error), Some(Op::Rma(id))) => {
+            // The path has ended under it, and no flush will confirm it.
+            let is_lost = matches!(error.kind(), ErrorKind::PeerClosed | ErrorKind::PeerFailed) && rma.writes(id);
+            net.channels[channel].note_put(is_lost);
+            rma.fail(requests, id, error);
+        }
         (Err(error), _) => requests.finish(request, Err(error)),
         (step, _) => return step,
     }

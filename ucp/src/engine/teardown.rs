@@ -23,11 +23,31 @@ pub fn fail_request(parts: &mut Parts, id: RequestId, error: &Error) {
     }
 }
 
+/// Whether the end of a channel now would leave a put or an atomic undone, or in doubt. Its request may have been dropped,
+/// so a flush or a close has to tell.
+fn would_lose_puts(parts: &Parts, id: ChannelId) -> bool {
+    let writes = |request| match parts.requests.pending(request) {
+        Some(Op::Rma(operation)) => parts.rma.writes(operation),
+        Some(Op::Gpu) => true,
+        _ => false,
+    };
+    parts.net.channels[id].has_unconfirmed_puts() || parts.requests.on_channel(id).into_iter().any(writes)
+}
+
+/// Nothing more can be sent to a peer.
+fn lose_peer(parts: &mut Parts, id: PeerId, error: Error) {
+    if parts.net.peers[id].sending().is_some_and(|channel| would_lose_puts(parts, channel)) {
+        parts.net.peers[id].note_lost_puts();
+    }
+    parts.net.peers[id].on(PeerEvent::Lost(error));
+    parts.net.ping(id);
+}
+
 /// Closes a channel's path, and ends the channel and everything on it with `error`. With the peer's last channel
 /// goes the peer.
 pub fn remove_channel(parts: &mut Parts, interface: &mut uct::Operations, id: ChannelId, error: &Error, orderly: bool) {
     let channel = &parts.net.channels[id];
-    let (peer, endpoint, lost_puts) = (channel.peer(), channel.path().endpoint, channel.has_unconfirmed_puts());
+    let (peer, endpoint, lost_puts) = (channel.peer(), channel.path().endpoint, would_lose_puts(parts, id));
     // The transport goes first: it withdraws the offers of buffers that are about to be freed.
     _ = if orderly { interface.close(endpoint) } else { interface.abort(endpoint) };
     parts.receives.fail_channel(&mut parts.requests, &mut parts.net, id, error);
@@ -48,17 +68,13 @@ pub fn remove_channel(parts: &mut Parts, interface: &mut uct::Operations, id: Ch
 #[cold]
 pub fn end_channel(parts: &mut Parts, interface: &mut uct::Operations, id: ChannelId, error: Error) {
     let channel = &parts.net.channels[id];
-    let (peer_id, peer) = (channel.peer(), &mut parts.net.peers[channel.peer()]);
+    let (peer_id, peer) = (channel.peer(), &parts.net.peers[channel.peer()]);
     let error = peer.explain(error);
     if matches!(error.kind(), ErrorKind::Protocol | ErrorKind::Exhausted) {
         tracing::warn!("a connection is given up: {error}");
     }
     if peer.sending() == Some(id) && channel.usage().0 == Usage::Active {
-        if channel.has_unconfirmed_puts() {
-            peer.note_lost_puts();
-        }
-        peer.on(PeerEvent::Lost(error.clone()));
-        parts.net.ping(peer_id);
+        lose_peer(parts, peer_id, error.clone());
     }
     remove_channel(parts, interface, id, &error, error.kind() == ErrorKind::PeerClosed);
 }
@@ -137,10 +153,9 @@ pub fn on_release(parts: &mut Parts, id: ChannelId, Release { is_forced, stays, 
     if net.peers[peer].own_address().is_some() && !waits {
         return streams.on_end(requests, net, peer, StreamId::FIRST, Err(error));
     }
-    net.peers[peer].on(PeerEvent::Lost(error));
     net.peers.detach(peer);
     net.peers[peer].channels().iter().for_each(|&channel| net.channels.review(channel));
-    net.ping(peer);
+    lose_peer(parts, peer, error);
 }
 
 /// Whether neither side has a use for a channel.

@@ -61,6 +61,15 @@ impl Rma {
         matches!(&self.operations[id].1, Queued::Transfer(transfer) if transfer.has_begun())
     }
 
+    /// Whether it changes the target's memory.
+    pub fn writes(&self, id: RmaId) -> bool {
+        match &self.operations[id].1 {
+            Queued::Transfer(transfer) => transfer.direction() != Direction::Get,
+            Queued::Single(single) => single.direction() != Direction::Get,
+            Queued::Atomic { .. } => true,
+        }
+    }
+
     /// Whether a device may be working on its buffer.
     pub fn is_in_place(&self, id: RmaId) -> bool {
         matches!(&self.operations[id].1, Queued::Transfer(transfer) if transfer.is_in_place())

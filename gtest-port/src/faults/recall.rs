@@ -166,15 +166,32 @@ fn what_attach_cannot_do_is_left_to_the_target(run: &Run) {
 
 fn an_abort_takes_back_what_is_unserved(run: &Run) {
     for attaches in ["y", "n"] {
-        let mut sides = Sides::new(&run.with("RUCX_SHM_CMA", attaches));
-        let (region, key) = register(&mut sides, 8);
-        sides.near.try_put(sides.forth, &[1; 8], &key, 0).unwrap();
-        let _send = sides.send(1, 8);
-        sides.near.abort(sides.forth).unwrap();
-        sides.until("the connection to end", |sides| sides.far.stats().connections == 0);
-        assert_eq!(contents(&region), [0; 8]);
-        assert!(sides.far.tag_probe(1).is_none(), "a message came without the put before it");
+        let run = run.with("RUCX_SHM_CMA", attaches);
+        // A connection that only the far side sends on outlives the abort.
+        for (mut sides, left) in [(Sides::dialled(&run), 0), (unmerged(&run), 1)] {
+            let (region, key) = register(&mut sides, 8);
+            sides.near.try_put(sides.forth, &[1; 8], &key, 0).unwrap();
+            let _send = sides.send(1, 8);
+            sides.near.abort(sides.forth).unwrap();
+            sides.until("the connection to end", |sides| sides.far.stats().connections == left);
+            assert_eq!(contents(&region), [0; 8]);
+            assert!(sides.far.tag_probe(1).is_none(), "a message came without the put before it");
+        }
     }
+}
+
+/// Sides that keep a connection each, since neither may leave one on which it has an atomic that no flush has covered.
+fn unmerged(run: &Run) -> Sides {
+    let (mut sides, mut regions) = (Sides::unused(worker(run), worker(run)), Vec::new());
+    for _ in 0..2 {
+        let (region, key) = register(&mut sides, 8);
+        drop(sides.near.atomic_post(sides.forth, Atomic::add(1u64), &key, 0));
+        regions.push(region);
+        sides = sides.swapped();
+    }
+    sides.until("the additions", |_| regions.iter().all(|region| contents(region) == 1u64.to_ne_bytes()));
+    assert_eq!(sides.far.stats().connections, 2);
+    sides
 }
 
 /// The target takes each put's value out of its word, so a second landing would show, and so would a missing one.

@@ -164,6 +164,12 @@ pub trait RawOperations {
     /// Whether the peer has made no progress since requests that it left unserved were last carried out for it.
     fn is_bypassed(&mut self, endpoint: Endpoint) -> bool;
 
+    /// Would block until the requests so far have been served or recalled, unless attach has been lost.
+    fn probe(&mut self, endpoint: Endpoint) -> Result<()>;
+
+    /// Whether the peer [is bypassed](Self::is_bypassed) or was lately, or the region is a file that may shrink.
+    fn prefers_attach(&mut self, endpoint: Endpoint, key: &RemoteKey) -> bool;
+
     /// Writes blocks of buffers to the key's region by cross-memory attach, many in one system call. Gives true when the
     /// target has them all. False means that they have to go by message, though some may have been written.
     fn put_attached<'a, B: IntoIterator<Item = Block>>(
@@ -324,6 +330,14 @@ impl RawOperations for Operations {
     #[inline]
     fn is_bypassed(&mut self, endpoint: Endpoint) -> bool {
         self.is_bypassed(endpoint)
+    }
+
+    fn probe(&mut self, endpoint: Endpoint) -> Result<()> {
+        self.probe(endpoint)
+    }
+
+    fn prefers_attach(&mut self, endpoint: Endpoint, key: &RemoteKey) -> bool {
+        self.prefers_attach(endpoint, key)
     }
 
     fn put_attached<'a, B: IntoIterator<Item = Block>>(

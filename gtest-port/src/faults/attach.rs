@@ -209,7 +209,8 @@ fn order_holds_across_both_ways(run: &Run) {
 }
 
 fn assert_served(sides: &mut Sides, key: &RemoteKey, cause: &str) {
-    let put = sides.near.put(sides.forth, pattern(1, LARGE), key, 0);
+    // A batch tries to attach even to a target that polls.
+    let put = sides.near.put_batch(sides.forth, pattern(1, LARGE), key, Batch::new().push(0, 0, LARGE).clone());
     let get = sides.near.get(sides.forth, vec![0; LARGE], key, 0);
     sides.finish([put]);
     assert_bytes(&bytes(sides.near_outcome(get)), &pattern(1, LARGE), "the get");

@@ -1,4 +1,4 @@
-//! Short puts and gets go by message, and their initiator carries them out if the target does not.
+//! Single puts and gets go by message, and their initiator carries them out if the target does not.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -13,6 +13,8 @@ suites! {
     #[on(SHM)] fault_recall_test {
         a_target_that_makes_no_call_is_not_needed,
         more_than_a_ring_holds_arrives,
+        a_target_that_polls_is_never_attached_to,
+        long_puts_to_a_target_that_makes_no_call_leave_room_for_messages,
         a_put_lands_once_and_before_the_message_behind_it,
         a_sleeping_initiator_is_not_left_waiting,
         gets_that_a_rare_caller_has_begun_to_serve_end,
@@ -37,18 +39,46 @@ fn flush_alone(sides: &mut Sides) -> ucp::Result<()> {
 }
 
 fn a_target_that_makes_no_call_is_not_needed(run: &Run) {
-    for len in [1, 8, 200, 3000] {
+    for len in [1, 8, 200, 3000, 10_000, 40_000, 1 << 20] {
         let mut sides = Sides::new(run);
         let (region, key) = register(&mut sides, len);
         // The first round goes by message, and the second knows better.
         for round in 0..2 {
-            sides.near.try_put(sides.forth, &pattern(round, len), &key, 0).unwrap();
+            drop(sides.near.put(sides.forth, pattern(round, len), &key, 0));
             let get = sides.near.get(sides.forth, vec![0; len], &key, 0);
             assert_eq!(bytes(alone(&mut sides.near, get)), pattern(round, len));
             flush_alone(&mut sides).unwrap();
             assert_eq!(contents(&region), pattern(round, len));
         }
         sides.assert_clean();
+    }
+}
+
+fn a_target_that_polls_is_never_attached_to(run: &Run) {
+    let mut sides = Sides::dialled(run);
+    let (region, key) = register(&mut sides, 1 << 20);
+    forbid_cross_memory_attach();
+    for (round, len) in [10_000, 40_000, 1 << 20].into_iter().enumerate() {
+        let data = pattern(round as u64, len);
+        let requests = [sides.near.put(sides.forth, data.clone(), &key, 0), sides.near.flush(sides.forth)];
+        sides.finish(requests);
+        assert_bytes(&contents(&region)[..len], &data, "the region");
+        let get = sides.near.get(sides.forth, vec![0; len], &key, 0);
+        assert_bytes(&bytes(sides.near_outcome(get)), &data, "the get");
+    }
+    assert_eq!(sides.near.endpoint_info(sides.forth).unwrap().attach_lost, None);
+}
+
+fn long_puts_to_a_target_that_makes_no_call_leave_room_for_messages(run: &Run) {
+    for len in [10_000, 32_000, 4 << 20] {
+        let (mut sides, data) = (Sides::dialled(run), pattern(1, 4 << 20));
+        let (region, key) = register(&mut sides, data.len());
+        for (nth, block) in data.chunks(len).enumerate() {
+            drop(sides.near.put(sides.forth, block.to_vec(), &key, (nth * len) as u64));
+        }
+        flush_alone(&mut sides).unwrap();
+        assert_bytes(&contents(&region), &data, "the region");
+        (0..4).for_each(|tag| sides.near.try_tag_send(sides.forth, tag, &data[..6000]).unwrap());
     }
 }
 

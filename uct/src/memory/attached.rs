@@ -57,6 +57,11 @@ impl Attached {
         Ok(Self { record, token, description, owner, board })
     }
 
+    /// Whether it is a file that may shrink, of which its owner would die in serving a message.
+    pub fn may_shrink(&self) -> bool {
+        matches!(self.description.source, Source::Unsealed)
+    }
+
     fn check_token(&self) -> Result<()> {
         // Relaxed: callers order it by fences.
         if self.record.token().load(Ordering::Relaxed) == self.token { Ok(()) } else { Err(revoked()) }
@@ -65,10 +70,10 @@ impl Attached {
     /// What comes of a page that the kernel cannot reach. The owner's own copy would reach a device's memory, and would
     /// die of a file that has shrunk.
     fn fault(&self) -> Result<bool> {
-        match self.description.source {
-            Source::Unsealed => Err(error!(OutOfBounds, "the region's file has shrunk, or has no room for the page")),
-            _ => Ok(false),
+        if self.may_shrink() {
+            return Err(error!(OutOfBounds, "the region's file has shrunk, or has no room for the page"));
         }
+        Ok(false)
     }
 }
 

@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
+use ucs::fork::Origin;
 
 use super::claims::{State, Writer};
 use crate::sys;
@@ -29,13 +30,14 @@ pub(super) fn namespaces() -> io::Result<u64> {
 
 /// The calling thread.
 pub(super) fn current() -> io::Result<Writer> {
-    thread_local!(static KNOWN: Cell<Option<Writer>> = const { Cell::new(None) });
+    thread_local!(static KNOWN: Cell<Option<(Writer, Origin)>> = const { Cell::new(None) });
     // A forked child has its parent's value, and another id.
-    let id = rustix::thread::gettid().as_raw_nonzero().get() as u32;
-    match KNOWN.get().filter(|known| known.id() == id) {
-        Some(known) => Ok(known),
-        None => read(id).map(|(writer, _)| writer).inspect(|&writer| KNOWN.set(Some(writer))),
+    if let Some((known, _)) = KNOWN.get().filter(|(_, origin)| !origin.is_inherited()) {
+        return Ok(known);
     }
+    let (writer, _) = read(rustix::thread::gettid().as_raw_nonzero().get() as u32)?;
+    KNOWN.set(Some((writer, Origin::here())));
+    Ok(writer)
 }
 
 /// In doubt, a writer counts as running.

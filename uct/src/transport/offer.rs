@@ -24,6 +24,8 @@ pub(crate) trait Offering {
     fn outbound_lock(&mut self, link: u32) -> Option<RequestLock<'_>>;
     /// Our latest frames, oldest first. All that the peer has yet to finish with are among them.
     fn sent_frames(&mut self, link: u32) -> Vec<(u8, View<'_>)>;
+    /// The bytes of the data ring that brings the peer's frames.
+    fn inbound_size(&mut self, link: u32) -> usize;
     /// Returns the frame that was given last, of `len` bytes, to its queue. False means that the peer has gone.
     fn put_back(&mut self, link: u32, len: usize) -> bool;
 }

@@ -301,8 +301,12 @@ impl Channel {
         self.refusal.take().map_or(Ok(()), Err)
     }
 
+    pub fn unconfirmed_puts(&self) -> u64 {
+        self.puts - self.puts_confirmed
+    }
+
     pub fn has_unconfirmed_puts(&self) -> bool {
-        self.puts > self.puts_confirmed
+        self.unconfirmed_puts() > 0
     }
 
     #[inline]

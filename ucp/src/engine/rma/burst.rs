@@ -11,8 +11,10 @@ use uct::raw::{Block, RawOperations, RawRemoteKey};
 use uct::{Endpoint, RemoteKey};
 
 use super::batch::Batch;
+use super::route::attaches_long;
 use super::transfer::{Direction, Transfer};
 use crate::Buffer;
+use crate::engine::connection::Channel;
 
 /// So many in a row make a burst, and it lasts while at least so many gather.
 const BURST: usize = 8;
@@ -45,8 +47,8 @@ impl Single {
         self.direction
     }
 
-    pub(super) fn attaches(&self, interface: &mut uct::Operations, endpoint: Endpoint) -> bool {
-        interface.attaches(endpoint, &self.key)
+    pub(super) fn attaches(&self, channel: &Channel, interface: &mut uct::Operations) -> Result<bool> {
+        attaches_long(channel, interface, &self.key, self.direction != Direction::Get)
     }
 
     /// Its offset, if it can share a system call with `first`.
@@ -74,7 +76,7 @@ impl Single {
     pub(super) fn to_transfer(&self, len: usize) -> Result<Transfer> {
         let mut batch = Batch::new();
         batch.push(0, self.offset, len);
-        Transfer::new(self.direction, &self.key, batch, len)
+        Transfer::new(self.direction, &self.key, batch, len).map(Transfer::of_single)
     }
 }
 

@@ -6,13 +6,11 @@ use ucs::{ErrorKind, Result, View, ViewMut};
 use uct::raw::{Block, RawOperations, RawRemoteKey};
 use uct::{Atomic, RemoteKey, Status, Token};
 
+use super::route::{SHORT, attaches_long};
 use super::transfer::moves_in_place;
 use crate::engine::connection::{Channel, Connections, Interfaces};
 use crate::ids::ChannelId;
 use crate::{Endpoint, TransportStats};
-
-/// To a target that polls, a put or get up to this long is faster as a message than by cross-memory attach.
-const SHORT: usize = 8192;
 
 /// All that an operation on one channel needs.
 pub struct Direct<'a> {
@@ -30,8 +28,9 @@ fn without_value(status: Status) -> Status<u64> {
     if status == Status::InProgress { Status::InProgress } else { Status::Done(0) }
 }
 
+/// Whether cross-memory attach is to be considered.
 #[inline]
-fn prefers_attach(interface: &mut uct::Operations, endpoint: uct::Endpoint, key: &RemoteKey, len: usize) -> bool {
+fn may_attach(interface: &mut uct::Operations, endpoint: uct::Endpoint, key: &RemoteKey, len: usize) -> bool {
     key.is_attached() && (len > SHORT || interface.is_bypassed(endpoint))
 }
 
@@ -39,30 +38,36 @@ fn prefers_attach(interface: &mut uct::Operations, endpoint: uct::Endpoint, key:
 /// through the queue.
 #[inline(never)]
 fn put_attached(
+    channel: &Channel,
     interface: &mut uct::Operations,
-    to: uct::Endpoint,
     data: View<'_>,
     key: &RemoteKey,
     offset: u64,
     can_wait: bool,
 ) -> Result<bool> {
     if can_wait {
-        return if interface.attaches(to, key) { Err(ErrorKind::WouldBlock.into()) } else { Ok(false) };
+        return if attaches_long(channel, interface, key, true)? {
+            Err(ErrorKind::WouldBlock.into())
+        } else {
+            Ok(false)
+        };
     }
-    interface.put_attached(to, key, once((data, [Block { local: 0, remote: offset, len: data.len() }])))
+    let whole = [Block { local: 0, remote: offset, len: data.len() }];
+    interface.put_attached(channel.path().endpoint, key, once((data, whole)))
 }
 
 /// Starts a get from memory that is not mapped. One by cross-memory attach goes through the queue.
 #[inline(never)]
 fn ask(
+    channel: &Channel,
     interface: &mut uct::Operations,
-    from: uct::Endpoint,
     to: View<'_>,
     key: &RemoteKey,
     offset: u64,
     token: Token,
 ) -> Result<()> {
-    let (len, attaches) = (to.len(), prefers_attach(interface, from, key, to.len()) && interface.attaches(from, key));
+    let (from, len) = (channel.path().endpoint, to.len());
+    let attaches = may_attach(interface, from, key, len) && attaches_long(channel, interface, key, false)?;
     if attaches || moves_in_place(interface, from, to, key, true) {
         return Err(ErrorKind::WouldBlock.into());
     }
@@ -91,8 +96,8 @@ impl<'a> Direct<'a> {
         // A key may become mapped at any moment, and never ceases to be.
         let status = if key.is_mapped() {
             self.interface.put_short(endpoint, data, key, offset, token)?
-        } else if prefers_attach(self.interface, endpoint, key, data.len())
-            && put_attached(self.interface, endpoint, data, key, offset, token.is_some())?
+        } else if may_attach(self.interface, endpoint, key, data.len())
+            && put_attached(self.channel, self.interface, data, key, offset, token.is_some())?
         {
             Status::Done(())
         } else if token.is_some() && moves_in_place(self.interface, endpoint, data, key, false) {
@@ -112,7 +117,7 @@ impl<'a> Direct<'a> {
                 to.copy_from(from);
                 Status::Done(0)
             }
-            None => ask(self.interface, endpoint, to.reborrow().into_view(), key, offset, token)
+            None => ask(self.channel, self.interface, to.reborrow().into_view(), key, offset, token)
                 .map(|()| Status::InProgress)?,
         };
         self.stats.gets.add(to.len());

@@ -3,6 +3,7 @@
 mod batch;
 mod burst;
 mod direct;
+mod route;
 #[allow(unsafe_code)]
 mod transfer;
 
@@ -149,7 +150,7 @@ impl Rma {
         let ((head_id, first), channel) =
             (self.single(requests, head).expect("the head is one"), &mut net.channels[channel]);
         let (path, direction, mut group, mut bytes) = (channel.path(), first.direction(), Vec::new(), 0);
-        let room = if first.attaches(interface, path.endpoint) { BLOCKS_PER_STEP } else { 0 };
+        let room = if first.attaches(channel, interface)? { BLOCKS_PER_STEP } else { 0 };
         for request in channel.queued().take(room) {
             let beside = self.single(requests, request).and_then(|(id, next)| Some((id, next.offset_beside(first)?)));
             let Some((id, offset)) = beside.filter(|_| bytes < ATTACHED_CALL) else { break };

@@ -9,6 +9,7 @@ use uct::raw::{Block, RawOperations, Registered};
 use uct::{Access, Capabilities, Endpoint, RemoteKey, Reply, Status, Token};
 
 use super::batch::{Batch, Cursor};
+use super::route::attaches_long;
 use crate::engine::connection::Channel;
 use crate::{Buffer, TransportStats};
 
@@ -55,6 +56,8 @@ pub struct Transfer {
     direction: Direction,
     key: RemoteKey,
     batch: Batch,
+    /// It is one put or get, and so attaches only to a target that is away.
+    is_single: bool,
     stage: Stage,
     issued: Cursor,
     /// Where in the buffer the answers to its gets go, and their lengths, oldest first.
@@ -78,7 +81,11 @@ impl Transfer {
     pub fn new(direction: Direction, key: &RemoteKey, batch: Batch, size: usize) -> Result<Self> {
         batch.check(size, key, direction.needs())?;
         let (key, stage, (issued, asked)) = (key.clone(), Stage::Issuing, Default::default());
-        Ok(Self { direction, key, batch, stage, issued, asked, unreported: 0, in_place: None })
+        Ok(Self { direction, key, batch, is_single: false, stage, issued, asked, unreported: 0, in_place: None })
+    }
+
+    pub(super) fn of_single(self) -> Self {
+        Self { is_single: true, ..self }
     }
 
     pub fn len(&self) -> usize {
@@ -148,9 +155,9 @@ impl Transfer {
         };
         let (key, (start, part), mut after) = (key.unwrap_or(&self.key), buffer.part_at(local), before);
         let pieces = after.run(blocks, start, part.len(), ATTACHED_CALL).take(BLOCKS_PER_STEP);
+        let may_copy = !self.is_single || attaches_long(channel, interface, key, is_put)?;
         let run = Run { interface, endpoint, key };
-        let is_copied = if is_put { run.put(part, pieces) } else { run.get(part, pieces) };
-        if is_copied? {
+        if may_copy && if is_put { run.put(part, pieces) } else { run.get(part, pieces) }? {
             self.issued = after;
         } else {
             let len = left.min(interface.attributes().rma.bcopy);

@@ -10,7 +10,7 @@ use ucs::{Error, ErrorKind, Result, View, error};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::recall::{self, Recall, Regions, Watch, flush_answer};
+use super::recall::{self, Absence, Recall, Regions, Watch, flush_answer};
 use super::wire::{Get, Modify, Place, REFUSALS, malformed};
 use crate::interface::backend::Backend;
 use crate::limits;
@@ -36,8 +36,11 @@ pub(in crate::interface) struct Requests {
     watch: Watch,
     /// The last request found no room.
     is_blocked: bool,
-    /// The recalls in a row that found the target serving.
+    /// The recalls in a row that found the target serving, or sending.
     postponements: u8,
+    absence: Absence,
+    /// The count of the target's own requests that were done at the last look.
+    peer_done: u64,
 }
 
 struct Awaited {
@@ -64,6 +67,10 @@ impl Requests {
 
     pub fn awaits_answer(&self) -> bool {
         !self.awaited.is_empty()
+    }
+
+    pub fn was_recalled_lately(&mut self, now: impl FnOnce() -> Instant) -> bool {
+        self.absence.lasts(now)
     }
 
     pub fn is_fenced(&self) -> bool {
@@ -256,13 +263,20 @@ impl<'a> Initiator<'a> {
         if !is_due {
             return false;
         }
-        let Some(answers) = self.recall(attachment, ranges) else {
+        let recalled = if now.is_some() && self.is_target_sending() { None } else { self.recall(attachment, ranges) };
+        let Some(answers) = recalled else {
             self.requests.postponements = self.requests.postponements.saturating_add(1);
             return self.requests.postponements <= recall::POSTPONEMENTS;
         };
         self.requests.postponements = 0;
         answers.into_iter().for_each(|(id, bytes)| self.backend.notify(Notice::Recalled(endpoint, id, bytes)));
         false
+    }
+
+    /// Whether the target has sent requests of its own since the last look, and so will soon wait for us in turn.
+    fn is_target_sending(&mut self) -> bool {
+        let done = self.backend.offering().and_then(|ring| ring.inbound_lock(self.link)).map_or(0, |lock| lock.done());
+        std::mem::replace(&mut self.requests.peer_done, done) != done && self.requests.postponements < recall::EXCUSES
     }
 
     /// Carries out the requests that wait in the ring, and gives their answers; or `None` while the target is serving.
@@ -286,6 +300,9 @@ impl<'a> Initiator<'a> {
                 requests.awaited.push_back(Awaited { token: Token::IGNORED, len: 0, purpose: Purpose::Fence });
                 answers.push(flush_answer(&mut after));
             }
+        }
+        if after != before {
+            requests.absence.on_recall(before.done, after.done, Instant::now());
         }
         ring.outbound_lock(self.link)?.release(before, after);
         ring.announce_put(self.link);
@@ -341,13 +358,19 @@ impl<'a> Initiator<'a> {
             true => (limits::AWAITED_REPLIES, limits::AWAITED_BYTES),
             false => recall::AWAITED,
         };
-        if self.requests.awaited.len() >= replies || self.requests.awaited_bytes >= bytes {
+        let is_full = self.requests.awaited_bytes >= bytes && self.requests.awaited_bytes + bytes >= self.answer_room();
+        if self.requests.awaited.len() >= replies || is_full {
             return Err(ErrorKind::WouldBlock.into());
         }
         self.send(id, request, Payload::Bytes(View::EMPTY), Some(Token::IGNORED))?;
         self.requests.awaited_bytes += awaited.len;
         self.requests.awaited.push_back(awaited);
         Ok(())
+    }
+
+    /// How much of a ring answers may fill. The rest is for what has not been given back, and for its end.
+    fn answer_room(&mut self) -> usize {
+        self.backend.offering().map_or(0, |ring| limits::AWAITED_BYTES.min(ring.inbound_size(self.link) / 2))
     }
 
     fn ask_to_flush(&mut self, purpose: Purpose, token: Token) -> Result<()> {

@@ -19,13 +19,19 @@ use crate::transport::frame_id::{ANSWER, FLUSH, GET, PUT, REFUSAL};
 
 /// A target that has served nothing for this long is taken to be busy. That is the time of a few system calls.
 const PATIENCE: Duration = Duration::from_micros(5);
+/// The least and the most time for which a recall has the target taken to be away.
+const ABSENCE: (Duration, Duration) = (Duration::from_micros(250), Duration::from_millis(256));
+/// What so many long messages gain over attach pays for a recall.
+const WORTHWHILE: u64 = 128;
 /// So many of the latest regions are remembered at least. A ring holds no more frames.
 const REGIONS: usize = 256;
-/// The answers, and their bytes, past which no more are asked for. An answer that found no room in the smallest ring
-/// would wait for the target's progress.
+/// The answers, and their bytes, past which no more are asked for, but for more bytes on a ring above the smallest. An
+/// answer that found no room would wait for the target's progress.
 pub(super) const AWAITED: (usize, usize) = (128, 16 * 1024);
 /// How often in a row a sleep is put off for a target that is serving. One that is stopped must not keep us awake.
 pub(super) const POSTPONEMENTS: u8 = 100;
+/// How often in a row a recall is put off for a target that is sending. It may never stop to make progress.
+pub(super) const EXCUSES: u8 = 16;
 
 /// Whether the initiator waits for the target, and what it has seen of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -49,6 +55,30 @@ impl Watch {
                 (Self::Since(now, done), done == before)
             }
         }
+    }
+}
+
+/// For how long a target is taken to be away. That doubles with each recall, unless the target has served many requests
+/// since the last, so one that calls now and then costs few waits.
+#[derive(Default)]
+pub(in crate::interface) struct Absence {
+    until: Option<Instant>,
+    length: Duration,
+    /// The count of requests that were done after the last recall.
+    done: u64,
+}
+
+impl Absence {
+    /// A recall has raised the count of requests done from `before` to `after`.
+    pub(super) fn on_recall(&mut self, before: u64, after: u64, now: Instant) {
+        let has_served = before.wrapping_sub(std::mem::replace(&mut self.done, after)) >= WORTHWHILE;
+        self.length = if has_served { ABSENCE.0 } else { (2 * self.length).clamp(ABSENCE.0, ABSENCE.1) };
+        self.until = Some(now + self.length);
+    }
+
+    pub(super) fn lasts(&mut self, now: impl FnOnce() -> Instant) -> bool {
+        self.until.take_if(|until| now() >= *until);
+        self.until.is_some()
     }
 }
 
@@ -92,7 +122,7 @@ pub(in crate::interface) struct Recall<'a> {
 impl Recall<'_> {
     /// Carries out request frames in order, as far as it can, and gives the answers that the target would have sent.
     pub fn carry_out(&mut self, frames: &[(u8, View<'_>)], progress: &mut Progress) -> Vec<(u8, Vec<u8>)> {
-        let mut answers = Vec::new();
+        let (mut answers, frames) = (Vec::new(), self.put_together(frames, progress));
         for &(id, frame) in frames {
             let outcome = match id {
                 PUT => self.put(frame).map(|is_put| is_put.then(Vec::new)),
@@ -113,6 +143,20 @@ impl Recall<'_> {
         answers
     }
 
+    /// Carries out the puts to one region that come first with one system call, if it can, and gives the frames left.
+    fn put_together<'f>(&mut self, frames: &'f [(u8, View<'f>)], progress: &mut Progress) -> &'f [(u8, View<'f>)] {
+        let region = |&(id, frame): &(u8, View<'_>)| (id == PUT).then(|| header::<Place>(frame).region);
+        let Some(first) = frames.first().and_then(region) else { return frames };
+        let (puts, rest) = frames.split_at(frames.iter().take_while(|frame| region(frame) == Some(first)).count());
+        let blocks = puts.iter().map(|&(_, frame)| block_of(frame));
+        // One by one, they show which is refused.
+        if puts.len() == 1 || self.copier(first).is_none_or(|copier| copier.write(blocks) != Ok(true)) {
+            return frames;
+        }
+        progress.done += puts.len() as u64;
+        rest
+    }
+
     fn copier(&mut self, name: RegionName) -> Option<Copier<'_>> {
         let Regions { newer, older, .. } = self.regions;
         let region = newer.get(&name).or_else(|| older.get(&name)).filter(|_| !self.attachment.is_lost())?;
@@ -120,9 +164,7 @@ impl Recall<'_> {
     }
 
     fn put(&mut self, frame: View<'_>) -> Result<bool> {
-        let (Place { region, offset }, data) = (header(frame), frame.part(size_of::<Place>(), usize::MAX));
-        let whole = [Block { local: 0, remote: offset.get(), len: data.len() }];
-        self.copier(region).map_or(Ok(false), |copier| copier.write(once((data, whole))))
+        self.copier(header::<Place>(frame).region).map_or(Ok(false), |copier| copier.write(once(block_of(frame))))
     }
 
     fn get(&mut self, frame: View<'_>) -> Result<Option<Vec<u8>>> {
@@ -140,6 +182,12 @@ pub(in crate::interface) fn flush_answer(progress: &mut Progress) -> (u8, Vec<u8
     std::mem::take(&mut progress.refusal).checked_sub(1).map_or((ANSWER, Vec::new()), |code| (REFUSAL, vec![code]))
 }
 
+/// The data of a put's frame, and where it goes.
+fn block_of(frame: View<'_>) -> (View<'_>, [Block; 1]) {
+    let data = frame.part(size_of::<Place>(), usize::MAX);
+    (data, [Block { local: 0, remote: header::<Place>(frame).offset.get(), len: data.len() }])
+}
+
 fn header<T: FromBytes + IntoBytes>(frame: View<'_>) -> T {
     let mut header = T::new_zeroed();
     ucs::ViewMut::from(header.as_mut_bytes()).copy_from(frame);
@@ -150,6 +198,20 @@ fn header<T: FromBytes + IntoBytes>(frame: View<'_>) -> T {
 mod tests {
     use super::Watch::{New, Off, Since};
     use super::*;
+
+    #[test]
+    fn an_absence_doubles_until_the_target_has_served_many_requests() {
+        let (mut absence, now, mut done) = (Absence::default(), Instant::now(), 0);
+        let mut after_serving = |served: u64| {
+            absence.on_recall(done + served, done + served + 1, now);
+            done += served + 1;
+            let length = absence.length;
+            assert!(absence.lasts(|| now + length / 2) && !absence.lasts(|| now + length));
+            length
+        };
+        assert_eq!([0, 3, WORTHWHILE - 1, WORTHWHILE].map(&mut after_serving), [1, 2, 4, 1].map(|n| n * ABSENCE.0));
+        assert_eq!([0; 20].map(after_serving)[19], ABSENCE.1);
+    }
 
     #[test]
     fn only_a_target_that_has_stood_still_is_recalled_from() {

@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use ucs::{Error, Result, View};
+use ucs::{Error, ErrorKind, Result, View};
 
 use super::Operations;
 use crate::attributes::Transport;
@@ -65,6 +65,23 @@ impl Operations {
             .offering()
             .and_then(|ring| ring.outbound_lock(endpoint.link))
             .is_some_and(|lock| lock.is_bypassed())
+    }
+
+    pub(crate) fn probe(&mut self, endpoint: Endpoint) -> Result<()> {
+        let (requests, attachment) = self.connections.admit(endpoint)?.requests_and_attachment();
+        if requests.is_settled() || attachment.is_lost() {
+            return Ok(());
+        }
+        if !requests.is_fenced() {
+            self.fence(endpoint)?;
+        }
+        Err(ErrorKind::WouldBlock.into())
+    }
+
+    pub(crate) fn prefers_attach(&mut self, endpoint: Endpoint, key: &RemoteKey) -> bool {
+        key.attached().is_some_and(|region| region.may_shrink())
+            || self.is_bypassed(endpoint)
+            || self.connections.find(endpoint).is_ok_and(|link| link.requests().was_recalled_lately(Instant::now))
     }
 
     /// Looks after the requests for which a link waits, if any. With no `patience` it recalls them at once.

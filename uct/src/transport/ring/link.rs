@@ -12,7 +12,7 @@ use rustix::net::{self, RecvFlags, Shutdown};
 use ucs::{Error, ErrorKind, HandlerId, Interest, Result, View, ViewMut, error};
 
 use super::offers::Offers;
-use super::queue::{ALIGNED_FROM, Consumer, INLINE, MAX_FRAME, Producer, ReplyBuffer};
+use super::queue::{ALIGNED_FROM, Consumer, INLINE, MAX_FRAME, Memory, Producer, ReplyBuffer};
 use super::run::Run;
 use super::segment::Half;
 use super::setup::End;
@@ -465,6 +465,10 @@ impl Link {
 
     pub fn sent_frames(&self) -> Vec<(u8, View<'_>)> {
         self.producer.unreturned().collect()
+    }
+
+    pub fn inbound_size(&self) -> usize {
+        self.consumer.memory().data_size() as usize
     }
 
     pub fn put_back(&mut self, len: usize) {

@@ -1,0 +1,30 @@
+//! Which way a single put or get takes to memory that cross-memory attach can reach.
+//!
+//! To a target that polls, messages are faster at any length: there is no system call, and both cores copy. One that
+//! does not poll has them recalled, and is then reached by attach.
+
+use ucs::Result;
+use uct::RemoteKey;
+use uct::raw::RawOperations;
+
+use crate::engine::connection::Channel;
+
+/// A block up to this long costs so little as a message that it is not worth a look at the clock, or a probe.
+pub(super) const SHORT: usize = 8192;
+/// After so many frames with no flush, a probe finds out whether the target polls. Recalled frames keep their room, and
+/// a ring full of them would hold up other messages.
+const PROBED_AFTER: u64 = 2;
+
+/// Whether a longer block, or what is left of one, is to be copied by attach.
+pub(super) fn attaches_long(
+    channel: &Channel,
+    interface: &mut uct::Operations,
+    key: &RemoteKey,
+    is_put: bool,
+) -> Result<bool> {
+    let endpoint = channel.path().endpoint;
+    if is_put && channel.unconfirmed_puts() == PROBED_AFTER {
+        interface.probe(endpoint)?;
+    }
+    Ok(interface.attaches(endpoint, key) && interface.prefers_attach(endpoint, key))
+}

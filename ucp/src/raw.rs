@@ -8,18 +8,20 @@ use uct::MemoryDomain;
 use uct::raw::RawMemoryDomain;
 
 use crate::engine::connection::{Queue, dial};
+pub use crate::engine::fast::Receipt;
+pub use crate::engine::recv::SpareMessage;
 use crate::engine::recv::store_with_care;
 use crate::engine::request::Op;
 use crate::engine::schedule::Work;
 use crate::engine::send::Heading;
-use crate::engine::{Conventions, cancel, fast};
+use crate::engine::{Conventions, Parts, cancel, fast};
 use crate::ids::{RequestId, StreamId};
 use crate::matching::Pattern;
 use crate::operations::post;
 use crate::wire::{Control, Refusal};
 use crate::{
-    AmMessage, Buffer, Cancel, Context, Delivery, Endpoint, GpuBuffer, Message, Operations, Outcome, Request, Worker,
-    WorkerBuilder, gpu, limits,
+    AmMessage, Buffer, Cancel, Context, Delivery, Endpoint, Envelope, GpuBuffer, Message, Operations, Outcome, Request,
+    Worker, WorkerBuilder, gpu, limits,
 };
 
 /// A receive that has no [`Request`], for a caller with handles of its own. It is also the receive's token for
@@ -123,11 +125,14 @@ pub trait RawWorker {
     /// The second half, which follows if the first has done nothing. It runs no handler.
     fn progress_in_full(&mut self) -> usize;
 
-    /// Takes the oldest active message that waits for a handler.
-    fn next_active_message(&mut self) -> Option<AmMessage>;
-
-    /// Whether there is one.
+    /// Whether an active message waits for a handler.
     fn has_active_messages(&self) -> bool;
+
+    /// Takes the oldest, of which there must be one, into a box that does not move its bytes.
+    fn take_active_message(&mut self, spare: Option<SpareMessage>) -> Box<AmMessage>;
+
+    /// Drops an active message, for less than `drop` costs, and keeps its box.
+    fn recycle_active_message(&mut self, message: Box<AmMessage>) -> SpareMessage;
 
     /// [`arm`](Worker::arm), for a caller that sleeps with no call between.
     fn arm_once(&mut self) -> Result<bool>;
@@ -152,9 +157,13 @@ impl RawWorker for Worker {
     }
 
     #[inline(always)]
-    fn next_active_message(&mut self) -> Option<AmMessage> {
-        let mailbox = self.engine().parts_mut().0.receives.mailbox();
-        (mailbox.len() > 0).then(|| mailbox.take())
+    fn take_active_message(&mut self, spare: Option<SpareMessage>) -> Box<AmMessage> {
+        self.engine().parts_mut().0.receives.mailbox().take_boxed(spare)
+    }
+
+    #[inline(always)]
+    fn recycle_active_message(&mut self, message: Box<AmMessage>) -> SpareMessage {
+        self.engine().parts_mut().0.receives.recycle(message)
     }
 
     #[inline]
@@ -193,10 +202,16 @@ pub trait RawOperations {
     /// has only to wait.
     fn post_numbered(&mut self, tag: u64, mask: u64, buffer: Buffer) -> bool;
 
+    /// Whether a tagged message waits for a receive, so that `post_numbered` would decline.
+    fn has_unexpected(&self) -> bool;
+
+    /// `post_numbered`, which makes calls and so declines less. It copies a message that has all arrived at once.
+    fn receive_numbered(&mut self, tag: u64, mask: u64, buffer: Buffer) -> Receipt;
+
     /// Frees such a receive if it has finished, and gives its result, tag and length.
     ///
     /// # Safety
-    /// `post_numbered` must have used the number. To free the slot of a [`Request`] would let that take the outcome,
+    /// `post_numbered` or `receive_numbered` must have used the number. To free the slot of a [`Request`] would let that take the outcome,
     /// and so the borrowed buffer, of the slot's next user.
     unsafe fn test_numbered(&mut self, number: Number) -> Option<(Result<()>, u64, usize)>;
 
@@ -209,6 +224,9 @@ pub trait RawOperations {
     /// Whether all of a claimed message is here, so that [`receive`](Operations::receive) finishes at once.
     fn has_arrived(&self, message: &Message) -> bool;
 
+    /// Copies a claimed message, if all of it is here and fits. Otherwise it gives the message back.
+    fn try_receive(&mut self, message: Message, buffer: &mut Buffer) -> Result<Envelope, Message>;
+
     /// Waits until GPUs have finished with the buffers of all operations that have ended. None may wait for a stream.
     fn await_settling(&mut self);
 
@@ -220,6 +238,9 @@ pub trait RawOperations {
 
     /// [`stream_send`](Operations::stream_send), on one of many streams. The documented calls use number zero.
     fn send_on_stream(&mut self, endpoint: Endpoint, stream: u64, buffer: Buffer) -> Request;
+
+    /// A part of that: it takes only what a ring does at once.
+    fn stream_in_ring(&mut self, endpoint: Endpoint, stream: u64, data: View<'_>) -> bool;
 
     /// [`stream_recv`](Operations::stream_recv) or its exact form, likewise.
     fn read_from_stream(&mut self, endpoint: Endpoint, stream: u64, buffer: Buffer, is_exact: bool) -> Request;
@@ -285,6 +306,20 @@ impl RawOperations for Operations {
         fast::post_watched(self.engine().parts_mut().0, Pattern { tag, mask, source: 0 }, buffer, token)
     }
 
+    #[inline]
+    fn has_unexpected(&self) -> bool {
+        self.parts().receives.unexpected() > 0
+    }
+
+    #[inline(always)]
+    fn receive_numbered(&mut self, tag: u64, mask: u64, buffer: Buffer) -> Receipt {
+        let (token, pattern) = (self.next_number().token(), Pattern { tag, mask, source: 0 });
+        self.engine().call(
+            #[inline(always)]
+            |parts, _| fast::receive_watched(parts, pattern, buffer, token),
+        )
+    }
+
     #[inline(always)]
     unsafe fn test_numbered(&mut self, number: Number) -> Option<(Result<()>, u64, usize)> {
         let requests = &mut self.engine().parts_mut().0.requests;
@@ -312,6 +347,18 @@ impl RawOperations for Operations {
         parts.requests.issued(handle) && parts.receives.is_whole(parts.requests[handle.id()].op())
     }
 
+    fn try_receive(&mut self, message: Message, buffer: &mut Buffer) -> Result<Envelope, Message> {
+        let Some(to) = buffer.short_mut() else { return Err(message) };
+        self.engine().call(|Parts { receives, requests, net, .. }, _| {
+            let (handle, envelope) = (message.handle(), message.envelope());
+            if !(requests.issued(handle) && receives.take_claimed_whole(requests, net, handle.id(), to)) {
+                return Err(message);
+            }
+            requests.redeem(Request::pending(message.into_handle()));
+            Ok(envelope)
+        })
+    }
+
     fn await_settling(&mut self) {
         crate::operations::gpu::await_settling(self.engine());
     }
@@ -330,6 +377,12 @@ impl RawOperations for Operations {
 
     fn send_on_stream(&mut self, endpoint: Endpoint, stream: u64, buffer: Buffer) -> Request {
         post::write_stream(self.engine(), endpoint, StreamId(stream), buffer)
+    }
+
+    #[inline(always)]
+    fn stream_in_ring(&mut self, endpoint: Endpoint, stream: u64, data: View<'_>) -> bool {
+        let (parts, interfaces) = self.engine().parts_mut();
+        fast::stream_in_ring(&mut parts.net, interfaces, endpoint, StreamId(stream), data)
     }
 
     fn read_from_stream(&mut self, endpoint: Endpoint, stream: u64, buffer: Buffer, is_exact: bool) -> Request {

@@ -4,26 +4,25 @@ use std::ops::Deref;
 
 use ucs::{Block, Pool, Result, ViewMut};
 
-const INLINE: usize = 48;
 /// The block sizes. What a pool wastes on rounding is bounded by its cap, so the budget can ignore it.
 const CLASSES: [usize; 5] = [128, 512, 2048, 8192, 16 * 1024 + 64];
 const BYTES_PER_POOL: usize = 1 << 20;
 
-// Whole words, which move without stalls.
-#[repr(u64)]
-pub(crate) enum Bytes {
+/// Up to `INLINE` bytes need no memory. By default those are what a ring's slot brings.
+#[repr(u64)] // Whole words, which move without stalls.
+pub(crate) enum Bytes<const INLINE: usize = 48> {
     Inline([u8; INLINE], usize),
     Pooled(Block, usize),
     Heap(Vec<u8>),
 }
 
-impl Bytes {
+impl<const INLINE: usize> Bytes<INLINE> {
     pub const EMPTY: Self = Self::Inline([0; INLINE], 0);
 
     /// Stores bytes in place of [`EMPTY`](Self::EMPTY), if they are few enough to need no memory.
     #[inline(always)]
     pub fn try_store(&mut self, bytes: &[u8]) -> bool {
-        let (Self::Inline(inline, len), ..=INLINE) = (self, bytes.len()) else { return false };
+        let (Self::Inline(inline, len), true) = (self, bytes.len() <= INLINE) else { return false };
         *len = ViewMut::from(inline).copy_from(bytes.into());
         true
     }
@@ -38,10 +37,10 @@ impl Bytes {
     }
 }
 
-impl Deref for Bytes {
+impl<const INLINE: usize> Deref for Bytes<INLINE> {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         match self {
             Self::Inline(bytes, len) => &bytes[..*len],
@@ -62,32 +61,41 @@ impl Storage {
             .map(Self)
     }
 
+    #[inline]
     fn pool(&mut self, len: usize) -> Option<&mut Pool> {
-        self.0.iter_mut().find(|pool| len <= pool.block_size())
+        self.0.get_mut(CLASSES.iter().position(|&size| len <= size)?)
     }
 
     /// Stores bytes where they will stay, in place of [`Bytes::EMPTY`]. To move them just after would stall.
     #[inline(always)]
-    pub fn store_in(&mut self, place: &mut Bytes, bytes: &[u8]) {
+    pub fn store_in<const INLINE: usize>(&mut self, place: &mut Bytes<INLINE>, bytes: &[u8]) {
         if !place.try_store(bytes) {
-            *place = self.store_long(bytes);
+            self.store_long(place, bytes);
         }
     }
 
-    fn store_long(&mut self, bytes: &[u8]) -> Bytes {
-        match self.pool(bytes.len()).and_then(Pool::try_get) {
+    #[inline(never)]
+    fn store_long<const INLINE: usize>(&mut self, place: &mut Bytes<INLINE>, bytes: &[u8]) {
+        *place = match self.pool(bytes.len()).and_then(Pool::try_get) {
             Some(mut block) => {
                 block[..bytes.len()].copy_from_slice(bytes);
                 Bytes::Pooled(block, bytes.len())
             }
             None => Bytes::Heap(bytes.to_vec()),
+        };
+    }
+
+    /// Frees bytes without the lock that dropping them would take, and leaves what is as good as [`Bytes::EMPTY`].
+    #[inline(always)]
+    pub fn clear<const INLINE: usize>(&mut self, place: &mut Bytes<INLINE>) {
+        if !matches!(place, Bytes::Inline(..)) {
+            self.clear_long(place);
         }
     }
 
-    /// Frees bytes without the lock that dropping them would take.
-    #[inline]
-    pub fn recycle(&mut self, bytes: Bytes) {
-        if let Bytes::Pooled(block, len) = bytes
+    #[inline(never)]
+    fn clear_long<const INLINE: usize>(&mut self, place: &mut Bytes<INLINE>) {
+        if let Bytes::Pooled(block, len) = std::mem::replace(place, Bytes::EMPTY)
             && let Some(pool) = self.pool(len)
         {
             pool.put(block);

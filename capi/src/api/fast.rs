@@ -8,16 +8,16 @@ use std::ptr;
 
 use ucp::raw::{RawOperations, RawWorker};
 
-use super::tag::{receive, receiving, send};
+use super::tag::{receive, receive_plain, receiving, send};
 use crate::abi::*;
 use crate::state::datatype::Data;
 use crate::state::endpoints::Endpoint;
 use crate::state::gpu;
-use crate::state::operations::Recipient;
 use crate::state::options::{Callback, Options};
 use crate::state::request::{Completion, Request};
 use crate::status::{Result, guarded, or_default, pointer_status, to_pointer};
 use crate::worker::complete::{deliver, release};
+use crate::worker::post::begin_numbered;
 use crate::worker::progress::poll;
 use crate::worker::{Parts, Worker};
 
@@ -167,12 +167,7 @@ fn receive_numbered(worker: &Worker, data: Data, tag: u64, mask: u64, options: &
     if !engine.post_numbered(tag, mask, buffer) {
         return None;
     }
-    // SAFETY: by the C contract, the client has lent an external request for this operation.
-    let request = unsafe { requests.begin(worker.handle(), options.external) };
-    // SAFETY: it has just begun.
-    unsafe { request.set_token(number.token()) };
-    *recipient = Recipient { request: Some(request), callback: options.callback, user_data: options.user_data };
-    Some(request.pointer())
+    Some(begin_numbered(requests, worker.handle(), number, recipient, options))
 }
 
 #[unsafe(no_mangle)]
@@ -206,8 +201,34 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
         }
     );
 
+    #[inline(never)]
+    unsafe extern "C" fn among_unexpected(
+        worker: &Worker,
+        start: Opaque,
+        count: usize,
+        tag: u64,
+        mask: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            or_default(
+                #[inline(always)]
+                || {
+                    let options = Options::read_common(param, Callback::TagNbx)?;
+                    let data = Data::if_no_gpu(start, count, options.datatype)?;
+                    receive_plain(&mut *worker.unlocked()?, data, tag, mask, &options)
+                },
+            )
+            .unwrap_or_else(|| in_full(worker, start, count, tag, mask, param))
+        }
+    }
+
     // SAFETY: the C contract.
     unsafe {
+        if worker.unlocked().is_some_and(|guard| guard.engine.has_unexpected()) {
+            return among_unexpected(worker, start, count, tag, mask, param);
+        }
         if let Some(options) = Options::read_common(param, Callback::TagNbx)
             && let Some(request) = or_default(
                 #[inline(always)]

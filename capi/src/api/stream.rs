@@ -23,9 +23,16 @@ fn unread(engine: &mut ucp::Worker, endpoint: &Endpoint) -> usize {
     engine.unread_in_stream(endpoint.id(), streams(endpoint).read)
 }
 
+#[inline(always)]
 fn send(endpoint: &Endpoint, data: Data, options: &Options) -> Result<Opaque> {
+    let mut worker = Worker::of(endpoint).lock();
+    if let Some(bytes) = data.view().filter(|_| options.may_skip_request())
+        && worker.engine.stream_in_ring(endpoint.id(), streams(endpoint).written, bytes)
+    {
+        return Ok(ptr::null_mut());
+    }
     let buffer = data.source()?;
-    post(&mut Worker::of(endpoint).lock(), options, Kind::Send, None, |engine| {
+    post(&mut worker, options, Kind::Send, None, |engine| {
         engine.send_on_stream(endpoint.id(), streams(endpoint).written, buffer)
     })
 }

@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use ucp::raw::RawOperations;
-use ucp::{Message, Selector};
+use ucp::raw::{RawOperations, Receipt};
+use ucp::{Envelope, Message, Selector};
 
 use crate::abi::*;
 use crate::convert::{from_handle, into_handle};
@@ -14,8 +14,8 @@ use crate::state::operations::Kind;
 use crate::state::options::{Callback, Options, immediately};
 use crate::state::request::{Completion, Request};
 use crate::status::{Result, guarded, invalid, status_pointer, to_pointer};
-use crate::worker::Worker;
-use crate::worker::post::post;
+use crate::worker::post::{begin_numbered, finish_now, post, reserve_request};
+use crate::worker::{Guard, Parts, Worker};
 
 /// What a probe that leaves the message returns. It is only ever compared with null.
 const PEEKED: *mut Message = ptr::dangling_mut();
@@ -30,6 +30,13 @@ pub(super) fn send(endpoint: &Endpoint, data: Data, tag: u64, options: Options) 
     let buffer = data.source()?;
     let mut worker = Worker::of(endpoint).lock();
     endpoint.learn_direct_limit(&mut worker.engine);
+    // Data that was packed for this call has not been tried yet.
+    if data.element().is_none()
+        && options.may_skip_request()
+        && buffer.view().is_some_and(|bytes| worker.engine.tag_in_ring::<false>(endpoint.id(), tag, bytes))
+    {
+        return Ok(ptr::null_mut());
+    }
     let delivery = options.delivery(&worker.engine, buffer.len());
     post(
         &mut worker,
@@ -57,13 +64,32 @@ unsafe fn send_sync(
     })
 }
 
+/// Starts a short contiguous receive, if it has only to wait or its message has all arrived. Otherwise it does nothing.
+#[inline(always)]
+pub(super) fn receive_plain(worker: &mut Guard, data: Data, tag: u64, mask: u64, options: &Options) -> Option<Opaque> {
+    let (handle, buffer) = (worker.worker().handle(), data.short()?);
+    let Parts { engine, operations, requests, .. } = &mut **worker;
+    let number = engine.next_number();
+    let recipient = operations.numbered_slot(number).filter(|_| !requests.is_empty())?;
+    match engine.receive_numbered(tag, mask, buffer) {
+        Receipt::Declined => None,
+        Receipt::Posted => Some(begin_numbered(requests, handle, number, recipient, options)),
+        Receipt::Received(Envelope { tag, len, .. }) => {
+            Some(finish_now(worker, options, Kind::TagReceive, Completion { status: UCS_OK, tag, len }))
+        }
+    }
+}
+
 #[inline(never)]
 pub(super) fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, options: Options) -> Result<Opaque> {
     if options.only_immediate() {
         return receive_if_arrived(worker, data, Selector::masked(tag, mask), &options);
     }
-    let (buffer, cursor) = data.destination(true)?;
     let mut worker = worker.lock();
+    if let Some(returned) = receive_plain(&mut worker, data, tag, mask, &options) {
+        return Ok(returned);
+    }
+    let (buffer, cursor) = data.destination(true)?;
     // A later receive in the same slot of the engine can then take the shortcut.
     let number = worker.engine.next_number();
     worker.operations.reserve_numbered(number);
@@ -111,10 +137,17 @@ unsafe fn receive_probed(
         if options.only_immediate() && (data.is_on_gpu() || !worker.lock().engine.has_arrived(&*message)) {
             return immediately(None);
         }
-        let (buffer, cursor) = data.destination(true)?;
-        post(&mut worker.lock(), &options.known_immediate(), Kind::MessageReceive, cursor, |engine| {
-            engine.receive(*from_handle(message).expect("it is not null"), buffer)
-        })
+        let ((mut buffer, cursor), mut worker) = (data.destination(true)?, worker.lock());
+        reserve_request(&mut worker)?;
+        let message = *from_handle(message).expect("it is not null");
+        let tried = if cursor.is_none() { worker.engine.try_receive(message, &mut buffer) } else { Err(message) };
+        let (options, kind) = (options.known_immediate(), Kind::MessageReceive);
+        match tried {
+            Ok(Envelope { tag, len, .. }) => {
+                Ok(finish_now(&mut worker, &options, kind, Completion { status: UCS_OK, tag, len }))
+            }
+            Err(message) => post(&mut worker, &options, kind, cursor, |engine| engine.receive(message, buffer)),
+        }
     }
 }
 

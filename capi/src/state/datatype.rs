@@ -16,6 +16,9 @@ use crate::status::{Failure, Result, invalid, unsupported};
 /// `ucp_dt_make_contig(1)`, which applies when a call names no datatype.
 pub(crate) const BYTES: u64 = 1 << UCP_DATATYPE_SHIFT;
 
+/// Up to this many bytes, staging for the whole receive costs less than staging that grows.
+const STAGED_WHOLE: usize = 16 * 1024;
+
 /// A class that UCX does not have, for contiguous GPU memory. Nothing that wants the host's takes it for contiguous.
 const ON_GPU: u64 = 6;
 
@@ -227,7 +230,7 @@ impl Data {
             Cursor { state: provided(ops.start_unpack, "start_unpack")?(generic.context, self.start, self.count), ops }
         };
         let len = cursor.len()?;
-        let buffer = if growing {
+        let buffer = if growing && len > STAGED_WHOLE {
             Buffer::growing(Vec::new(), len)
         } else {
             let mut bytes = Vec::new();

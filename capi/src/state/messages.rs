@@ -1,9 +1,9 @@
 //! Active messages: the handlers, and the data that handlers keep.
 
 use std::collections::HashMap;
-use std::mem::MaybeUninit;
 use std::ptr;
 
+use ucp::raw::{RawWorker, SpareMessage};
 use ucp::{AmMessage, Message};
 
 use crate::abi::*;
@@ -38,7 +38,7 @@ pub(crate) struct ActiveMessages {
     kept: HashMap<Opaque, (Descriptor, Backing)>,
     numbers: usize,
     /// The box of the last message that was not kept.
-    spare: Option<Box<MaybeUninit<AmMessage>>>,
+    spare: Option<SpareMessage>,
 }
 
 impl ActiveMessages {
@@ -57,20 +57,15 @@ impl ActiveMessages {
         *self.handlers.get(id as usize)?
     }
 
-    /// Short data lies inside the message, which must not move once C has seen it.
+    /// Takes the oldest that waits. Short data lies inside it, so it must not move once C has seen it.
     #[inline(always)]
-    pub(crate) fn pin(&mut self, message: AmMessage) -> Box<AmMessage> {
-        Box::write(self.spare.take().unwrap_or_else(Box::new_uninit), message)
+    pub(crate) fn next(&mut self, engine: &mut ucp::Worker) -> Option<Box<AmMessage>> {
+        RawWorker::has_active_messages(engine).then(|| engine.take_active_message(self.spare.take()))
     }
 
     #[inline(always)]
-    pub(crate) fn recycle(&mut self, message: Box<AmMessage>) {
-        let place = Box::into_raw(message);
-        // SAFETY: the box is ours, and goes on with the same layout and no value.
-        self.spare = Some(unsafe {
-            place.drop_in_place();
-            Box::from_raw(place.cast())
-        });
+    pub(crate) fn recycle(&mut self, engine: &mut ucp::Worker, message: Box<AmMessage>) {
+        self.spare = Some(engine.recycle_active_message(message));
     }
 
     /// Notes that a handler is about to run. Gives its `data` and `length`, and whether they stand for a rendezvous.

@@ -81,7 +81,7 @@ pub(super) fn complete(
 #[inline(always)]
 pub(crate) fn deliver(worker: &mut Guard, token: u64) {
     let Some(number) = Number::from_token(token) else { return deliver_entry(worker, token as usize) };
-    // SAFETY: only `post_numbered` makes a token that is a number.
+    // SAFETY: only a numbered receive has a token that is a number.
     if let Some((result, tag, len)) = unsafe { worker.engine.test_numbered(number) }
         && let Some(&mut Recipient { request: Some(request), callback, user_data }) =
             worker.operations.numbered_slot(number)

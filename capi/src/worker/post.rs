@@ -1,6 +1,6 @@
 //! Starting an operation, and what the posting call returns.
 
-use ucp::raw::RawOperations;
+use ucp::raw::{Number, RawOperations};
 
 use super::complete::{complete, store_results};
 use super::lock::{Guard, Parts};
@@ -8,7 +8,7 @@ use crate::abi::*;
 use crate::state::datatype::Cursor;
 use crate::state::operations::{Kind, Recipient};
 use crate::state::options::{Callback, Options, immediately};
-use crate::state::request::{Completion, Request};
+use crate::state::request::{Completion, Pool, Request};
 use crate::status::{Result, status_pointer};
 
 /// Starts an operation, and gives what the posting call returns.
@@ -38,6 +38,23 @@ pub(crate) fn post(
     // SAFETY: it has just begun.
     request.inspect(|request| unsafe { request.set_token(token) });
     Ok(request.map_or(status_pointer(UCS_INPROGRESS), Request::pointer))
+}
+
+/// Gives a request to a numbered receive that has just been posted. One has been reserved.
+#[inline(always)]
+pub(crate) fn begin_numbered(
+    requests: &mut Pool,
+    worker: Opaque,
+    number: Number,
+    recipient: &mut Recipient,
+    options: &Options,
+) -> Opaque {
+    // SAFETY: by the C contract, the client has lent an external request for this operation.
+    let request = unsafe { requests.begin(worker, options.external) };
+    // SAFETY: it has just begun.
+    unsafe { request.set_token(number.token()) };
+    *recipient = Recipient { request: Some(request), callback: options.callback, user_data: options.user_data };
+    request.pointer()
 }
 
 /// Once an operation has started it is too late to run out of memory.

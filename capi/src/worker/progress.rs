@@ -95,8 +95,9 @@ fn run_connection_handlers(worker: &mut Guard) {
 #[inline(never)]
 fn run_am_handlers(worker: &mut Guard) -> usize {
     let mut count = 0;
-    while let Some(message) = worker.engine.next_active_message() {
-        let message = worker.active_messages.pin(message);
+    while let Parts { engine, active_messages, .. } = &mut **worker
+        && let Some(message) = active_messages.next(engine)
+    {
         run_am_handler(worker, message);
         count += 1;
     }
@@ -138,7 +139,8 @@ fn run_am_handler(worker: &mut Guard, mut message: Box<AmMessage>) {
         (Some(descriptor), _) if status < UCS_OK => refuse(&mut worker.engine, descriptor.rendezvous, status),
         _ => {}
     }
-    worker.active_messages.recycle(message);
+    let Parts { engine, active_messages, .. } = &mut **worker;
+    active_messages.recycle(engine, message);
 }
 
 /// Has the send of a rendezvous end with `status`.

@@ -29,6 +29,7 @@ suites! {
         immediate_sends,
         blocking_calls_between_threads,
         to_the_same_worker,
+        #[on(SELF)] to_the_same_worker_is_one_plain_copy,
         both_ways_at_once,
         finished_send_needs_no_further_call,
         #[on(PROCESSES)] across_processes = |run| across_processes(run, &Kind::ALL),
@@ -235,6 +236,19 @@ fn to_the_same_worker(run: &Run) {
         let requests = post_all(&mut pair.sender, &address, kind, &sizes);
         check_all(&mut pair.sender, requests);
     }
+}
+
+fn to_the_same_worker_is_one_plain_copy(run: &Run) {
+    let (mut worker, data) = (worker(run), pattern(1, 4 << 20));
+    let address = worker.address().to_bytes();
+    let endpoint = connect(&mut worker, &address);
+    forbid_cross_memory_attach();
+    for room in [data.len(), 1 << 20] {
+        let (send, receive) = (worker.tag_send(endpoint, 1, data.clone()), worker.tag_recv(1, vec![0; room]));
+        assert_bytes(&bytes_of(finish(&mut worker, receive).buffer), &data[..room], room);
+        finish(&mut worker, send).result.unwrap();
+    }
+    assert_eq!(sent_by(&worker, |protocol| protocol == Protocol::Pull), 2);
 }
 
 /// The two connect to each other at the same moment, too.

@@ -12,13 +12,27 @@ use super::parts::Parts;
 use super::recv::{Cursor, Posted};
 use super::request::{Op, Requests, Tokens};
 use super::send::Heading;
-use crate::ids::{ChannelId, StreamId, TransportId};
+use crate::ids::{ChannelId, RequestId, StreamId, TransportId};
 use crate::limits::STREAM_WINDOW;
 use crate::matching::{Label, Pattern};
-use crate::{Buffer, Endpoint, Traffic, wire};
+use crate::wire::{Control, Start};
+use crate::{Buffer, Endpoint, Envelope, Traffic, wire};
 
 /// Calls of progress in a row that may end after one message.
 pub const SHORTCUTS: u32 = 7;
+/// A header and data of up to this many bytes are cheaper to join on the stack than in the ring.
+const JOINED: usize = 128;
+
+/// What has come of a receive that needs no [`Request`](crate::Request).
+#[derive(Clone, Copy, Debug)]
+pub enum Receipt {
+    /// It has its message.
+    Received(Envelope),
+    /// It waits for one.
+    Posted,
+    /// Nothing has been done.
+    Declined,
+}
 
 /// Sends a message in one frame of a ring, if nothing is in the way.
 #[inline(always)]
@@ -29,21 +43,32 @@ pub fn send_in_ring<const SHORT: bool>(
     heading: Heading<'_>,
     data: View<'_>,
 ) -> bool {
-    let Some(channel) = net.channels.get_mut(net.peers.sending(endpoint)).filter(|_| heading.header.is_empty()) else {
-        return false;
-    };
+    heading.header.is_empty() && send_parts::<SHORT>(net, interfaces, endpoint, heading, data, data.len())
+}
+
+/// `payload` is the header, and then `data_len` bytes of data.
+#[inline(always)]
+fn send_parts<const SHORT: bool>(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    endpoint: Endpoint,
+    heading: Heading<'_>,
+    payload: View<'_>,
+    data_len: usize,
+) -> bool {
+    let Some(channel) = net.channels.get_mut(net.peers.sending(endpoint)) else { return false };
     let path = channel.path();
-    let sent = data.len() < channel.fast_below()
-        && channel.admits(heading.is_am, data.len())
+    let sent = payload.len() < channel.fast_below()
+        && channel.admits(heading.is_am, payload.len())
         && interfaces.get_mut(path.transport).is_some_and(
             #[inline(always)]
-            |interface| interface.am_in_ring::<SHORT>(path.endpoint, heading.frame(), heading.key, data),
+            |interface| interface.am_in_ring::<SHORT>(path.endpoint, heading.frame(), heading.key, payload),
         );
     if sent {
-        channel.spend(heading.is_am, data.len());
+        channel.spend(heading.is_am, payload.len());
         channel.count_frame();
         if let Some(transport) = net.transports.get_mut(path.transport) {
-            transport.count_whole(if SHORT { 0 } else { data.len() }, data.len());
+            transport.count_whole(if SHORT { 0 } else { payload.len() }, data_len);
         }
     }
     sent
@@ -59,11 +84,12 @@ pub fn stream_in_ring(
     data: View<'_>,
 ) -> bool {
     let Some(channel) = net.channels.get_mut(net.peers.sending(endpoint)) else { return false };
-    let path = channel.path();
+    let (path, interface) = (channel.path(), &mut interfaces[channel.path().transport]);
     let sent = channel.is_up()
         && channel.head(Queue::Stream).is_none()
         && data.len() <= channel.stream_room()
-        && interfaces[path.transport].am_in_ring::<false>(path.endpoint, wire::STREAM, stream.0, data);
+        && (interface.am_in_ring::<true>(path.endpoint, wire::STREAM, stream.0, data)
+            || interface.am_in_ring::<false>(path.endpoint, wire::STREAM, stream.0, data));
     if sent {
         channel.stream_window().spend(data.len());
         channel.count_frame();
@@ -106,15 +132,45 @@ pub fn send_frame(
     Some(status)
 }
 
+/// [`send_in_ring`], for an active message with a header.
+#[inline]
+pub fn join_in_ring(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    endpoint: Endpoint,
+    heading: Heading<'_>,
+    data: View<'_>,
+) -> bool {
+    let mut room = [0; JOINED];
+    let Some(joined) = room.get_mut(..heading.header.len() + data.len()) else { return false };
+    ViewMut::from(fill(joined, heading.header)).copy_from(data);
+    let payload = View::from(&*joined);
+    send_parts::<true>(net, interfaces, endpoint, heading, payload, data.len())
+        || send_parts::<false>(net, interfaces, endpoint, heading, payload, data.len())
+}
+
 /// Posts a receive that is watched by `token`, if it has only to wait. Otherwise it drops the buffer.
 #[inline(always)]
 pub fn post_watched(parts: &mut Parts, pattern: Pattern, buffer: Buffer, token: u64) -> bool {
-    let Parts { receives, requests, inbox, .. } = parts;
-    if inbox.has_abandoned()
-        || receives.unexpected() > 0
-        || !requests.has_free_slot()
-        || buffer.check_writable().is_err()
-    {
+    !parts.inbox.has_abandoned() && parts.receives.unexpected() == 0 && post_unmatched(parts, pattern, buffer, token)
+}
+
+/// [`post_watched`], which also takes a message that has all arrived, and then needs no request.
+#[inline(always)]
+pub fn receive_watched(parts: &mut Parts, pattern: Pattern, mut buffer: Buffer, token: u64) -> Receipt {
+    let Some(to) = buffer.short_mut().filter(|_| !parts.inbox.has_abandoned()) else { return Receipt::Declined };
+    match parts.receives.take_whole(&mut parts.net, &pattern, to) {
+        Some(taken) => taken.map_or(Receipt::Declined, Receipt::Received),
+        None if post_unmatched(parts, pattern, buffer, token) => Receipt::Posted,
+        None => Receipt::Declined,
+    }
+}
+
+/// Posts a receive that accepts no waiting message.
+#[inline(always)]
+fn post_unmatched(parts: &mut Parts, pattern: Pattern, buffer: Buffer, token: u64) -> bool {
+    let Parts { receives, requests, .. } = parts;
+    if !requests.has_free_slot() || buffer.check_writable().is_err() {
         return false;
     }
     let slot = requests.insert(Op::Posted, buffer, 0);
@@ -226,6 +282,7 @@ pub fn on_run(parts: &mut Parts, transport: TransportId, endpoint: uct::Endpoint
     // Or each active message would first be tried, twice, as an awaited tagged one.
     parts.shortcut.likely = None;
     let took_any = match run.first() {
+        (wire::TAG, _) if !parts.receives.posted().has_line() => false,
         (wire::TAG, true) if parts.receives.posted().are_in_line() => {
             deliver_expected::<true>(parts, channel, &mut run)
         }
@@ -233,6 +290,7 @@ pub fn on_run(parts: &mut Parts, transport: TransportId, endpoint: uct::Endpoint
         (wire::AM, true) => queue_short_messages(parts, channel, &mut run),
         (wire::AM, false) => false,
         (wire::STREAM, _) => return take_streamed(parts, channel, &mut run),
+        (wire::START | wire::MATCHED, _) => return take_synchronous(parts, channel, &mut run),
         _ => return,
     };
     if !took_any {
@@ -296,6 +354,32 @@ fn take_streamed(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) {
                 && streams.on_bytes(requests, net, id, StreamId(stream), data).is_ok()
         });
     }
+}
+
+/// Takes synchronous messages in one frame for which a receive waits, and the answers to ours.
+#[inline(never)]
+fn take_synchronous(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) {
+    let Parts { sends, receives, requests, net, .. } = parts;
+    if net.channels.get(id).is_none_or(Channel::counts_arrivals) {
+        return;
+    }
+    run.take_while(|frame, bytes| {
+        if let (wire::MATCHED, Some(Control::Matched { request })) = (frame, Control::unpack(wire::MATCHED, bytes)) {
+            sends.on_acknowledged(requests, net, id, request, None);
+            return true;
+        }
+        let Some((start, data)) = Start::of_synchronous(bytes).filter(|_| frame == wire::START) else { return false };
+        let channel = &mut net.channels[id];
+        let label = Label { tag: start.key.get(), source: channel.source_id() };
+        let is_taken = cost(data.len()) <= channel.credit().allowance()
+            && receives.on_awaited(requests, channel.source(), label, data);
+        if is_taken {
+            channel.credit().charge_allowed(cost(data.len()));
+            net.transport_of(id).counters().received.add(data.len());
+            net.channels.notify(id, Control::Matched { request: RequestId(start.request.get()) });
+        }
+        is_taken
+    });
 }
 
 #[inline(never)]

@@ -166,6 +166,9 @@ fn serve(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId, frames: 
     let (mut result, mut is_cut_short) = (channel.send_control(&mut interfaces[transport], frames), false);
     if result.is_ok() {
         for queue in [Queue::Ordered, Queue::Bulk, Queue::Stream] {
+            if parts.net.channels[id].head(queue).is_none() {
+                continue;
+            }
             match serve_queue(parts, interfaces, id, queue, frames) {
                 Ok(has_more) => is_cut_short |= has_more,
                 blocked => result = blocked.map(drop),

@@ -213,6 +213,7 @@ impl<T> Default for Unexpected<T> {
     }
 }
 
+#[derive(Clone, Copy)]
 enum Found {
     Listed(usize),
     Hashed(u64),
@@ -230,9 +231,8 @@ impl<T: Waiting> Unexpected<T> {
 
     /// Adds a message whose order number is the highest so far.
     #[inline]
-    pub fn push(&mut self, message: T) -> &mut T {
+    pub fn push(&mut self, message: T) {
         self.listed.push_back(message);
-        self.listed.back_mut().expect("it was just added")
     }
 
     /// Puts a message back in its old place.
@@ -242,21 +242,44 @@ impl<T: Waiting> Unexpected<T> {
     }
 
     /// The oldest message that `pattern` accepts.
+    #[inline]
     pub fn peek_match(&mut self, pattern: &Pattern) -> Option<&T> {
-        match self.search(pattern)? {
-            Found::Listed(position) => self.listed.get(position),
-            Found::Hashed(order) => self.hashed.get(&order),
+        if self.is_first(pattern)? {
+            return self.listed.front();
         }
+        self.search(pattern).and_then(|found| self.at(found))
     }
 
     #[inline]
     pub fn take_match(&mut self, pattern: &Pattern) -> Option<T> {
-        if self.hashed.is_empty() && pattern.accepts(self.listed.front()?.label()) {
-            return self.listed.pop_front();
+        self.take_match_if(pattern, |_| true).flatten()
+    }
+
+    /// Shows the oldest message that `pattern` accepts to `take`, and takes it unless that declines. Gives `None` if
+    /// there is no such message.
+    #[inline(always)]
+    pub fn take_match_if(&mut self, pattern: &Pattern, take: impl FnOnce(&T) -> bool) -> Option<Option<T>> {
+        if self.is_first(pattern)? {
+            return Some(if take(self.listed.front()?) { self.listed.pop_front() } else { None });
         }
-        match self.search(pattern)? {
+        let found = self.search(pattern)?;
+        Some(match found {
+            _ if !take(self.at(found)?) => None,
             Found::Listed(position) => self.listed.remove(position),
             Found::Hashed(order) => self.remove(order),
+        })
+    }
+
+    /// Whether the head of the list is the match, or `None` if there are no messages.
+    #[inline(always)]
+    fn is_first(&self, pattern: &Pattern) -> Option<bool> {
+        Some(self.hashed.is_empty() && pattern.accepts(self.listed.front()?.label()))
+    }
+
+    fn at(&self, found: Found) -> Option<&T> {
+        match found {
+            Found::Listed(position) => self.listed.get(position),
+            Found::Hashed(order) => self.hashed.get(&order),
         }
     }
 
@@ -380,11 +403,11 @@ mod tests {
     fn messages_are_hashed_only_once_many_searches_have_passed_over_them() {
         let (mut unexpected, other) = (Unexpected::default(), Pattern { tag: 99, mask: !0, source: 0 });
         for round in 0..2 * u64::from(PASSES) {
-            (0..50).for_each(|tag| _ = unexpected.push((50 * round + tag, Label { tag, source: 1 })));
+            (0..50).for_each(|tag| unexpected.push((50 * round + tag, Label { tag, source: 1 })));
             assert!(unexpected.take_match(&other).is_none() && unexpected.hashed.is_empty());
             (0..50).for_each(|tag| assert!(unexpected.take_match(&Pattern { tag, ..other }).is_some()));
         }
-        (0..50).for_each(|tag| _ = unexpected.push((10_000 + tag, Label { tag, source: 1 })));
+        (0..50).for_each(|tag| unexpected.push((10_000 + tag, Label { tag, source: 1 })));
         (0..=PASSES).for_each(|_| assert!(unexpected.peek_match(&other).is_none()));
         assert_eq!(unexpected.hashed.len(), 50);
     }

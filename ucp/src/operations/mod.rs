@@ -15,7 +15,7 @@ use crate::engine::connection::{Queue, dial, fallback, listener};
 use crate::engine::request::{Notify, Op};
 use crate::engine::rma::Direction;
 use crate::engine::schedule::{self, Work};
-use crate::engine::send::{Awaits, Heading};
+use crate::engine::send::Heading;
 use crate::engine::{Engine, cancel, endpoint, stream};
 use crate::ids::StreamId;
 use crate::wire::Refusal;
@@ -210,12 +210,7 @@ impl Operations {
 
     /// [`tag_send`](Self::tag_send), which finishes only after a receive has matched.
     pub fn tag_send_sync(&mut self, endpoint: Endpoint, tag: u64, buffer: impl Into<Buffer>) -> Request {
-        post::enqueue(
-            &mut self.engine,
-            endpoint,
-            Work::Send(Heading::tagged(tag), Delivery::Auto, Awaits::Both),
-            buffer.into(),
-        )
+        post::send_synchronous(&mut self.engine, endpoint, tag, buffer.into())
     }
 
     /// Sends a short tagged message that is finished on return, with no request, or does nothing.

@@ -77,11 +77,12 @@ pub fn send(
         buffer: Buffer,
         delivery: Delivery,
     ) -> Result<Buffer, RequestHandle> {
-        let ((parts, interfaces), heading) = (engine.parts_mut(), Heading { is_am, key, header });
+        let heading = Heading { is_am, key, header };
         if let Some(data) = buffer.view().filter(|_| delivery != Delivery::Rendezvous) {
-            if fast::send_in_ring::<false>(&mut parts.net, interfaces, endpoint, heading, data) {
+            if in_ring(engine, endpoint, heading, data) {
                 return Ok(buffer);
             }
+            let (parts, interfaces) = engine.parts_mut();
             if let Some(channel) = parts.net.peers.sending(endpoint) {
                 let (token, len) = (parts.requests.next_id().token(), data.len());
                 match fast::send_frame(&mut parts.net, interfaces, channel, heading, data, Some(token)) {
@@ -109,6 +110,27 @@ pub fn send(
     }
 }
 
+pub fn send_synchronous(engine: &mut Engine, endpoint: Endpoint, tag: u64, buffer: Buffer) -> Request {
+    let sent = engine.call(|Parts { sends, requests, net, .. }, interfaces| match net.peers.sending(endpoint) {
+        Some(channel) => {
+            sends.try_synchronous(requests, net, interfaces, channel, tag, buffer).map(|id| requests.handle(id, false))
+        }
+        None => Err(buffer),
+    });
+    let work = Work::Send(Heading::tagged(tag), Delivery::Auto, Awaits::Both);
+    sent.map_or_else(|buffer| enqueue(engine, endpoint, work, buffer), Request::pending)
+}
+
+/// Tries a ring, for a message that the short path has declined.
+#[inline(always)]
+fn in_ring(engine: &mut Engine, endpoint: Endpoint, heading: Heading<'_>, data: View<'_>) -> bool {
+    let (Parts { net, .. }, interfaces) = engine.parts_mut();
+    match heading.header {
+        [] => fast::send_in_ring::<false>(net, interfaces, endpoint, heading, data),
+        _ => fast::join_in_ring(net, interfaces, endpoint, heading, data),
+    }
+}
+
 /// Sends a message that is finished on return.
 #[inline(always)]
 pub fn try_send(engine: &mut Engine, endpoint: Endpoint, heading: Heading<'_>, data: View<'_>) -> Result<()> {
@@ -121,8 +143,8 @@ pub fn try_send(engine: &mut Engine, endpoint: Endpoint, heading: Heading<'_>, d
         header: &[u8],
         data: View<'_>,
     ) -> Result<()> {
-        let ((parts, interfaces), heading) = (engine.parts_mut(), Heading { is_am, key, header });
-        if fast::send_in_ring::<false>(&mut parts.net, interfaces, endpoint, heading, data) {
+        let heading = Heading { is_am, key, header };
+        if in_ring(engine, endpoint, heading, data) {
             return Ok(());
         }
         engine.call(|Parts { net, .. }, interfaces| {

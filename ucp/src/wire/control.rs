@@ -6,6 +6,9 @@ use zerocopy::little_endian::U64;
 
 use crate::ids::{MessageNumber, RequestId, StreamId};
 
+/// The id of [`Control::Matched`].
+pub(crate) const MATCHED: u8 = 18;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Control {
     /// Send the first `len` bytes of this request's message.
@@ -131,7 +134,7 @@ impl Control {
         let (id, words) = match self {
             Self::ClearToSend { request, len } => (16, [request.0, len]),
             Self::KeyRequest { request } => (17, [request.0, 0]),
-            Self::Matched { request } => (18, [request.0, 0]),
+            Self::Matched { request } => (MATCHED, [request.0, 0]),
             Self::Copied { request, mapped } => (19, [request.0, mapped.into()]),
             Self::Refused { request, refusal } => (20, [request.0, refusal.pack()]),
             Self::Cancel { number } => (21, [number.0.into(), 0]),
@@ -156,13 +159,14 @@ impl Control {
         (id, zerocopy::transmute!(words.map(U64::new)))
     }
 
+    #[inline]
     pub fn unpack(id: u8, bytes: &[u8]) -> Option<Self> {
         let [first, second] = <[U64; 2]>::read_from_prefix(bytes).ok()?.0.map(U64::get);
         let request = RequestId(first);
         Some(match id {
             16 => Self::ClearToSend { request, len: second },
             17 => Self::KeyRequest { request },
-            18 => Self::Matched { request },
+            MATCHED => Self::Matched { request },
             19 => Self::Copied { request, mapped: second != 0 },
             20 => Self::Refused { request, refusal: Refusal::unpack(second) },
             21 => Self::Cancel { number: MessageNumber(first as u32) },

@@ -23,7 +23,7 @@ use uct::raw::Offer;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-pub(crate) use self::control::{Control, Refusal, Release};
+pub(crate) use self::control::{Control, MATCHED, Refusal, Release};
 pub(crate) use self::introduction::{Introduction, Origin};
 use crate::ids::MessageNumber;
 
@@ -72,6 +72,13 @@ impl Start {
     pub const ON_GPU: u8 = 128;
     /// The most that comes before an active message's header.
     pub const LONGEST: usize = size_of::<Self>() + Offer::LEN;
+
+    /// Reads a frame that holds all of a synchronous tagged message.
+    #[inline]
+    pub fn of_synchronous(frame: &[u8]) -> Option<(&Self, &[u8])> {
+        let (start, data) = Self::ref_from_prefix(frame).ok()?;
+        (start.flags == Self::SYNCHRONOUS && start.len.get() == data.len() as u64).then_some((start, data))
+    }
 }
 
 #[inline]

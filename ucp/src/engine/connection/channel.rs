@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use ucs::{Error, ErrorKind, Result, View, ViewMut};
+use uct::raw::RawOperations;
 use uct::{Status, Token};
 
 use super::credit::{Credit, StreamWindow, cost};
@@ -12,7 +13,7 @@ use super::pacing::Pacing;
 use super::path::{Path, PathEvent, PathState};
 use super::states::{Merge, MergeEvent, Usage};
 use crate::ids::{MessageNumber, PeerId, RequestId};
-use crate::wire::{Control, Origin};
+use crate::wire::{self, Control, Origin};
 use crate::{Buffer, Endpoint};
 
 /// A channel's queues of requests, in the order that they are served. Control frames go before them all.
@@ -372,7 +373,12 @@ impl Channel {
         while let Some((id, bytes)) = self.control.front().filter(|_| self.is_up()).map(|frame| frame.pack()) {
             // With no token the frame leaves at once, though the call that made it may be the last for long.
             let token = (self.control.len() > 1).then_some(Token::IGNORED);
-            self.send_bytes(interface, id, &bytes, View::EMPTY, token)?;
+            match wire::split_word(&bytes) {
+                Some((word, rest)) if interface.am_in_ring::<true>(self.path.endpoint, id, word, rest.into()) => {
+                    self.count_frame()
+                }
+                _ => _ = self.send_bytes(interface, id, &bytes, View::EMPTY, token)?,
+            }
             self.control.pop_front();
             *count += 1;
         }

@@ -169,6 +169,11 @@ impl Connections {
         }
     }
 
+    /// Whether a channel leads from this worker to itself.
+    pub fn is_to_self(&self, id: ChannelId) -> bool {
+        self.channels[id].source_id() == self.own_id
+    }
+
     /// Asks, on the channels that are left, whether a peer is alive.
     pub fn ping(&mut self, peer: PeerId) {
         self.live_channels(peer).into_iter().for_each(|id| self.channels.notify(id, Control::Ping));

@@ -2,11 +2,11 @@
 
 use ucs::error;
 
+use super::held::HeldId;
 use super::message::Envelope;
 use crate::engine::request::Requests;
 use crate::ids::{InboundId, RequestId};
 use crate::matching::{Label, Waiting};
-use crate::storage::Bytes;
 use crate::{Endpoint, Outcome};
 
 #[derive(Clone, Copy)]
@@ -18,15 +18,16 @@ pub struct Identity {
     pub len: usize,
 }
 
+#[derive(Clone, Copy)]
 pub struct Arrival {
     pub identity: Identity,
     pub body: Body,
 }
 
-#[repr(u8)]
+#[derive(Clone, Copy)]
 pub enum Body {
     /// All that there is: less than its length only if a receive that was too small has been dropped.
-    Whole(Bytes),
+    Whole(HeldId),
     Coming(InboundId),
 }
 
@@ -43,6 +44,7 @@ impl Waiting for Arrival {
 }
 
 impl Arrival {
+    #[inline]
     pub fn envelope(&self) -> Envelope {
         Envelope { tag: self.identity.label.tag, len: self.identity.len, source: self.identity.source }
     }

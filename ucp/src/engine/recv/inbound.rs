@@ -345,6 +345,9 @@ impl Inbounds {
         };
         let (receive, channel, request, path) =
             (*request, sender.channel, sender.request, net.channels[sender.channel].path());
+        let is_copied = matches!(flow, Flow::Announced(Method::PeerCopy(_)))
+            && net.is_to_self(channel)
+            && peer_copy::copy_own(requests, request, receive);
         let (interface, buffer) = (&mut interfaces[path.transport], requests[receive].buffer());
         let wanted = identity.len.min(buffer.len());
         if let (Flow::Announced(Method::Gpu), Some(_)) = (&*flow, buffer.staged().and_then(Staged::gpu)) {
@@ -364,7 +367,8 @@ impl Inbounds {
                 return true;
             }
         }
-        let to = buffer.view_mut().map(|to| to.part(0, wanted));
+        // The offer has to be won even if nothing is left to copy.
+        let to = buffer.view_mut().map(|to| to.part(0, if is_copied { 0 } else { wanted }));
         let mut tail = None;
         let taken = match flow {
             Flow::Announced(Method::PeerCopy(offer)) => peer_copy::copy(interface, path.endpoint, *offer, to),

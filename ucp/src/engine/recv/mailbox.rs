@@ -25,7 +25,24 @@ struct Rare {
     _charge: Option<Charge>,
 }
 
+/// The box of an active message that has been dealt with. It owns nothing else.
+#[derive(Debug)]
+pub struct SpareMessage(Box<AmMessage>);
+
+impl SpareMessage {
+    #[inline(always)]
+    pub(super) fn new(storage: &mut Storage, mut message: Box<AmMessage>) -> Self {
+        storage.clear(&mut message.bytes);
+        if message.rare.is_some() {
+            message.rare = None;
+        }
+        Self(message)
+    }
+}
+
 impl AmMessage {
+    const EMPTY: Self = Self { bytes: Bytes::EMPTY, word: 0, source: Endpoint::NOBODY, rare: None };
+
     /// The id that it was sent to.
     #[inline]
     pub fn id(&self) -> u32 {
@@ -144,8 +161,7 @@ impl Mailbox {
     /// Adds room for a whole run, since one ends where the room does.
     #[cold]
     fn grow(&mut self) {
-        let empty = || AmMessage { bytes: Bytes::EMPTY, word: 0, source: Endpoint::NOBODY, rare: None };
-        self.places.resize_with(self.places.len() + 32, empty);
+        self.places.resize_with(self.places.len() + 32, || AmMessage::EMPTY);
     }
 
     /// Adds a copy of a header and what follows it.
@@ -178,9 +194,24 @@ impl Mailbox {
     /// Takes the oldest, of which there must be one.
     #[inline(always)]
     pub fn take(&mut self) -> AmMessage {
-        let AmMessage { bytes, word, source, rare } = &mut self.places[self.taken];
-        (self.taken, self.filled) = if self.taken + 1 < self.filled { (self.taken + 1, self.filled) } else { (0, 0) };
+        let AmMessage { bytes, word, source, rare } = self.pass();
         AmMessage { bytes: bytes.take(), word: *word, source: *source, rare: rare.take() }
+    }
+
+    /// [`take`](Self::take), straight into a box.
+    #[inline(always)]
+    pub fn take_boxed(&mut self, spare: Option<SpareMessage>) -> Box<AmMessage> {
+        let mut message = spare.map_or_else(|| Box::new(AmMessage::EMPTY), |spare| spare.0);
+        std::mem::swap(&mut *message, self.pass());
+        message
+    }
+
+    /// Moves past the oldest, which the caller has to empty.
+    #[inline(always)]
+    fn pass(&mut self) -> &mut AmMessage {
+        let message = &mut self.places[self.taken];
+        (self.taken, self.filled) = if self.taken + 1 < self.filled { (self.taken + 1, self.filled) } else { (0, 0) };
+        message
     }
 }
 

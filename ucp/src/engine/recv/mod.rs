@@ -1,6 +1,7 @@
 //! Receiving: where tagged messages meet their receives, and active messages wait for their handlers.
 
 mod arrival;
+mod held;
 mod inbound;
 mod kept;
 mod mailbox;
@@ -11,16 +12,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use foldhash::HashMap;
-use ucs::{Error, ErrorKind, Result, error};
+use ucs::{Error, ErrorKind, Result, ViewMut, error};
 use uct::raw::Reading;
 use zerocopy::FromBytes;
 
 pub use self::arrival::store_with_care;
 use self::arrival::{Arrival, Body, Identity, deliver};
+use self::held::{Held, HeldId};
 pub use self::inbound::GpuFetch;
 use self::inbound::{Inbounds, Owner, Sender};
 use self::kept::Kept;
-pub use self::mailbox::{AmMessage, Mailbox};
+pub use self::mailbox::{AmMessage, Mailbox, SpareMessage};
 pub use self::message::{Envelope, Message, Selector};
 pub use self::posted::{Cursor, Posted};
 use super::connection::{Connections, Interfaces, cost};
@@ -29,7 +31,7 @@ use super::request::{Op, RequestList, Requests};
 use crate::ids::{ChannelId, ClaimId, InboundId, MessageNumber, PeerId, RequestId};
 use crate::inbox::WorkerInbox;
 use crate::matching::{Label, Pattern, Unexpected};
-use crate::storage::{Bytes, Storage};
+use crate::storage::Storage;
 use crate::table::{PerId, Table};
 use crate::wire::{self, Refusal, Start, malformed};
 use crate::{Buffer, Endpoint};
@@ -44,6 +46,7 @@ struct Draining {
 pub struct Receives {
     posted: Posted,
     unexpected: Unexpected<Arrival>,
+    held: Held,
     inbound: Inbounds,
     claimed: Table<ClaimId, Arrival>,
     mailbox: Mailbox,
@@ -56,8 +59,19 @@ pub struct Receives {
 
 impl Receives {
     pub fn new() -> Result<Self> {
-        let (posted, unexpected, inbound, claimed, mailbox, kept, named, draining) = Default::default();
-        Ok(Self { posted, unexpected, inbound, claimed, mailbox, kept, named, draining, storage: Storage::new()? })
+        let (posted, unexpected, held, inbound, claimed, mailbox, kept, named, draining) = Default::default();
+        Ok(Self {
+            posted,
+            unexpected,
+            held,
+            inbound,
+            claimed,
+            mailbox,
+            kept,
+            named,
+            draining,
+            storage: Storage::new()?,
+        })
     }
 
     #[inline]
@@ -68,6 +82,11 @@ impl Receives {
     #[inline]
     pub fn mailbox(&mut self) -> &mut Mailbox {
         &mut self.mailbox
+    }
+
+    #[inline(always)]
+    pub fn recycle(&mut self, message: Box<AmMessage>) -> SpareMessage {
+        SpareMessage::new(&mut self.storage, message)
     }
 
     pub fn inbound(&mut self) -> &mut Inbounds {
@@ -124,18 +143,20 @@ impl Receives {
         let identity = Identity { label, order: self.posted.next_seq(), source, len: data.len() };
         match self.posted.take_match(requests, label) {
             Some(id) => deliver(requests, id, identity, data),
-            None => self.keep_unexpected(net, label, identity.order, source, data),
+            None => {
+                net.budget.hold(cost(data.len()));
+                let body = Body::Whole(self.held.copy(&mut self.storage, data));
+                self.unexpected.push(Arrival { identity, body });
+            }
         }
     }
 
-    #[inline(never)]
-    fn keep_unexpected(&mut self, net: &mut Connections, label: Label, order: u64, source: Endpoint, data: &[u8]) {
-        net.budget.hold(cost(data.len()));
-        let arrival =
-            Arrival { identity: Identity { label, order, source, len: data.len() }, body: Body::Whole(Bytes::EMPTY) };
-        if let Body::Whole(bytes) = &mut self.unexpected.push(arrival).body {
-            self.storage.store_in(bytes, data);
-        }
+    /// A synchronous message in one frame, if a receive waits for it. Tells whether one did.
+    #[inline(always)]
+    pub fn on_awaited(&mut self, requests: &mut Requests, source: Endpoint, label: Label, data: &[u8]) -> bool {
+        let Some(id) = self.posted.take_match(requests, label) else { return false };
+        deliver(requests, id, Identity { label, order: self.posted.next_seq(), source, len: data.len() }, data);
+        true
     }
 
     /// An active message in one frame. Gives the length of its data, or `None` if it is malformed.
@@ -184,7 +205,7 @@ impl Receives {
         } else if !is_am {
             match self.posted.take_match(requests, label) {
                 Some(receive) => self.inbound.attach(requests, net, id, receive),
-                None => _ = self.unexpected.push(arrival),
+                None => self.unexpected.push(arrival),
             }
         }
         if is_rts { Ok(()) } else { self.on_data(requests, net, channel, number, 0, data) }
@@ -230,6 +251,24 @@ impl Receives {
         }
     }
 
+    /// Copies the oldest waiting message that `pattern` accepts, if all of it is here and fits, and gives its envelope.
+    /// Gives `None` if it accepts none.
+    #[inline(always)]
+    pub fn take_whole(
+        &mut self,
+        net: &mut Connections,
+        pattern: &Pattern,
+        mut to: ViewMut<'_>,
+    ) -> Option<Option<Envelope>> {
+        let Self { unexpected, held, storage, .. } = self;
+        let taken = unexpected.take_match_if(
+            pattern,
+            #[inline(always)]
+            |arrival| take_held(held, storage, net, arrival, &mut to),
+        )?;
+        Some(taken.map(|arrival| arrival.envelope()))
+    }
+
     /// Gives a new receive the oldest waiting message that it accepts, if there is one.
     #[inline]
     pub fn take_unexpected(&mut self, requests: &mut Requests, net: &mut Connections, id: RequestId) -> bool {
@@ -242,12 +281,17 @@ impl Receives {
     fn assign(&mut self, requests: &mut Requests, net: &mut Connections, id: RequestId, arrival: Arrival) {
         match arrival.body {
             Body::Whole(bytes) => {
-                net.budget.release(cost(bytes.len()));
-                deliver(requests, id, arrival.identity, &bytes);
-                self.storage.recycle(bytes);
+                deliver(requests, id, arrival.identity, self.held.get(bytes));
+                self.release_held(net, bytes);
             }
             Body::Coming(inbound) => self.inbound.attach(requests, net, inbound, id),
         }
+    }
+
+    #[inline(always)]
+    fn release_held(&mut self, net: &mut Connections, id: HeldId) {
+        net.budget.release(cost(self.held.get(id).len()));
+        self.held.release(&mut self.storage, id);
     }
 
     /// Offers a message that has lost its receive or its claim to the posted receives, and else queues it in its old place.
@@ -263,10 +307,12 @@ impl Receives {
         }
     }
 
+    #[inline]
     pub fn probe(&mut self, pattern: &Pattern) -> Option<Envelope> {
         self.unexpected.peek_match(pattern).map(Arrival::envelope)
     }
 
+    #[inline]
     pub fn claim_match(&mut self, requests: &mut Requests, pattern: &Pattern) -> Option<Message> {
         self.unexpected.take_match(pattern).map(|arrival| self.claim(requests, arrival))
     }
@@ -288,6 +334,23 @@ impl Receives {
         self.claimed.remove(claim)
     }
 
+    /// Copies a claimed message and ends the claim, if all of it is here and fits. Tells whether it did.
+    pub fn take_claimed_whole(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        id: RequestId,
+        mut to: ViewMut<'_>,
+    ) -> bool {
+        let Op::Claimed(claim) = requests[id].op() else { return false };
+        let is_taken = take_held(&mut self.held, &mut self.storage, net, &self.claimed[claim], &mut to);
+        if is_taken {
+            self.claimed.remove(claim);
+            drop(requests.remove(id));
+        }
+        is_taken
+    }
+
     pub fn receive_claimed(&mut self, requests: &mut Requests, net: &mut Connections, id: RequestId, buffer: Buffer) {
         let arrival = self.take_claimed(requests, id);
         (*requests[id].buffer(), requests[id].posting().order) = (buffer, 0);
@@ -305,7 +368,7 @@ impl Receives {
         match (self.take_claimed(requests, id), refusal) {
             (arrival, None) => self.rematch(requests, net, arrival),
             (Arrival { body: Body::Coming(inbound), .. }, _) => self.inbound.discard(net, inbound, refusal),
-            (Arrival { body: Body::Whole(bytes), .. }, _) => net.budget.release(cost(bytes.len())),
+            (Arrival { body: Body::Whole(bytes), .. }, _) => self.release_held(net, bytes),
         }
         requests.finish(id, Ok(()));
     }
@@ -412,7 +475,8 @@ impl Receives {
         net.budget.hold(cost(bytes.len()));
         let identity =
             Identity { label: Label { tag: outcome.tag, source: source_id }, order, source, len: outcome.len };
-        self.rematch(requests, net, Arrival { identity, body: Body::Whole(Bytes::Heap(bytes)) });
+        let body = Body::Whole(self.held.keep(bytes));
+        self.rematch(requests, net, Arrival { identity, body });
     }
 
     pub fn on_cancel(
@@ -509,15 +573,41 @@ impl Receives {
         assert_eq!(count(|op| op == Op::Draining), self.draining.len(), "a read has no receive");
         assert_eq!(count(|op| op == Op::Posted), self.posted.len(requests), "a posted receive is not in line");
         let arrivals = self.unexpected.iter().chain(self.claimed.iter().map(|(_, arrival)| arrival));
+        let mut whole = 0;
         let held = arrivals.map(|arrival| match arrival.body {
-            Body::Whole(ref bytes) => cost(bytes.len()),
+            Body::Whole(bytes) => {
+                whole += 1;
+                cost(self.held.get(bytes).len())
+            }
             Body::Coming(id) => {
                 assert_eq!(self.inbound.owner(id), Owner::Waiting, "{id:?} has two owners");
                 0
             }
         });
-        held.sum::<usize>() + self.inbound.check_invariants(requests, net)
+        let held = held.sum::<usize>();
+        assert_eq!(whole, self.held.len(), "bytes are held for no message");
+        held + self.inbound.check_invariants(requests, net)
     }
+}
+
+/// Copies a message and frees its bytes, if they are all here and fit. Tells whether it did.
+#[inline(always)]
+fn take_held(
+    held: &mut Held,
+    storage: &mut Storage,
+    net: &mut Connections,
+    arrival: &Arrival,
+    to: &mut ViewMut<'_>,
+) -> bool {
+    let (Body::Whole(id), len) = (arrival.body, arrival.identity.len) else { return false };
+    let data = held.get(id);
+    let fits = data.len() == len && len <= to.len();
+    if fits {
+        to.copy_from(data.into());
+        held.release(storage, id);
+        net.budget.release(cost(len));
+    }
+    fits
 }
 
 fn withdrawn() -> Error {

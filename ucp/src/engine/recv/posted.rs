@@ -41,6 +41,11 @@ impl Posted {
         self.matcher.is_empty()
     }
 
+    #[inline]
+    pub fn has_line(&self) -> bool {
+        self.head != RequestId::END
+    }
+
     /// Whether a receive that is older than the line may have a right to a message.
     #[inline]
     pub fn has_prior_claim(&self, label: Label) -> bool {

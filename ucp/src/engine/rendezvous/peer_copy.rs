@@ -14,6 +14,9 @@ use std::time::{Duration, Instant};
 use ucs::{Result, ViewMut};
 use uct::raw::{Offer, RawOperations, Taken};
 
+use crate::engine::request::{Op, Requests};
+use crate::ids::RequestId;
+
 /// A silent sender is often only filling its next buffer. So the receiver waits for about as long as the pull would
 /// take, by this rate, and loses at most that much to a sender that stays away.
 const BYTES_PER_NANOSECOND: usize = 12;
@@ -83,6 +86,17 @@ pub fn copy(
     to: Option<ViewMut<'_>>,
 ) -> Result<Taken> {
     to.map_or(Ok(Taken::Unavailable), |to| interface.take(endpoint, &offer, to))
+}
+
+/// Copies a message that a worker has sent to itself, which needs no system call. Tells whether it could.
+pub fn copy_own(requests: &mut Requests, send: RequestId, receive: RequestId) -> bool {
+    matches!(requests.pending(send), Some(Op::Send(_))) && {
+        // The buffer leaves its slot, so that both can be borrowed.
+        let source = std::mem::take(requests[send].buffer());
+        let copied = source.view().zip(requests[receive].buffer().view_mut()).map(|(from, mut to)| to.copy_from(from));
+        *requests[send].buffer() = source;
+        copied.is_some()
+    }
 }
 
 impl TailPull {

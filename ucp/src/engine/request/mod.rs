@@ -226,6 +226,14 @@ impl Requests {
 
     #[inline(never)]
     pub fn report_to_waiter(&mut self, id: RequestId) {
+        match self[id].take_token() {
+            Some(token) => self.tokens.push(token),
+            None => self.report_with_care(id),
+        }
+    }
+
+    #[inline(never)]
+    fn report_with_care(&mut self, id: RequestId) {
         self.set_deadline(id, None);
         match self.set_notify(id, Notify::Nobody) {
             Notify::Nobody => {}

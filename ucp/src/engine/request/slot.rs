@@ -161,6 +161,14 @@ impl Slot {
         forget(replace(&mut self.notify, Notify::Token(token)));
     }
 
+    /// Takes its token, if its end needs nothing more than to report that.
+    #[inline]
+    pub(super) fn take_token(&mut self) -> Option<u64> {
+        let (&Notify::Token(token), None) = (&self.notify, self.deadline) else { return None };
+        forget(replace(&mut self.notify, Notify::Nobody));
+        Some(token)
+    }
+
     #[inline]
     pub fn set_received(&mut self, source: Endpoint, label: Label, order: u64, len: usize) {
         (self.outcome.len, self.outcome.tag, self.outcome.source) = (len, label.tag, Some(source));

@@ -29,7 +29,7 @@ use crate::buffer::Staged;
 use crate::ids::{ChannelId, MessageNumber, RequestId, SendId};
 use crate::table::Table;
 use crate::wire::{self, Control, Refusal, Start, malformed};
-use crate::{Context, Memory, Protocol};
+use crate::{Buffer, Context, Memory, Protocol};
 
 enum Phase {
     Queued,
@@ -92,6 +92,52 @@ impl Sends {
     /// [`begin`](Self::begin), for the request of a batch whose blocks have been moved.
     pub fn begin_notification(&mut self, requests: &mut Requests, request: RequestId, heading: Heading<'_>) {
         self.insert(requests, request, heading, None, Delivery::Eager, Awaits::Write);
+    }
+
+    /// Sends a synchronous message in one frame, if nothing is in the way. Otherwise it gives the buffer back.
+    #[inline]
+    pub fn try_synchronous(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        interfaces: &mut Interfaces,
+        id: ChannelId,
+        tag: u64,
+        buffer: Buffer,
+    ) -> Result<RequestId, Buffer> {
+        let (request, channel) = (requests.next_id(), &net.channels[id]);
+        let fits = |len: usize| size_of::<Start>() + len < channel.fast_below() && channel.admits(false, len);
+        let Some(data) = buffer.short().filter(|data| fits(data.len())) else { return Err(buffer) };
+        let (len, number) = (data.len(), self.next_number(net, id));
+        let (channel, flags) = (&mut net.channels[id], Start::SYNCHRONOUS);
+        let start = Start {
+            key: tag.into(),
+            len: (len as u64).into(),
+            request: request.0.into(),
+            number: number.0.into(),
+            flags,
+        };
+        let interface = &mut interfaces[channel.path().transport];
+        let Ok(status) = channel.send_bytes(interface, wire::START, start.as_bytes(), data, Some(request.token()))
+        else {
+            return Err(buffer);
+        };
+        channel.spend(false, len);
+        net.transport_of(id).count_whole(len, len);
+        let send = self.table.insert(SendState {
+            request,
+            channel: id,
+            is_am: false,
+            key: tag,
+            header: Vec::new(),
+            len: Some(len),
+            delivery: Delivery::Auto,
+            awaits: if status == Status::InProgress { Awaits::Both } else { Awaits::Match },
+            phase: Phase::Sent,
+            number,
+            offer: None,
+        });
+        Ok(requests.begin(id, Op::Send(send), buffer, len))
     }
 
     fn insert(

@@ -20,7 +20,7 @@ impl Reserved {
             self.0.retain(|&(other, _)| other != channel);
             self.0.extend(in_use().map(|number| (channel, number)));
         }
-        !self.0.contains(&(channel, number))
+        self.0.is_empty() || !self.0.contains(&(channel, number))
     }
 }
 

@@ -1,0 +1,57 @@
+//! The bytes of whole messages that no receive has. They stay in place, so that a message is cheap to queue.
+
+use crate::storage::{Bytes, Storage};
+
+/// A message up to this long takes no block from a pool.
+const INLINE: usize = 128;
+
+#[derive(Clone, Copy)]
+pub struct HeldId(u32);
+
+#[derive(Default)]
+pub struct Held {
+    /// Those that are free own nothing.
+    places: Vec<Bytes<INLINE>>,
+    free: Vec<HeldId>,
+}
+
+impl Held {
+    #[inline(always)]
+    fn vacant(&mut self) -> HeldId {
+        self.free.pop().unwrap_or_else(|| self.grow())
+    }
+
+    #[cold]
+    fn grow(&mut self) -> HeldId {
+        self.places.push(Bytes::EMPTY);
+        HeldId(u32::try_from(self.places.len() - 1).expect("memory ends before the ids do"))
+    }
+
+    #[inline(always)]
+    pub fn copy(&mut self, storage: &mut Storage, bytes: &[u8]) -> HeldId {
+        let id = self.vacant();
+        storage.store_in(&mut self.places[id.0 as usize], bytes);
+        id
+    }
+
+    pub fn keep(&mut self, bytes: Vec<u8>) -> HeldId {
+        let id = self.vacant();
+        self.places[id.0 as usize] = Bytes::Heap(bytes);
+        id
+    }
+
+    #[inline(always)]
+    pub fn get(&self, id: HeldId) -> &[u8] {
+        &self.places[id.0 as usize]
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, storage: &mut Storage, id: HeldId) {
+        storage.clear(&mut self.places[id.0 as usize]);
+        self.free.push(id);
+    }
+
+    pub fn len(&self) -> usize {
+        self.places.len() - self.free.len()
+    }
+}

@@ -19,16 +19,22 @@ fn limits_have_their_values() {
         ($($layer:ident: $($name:ident)+;)+) => { [$($((stringify!($name), $layer::limits::$name),)+)+] };
     }
     let sizes = named! {
-        ucp: AM_HEADER PRIVATE_DATA STREAM_WINDOW FIRST_CREDIT;
+        ucp: AM_HEADER PRIVATE_DATA STREAM_WINDOW FIRST_CREDIT AM_BUDGET GPU_BLOCKS;
         uct: INTRODUCTION ADDRESS GREETING KEY TCP_ADDRESSES HANDSHAKES WAITING_CALLERS;
-        uct: AWAITED_REPLIES AWAITED_BYTES SERVED_BACKLOG RAILS KEPT_BYTES;
+        uct: AWAITED_REPLIES AWAITED_BYTES SERVED_BACKLOG RAILS KEPT_BYTES ATTACHED_CALL;
+    };
+    let times = named! {
+        ucp: GPU_RECALL;
+        uct: CROWDED_HANDSHAKE SERVING_TIME;
     };
     let page = read("docs/reliability.md");
-    for (name, value) in
-        sizes.into_iter().chain([("CROWDED_HANDSHAKE", uct::limits::CROWDED_HANDSHAKE.as_secs() as usize)])
-    {
-        let is_stated = |unit| page.contains(&format!("| {value}{unit} | `{name}` |"));
-        assert!(["", " bytes", " s"].into_iter().any(is_stated), "{name} is {value}");
+    let is_stated = |name: &str, value: &str| page.contains(&format!("| {value} | `{name}` |"));
+    for (name, size) in sizes {
+        assert!(is_stated(name, &size.to_string()) || is_stated(name, &format!("{size} bytes")), "{name} is {size}");
+    }
+    for (name, time) in times {
+        let spellings = [format!("{} s", time.as_secs_f64()), format!("{} ms", time.as_millis())];
+        assert!(spellings.iter().any(|value| is_stated(name, value)), "{name} is {time:?}");
     }
 }
 

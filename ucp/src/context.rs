@@ -67,7 +67,7 @@ impl Context {
     }
 
     /// Allocates a region of zeros. Peers on this host map it, so puts, gets, atomics and large messages
-    /// are plain copies. It takes one descriptor.
+    /// are plain copies. All such regions share one descriptor.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
         self.domain.allocate(len, access)
     }
@@ -78,8 +78,7 @@ impl Context {
     }
 
     /// Makes a region of a vector's bytes, where they are. Peers on this host reach it by cross-memory attach where the
-    /// system allows that. Their atomics, their puts and gets of up to 256 bytes, and all other peers are served when a
-    /// worker makes progress.
+    /// system allows that. Their atomics, and all other peers, are served when a worker makes progress.
     pub fn register(&self, bytes: Vec<u8>, access: Access) -> Result<Region> {
         self.domain.register(bytes, access)
     }

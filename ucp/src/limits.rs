@@ -16,13 +16,14 @@ pub const AM_BUDGET: usize = 16 << 20;
 /// Stream bytes that may be under way on one connection. Half as many again may wait unread, and any more
 /// count against the budget.
 pub const STREAM_WINDOW: usize = 1 << 20;
-/// The pinned host memory through which one worker stages the memory of one GPU.
-pub const GPU_STAGING: usize = 8 << 20;
-/// The puts or gets on GPU regions that are under way on one connection. Later ones wait in its queue.
-pub const GPU_OPERATIONS: usize = 64;
 /// The most blocks of one batch on GPU regions, after adjacent ones have merged.
 pub const GPU_BLOCKS: usize = 1 << 20;
-/// The mappings of peers' GPU memory that a process keeps. Each takes a descriptor on both sides.
-pub const GPU_MAPPINGS: usize = 256;
 /// How long the owner of GPU memory waits for a peer to unmap it.
 pub const GPU_RECALL: std::time::Duration = std::time::Duration::from_secs(1);
+
+/// The pinned host memory through which one worker stages the memory of one GPU.
+pub(crate) const GPU_STAGING: usize = 8 << 20;
+/// The puts or gets on GPU regions that are under way on one connection. Later ones wait in its queue.
+pub(crate) const GPU_OPERATIONS: usize = 64;
+/// The mappings of peers' GPU memory that a process keeps. Each takes a descriptor on both sides.
+pub(crate) const GPU_MAPPINGS: usize = 256;

@@ -24,6 +24,13 @@ use crate::{
     Worker, WorkerBuilder, gpu, limits,
 };
 
+/// The pinned host memory that a worker has for one GPU.
+pub const GPU_STAGING: usize = limits::GPU_STAGING;
+/// The puts or gets on GPU regions that one connection has under way.
+pub const GPU_OPERATIONS: usize = limits::GPU_OPERATIONS;
+/// The mappings of peers' GPU memory that a process keeps.
+pub const GPU_MAPPINGS: usize = limits::GPU_MAPPINGS;
+
 /// A receive that has no [`Request`], for a caller with handles of its own. It is also the receive's token for
 /// [`next_finished`](Operations::next_finished).
 #[derive(Clone, Copy, Debug)]

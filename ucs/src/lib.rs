@@ -22,6 +22,7 @@ mod error;
 pub mod fork;
 #[allow(unsafe_code)]
 mod pool;
+mod range;
 pub mod settings;
 mod sys;
 #[allow(unsafe_code)]
@@ -34,6 +35,8 @@ pub use clock::Ticks;
 pub use completion::Completion;
 pub use error::{Error, ErrorKind, Result};
 pub use pool::{Block, Pool};
+#[doc(hidden)]
+pub use range::offset_and_len;
 pub use settings::Settings;
 #[doc(hidden)]
 pub use sys::{Bell, random, wait_readable};

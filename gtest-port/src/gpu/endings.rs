@@ -4,7 +4,7 @@
 
 use std::time::Instant;
 
-use ucp::{Cancel, ErrorKind, Request, Worker, limits};
+use ucp::{Cancel, ErrorKind, Request, Worker, raw};
 
 use super::driver::stand_in::{self, Count};
 use super::one_sided::{BOTH, expose};
@@ -64,7 +64,7 @@ fn nothing_ends_before_the_device_has(run: &Run) {
             pair.sent(first).result.unwrap();
         }
     }
-    assert!(stand_in::count(Count::PinnedBytes) <= 2 * limits::GPU_STAGING);
+    assert!(stand_in::count(Count::PinnedBytes) <= 2 * raw::GPU_STAGING);
     let maps = matches!(run.transport, ucp::Transport::InProcess | ucp::Transport::Shm);
     assert_eq!(stand_in::count(Count::CopiedOnDevice), if maps { 2 * LEN + 8 } else { 0 });
     pair.assert_clean();
@@ -131,7 +131,7 @@ fn receive_on_host(pair: &mut Pair, bytes: &[u8]) {
 fn dropped_receive_gives_its_message_back(run: &Run) {
     let mut pair = Pair::new(run);
     // With more than the pool holds, some of it has not been given to the device.
-    let sizes = if run.transport == ucp::Transport::Sim { vec![100] } else { vec![100, limits::GPU_STAGING + LEN] };
+    let sizes = if run.transport == ucp::Transport::Sim { vec![100] } else { vec![100, raw::GPU_STAGING + LEN] };
     for (len, has_landed) in sizes.into_iter().flat_map(|len| [(len, false), (len, true)]) {
         let (bytes, memory) = (pattern(1, len), on_gpu(&vec![0; len]));
         stand_in::hold(!has_landed);
@@ -238,7 +238,7 @@ fn idle_peers_do_not_keep_the_pool(run: &Run) {
     pair.sender.settle();
     drop(pair.sender.tag_send(pair.endpoint, 1, memory.slice(0..LEN).unwrap()));
     receive_on_host(&mut pair, &vec![1; LEN]);
-    assert_eq!(stand_in::count(Count::PinnedBytes), limits::GPU_STAGING);
+    assert_eq!(stand_in::count(Count::PinnedBytes), raw::GPU_STAGING);
 }
 
 fn device_fails(run: &Run) {

@@ -1,6 +1,6 @@
 //! Puts, gets and batches on GPU regions, and the other operations in every mix of memory.
 
-use ucp::{Access, Atomic, Batch, Buffer, Delivery, ErrorKind, GpuBuffer, GpuRegion, RemoteKey, limits};
+use ucp::{Access, Atomic, Batch, Buffer, Delivery, ErrorKind, GpuBuffer, GpuRegion, RemoteKey, raw};
 
 use crate::harness::{Driven, Run, assert_bytes, assert_error, pattern, suites};
 use crate::protocol::fixture::Kind::{self, Gpu, Heap};
@@ -116,7 +116,7 @@ fn batch_on_a_host_region(run: &Run) {
 }
 
 fn many_outstanding_with_one_flush(run: &Run) {
-    let (mut pair, count) = (Pair::new(run), 5 * limits::GPU_OPERATIONS);
+    let (mut pair, count) = (Pair::new(run), 5 * raw::GPU_OPERATIONS);
     let (bytes, memory) = (pattern(1, count * BLOCK), on_gpu(&vec![0; count * BLOCK]));
     let ((_region, gpu_key), source) = (expose(&mut pair, &memory, BOTH), on_gpu(&bytes));
     let (_host_region, host_key) = pair.expose(Memory::Registered, &bytes, BOTH);
@@ -252,7 +252,9 @@ fn eager_active_message(run: &Run) {
 fn bad_input(run: &Run) {
     let memory = GpuBuffer::allocate(0, 100).unwrap();
     assert_eq!(from_gpu(&memory), [0; 100]);
-    assert_error(memory.slice(50..101), ErrorKind::OutOfBounds, "50..101");
+    assert_error(memory.slice(50..101), ErrorKind::OutOfBounds, "51 bytes at 50");
+    let tail = memory.slice(40..).unwrap();
+    assert_eq!((tail.address() - memory.address(), tail.len()), (40, 60));
     assert_error(memory.write(usize::MAX, &[1]), ErrorKind::OutOfBounds, "100 bytes");
     assert_error(GpuBuffer::allocate(1000, 1), ErrorKind::InvalidArgument, "CUDA_ERROR_INVALID_DEVICE");
     assert_error(GpuBuffer::allocate(0, 1 << 50), ErrorKind::Exhausted, "CUDA_ERROR_OUT_OF_MEMORY");

@@ -1,6 +1,6 @@
 //! Copies from GPU to GPU between processes, their mappings, and what is said when there are none.
 
-use ucp::{ErrorKind, GpuBuffer, Traffic, Worker, limits};
+use ucp::{ErrorKind, GpuBuffer, Traffic, Worker, raw};
 
 use super::driver::stand_in::{self, Count};
 use super::driver::{self, Allocator, CHUNK};
@@ -213,9 +213,9 @@ fn mappings_are_cached_and_bounded(run: &Run) {
     let role = receiver(run, true);
     let (mut sender, first) = (Sender::to(run, role.spawn()), on_gpu(&[0; 100]));
     assert_eq!([1, 2, 3].map(|tag| sender.send(tag, &first.slice(tag as usize..100).unwrap())), [[1, 1]; 3]);
-    let others = Vec::from_iter((0..limits::GPU_MAPPINGS + 10).map(|_| on_gpu(&[0; 100])));
+    let others = Vec::from_iter((0..raw::GPU_MAPPINGS + 10).map(|_| on_gpu(&[0; 100])));
     let most = others.iter().map(|memory| sender.send(4, memory)[1]).max();
-    assert_eq!(most, Some(limits::GPU_MAPPINGS));
+    assert_eq!(most, Some(raw::GPU_MAPPINGS));
     // The oldest has made room.
     assert_eq!(sender.send(5, &first)[0], others.len() + 2);
     drop(others);

@@ -20,6 +20,7 @@ suites! {
         an_end_can_be_awaited,
         a_queue_bounds_what_waits_in_it,
         waiters_are_woken_only_by_their_own_events,
+        a_client_can_be_looked_at_and_rejected,
         a_queue_outlives_its_driver,
         a_send_thread_sends_past_an_unhandled_message,
         locking_twice_panics,
@@ -131,6 +132,16 @@ fn waiters_are_woken_only_by_their_own_events(run: &Run) {
     block_on(near.worker.post(|worker| worker.flush(client))).result.unwrap();
     block_on(near.worker.close(client)).result.unwrap();
     assert_eq!(block_on(far.worker.ended(accepted)).kind(), ErrorKind::PeerClosed);
+}
+
+fn a_client_can_be_looked_at_and_rejected(run: &Run) {
+    let [near, far] = Side::pair(&sleepy(run));
+    let listener = far.worker.listen(LOOPBACK).unwrap();
+    let client = near.worker.lock().connect_to(listener.local_address(), b"who").unwrap();
+    let request = block_on(listener.next_request());
+    assert_eq!(request.private_data(), b"who");
+    request.reject();
+    assert_eq!(block_on(near.worker.ended(client)).kind(), ErrorKind::Rejected);
 }
 
 fn a_queue_outlives_its_driver(run: &Run) {

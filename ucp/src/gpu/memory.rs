@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::ops::Range;
+use std::ops::RangeBounds;
 use std::sync::{Arc, OnceLock};
 
 use ucs::{Result, View, ViewMut, error};
@@ -123,11 +123,12 @@ impl GpuBuffer {
     }
 
     /// A handle to a part of it.
-    pub fn slice(&self, range: Range<usize>) -> Result<Self> {
-        if range.start > range.end || range.end > self.len {
-            return Err(error!(OutOfBounds, "the range {range:?} of a buffer of {} bytes", self.len));
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let (offset, len) = ucs::offset_and_len(range, self.len)?;
+        if offset + len > self.len {
+            return Err(error!(OutOfBounds, "{len} bytes at {offset} of a buffer of {} bytes", self.len));
         }
-        Ok(Self { address: self.address + range.start as u64, len: range.len(), ..self.clone() })
+        Ok(Self { address: self.address + offset as u64, len, ..self.clone() })
     }
 
     /// Has whatever is done through this handle wait for the work that is in a `CUstream` now. No thread waits for that.

@@ -287,9 +287,10 @@ impl Operations {
     /// [`RECORD`](crate::limits::RECORD), from its handler's call until it is dropped.
     ///
     /// Past `bytes`, that peer's next active message waits, with all that follows it on its endpoint, until half as much
-    /// is kept. What was under way still arrives, and a peer that uses only
-    /// [`try_am_send`](Self::try_am_send) is first held up when it makes progress. Other peers go on. At first there is no bound, since a program that
-    /// keeps messages until a later one comes would hang at one.
+    /// is kept. Other peers go on. What was under way still arrives, and a peer that uses only
+    /// [`try_am_send`](Self::try_am_send) is first held up when it makes progress.
+    ///
+    /// By default there is no bound: with one, a program that keeps messages until a later one comes could hang.
     pub fn set_am_budget(&mut self, bytes: usize) {
         self.engine.parts_mut().0.receives.set_am_budget(bytes);
     }
@@ -352,8 +353,10 @@ impl Operations {
     }
 
     /// [Revokes](Region::revoke) a region of our own, and succeeds when no further write can land in it, even if the
-    /// writer is stopped or killed. While a peer holds a key through which it maps the region that cannot be known,
-    /// and it fails with `Unsupported` and that peer's process id; it may be called again. No peer maps a [window](Region::window).
+    /// writer is stopped or killed.
+    ///
+    /// A peer that maps the region can write until it drops its key. Until then this fails with `Unsupported` and that
+    /// peer's process id, and may be called again. No peer maps a [window](Region::window).
     pub fn revoke(&mut self, region: &Region) -> Request {
         one_sided::revoke(region)
     }

@@ -80,8 +80,9 @@ impl SharedListener {
         self.listener.local_address()
     }
 
-    /// The next client, to look at before it is [accepted](crate::Operations::accept).
-    pub async fn request(&self) -> ConnectionRequest {
+    /// The next client, to look at before it is [accepted](crate::Operations::accept) or
+    /// [rejected](ConnectionRequest::reject).
+    pub async fn next_request(&self) -> ConnectionRequest {
         poll_fn(|task| {
             // The waker goes first, so that a request that comes between the two is not missed.
             lock(&self.wakers).add(task.waker());
@@ -92,7 +93,7 @@ impl SharedListener {
 
     /// Accepts the next client. An error concerns only that client.
     pub async fn accept(&self) -> Result<Endpoint> {
-        let request = self.request().await;
+        let request = self.next_request().await;
         self.worker.lock().accept(request)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 
@@ -123,18 +123,7 @@ impl Region {
 
     /// A handle to a range, to be the source or destination of operations.
     pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span> {
-        let offset = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len().max(offset),
-        };
-        let len =
-            end.checked_sub(offset).ok_or_else(|| error!(InvalidArgument, "the range {offset}..{end} is reversed"))?;
+        let (offset, len) = ucs::offset_and_len(range, self.len())?;
         self.range(offset, len)?;
         Ok(Span { region: self.clone(), offset, len })
     }

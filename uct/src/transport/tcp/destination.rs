@@ -12,7 +12,8 @@ pub enum Destination {
     Addresses(Vec<SocketAddr>),
     /// `HOST:PORT`. The name is resolved in the background.
     Name(String),
-    /// One socket address, called from a given address of this host.
+    /// One socket address, called from a given address of this host, as a C client may ask.
+    #[doc(hidden)]
     Bound {
         /// The caller's own address; port 0 lets the system choose.
         local: SocketAddr,

@@ -10,7 +10,7 @@
 pub(crate) const HEADER: usize = 3;
 
 /// Appends a field. The body is shorter than 64 KiB.
-pub(crate) fn push(out: &mut Vec<u8>, kind: u8, body: &[u8]) {
+pub fn push(out: &mut Vec<u8>, kind: u8, body: &[u8]) {
     out.push(kind);
     out.extend((body.len() as u16).to_le_bytes());
     out.extend(body);
@@ -22,7 +22,7 @@ pub(crate) fn peek(bytes: &[u8]) -> Option<(u8, usize)> {
 }
 
 /// The kind and body of each field, or `None` if the last one runs past the end.
-pub(crate) fn split(mut bytes: &[u8]) -> Option<Vec<(u8, &[u8])>> {
+pub fn split(mut bytes: &[u8]) -> Option<Vec<(u8, &[u8])>> {
     let mut fields = Vec::new();
     while !bytes.is_empty() {
         let (kind, len) = peek(bytes)?;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use ucs::{AsyncContext, Error, Result, Settings, View, ViewMut};
 
+pub use crate::fields::{push as push_field, split as split_fields};
 pub use crate::interface::{Readable, Reading};
 pub use crate::memory::Block;
 use crate::memory::foreign;

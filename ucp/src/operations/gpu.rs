@@ -1,9 +1,9 @@
 //! Posting operations whose buffer, or whose peer's region, is GPU memory.
 
-use ucs::{Error, Result};
+use ucs::Result;
 use uct::RemoteKey;
 
-use super::post::{check_header, enqueue};
+use super::post::{check_header, destination, enqueue};
 use crate::engine::Engine;
 use crate::engine::connection::{Queue, dial};
 use crate::engine::gpu::Operation;
@@ -13,19 +13,6 @@ use crate::engine::schedule::Work;
 use crate::gpu::token_of;
 use crate::ids::ChannelId;
 use crate::{Batch, Buffer, Endpoint, Outcome, Request};
-
-/// Checks a destination that is not plain memory, and gives what its request is to hold.
-#[inline(never)]
-pub fn destination(engine: &mut Engine, buffer: Buffer, is_valid: Result<()>) -> Result<Buffer, (Error, Buffer)> {
-    match buffer.check_writable().and(is_valid) {
-        Ok(()) if buffer.is_on_gpu() => {
-            let (gpu, others) = engine.parts_mut().0.split_gpu();
-            gpu.bind(&others, buffer, None)
-        }
-        Ok(()) => Ok(buffer),
-        Err(error) => Err((error, buffer)),
-    }
-}
 
 /// Makes a request of an outcome that `store` gives at once, unless the buffer is GPU memory and takes it later.
 pub fn store(engine: &mut Engine, buffer: Buffer, store: impl FnOnce(Buffer) -> Outcome) -> Request {

@@ -251,7 +251,7 @@ impl Operations {
         let handle = message.into_handle();
         let is_ours = self.parts().requests.issued(&handle).then_some(());
         let is_ours = is_ours.ok_or_else(|| error!(InvalidArgument, "the message is another worker's"));
-        let buffer = match gpu::destination(&mut self.engine, buffer.into(), is_ours) {
+        let buffer = match post::destination(&mut self.engine, buffer.into(), is_ours) {
             Ok(buffer) => buffer,
             Err((error, buffer)) => return Request::failed(error, buffer),
         };

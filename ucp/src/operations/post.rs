@@ -1,9 +1,8 @@
 //! Posting sends, receives and reads: first by a fast path, and else by the general one.
 
-use ucs::{ErrorKind, Result, View, ViewMut, error};
+use ucs::{Error, ErrorKind, Result, View, ViewMut, error};
 use uct::Status;
 
-use super::gpu;
 use crate::engine::connection::{Queue, cost, dial, fallback};
 use crate::engine::request::Op;
 use crate::engine::schedule::{self, Work};
@@ -35,6 +34,19 @@ pub fn check_header(engine: &Engine, header: &[u8]) -> Result<()> {
         return Err(error!(TooLarge, "a header of {} bytes; the limit is {}", header.len(), max_am_header(engine)));
     }
     Ok(())
+}
+
+/// Checks a destination that is not plain memory, and gives what its request is to hold.
+#[inline(never)]
+pub fn destination(engine: &mut Engine, buffer: Buffer, is_valid: Result<()>) -> Result<Buffer, (Error, Buffer)> {
+    match buffer.check_writable().and(is_valid) {
+        Ok(()) if buffer.is_on_gpu() => {
+            let (gpu, others) = engine.parts_mut().0.split_gpu();
+            gpu.bind(&others, buffer, None)
+        }
+        Ok(()) => Ok(buffer),
+        Err(error) => Err((error, buffer)),
+    }
 }
 
 pub fn enqueue(engine: &mut Engine, endpoint: Endpoint, work: Work<'_>, buffer: Buffer) -> Request {
@@ -192,7 +204,7 @@ pub fn receive(engine: &mut Engine, selector: Selector, buffer: Buffer) -> Reque
     fn with_care(engine: &mut Engine, selector: Selector, buffer: Buffer) -> RequestHandle {
         out_of_line(engine, |engine| {
             let pattern = pattern(engine.parts_mut().0, selector);
-            match gpu::destination(engine, buffer, pattern.clone().map(drop)) {
+            match destination(engine, buffer, pattern.clone().map(drop)) {
                 Ok(buffer) => post_receive(engine, selector, pattern.expect("it was checked"), buffer),
                 Err((error, buffer)) => Request::failed(error, buffer),
             }
@@ -309,7 +321,7 @@ fn reading<T>(engine: &mut Engine, from: Endpoint, read: impl FnOnce(&mut Engine
 }
 
 pub fn read_stream(engine: &mut Engine, from: Endpoint, stream: StreamId, buffer: Buffer, is_exact: bool) -> Request {
-    reading(engine, from, |engine, is_valid| match gpu::destination(engine, buffer, is_valid) {
+    reading(engine, from, |engine, is_valid| match destination(engine, buffer, is_valid) {
         Ok(buffer) => {
             let Parts { streams, requests, net, .. } = engine.parts_mut().0;
             let id = streams.read(requests, net, from, stream, buffer, is_exact);

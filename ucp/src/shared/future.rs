@@ -11,7 +11,7 @@ use std::time::Instant;
 use super::threads::{Driving, receive};
 use super::{SharedWorker, WorkerGuard};
 use crate::operations::post;
-use crate::{AmMessage, Buffer, Endpoint, Error, ErrorKind, Outcome, Request, Selector, WaitMode, Worker};
+use crate::{AmMessage, Buffer, Endpoint, Error, ErrorKind, Outcome, Request, Selector, Worker};
 
 /// Turns of progress in one poll.
 const TURNS: usize = 32;
@@ -105,7 +105,7 @@ impl SharedWorker {
         match self.poll_with(task, since, condition) {
             Ok(poll) => poll,
             Err(mut guard) => {
-                guard.spared = Some(task.waker().clone());
+                guard.new_watcher = Some(task.waker().clone());
                 Poll::Pending
             }
         }
@@ -130,11 +130,7 @@ impl SharedWorker {
                 return Ok(Poll::Ready(value));
             }
         }
-        let spin_time = match guard.backoff.mode {
-            WaitMode::Spin | WaitMode::Yield => std::time::Duration::MAX,
-            WaitMode::Adaptive => guard.backoff.spin_time,
-            WaitMode::Sleep => std::time::Duration::ZERO,
-        };
+        let spin_time = guard.backoff().polling_time();
         guard.voided = true;
         if spins && (since.get_or_insert_with(Instant::now).elapsed() < spin_time || !self.find_driver(&mut guard)) {
             drop(guard);

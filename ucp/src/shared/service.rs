@@ -23,26 +23,30 @@ impl Wakers {
     }
 }
 
-type Queue = Mutex<(VecDeque<AmMessage>, Wakers)>;
+#[derive(Default)]
+struct Queue {
+    messages: VecDeque<AmMessage>,
+    wakers: Wakers,
+}
 
 /// A worker's queues, whose tasks rely on a driver.
 #[derive(Default)]
-pub(super) struct Queues(Vec<Weak<Queue>>);
+pub(super) struct Queues(Vec<Weak<Mutex<Queue>>>);
 
 impl Queues {
     pub fn are_awaited(&self) -> bool {
-        self.0.iter().filter_map(Weak::upgrade).any(|queue| !lock(&queue).1.0.is_empty())
+        self.0.iter().filter_map(Weak::upgrade).any(|queue| !lock(&queue).wakers.0.is_empty())
     }
 
     pub fn take_wakers(&self) -> impl Iterator<Item = Waker> {
-        self.0.iter().filter_map(Weak::upgrade).flat_map(|queue| std::mem::take(&mut lock(&queue).1.0))
+        self.0.iter().filter_map(Weak::upgrade).flat_map(|queue| std::mem::take(&mut lock(&queue).wakers.0))
     }
 }
 
 /// The active messages with one id, in the order that they came. Dropping it drops them, and those that follow.
 pub struct AmReceiver {
     worker: SharedWorker,
-    queue: Arc<Queue>,
+    queue: Arc<Mutex<Queue>>,
 }
 
 impl AmReceiver {
@@ -50,10 +54,10 @@ impl AmReceiver {
     pub async fn next(&self) -> AmMessage {
         let mut since = None;
         poll_fn(|task| {
-            let found = self.worker.poll_with(task, &mut since, |_| lock(&self.queue).0.pop_front());
+            let found = self.worker.poll_with(task, &mut since, |_| lock(&self.queue).messages.pop_front());
             // The guard keeps the handler from running meanwhile.
             found.unwrap_or_else(|_guard| {
-                lock(&self.queue).1.add(task.waker());
+                lock(&self.queue).wakers.add(task.waker());
                 Poll::Pending
             })
         })
@@ -63,7 +67,7 @@ impl AmReceiver {
 
 impl fmt::Debug for AmReceiver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "AmReceiver({} waiting)", lock(&self.queue).0.len())
+        write!(f, "AmReceiver({} waiting)", lock(&self.queue).messages.len())
     }
 }
 
@@ -119,7 +123,7 @@ impl SharedWorker {
         queues.push(queue.clone());
         worker.set_am_handler(id, move |operations, message| {
             if let Some(queue) = queue.upgrade() {
-                let (messages, wakers) = &mut *lock(&queue);
+                let Queue { messages, wakers } = &mut *lock(&queue);
                 messages.push_back(message);
                 // They are called once the worker's lock is free.
                 operations.engine().parts_mut().0.requests.woken().append(&mut wakers.0);

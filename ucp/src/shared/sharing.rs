@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-/// A yield that lasts this long has given the core to a thread that computes.
-const TIME_SLICE: Duration = Duration::from_micros(500);
-/// After such a yield a driver sleeps at once for this long: waking gets the core back, and yielding does not.
-const SLEEPY_PERIOD: Duration = Duration::from_millis(100);
+use crate::worker::TIME_SLICE;
+
+/// After a yield that has lasted a time slice, a driver sleeps at once for this long: waking gets the core back, and yielding does not.
+const NO_POLLING_PERIOD: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Sharing {
@@ -20,13 +20,13 @@ impl Sharing {
 
     pub fn note_yield(&mut self, before: Instant, after: Instant) {
         if after - before > TIME_SLICE {
-            self.sleeps_until = Some(after + SLEEPY_PERIOD);
+            self.sleeps_until = Some(after + NO_POLLING_PERIOD);
         }
     }
 
     /// Lets any other thread have the core, the peer's included.
     #[cfg(feature = "tokio")]
-    pub fn give_way(&mut self, now: Instant) {
+    pub fn yield_core(&mut self, now: Instant) {
         std::thread::yield_now();
         self.note_yield(now, Instant::now());
     }
@@ -42,6 +42,9 @@ mod tests {
         sharing.note_yield(start, start + TIME_SLICE);
         assert!(!sharing.should_sleep(start + TIME_SLICE));
         sharing.note_yield(start, start + 2 * TIME_SLICE);
-        assert_eq!([SLEEPY_PERIOD, 2 * SLEEPY_PERIOD].map(|later| sharing.should_sleep(start + later)), [true, false]);
+        assert_eq!(
+            [NO_POLLING_PERIOD, 2 * NO_POLLING_PERIOD].map(|later| sharing.should_sleep(start + later)),
+            [true, false]
+        );
     }
 }

@@ -7,6 +7,8 @@
 
 use std::net::SocketAddr;
 
+use uct::raw::{push_field, split_fields};
+
 const VERSION: u8 = 2;
 /// What this release can do beyond version 2 as first released.
 const FEATURES: u64 = 0;
@@ -56,9 +58,7 @@ pub(crate) enum Introduction<'a> {
 impl<'a> Introduction<'a> {
     pub fn pack(&self) -> Vec<u8> {
         let mut bytes = [&[VERSION][..], &FEATURES.to_le_bytes()].concat();
-        let mut add = |field: u8, value: &[u8]| {
-            bytes.extend([&[field][..], &(value.len() as u16).to_le_bytes(), value].concat());
-        };
+        let mut add = |field: u8, value: &[u8]| push_field(&mut bytes, field, value);
         match self {
             Self::Worker { serial, lost } => {
                 add(SERIAL, &serial.to_le_bytes());
@@ -79,14 +79,8 @@ impl<'a> Introduction<'a> {
     }
 
     pub fn unpack(bytes: &'a [u8]) -> Option<Self> {
-        let (_features, mut rest) = bytes.strip_prefix(&[VERSION])?.split_first_chunk::<8>()?;
-        let mut fields = Vec::new();
-        while !rest.is_empty() {
-            let (&[field, low, high], after) = rest.split_first_chunk()?;
-            let value;
-            (value, rest) = after.split_at_checked(u16::from_le_bytes([low, high]).into())?;
-            fields.push((field, value));
-        }
+        let (_features, rest) = bytes.strip_prefix(&[VERSION])?.split_first_chunk::<8>()?;
+        let fields = split_fields(rest)?;
         let all = |wanted| fields.iter().filter(move |(field, _)| *field == wanted).map(|&(_, value)| value);
         let words = |wanted| all(wanted).filter_map(|value| value.first_chunk::<8>().copied());
         if let Some(serial) = words(SERIAL).next() {

@@ -46,8 +46,7 @@ impl Worker {
                 return Some(value);
             }
             if !busy && self.backoff.pause(&mut idle, self.inbox.can_sleep()) {
-                // It has polled for long enough.
-                self.backoff.brisk = false;
+                self.backoff.skip_polling();
                 _ = self.sleep(deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())));
             }
             busy = self.progress() > 0;

@@ -3,7 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use arbitrary::Arbitrary;
-use ucp::{Access, Atomic, Buffer, Delivery, Endpoint, Message, Region, RemoteKey, Request, Selector, Worker};
+use ucp::{
+    Access, Atomic, Batch, Buffer, Delivery, Endpoint, ErrorKind, Message, Region, RemoteKey, Request, Selector, Worker,
+};
 
 use crate::{Len, context};
 
@@ -31,6 +33,11 @@ pub enum Call {
     Watch(u8),
     /// So many short messages, which a receiver takes in runs.
     Burst(u8, u8),
+    /// A put or a get of so many blocks, with a notification.
+    Batch(bool, u8),
+    Refuse,
+    Discard(u8),
+    Budget(Len),
 }
 
 pub struct User {
@@ -110,6 +117,21 @@ impl User {
             Call::Burst(tag, count) => {
                 return (0..count).for_each(|_| _ = worker.try_tag_send(peer, tag.into(), &[7; 8]));
             }
+            Call::Batch(is_put, count) => {
+                let (mut batch, buffer) = (Batch::new(), vec![7; 16 * usize::from(count)]);
+                batch.push_strided(0, 0, 16, count.into(), 16, 64).notify(1, b"moved");
+                if is_put {
+                    worker.put_batch(peer, buffer, key, batch)
+                } else {
+                    worker.get_batch(peer, buffer, key, batch)
+                }
+            }
+            Call::Refuse => {
+                let message = self.held.lock().unwrap().pop();
+                return message.into_iter().for_each(|message| worker.refuse(message, ErrorKind::TooLarge));
+            }
+            Call::Discard(tag) => return worker.tag_discard(Selector::tag(tag.into()).sent_by(peer), None),
+            Call::Budget(len) => return worker.set_am_budget(len.get()),
             Call::Close => worker.close(peer),
         };
         self.requests.push(request);

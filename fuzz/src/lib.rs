@@ -59,6 +59,14 @@ pub fn context() -> &'static Context {
     CONTEXT.get_or_init(|| Context::new(closed_world()).unwrap())
 }
 
+/// For a target whose input may name an IP address, which the library would dial.
+pub fn require_own_network() {
+    assert!(
+        std::env::var_os("FUZZ_OWN_NETWORK").is_some(),
+        "this target needs a network namespace of its own; run it with scripts/fuzz"
+    );
+}
+
 /// A length that is mostly short, and reaches every protocol.
 #[derive(Arbitrary, Clone, Copy, Debug)]
 pub struct Len(u8);
@@ -70,3 +78,4 @@ impl Len {
 }
 
 pub mod calls;
+pub mod handshake;

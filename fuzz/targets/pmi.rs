@@ -1,6 +1,9 @@
-//! PMI-1 lines: as a launcher's answers to a rank, and as ranks' requests to `rucx-run`.
+//! What a launcher says. The input is a launcher's PMI-1 answers to a rank, ranks' requests to `rucx-run`, the record
+//! that a rank has published by PMIx, and the values of the variables by which a launcher is known.
 #![no_main]
 
+#[path = "../../spmd/src/launcher/environment.rs"]
+mod environment;
 #[path = "../../spmd/src/launcher/pmi/mod.rs"]
 #[allow(dead_code)]
 mod pmi;
@@ -38,8 +41,15 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     ours.set_nonblocking(true).unwrap();
     _ = pmi::Client::handshake(ours, 0, 2).and_then(|mut client| client.exchange(&[1; 40]).and(client.finalize()));
 
+    if let Ok(address) = version::strip(0, bytes) {
+        assert!(bytes.starts_with(version::VERSION.as_bytes()) && bytes.ends_with(address));
+    }
+    let text = String::from_utf8_lossy(bytes);
+    let variable = |name: &str| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
+    _ = environment::require_single_task(|name| variable(name).map(str::to_owned));
+
     let mut server = Server::new(2);
-    for (number, line) in String::from_utf8_lossy(bytes).lines().enumerate() {
+    for (number, line) in text.lines().enumerate() {
         if let Ok(Action::Reply(reply)) = server.serve(number % 2, line) {
             assert_eq!(reply.find('\n'), Some(reply.len() - 1), "a reply is one line");
         }

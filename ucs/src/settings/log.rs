@@ -1,15 +1,15 @@
 //! The `tracing` subscriber of the tools and the C library.
 
-use std::ffi::CStr;
 use std::fs::File;
+use std::io;
 use std::sync::OnceLock;
-use std::{env, io, mem, ptr};
 
-use rustix::thread::{CpuSet, sched_getaffinity};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::{Registry, fmt, reload};
+
+use super::log_path::fill;
 
 /// Set if the process's subscriber is ours.
 static LEVEL: OnceLock<reload::Handle<LevelFilter, Registry>> = OnceLock::new();
@@ -48,43 +48,4 @@ fn open(destination: &str) -> io::Result<BoxMakeWriter> {
             BoxMakeWriter::new(File::options().append(true).create(true).open(path)?)
         }
     })
-}
-
-fn fill(template: &str) -> String {
-    let mut parts = template.split('%');
-    let mut path = parts.next().unwrap_or_default().to_owned();
-    for part in parts {
-        match part.chars().next().and_then(substitute) {
-            Some(text) => path.extend([&text, &part[1..]]),
-            None => path.extend(["%", part]),
-        }
-    }
-    path
-}
-
-fn substitute(letter: char) -> Option<String> {
-    Some(match letter {
-        'p' => std::process::id().to_string(),
-        'h' => rustix::system::uname().nodename().to_string_lossy().split('.').next()?.to_owned(),
-        'c' => {
-            let allowed = sched_getaffinity(None).ok()?;
-            format!("{:02}", (0..CpuSet::MAX_CPU).find(|&cpu| allowed.is_set(cpu))?)
-        }
-        't' => local_time()?,
-        'u' => env::var("LOGNAME").or_else(|_| env::var("USER")).unwrap_or_default(),
-        'e' => env::current_exe().ok()?.file_name()?.to_string_lossy().into_owned(),
-        'i' => rustix::process::geteuid().as_raw().to_string(),
-        _ => return None,
-    })
-}
-
-fn local_time() -> Option<String> {
-    let mut text = [0u8; 32];
-    // SAFETY: a `tm` may be all zeros, each pointer is to a local, and `strftime` is told the size of `text`.
-    unsafe {
-        let mut parts: libc::tm = mem::zeroed();
-        libc::localtime_r(&libc::time(ptr::null_mut()), &raw mut parts);
-        libc::strftime(text.as_mut_ptr().cast(), text.len(), c"%Y-%m-%d-%H-%M-%S".as_ptr(), &raw const parts);
-    }
-    Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
 }

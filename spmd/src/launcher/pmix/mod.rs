@@ -143,9 +143,7 @@ impl Client {
         let Fetched::Bytes(record) = self.get(rank as u32, ADDRESS_KEY, &action)? else {
             return Err(Error::Launcher(format!("{action} gave no bytes")));
         };
-        let mut parts = record.splitn(2, |&byte| byte == b':');
-        version::check(rank, &String::from_utf8_lossy(parts.next().unwrap_or_default()))?;
-        Ok(parts.next().unwrap_or_default().to_vec())
+        version::strip(rank, &record).map(<[u8]>::to_vec)
     }
 
     pub fn barrier(&self) -> Result<()> {

@@ -8,7 +8,7 @@
 //! | `memory` | [`GpuBuffer`] |
 //! | `export`, `import` | The two sides of a mapping between processes |
 //! | `lease` | The socket that stands for one mapping, and the thread that serves it |
-//! | `lane`, `admission` | A worker's streams and pinned buffers; ending the copies that use some memory |
+//! | `stager`, `admission` | A worker's streams and pinned buffers; ending the copies that use some memory |
 //! | `cuda` | All that is CUDA's |
 //! | `driver` | What the rest asks of a vendor's driver |
 
@@ -17,19 +17,19 @@ mod cuda;
 mod driver;
 mod export;
 mod import;
-mod lane;
 mod lease;
 mod memory;
 mod region;
+mod stager;
 
 pub(crate) use self::cuda::{is_installed, is_loaded, loaded, open};
 pub(crate) use self::driver::{Copy, Event, Gpu, Stream};
 pub(crate) use self::export::{Export, Piece};
 pub(crate) use self::import::Import;
-pub(crate) use self::lane::{Lane, Pinned, SLOT, Ticket, Way};
 pub use self::memory::GpuBuffer;
 pub use self::region::GpuRegion;
 pub(crate) use self::region::{Exposed, GpuDomain, token_of};
+pub(crate) use self::stager::{Pinned, SLOT, Stager, SyncPoint, Way};
 
 /// The way that GPU memory takes on a transport, in words, given why it is staged.
 pub(crate) fn describe_way(transport: uct::Transport, staged: Option<&ucs::Error>) -> String {

@@ -7,7 +7,7 @@ use ucs::{Result, View, ViewMut, error};
 
 use super::COPIES;
 use super::layout::{Layout, Place, Segment};
-use crate::gpu::{Copy, Import, Lane, Pinned, SLOT, Ticket, Way};
+use crate::gpu::{Copy, Import, Pinned, SLOT, Stager, SyncPoint, Way};
 
 /// A pinned buffer whose copies have not been queued.
 struct Filling {
@@ -21,20 +21,20 @@ pub struct Incoming {
     filling: Option<Filling>,
     /// A frame cannot be refused, so what finds no pinned buffer, or may not land yet, waits here with its position.
     backlog: VecDeque<(usize, Vec<u8>)>,
-    last: Ticket,
+    last: SyncPoint,
 }
 
 impl Incoming {
     /// Takes bytes that belong on the GPU. Unless they `may_land`, it only keeps them.
     pub fn write(
         &mut self,
-        lane: &mut Lane,
+        stager: &mut Stager,
         layout: &Layout,
         position: usize,
         bytes: View<'_>,
         may_land: bool,
     ) -> Result<()> {
-        let taken = if may_land && self.backlog.is_empty() { self.gather(lane, layout, position, bytes)? } else { 0 };
+        let taken = if may_land && self.backlog.is_empty() { self.gather(stager, layout, position, bytes)? } else { 0 };
         let (rest, mut copy) = (bytes.part(taken, usize::MAX), Vec::new());
         if !rest.is_empty() {
             copy.try_reserve_exact(rest.len())
@@ -46,16 +46,16 @@ impl Incoming {
     }
 
     /// Copies as many bytes to pinned buffers as there is room for, and counts them.
-    fn gather(&mut self, lane: &mut Lane, layout: &Layout, start: usize, bytes: View<'_>) -> Result<usize> {
+    fn gather(&mut self, stager: &mut Stager, layout: &Layout, start: usize, bytes: View<'_>) -> Result<usize> {
         let mut done = 0;
         while let Some(Segment { len, place: Place::Gpu { address: to, owner }, .. }) =
             layout.segments(start + done..start + bytes.len()).next()
         {
             if self.filling.is_none() {
-                self.filling = lane.take_pinned()?.map(|pinned| Filling { pinned, used: 0, copies: Vec::new() });
+                self.filling = stager.take_pinned()?.map(|pinned| Filling { pinned, used: 0, copies: Vec::new() });
             }
             let Some(Filling { pinned, used, copies }) = &mut self.filling else { break };
-            let mut room = lane.bytes(pinned).part(*used, usize::MAX);
+            let mut room = stager.bytes(pinned).part(*used, usize::MAX);
             let (from, len) = (room.as_ptr().expose_provenance() as u64, room.copy_from(bytes.part(done, len)));
             match copies.last_mut() {
                 Some((known, last)) if *known == owner && last.to + last.len as u64 == to => last.len += len,
@@ -63,38 +63,38 @@ impl Incoming {
             }
             (*used, done) = (*used + len, done + len);
             if *used == SLOT || copies.len() == COPIES {
-                self.flush(lane, layout)?;
+                self.flush(stager, layout)?;
             }
         }
         Ok(done)
     }
 
-    fn flush(&mut self, lane: &mut Lane, layout: &Layout) -> Result<()> {
+    fn flush(&mut self, stager: &mut Stager, layout: &Layout) -> Result<()> {
         let Some(Filling { pinned, copies, .. }) = self.filling.take() else { return Ok(()) };
-        // SAFETY: the job keeps the memory, and the lane the pinned buffer, until the ticket has passed.
-        let result = unsafe { layout.queue(lane.stream(Way::ToDevice), &copies) };
-        self.last = lane.mark(Way::ToDevice);
-        lane.give_back(pinned, self.last);
+        // SAFETY: the job keeps the memory, and the stager the pinned buffer, until the sync point has passed.
+        let result = unsafe { layout.queue(stager.stream(Way::ToDevice), &copies) };
+        self.last = stager.mark(Way::ToDevice);
+        stager.give_back(pinned, self.last);
         result
     }
 
     /// Queues all that it can, so that it holds no pinned buffer while it waits for its peer.
-    pub fn advance(&mut self, lane: &mut Lane, layout: &Layout) -> Result<()> {
+    pub fn advance(&mut self, stager: &mut Stager, layout: &Layout) -> Result<()> {
         while let Some((position, mut bytes)) = self.backlog.pop_front() {
-            let taken = self.gather(lane, layout, position, (&bytes).into())?;
+            let taken = self.gather(stager, layout, position, (&bytes).into())?;
             if taken < bytes.len() {
                 bytes.drain(..taken);
                 self.backlog.push_front((position + taken, bytes));
                 break;
             }
         }
-        self.flush(lane, layout)
+        self.flush(stager, layout)
     }
 
     /// Queues copies from a mapping: for each source its position, its address and its length.
     pub fn pull(
         &mut self,
-        lane: &mut Lane,
+        stager: &mut Stager,
         layout: &Layout,
         import: &Arc<Import>,
         sources: &[(usize, u64, usize)],
@@ -106,10 +106,10 @@ impl Incoming {
                 copies.push((owner, Copy { to, from: from + (position - start) as u64, len }));
             }
         }
-        let stream = lane.stream(Way::ToDevice);
-        // SAFETY: the job keeps the destination until the ticket has passed, and the import's end waits for the stream.
+        let stream = stager.stream(Way::ToDevice);
+        // SAFETY: the job keeps the destination until the sync point has passed, and the import's end waits for the stream.
         let result = import.admission().admit(Some(stream), || unsafe { layout.queue(stream, &copies) });
-        self.last = lane.mark(Way::ToDevice);
+        self.last = stager.mark(Way::ToDevice);
         result.unwrap_or_else(|| import.check_lease().and(Err(error!(Cancelled, "the mapping has ended"))))
     }
 
@@ -119,9 +119,9 @@ impl Incoming {
     }
 
     /// Forgets what has not been queued.
-    pub fn discard(&mut self, lane: &mut Lane) {
+    pub fn discard(&mut self, stager: &mut Stager) {
         self.backlog.clear();
-        self.filling.take().into_iter().for_each(|filling| lane.give_back(filling.pinned, Ticket::default()));
+        self.filling.take().into_iter().for_each(|filling| stager.give_back(filling.pinned, SyncPoint::default()));
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -133,7 +133,7 @@ impl Incoming {
     }
 
     /// Whether the device has all that it was given.
-    pub fn has_ended(&self, lane: &Lane) -> bool {
-        !self.is_active() && lane.has_passed(self.last)
+    pub fn has_ended(&self, stager: &Stager) -> bool {
+        !self.is_active() && stager.has_passed(self.last)
     }
 }

@@ -11,9 +11,9 @@ use super::in_place::InPlace;
 use super::incoming::Incoming;
 use super::layout::{Blocks, Layout, Place, Segment};
 use super::outgoing::Outgoing;
-use crate::gpu::{Copy, Event, Export, GpuDomain, Import, Lane, Piece, Way};
+use crate::gpu::{Copy, Event, Export, GpuDomain, Import, Piece, Stager, Way};
 
-/// Every call takes the lane of the job's GPU, which is `None` if all its memory is the host's.
+/// Every call takes the stager of the job's GPU, which is `None` if all its memory is the host's.
 pub struct Job {
     /// Dropped before the memory.
     in_place: InPlace,
@@ -69,8 +69,8 @@ impl Job {
         self.buffer
     }
 
-    pub fn status(&self, lane: Option<&Lane>) -> Result<()> {
-        self.failure.as_ref().or(lane.and_then(Lane::failure)).cloned().map_or(Ok(()), Err)
+    pub fn status(&self, stager: Option<&Stager>) -> Result<()> {
+        self.failure.as_ref().or(stager.and_then(Stager::failure)).cloned().map_or(Ok(()), Err)
     }
 
     fn note(&mut self, result: Result<()>) -> Result<()> {
@@ -103,46 +103,52 @@ impl Job {
     }
 
     /// [`read`](Self::read), by an offset of the buffer.
-    pub fn read_offset(&mut self, lane: Option<&mut Lane>, offset: usize, out: ViewMut<'_>) -> Result<()> {
+    pub fn read_offset(&mut self, stager: Option<&mut Stager>, offset: usize, out: ViewMut<'_>) -> Result<()> {
         let position = match self.blocks.as_mut().filter(|_| !out.is_empty()) {
             Some(blocks) => blocks.position(offset..offset + out.len(), self.last_read),
             None => Some(offset),
         };
-        self.read(lane, position.ok_or_else(|| error!(InvalidArgument, "offset {offset} is in no block"))?, out)
+        self.read(stager, position.ok_or_else(|| error!(InvalidArgument, "offset {offset} is in no block"))?, out)
     }
 
     /// Fills `out` from a position on, or else would block.
-    pub fn read(&mut self, lane: Option<&mut Lane>, position: usize, mut out: ViewMut<'_>) -> Result<()> {
+    pub fn read(&mut self, stager: Option<&mut Stager>, position: usize, mut out: ViewMut<'_>) -> Result<()> {
         let end = position + out.len();
-        let Some(lane) = lane.filter(|_| !out.is_empty()) else {
+        let Some(stager) = stager.filter(|_| !out.is_empty()) else {
             return self.layout.segments(position..end).try_for_each(|segment| {
-                let Place::Host(offset) = segment.place else { unreachable!("GPU memory has a lane") };
+                let Place::Host(offset) = segment.place else { unreachable!("GPU memory has a stager") };
                 self.buffer.read(offset, out.reborrow().part(segment.position - position, segment.len))
             });
         };
-        self.status(Some(lane))?;
+        self.status(Some(stager))?;
         if self.is_waiting() {
             return Err(ErrorKind::WouldBlock.into());
         }
         self.last_read = position;
-        let result = self.outgoing.read(lane, &self.layout, &mut self.buffer, position, out);
-        self.note(result).and_then(|()| self.status(Some(lane))).map(|()| self.moved[0] = self.moved[0].max(end))
+        let result = self.outgoing.read(stager, &self.layout, &mut self.buffer, position, out);
+        self.note(result).and_then(|()| self.status(Some(stager))).map(|()| self.moved[0] = self.moved[0].max(end))
     }
 
     /// Takes the bytes from a position on. Those of a receive are `undoable`.
-    pub fn write(&mut self, mut lane: Option<&mut Lane>, start: usize, bytes: View<'_>, undoable: bool) -> Result<()> {
+    pub fn write(
+        &mut self,
+        mut stager: Option<&mut Stager>,
+        start: usize,
+        bytes: View<'_>,
+        undoable: bool,
+    ) -> Result<()> {
         self.flush_filled();
-        self.status(lane.as_deref())?;
+        self.status(stager.as_deref())?;
         let result =
             self.layout.segments(start..start + bytes.len()).try_for_each(|Segment { position, len, place }| {
                 let bytes = bytes.part(position - start, len);
-                match (place, lane.as_deref_mut()) {
+                match (place, stager.as_deref_mut()) {
                     (Place::Host(offset), _) if undoable => self.buffer.receive(offset, bytes),
                     (Place::Host(offset), _) => self.buffer.write(offset, bytes),
-                    (Place::Gpu { .. }, lane) => {
+                    (Place::Gpu { .. }, stager) => {
                         self.moved[0] += len;
-                        let lane = lane.expect("GPU memory has a lane");
-                        self.incoming.write(lane, &self.layout, position, bytes, self.awaited.is_empty())
+                        let stager = stager.expect("GPU memory has a stager");
+                        self.incoming.write(stager, &self.layout, position, bytes, self.awaited.is_empty())
                     }
                 }
             });
@@ -150,9 +156,9 @@ impl Job {
     }
 
     /// Copies back what it has received, from position zero on. It waits for the device.
-    pub fn read_back(&mut self, lane: &mut Lane, mut out: ViewMut<'_>) -> Result<()> {
-        self.advance(lane);
-        let (stream, mut copies) = (lane.stream(Way::ToDevice), Vec::new());
+    pub fn read_back(&mut self, stager: &mut Stager, mut out: ViewMut<'_>) -> Result<()> {
+        self.advance(stager);
+        let (stream, mut copies) = (stager.stream(Way::ToDevice), Vec::new());
         for Segment { position, len, place } in self.layout.segments(0..out.len()) {
             let to = out.reborrow().part(position, len);
             match place {
@@ -169,7 +175,7 @@ impl Job {
             unsafe { self.layout.queue(stream, &copies) }.and(stream.synchronize())?;
         }
         self.incoming.overlay(out);
-        self.status(Some(lane))
+        self.status(Some(stager))
     }
 
     /// Names its first `len` bytes for a peer on this host. All are on the GPU.
@@ -208,12 +214,12 @@ impl Job {
     }
 
     /// See [`Incoming::pull`].
-    pub fn pull(&mut self, lane: &mut Lane, import: &Arc<Import>, sources: &[(usize, u64, usize)]) -> Result<()> {
+    pub fn pull(&mut self, stager: &mut Stager, import: &Arc<Import>, sources: &[(usize, u64, usize)]) -> Result<()> {
         self.flush_filled();
         self.moved[1] += sources.iter().map(|&(.., len)| len).sum::<usize>();
         // Earlier bytes of a message that was withdrawn must not land on top.
-        self.incoming.discard(lane);
-        self.incoming.pull(lane, &self.layout, import, sources)
+        self.incoming.discard(stager);
+        self.incoming.pull(stager, &self.layout, import, sources)
     }
 
     /// See [`InPlace::register`].
@@ -227,10 +233,10 @@ impl Job {
     }
 
     /// Tells whether an RDMA read into the memory may start now.
-    pub fn begin_filling(&mut self, lane: &mut Lane) -> bool {
+    pub fn begin_filling(&mut self, stager: &mut Stager) -> bool {
         // Earlier bytes of a message that was withdrawn must not land on top.
-        self.incoming.discard(lane);
-        let may_start = !self.is_waiting() && self.is_idle(Some(lane));
+        self.incoming.discard(stager);
+        let may_start = !self.is_waiting() && self.is_idle(Some(stager));
         if may_start {
             self.in_place.note_filling(self.layout.gpu());
         }
@@ -253,25 +259,25 @@ impl Job {
     }
 
     /// Queues what has gathered.
-    pub fn advance(&mut self, lane: &mut Lane) {
-        let result = if self.is_waiting() { Ok(()) } else { self.incoming.advance(lane, &self.layout) };
-        if self.note(result).and(self.status(Some(lane))).is_err() {
-            self.incoming.discard(lane);
+    pub fn advance(&mut self, stager: &mut Stager) {
+        let result = if self.is_waiting() { Ok(()) } else { self.incoming.advance(stager, &self.layout) };
+        if self.note(result).and(self.status(Some(stager))).is_err() {
+            self.incoming.discard(stager);
         }
     }
 
     /// Its operation has ended. After a failure no peer may go on copying, and nothing more waits for the user's work.
-    pub fn end(&mut self, lane: Option<&mut Lane>, has_failed: bool) {
-        let Some(lane) = lane else { return };
+    pub fn end(&mut self, stager: Option<&mut Stager>, has_failed: bool) {
+        let Some(stager) = stager else { return };
         self.flush_filled();
-        self.outgoing.clear(lane);
+        self.outgoing.clear(stager);
         if has_failed && self.is_waiting() {
-            self.incoming.discard(lane);
+            self.incoming.discard(stager);
         }
         if !self.incoming.is_active() {
             self.awaited.clear();
         }
-        self.advance(lane);
+        self.advance(stager);
         // With the last holder gone the owner may free the memory.
         self.exports.retain(|export| has_failed || Arc::strong_count(export) == 1);
         self.recall();
@@ -300,8 +306,8 @@ impl Job {
     }
 
     /// Whether this process's device has finished with the memory.
-    pub fn is_idle(&self, lane: Option<&Lane>) -> bool {
-        lane.is_none_or(|lane| self.outgoing.has_ended(lane) && self.incoming.has_ended(lane))
+    pub fn is_idle(&self, stager: Option<&Stager>) -> bool {
+        stager.is_none_or(|stager| self.outgoing.has_ended(stager) && self.incoming.has_ended(stager))
     }
 
     /// Whether a peer has yet to unmap what was recalled at its end.

@@ -23,7 +23,7 @@ use self::layout::Blocks;
 pub use self::layout::{Layout, revoked};
 use super::{Buffer, Kind};
 use crate::Traffic;
-use crate::gpu::{Gpu, GpuDomain, Import, Lane, Piece};
+use crate::gpu::{Gpu, GpuDomain, Import, Piece, Stager};
 use crate::ids::{ChannelId, JobId, RequestId};
 use crate::table::{IdSet, Table};
 
@@ -32,14 +32,14 @@ pub const COPIES: usize = 64;
 
 struct Entry {
     job: Job,
-    lane: Option<usize>,
+    stager: Option<usize>,
     /// Set when its operation has ended, with the request that settles, if it has one.
     ended: Option<Option<RequestId>>,
 }
 
 struct Jobs {
     /// Dropped first, which waits for their copies.
-    lanes: Vec<Lane>,
+    stagers: Vec<Stager>,
     table: Table<JobId, Entry>,
     active: IdSet<JobId>,
     /// Something has ended that no round has seen.
@@ -71,8 +71,8 @@ pub struct Staged {
 
 impl Staging {
     pub fn new(domain: Arc<GpuDomain>) -> Self {
-        let (lanes, table, active, moved, refusals) = Default::default();
-        Self(Arc::new(Mutex::new(Jobs { lanes, table, active, has_news: false, moved, refusals, domain })))
+        let (stagers, table, active, moved, refusals) = Default::default();
+        Self(Arc::new(Mutex::new(Jobs { stagers, table, active, has_news: false, moved, refusals, domain })))
     }
 
     /// Makes a buffer a job, and gives what stands for it. With `blocks` only those ranges are moved, in that order.
@@ -88,32 +88,32 @@ impl Staging {
             order.iter_mut().for_each(|order| order.push(range.clone(), layout.len()));
             layout.push_range(&mut buffer, range)
         });
-        match laid.and_then(|()| self.lane_of(&layout)) {
-            Ok(lane) => Ok(Buffer::new(Kind::Staged(self.insert(Job::new(buffer, layout, order), lane, len)))),
+        match laid.and_then(|()| self.stager_of(&layout)) {
+            Ok(stager) => Ok(Buffer::new(Kind::Staged(self.insert(Job::new(buffer, layout, order), stager, len)))),
             Err(error) => Err((error, buffer)),
         }
     }
 
     /// Makes a job of the ranges of regions that a peer has named.
     pub fn serve(&self, layout: Layout) -> Result<Staged> {
-        let lane = self.lane_of(&layout)?;
-        Ok(self.insert(Job::new(Buffer::empty(), layout, None), lane, 0))
+        let stager = self.stager_of(&layout)?;
+        Ok(self.insert(Job::new(Buffer::empty(), layout, None), stager, 0))
     }
 
-    fn lane_of(&self, layout: &Layout) -> Result<Option<usize>> {
-        let (Some(gpu), lanes) = (layout.gpu(), &mut lock(&self.0).lanes) else { return Ok(None) };
-        if let Some(index) = lanes.iter().position(|lane| lane.gpu().context == gpu.context) {
+    fn stager_of(&self, layout: &Layout) -> Result<Option<usize>> {
+        let (Some(gpu), stagers) = (layout.gpu(), &mut lock(&self.0).stagers) else { return Ok(None) };
+        if let Some(index) = stagers.iter().position(|stager| stager.gpu().context == gpu.context) {
             return Ok(Some(index));
         }
-        lanes.push(Lane::new(gpu)?);
-        Ok(Some(lanes.len() - 1))
+        stagers.push(Stager::new(gpu)?);
+        Ok(Some(stagers.len() - 1))
     }
 
-    fn insert(&self, mut job: Job, lane: Option<usize>, len: usize) -> Staged {
+    fn insert(&self, mut job: Job, stager: Option<usize>, len: usize) -> Staged {
         job.review_awaited();
         let (total, gpu) = (job.layout().len(), job.layout().gpu().filter(|_| job.layout().is_all_on_gpu()));
         let jobs = &mut *lock(&self.0);
-        let id = jobs.table.insert(Entry { job, lane, ended: None });
+        let id = jobs.table.insert(Entry { job, stager, ended: None });
         jobs.active.insert(id);
         Staged { jobs: self.0.clone(), id, len, total, gpu }
     }
@@ -163,56 +163,58 @@ impl Staging {
     pub fn arm(&self, waker: &Waker) -> bool {
         let jobs = &mut *lock(&self.0);
         jobs.advance();
-        let Jobs { lanes, table, active, has_news, .. } = jobs;
+        let Jobs { stagers, table, active, has_news, .. } = jobs;
         // A peer answers a recall within moments, so that is polled for.
-        let is_due = |Entry { job, lane, ended }: &Entry| ended.is_some() && job.is_idle(lane.map(|lane| &lanes[lane]));
+        let is_due = |Entry { job, stager, ended }: &Entry| {
+            ended.is_some() && job.is_idle(stager.map(|stager| &stagers[stager]))
+        };
         !*has_news
             && !active.members().iter().any(|&id| is_due(&table[id]))
             && active.members().iter().all(|&id| table[id].job.arm(waker))
-            && lanes.iter_mut().all(|lane| lane.arm(waker))
+            && stagers.iter_mut().all(|stager| stager.arm(waker))
     }
 }
 
 impl Jobs {
     fn advance(&mut self) {
-        let Self { lanes, table, active, has_news, .. } = self;
-        *has_news |= lanes.iter_mut().map(Lane::poll).sum::<usize>() > 0;
+        let Self { stagers, table, active, has_news, .. } = self;
+        *has_news |= stagers.iter_mut().map(Stager::poll).sum::<usize>() > 0;
         let is_starved = active.members().iter().any(|&id| table[id].job.is_starved());
         for &id in active.members() {
-            let Entry { job, lane: Some(lane), .. } = &mut table[id] else { continue };
+            let Entry { job, stager: Some(stager), .. } = &mut table[id] else { continue };
             // A peer that does not read must not keep the pool from the others.
-            *has_news |= job.review_awaited() | (is_starved && job.outgoing().unpin(&mut lanes[*lane]) > 0);
-            job.advance(&mut lanes[*lane]);
+            *has_news |= job.review_awaited() | (is_starved && job.outgoing().unpin(&mut stagers[*stager]) > 0);
+            job.advance(&mut stagers[*stager]);
         }
     }
 
     fn is_over(&self, id: JobId) -> bool {
-        let Entry { job, lane, .. } = &self.table[id];
-        job.is_idle(lane.map(|lane| &self.lanes[lane])) && !job.awaits_peer()
+        let Entry { job, stager, .. } = &self.table[id];
+        job.is_idle(stager.map(|stager| &self.stagers[stager])) && !job.awaits_peer()
     }
 
     fn remove(&mut self, id: JobId) -> (Buffer, Result<()>) {
         self.active.remove(id);
-        let Entry { job, lane, .. } = self.table.remove(id);
+        let Entry { job, stager, .. } = self.table.remove(id);
         self.moved.iter_mut().zip(job.moved()).filter(|(_, len)| *len > 0).for_each(|(total, len)| total.add(len));
-        let status = job.status(lane.map(|lane| &self.lanes[lane]));
+        let status = job.status(stager.map(|stager| &self.stagers[stager]));
         (job.into_buffer(), status)
     }
 }
 
 impl Drop for Jobs {
     fn drop(&mut self) {
-        if !self.lanes.iter().any(|lane| lane.gpu().is_inherited()) {
+        if !self.stagers.iter().any(|stager| stager.gpu().is_inherited()) {
             self.table.iter().for_each(|(_, entry)| entry.job.recall());
         }
     }
 }
 
 impl Staged {
-    fn with<T>(&self, action: impl FnOnce(&mut Job, Option<&mut Lane>) -> T) -> T {
-        let Jobs { lanes, table, active, .. } = &mut *lock(&self.jobs);
-        let Entry { job, lane, .. } = &mut table[self.id];
-        let result = action(job, lane.map(|lane| &mut lanes[lane]));
+    fn with<T>(&self, action: impl FnOnce(&mut Job, Option<&mut Stager>) -> T) -> T {
+        let Jobs { stagers, table, active, .. } = &mut *lock(&self.jobs);
+        let Entry { job, stager, .. } = &mut table[self.id];
+        let result = action(job, stager.map(|stager| &mut stagers[stager]));
         if job.is_active() {
             active.insert(self.id);
         }
@@ -238,30 +240,30 @@ impl Staged {
     }
 
     pub(super) fn read_offset(&self, offset: usize, out: ViewMut<'_>) -> Result<()> {
-        self.with(|job, lane| job.read_offset(lane, offset, out))
+        self.with(|job, stager| job.read_offset(stager, offset, out))
     }
 
     /// Fills `out` from a position on, or else would block.
     pub fn read(&self, position: usize, out: ViewMut<'_>) -> Result<()> {
-        self.with(|job, lane| job.read(lane, position, out))
+        self.with(|job, stager| job.read(stager, position, out))
     }
 
     pub fn write(&self, position: usize, bytes: View<'_>, undoable: bool) -> Result<()> {
-        self.with(|job, lane| job.write(lane, position, bytes, undoable))
+        self.with(|job, stager| job.write(stager, position, bytes, undoable))
     }
 
     pub(super) fn read_back(&self, out: ViewMut<'_>) -> Result<()> {
-        self.with(|job, lane| lane.map_or(Ok(()), |lane| job.read_back(lane, out)))
+        self.with(|job, stager| stager.map_or(Ok(()), |stager| job.read_back(stager, out)))
     }
 
     /// Names its first `len` bytes for a peer on this host. It needs a [`gpu`](Self::gpu), and must not be waiting.
     pub fn share(&self, len: usize, caches: bool) -> Result<Vec<Piece>> {
-        self.with(|job, lane| job.status(lane.as_deref()).and_then(|()| job.share(len, caches)))
+        self.with(|job, stager| job.status(stager.as_deref()).and_then(|()| job.share(len, caches)))
     }
 
     /// Queues copies from a mapping, on the same terms: for each source its position, its address and its length.
     pub fn pull(&self, import: &Arc<Import>, sources: &[(usize, u64, usize)]) -> Result<()> {
-        self.with(|job, lane| job.pull(lane.expect("GPU memory has a lane"), import, sources))
+        self.with(|job, stager| job.pull(stager.expect("GPU memory has a stager"), import, sources))
     }
 
     /// The registration through which an RDMA device fills the memory, or lets a peer's read it. With `None` the bytes
@@ -273,8 +275,9 @@ impl Staged {
         is_filled: bool,
     ) -> Option<DmabufRange> {
         let domain = lock(&self.jobs).domain.clone();
-        let registered = self
-            .with(|job, lane| job.status(lane.as_deref()).and_then(|()| job.register(interface, &domain, is_filled)));
+        let registered = self.with(|job, stager| {
+            job.status(stager.as_deref()).and_then(|()| job.register(interface, &domain, is_filled))
+        });
         registered.map_err(|why| self.note_refusal(channel, why)).ok()
     }
 
@@ -287,7 +290,7 @@ impl Staged {
 
     /// Tells whether an RDMA read into the memory may start now. Its end must come before the job's.
     pub fn begin_filling(&self) -> bool {
-        self.with(|job, lane| job.begin_filling(lane.expect("GPU memory has a lane")))
+        self.with(|job, stager| job.begin_filling(stager.expect("GPU memory has a stager")))
     }
 
     /// Counts `len` bytes as moved by RDMA.
@@ -307,7 +310,7 @@ impl Staged {
 
     /// What came of its copies, once they have all ended.
     pub fn landed(&self) -> Option<Result<()>> {
-        self.with(|job, lane| job.is_idle(lane.as_deref()).then(|| job.status(lane.as_deref())))
+        self.with(|job, stager| job.is_idle(stager.as_deref()).then(|| job.status(stager.as_deref())))
     }
 
     /// Ends its operation with `result`. If the job is over, this gives its buffer and what came of its copies.
@@ -315,7 +318,7 @@ impl Staged {
     pub fn end(&self, request: Option<RequestId>, result: &Result<()>) -> Option<(Buffer, Result<()>)> {
         // A truncated receive has filled its buffer.
         let has_failed = result.as_ref().is_err_and(|error| error.kind() != ErrorKind::Truncated);
-        self.with(|job, lane| job.end(lane, has_failed));
+        self.with(|job, stager| job.end(stager, has_failed));
         let jobs = &mut *lock(&self.jobs);
         jobs.table[self.id].ended = Some(request);
         jobs.active.insert(self.id);

@@ -23,7 +23,7 @@ pub enum Way {
 
 /// A point in the work of one way. The default is always past.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Ticket {
+pub struct SyncPoint {
     way: usize,
     number: u64,
 }
@@ -33,10 +33,10 @@ pub struct Pinned(usize);
 
 struct Queue {
     stream: Arc<Stream>,
-    /// One for each ticket after `ended`.
+    /// One for each sync point after `ended`.
     events: VecDeque<Event>,
     ended: u64,
-    /// The last ticket whose end wakes the worker.
+    /// The last sync point whose end wakes the worker.
     watched: u64,
 }
 
@@ -45,21 +45,21 @@ struct Pool(*mut u8);
 // SAFETY: it owns the memory.
 unsafe impl Send for Pool {}
 
-pub struct Lane {
+pub struct Stager {
     gpu: Gpu,
     queues: [Queue; 2],
     spare_events: Vec<Event>,
     /// Allocated when it is first needed.
     pool: Option<Pool>,
     free: Vec<Pinned>,
-    /// Those that are free once their tickets have passed.
-    returning: Vec<(Pinned, Ticket)>,
+    /// Those that are free once their sync points have passed.
+    returning: Vec<(Pinned, SyncPoint)>,
     /// A device that has failed stays so, and copies nothing more.
     failure: Option<Error>,
     _importer: Importer,
 }
 
-impl Lane {
+impl Stager {
     pub fn new(gpu: Gpu) -> Result<Self> {
         let queue = || {
             Stream::new(gpu).map(|stream| Queue {
@@ -99,7 +99,7 @@ impl Lane {
     }
 
     /// Frees a buffer as soon as the last copy that uses it has ended.
-    pub fn give_back(&mut self, pinned: Pinned, last_use: Ticket) {
+    pub fn give_back(&mut self, pinned: Pinned, last_use: SyncPoint) {
         if self.has_passed(last_use) { self.free.push(pinned) } else { self.returning.push((pinned, last_use)) }
     }
 
@@ -113,8 +113,8 @@ impl Lane {
         &self.queues[way as usize].stream
     }
 
-    /// A ticket that passes when all that was queued on a way has ended.
-    pub fn mark(&mut self, way: Way) -> Ticket {
+    /// A sync point that passes when all that was queued on a way has ended.
+    pub fn mark(&mut self, way: Way) -> SyncPoint {
         let queue = &mut self.queues[way as usize];
         let event = self.spare_events.pop().map_or_else(|| Event::new(self.gpu), Ok);
         match event.and_then(|event| event.record(&queue.stream).map(|()| event)) {
@@ -122,18 +122,18 @@ impl Lane {
             Err(error) => {
                 // Nothing else could tell when the copies have ended.
                 self.failure = self.failure.take().or(queue.stream.synchronize().err()).or(Some(error));
-                return Ticket::default();
+                return SyncPoint::default();
             }
         }
-        Ticket { way: way as usize, number: queue.ended + queue.events.len() as u64 }
+        SyncPoint { way: way as usize, number: queue.ended + queue.events.len() as u64 }
     }
 
     /// As of the last [`poll`](Self::poll).
-    pub fn has_passed(&self, ticket: Ticket) -> bool {
-        self.queues[ticket.way].ended >= ticket.number
+    pub fn has_passed(&self, sync_point: SyncPoint) -> bool {
+        self.queues[sync_point.way].ended >= sync_point.number
     }
 
-    /// Counts the tickets that have passed since the last call.
+    /// Counts the sync points that have passed since the last call.
     pub fn poll(&mut self) -> usize {
         let mut count = 0;
         for queue in &mut self.queues {
@@ -148,7 +148,9 @@ impl Lane {
             }
         }
         if count > 0 {
-            std::mem::take(&mut self.returning).into_iter().for_each(|(pinned, ticket)| self.give_back(pinned, ticket));
+            std::mem::take(&mut self.returning)
+                .into_iter()
+                .for_each(|(pinned, sync_point)| self.give_back(pinned, sync_point));
         }
         count
     }
@@ -172,7 +174,7 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for Stager {
     fn drop(&mut self) {
         self.drain();
         if let Some(Pool(start)) = self.pool.take().filter(|_| !self.gpu.is_inherited()) {

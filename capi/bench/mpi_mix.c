@@ -7,6 +7,10 @@
 #define LARGEST (1 << 20)
 #define LARGEST_EXCHANGE (16 << 20)
 #define SECONDS_PER_FIGURE 0.04
+/* Places in the window, in words; the first is a counter. On AMD processors the kernel copies many times slower to a place
+ * that lies 1 to 31 bytes further into its page than the source. */
+#define DATA_AT 8
+#define END_AT (DATA_AT + LARGEST / 8)
 
 static int rank;
 static uint64_t *out, *in, *exposed, counted;
@@ -49,6 +53,23 @@ static void early_messages(int words, uint64_t call)
     MPI_Bcast(in, 1, MPI_UINT64_T, 1, MPI_COMM_WORLD);
 }
 
+/* The receives are posted first, and their messages come in the opposite order. */
+static void reversed_messages(int words, uint64_t call)
+{
+    MPI_Request requests[WINDOW];
+    MPI_Status statuses[WINDOW];
+    for (int i = 0; rank && i < WINDOW; i++)
+        MPI_Irecv(in + i * words, words, MPI_UINT64_T, 0, i, MPI_COMM_WORLD, &requests[i]);
+    MPI_Barrier(MPI_COMM_WORLD);
+    for (int i = WINDOW - 1; !rank && i >= 0; i--) {
+        out[i * words] = call + i;
+        MPI_Isend(out + i * words, words, MPI_UINT64_T, 1, i, MPI_COMM_WORLD, &requests[i]);
+    }
+    MPI_Waitall(WINDOW, requests, statuses);
+    for (int i = 0; rank && i < WINDOW; i++)
+        EQUAL(in[i * words], call + i);
+}
+
 static void write_whole(int words, uint64_t call)
 {
     for (int i = 0; i < words; i++)
@@ -63,17 +84,32 @@ static uint64_t wrong_bits(const uint64_t *found, int words, uint64_t call)
     return wrong;
 }
 
-static void round_trip(int words, uint64_t call)
+typedef int (*send_call)(const void *, int, MPI_Datatype, int, int, MPI_Comm);
+
+static void there_and_back(int words, uint64_t call, send_call send, int probes)
 {
     for (int sender = 0; sender < 2; sender++) {
         if (rank == sender) {
             write_whole(words, call);
-            MPI_Send(out, words, MPI_UINT64_T, !rank, 0, MPI_COMM_WORLD);
+            send(out, words, MPI_UINT64_T, !rank, 0, MPI_COMM_WORLD);
         } else {
+            if (probes)
+                MPI_Probe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
             MPI_Recv(in, words, MPI_UINT64_T, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
             EQUAL(wrong_bits(in, words, call), 0);
         }
     }
+}
+
+static void round_trip(int words, uint64_t call) { there_and_back(words, call, MPI_Send, 0); }
+static void synchronous_round_trip(int words, uint64_t call) { there_and_back(words, call, MPI_Ssend, 0); }
+static void probed_round_trip(int words, uint64_t call) { there_and_back(words, call, MPI_Send, 1); }
+
+static void to_itself(int words, uint64_t call)
+{
+    write_whole(words, call);
+    MPI_Sendrecv(out, words, MPI_UINT64_T, rank, 0, in, words, MPI_UINT64_T, rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    EQUAL(wrong_bits(in, words, call), 0);
 }
 
 /* Both ranks send at once, so neither core is free to help the other. */
@@ -91,15 +127,25 @@ static void allreduce(int words, uint64_t call)
     EQUAL(in[words - 1], 2 * call + 1);
 }
 
-/* In the one-sided loops rank 1 is a passive target, which waits in the next collective. */
+/* Each rank puts to the other between two fences. */
+static void fenced_puts(int words, uint64_t call)
+{
+    write_whole(words, call + rank);
+    MPI_Win_fence(0, window);
+    MPI_Put(out, words, MPI_UINT64_T, !rank, DATA_AT, words, MPI_UINT64_T, window);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
+    EQUAL(wrong_bits(exposed + DATA_AT, words, call + !rank), 0);
+}
+
+/* In the other one-sided loops rank 1 is a passive target, which waits in the next collective. */
 static void put_and_get(int words, uint64_t call)
 {
     if (rank)
         return;
     out[words - 1] = call;
-    MPI_Put(out, words, MPI_UINT64_T, 1, 1, words, MPI_UINT64_T, window);
+    MPI_Put(out, words, MPI_UINT64_T, 1, DATA_AT, words, MPI_UINT64_T, window);
     MPI_Win_flush(1, window);
-    MPI_Get(in, words, MPI_UINT64_T, 1, 1, words, MPI_UINT64_T, window);
+    MPI_Get(in, words, MPI_UINT64_T, 1, DATA_AT, words, MPI_UINT64_T, window);
     MPI_Win_flush(1, window);
     EQUAL(in[words - 1], call);
 }
@@ -110,13 +156,13 @@ static void put_and_read(int words, uint64_t call)
     uint64_t wrong = 0;
     if (!rank) {
         write_whole(words, call);
-        MPI_Put(out, words, MPI_UINT64_T, 1, 1, words, MPI_UINT64_T, window);
+        MPI_Put(out, words, MPI_UINT64_T, 1, DATA_AT, words, MPI_UINT64_T, window);
         MPI_Win_flush(1, window);
     }
     MPI_Bcast(in, 1, MPI_UINT64_T, 0, MPI_COMM_WORLD);
     if (rank) {
         MPI_Win_sync(window);
-        wrong = wrong_bits(exposed + 1, words, call);
+        wrong = wrong_bits(exposed + DATA_AT, words, call);
     }
     MPI_Bcast(&wrong, 1, MPI_UINT64_T, 1, MPI_COMM_WORLD);
     EQUAL(wrong, 0);
@@ -130,10 +176,10 @@ static void put_and_get_beside_work(int words, uint64_t call)
     for (uint64_t i = 0; i < WINDOW; i++)
         put_and_get(words, call + i);
     if (!rank) {
-        MPI_Put(&ended, 1, MPI_UINT64_T, 1, LARGEST / 8 + 1, 1, MPI_UINT64_T, window);
+        MPI_Put(&ended, 1, MPI_UINT64_T, 1, END_AT, 1, MPI_UINT64_T, window);
         MPI_Win_flush(1, window);
     }
-    while (rank && ((volatile uint64_t *)exposed)[LARGEST / 8 + 1] < ended)
+    while (rank && ((volatile uint64_t *)exposed)[END_AT] < ended)
         ;
 }
 
@@ -155,6 +201,7 @@ static void measure(const char *name, void (*operation)(int, uint64_t), int byte
     uint64_t calls = 2;
     while (time < SECONDS_PER_FIGURE) {
         calls *= 2;
+        MPI_Barrier(MPI_COMM_WORLD);
         double began = MPI_Wtime();
         for (uint64_t call = 0; call < calls; call++)
             operation(bytes / 8, call);
@@ -173,17 +220,26 @@ int main(int argc, char **argv)
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     EQUAL(size, 2);
     out = (uint64_t *)filled(LARGEST_EXCHANGE, 0), in = (uint64_t *)filled(LARGEST_EXCHANGE, 0);
-    exposed = calloc(LARGEST + 16, 1);
-    MPI_Win_create(exposed, LARGEST + 16, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    exposed = calloc(END_AT + 1, 8);
+    MPI_Win_create(exposed, (END_AT + 1) * 8, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
     for (int bytes = 8; bytes <= 4096; bytes *= 8)
         measure("window", messages, bytes, WINDOW);
     measure("window", messages, 128, WINDOW);
-    measure("early", early_messages, 8, WINDOW);
-    measure("round-trip", round_trip, 8, 1);
+    for (int bytes = 8; bytes <= 512; bytes *= 8)
+        measure("early", early_messages, bytes, WINDOW);
+    measure("reversed", reversed_messages, 8, WINDOW);
+    for (int bytes = 8; bytes <= 32768; bytes *= 8)
+        measure("round-trip", round_trip, bytes, 1);
+    measure("synchronous", synchronous_round_trip, 8, 1);
+    measure("probed", probed_round_trip, 8, 1);
+    for (int bytes = 8; bytes <= LARGEST; bytes *= 1 << 17)
+        measure("self", to_itself, bytes, 1);
     for (int bytes = 1 << 20; bytes <= LARGEST_EXCHANGE; bytes *= 4)
         measure("exchange", exchange, bytes, 1);
     for (int bytes = 8; bytes <= LARGEST; bytes *= 32)
         measure("allreduce", allreduce, bytes, 1);
+    for (int bytes = 8; bytes <= LARGEST; bytes *= 32)
+        measure("fenced", fenced_puts, bytes, 1);
     MPI_Win_lock_all(0, window);
     for (int bytes = 8; bytes <= LARGEST; bytes *= 32)
         measure("put-get", put_and_get, bytes, 1);

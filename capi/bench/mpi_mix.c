@@ -232,8 +232,8 @@ int main(int argc, char **argv)
         measure("round-trip", round_trip, bytes, 1);
     measure("synchronous", synchronous_round_trip, 8, 1);
     measure("probed", probed_round_trip, 8, 1);
-    for (int bytes = 8; bytes <= LARGEST; bytes *= 1 << 17)
-        measure("self", to_itself, bytes, 1);
+    measure("self", to_itself, 8, 1);
+    measure("self", to_itself, LARGEST, 1);
     for (int bytes = 1 << 20; bytes <= LARGEST_EXCHANGE; bytes *= 4)
         measure("exchange", exchange, bytes, 1);
     for (int bytes = 8; bytes <= LARGEST; bytes *= 32)

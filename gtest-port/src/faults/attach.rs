@@ -25,6 +25,7 @@ suites! {
         a_flush_answers_for_a_dropped_put,
         an_owner_may_forbid_it,
         a_file_that_shrinks_fails_the_operation,
+        recalled_puts_land_on_both_sides_of_one_that_faults,
     }
     #[on(SOCKETS)] fault_file_region_test {
         only_a_sealed_file_is_mapped,
@@ -268,6 +269,21 @@ fn a_file_that_shrinks_fails_the_operation(run: &Run) {
     assert_eq!(bytes(alone(near, get)), vec![1; 1 << 16]);
     // The failed call has left its mark, and that must hold nobody up.
     region.revoke();
+}
+
+fn recalled_puts_land_on_both_sides_of_one_that_faults(run: &Run) {
+    let (mut sides, file) = (Sides::dialled(run), memory_file(LARGE, MemfdFlags::empty()));
+    let region = sides.far.context().register_file(&file, 0, LARGE, Access::all()).unwrap();
+    let key = sides.near.unpack_key(sides.forth, &region.pack_key()).unwrap();
+    file.set_len(1 << 16).unwrap();
+    for (value, offset) in [(1, 0), (2, 1), (3, 1 << 16), (4, 2)] {
+        sides.near.try_put(sides.forth, &[value], &key, offset).unwrap();
+    }
+    let flush = sides.near.flush(sides.forth);
+    assert_error(alone(&mut sides.near, flush).result, ErrorKind::OutOfBounds, "");
+    let mut found = [0; 4];
+    file.read_exact_at(&mut found, 0).unwrap();
+    assert_eq!(found, [1, 2, 4, 0]);
 }
 
 /// A region at an odd offset of the file shares its bytes with the file and the peer.

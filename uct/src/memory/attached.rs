@@ -135,6 +135,14 @@ pub(crate) struct Ranges {
     local: Vec<Range>,
     remote: Vec<Range>,
     bytes: usize,
+    written: usize,
+}
+
+impl Ranges {
+    /// The bytes that have been written since this was last asked, by writes that failed too.
+    pub fn take_written(&mut self) -> usize {
+        std::mem::take(&mut self.written)
+    }
 }
 
 /// Copies blocks with as few system calls as it can. A result of false means that they have to go by message, though
@@ -185,7 +193,7 @@ impl<'a> Copier<'a> {
                 check(local as u64, len, Access::empty(), buffer.len as u64, Access::empty())?;
                 let mut done = 0;
                 while done < len {
-                    let Ranges { local: ours, remote: theirs, bytes } = &mut *self.ranges;
+                    let Ranges { local: ours, remote: theirs, bytes, .. } = &mut *self.ranges;
                     if *bytes == limits::ATTACHED_CALL || ours.len().max(theirs.len()) == 2 + RANGES {
                         if !call(&mut self)? {
                             return Ok(false);
@@ -214,7 +222,7 @@ impl<'a> Copier<'a> {
 
     fn write_ranges(&mut self) -> Result<bool> {
         static MARKS: [u8; 2] = [1, 0];
-        let (region, Ranges { local, remote, bytes }) = (self.region, &mut *self.ranges);
+        let (region, Ranges { local, remote, bytes, written: total }) = (self.region, &mut *self.ranges);
         let board = board_in(&region.board).expect("`Attached::new` has mapped it");
         let writer = match threads::current() {
             Ok(writer) => writer,
@@ -247,7 +255,9 @@ impl<'a> Copier<'a> {
             let written =
                 region.check_token().map(|()| unsafe { sys::write_ranges(region.owner.process, local, remote) });
             let was_closed = claim.release();
-            match written? {
+            let written = written?;
+            *total = total.wrapping_add(written.as_ref().map_or(0, |count| count.saturating_sub(2).min(*bytes)));
+            match written {
                 Ok(count) if count == *bytes + 3 => return Ok(true),
                 // The region is revoked, or another is whose token has the same bits.
                 Ok(..2) if was_closed => {}
@@ -264,7 +274,7 @@ impl<'a> Copier<'a> {
     /// # Safety
     /// The local ranges are writable.
     unsafe fn read_ranges(&mut self) -> Result<bool> {
-        let (region, Ranges { local, remote, bytes }, mut secret) = (self.region, &mut *self.ranges, 0u64);
+        let (region, Ranges { local, remote, bytes, .. }, mut secret) = (self.region, &mut *self.ranges, 0u64);
         region.check_token()?;
         local[1] = Range::new((&raw mut secret).cast(), 8);
         remote[1] = Range { address: region.owner.area, len: 8 };

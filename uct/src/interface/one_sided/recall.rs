@@ -147,14 +147,20 @@ impl Recall<'_> {
     fn put_together<'f>(&mut self, frames: &'f [(u8, View<'f>)], progress: &mut Progress) -> &'f [(u8, View<'f>)] {
         let region = |&(id, frame): &(u8, View<'_>)| (id == PUT).then(|| header::<Place>(frame).region);
         let Some(first) = frames.first().and_then(region) else { return frames };
-        let (puts, rest) = frames.split_at(frames.iter().take_while(|frame| region(frame) == Some(first)).count());
-        let blocks = puts.iter().map(|&(_, frame)| block_of(frame));
-        // One by one, they show which is refused.
-        if puts.len() == 1 || self.copier(first).is_none_or(|copier| copier.write(blocks) != Ok(true)) {
+        let count = frames.iter().take_while(|frame| region(frame) == Some(first)).count();
+        let blocks = || frames[..count].iter().map(|&(_, frame)| block_of(frame));
+        if count == 1 {
             return frames;
         }
-        progress.done += puts.len() as u64;
-        rest
+        self.ranges.take_written();
+        // What has not landed is tried again one by one, which shows why.
+        _ = self.copier(first).map(|copier| copier.write(blocks()));
+        let ends = blocks().scan(self.ranges.take_written(), |left, (data, _)| {
+            left.checked_sub(data.len()).filter(|_| *left > 0).map(|rest| *left = rest)
+        });
+        let landed = ends.count();
+        progress.done += landed as u64;
+        &frames[landed..]
     }
 
     fn copier(&mut self, name: RegionName) -> Option<Copier<'_>> {

@@ -14,9 +14,12 @@
 //! | `links` | The bonds of one interface, as its driver sees them |
 //! | `link`, `devices` | The owner's side of one bond, and the RDMA devices that bonds share |
 //! | `shared` | What the owner and the async thread share: the lock, the timer and dialling |
-//! | `state` | What is under that lock: which path gets which slice, and what a lost path means |
+//! | `state` | What is under that lock: the parts below, and the events that pass between them |
+//! | `recovery` | What follows when a path is lost |
+//! | `striping` | Which path gets which slice |
 //! | `path`, `rails` | One connection, and when to dial which |
-//! | `incoming`, `outgoing` | The two streams |
+//! | `streams` | The two streams together, and the counts of what has been consumed |
+//! | `incoming`, `outgoing` | Each stream |
 //! | `ring`, `record`, `terms` | Their memory, the bytes on a path, and a bond's settings |
 
 #[allow(unsafe_code)]
@@ -31,10 +34,13 @@ mod outgoing;
 mod path;
 mod rails;
 mod record;
+mod recovery;
 #[allow(unsafe_code)]
 mod ring;
 mod shared;
 mod state;
+mod streams;
+mod striping;
 mod terms;
 
 pub(crate) use self::devices::OpenDevices;

@@ -86,6 +86,8 @@ pub(super) trait DeviceSender {
     fn send(&mut self, link: DeviceLink, header: &Header, slice: &[u8]) -> bool;
 }
 
+pub(super) type Devices<'a, 'b> = Option<&'a mut (dyn DeviceSender + 'b)>;
+
 pub(super) enum Carrier {
     Socket(Socket),
     /// It carries no slices while it is in doubt: until the device has confirmed what it was given.

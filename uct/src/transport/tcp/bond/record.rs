@@ -47,3 +47,18 @@ impl Header {
         self.offset.get()..self.offset.get().saturating_add(self.len.get().into())
     }
 }
+
+/// What the headers of one read come to.
+#[derive(Clone, Copy)]
+pub(super) struct Heard {
+    pub flags: u8,
+    pub rank: u8,
+    pub bytes: u64,
+}
+
+impl Heard {
+    pub fn add(earlier: Option<Self>, header: &Header) -> Self {
+        let (flags, bytes) = earlier.map_or((0, 0), |earlier| (earlier.flags, earlier.bytes));
+        Self { flags: flags | header.flags, rank: header.rank, bytes: bytes + u64::from(header.len.get()) }
+    }
+}

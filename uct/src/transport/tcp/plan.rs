@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use if_addrs::IfAddr;
 
@@ -23,6 +23,8 @@ pub(super) struct Port {
     node: Option<u32>,
     is_physical: bool,
     is_overlay: bool,
+    /// The devices that its packets leave by, as far as is known.
+    carriers: Vec<PathBuf>,
 }
 
 /// How one socket is connected.
@@ -50,6 +52,10 @@ pub(crate) struct Pairing {
 }
 
 impl Port {
+    fn is_apart_from(&self, other: &Self) -> bool {
+        !self.carriers.iter().any(|carrier| other.carriers.contains(carrier))
+    }
+
     fn is_on_link(&self, other: IpAddr) -> bool {
         let common = match (self.ip, other) {
             (IpAddr::V4(ours), IpAddr::V4(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
@@ -95,6 +101,7 @@ impl Ports {
                 node: topology::node_of(&folder),
                 is_physical: folder.join("device").exists(),
                 is_overlay: topology::is_overlay(&folder),
+                carriers: topology::carriers_of(&folder),
             })
         };
         Self(outward.into_iter().filter_map(describe).collect())
@@ -115,7 +122,7 @@ impl Ports {
     pub fn could_stripe(&self) -> bool {
         let mut ports = self.0.iter().filter(|port| !port.is_overlay && (port.speed > 0 || port.is_physical));
         let Some(best) = ports.clone().max_by_key(|port| port.speed) else { return false };
-        ports.any(|port| port.device != best.device && keeps_up(port.speed, best.speed))
+        ports.any(|port| port.is_apart_from(best) && keeps_up(port.speed, best.speed))
     }
 
     /// The rails to a peer's addresses, each of which is given with its speed. The best comes first.
@@ -159,7 +166,7 @@ impl Ports {
         let best = pairs.first().map_or(0, |&(.., speed, _)| speed);
         let (mut chosen, mut spare) = (Vec::<(&Port, Pairing)>::new(), Vec::new());
         for (port, remote, speed, is_routed) in pairs {
-            let is_apart = chosen.iter().all(|(other, rail)| other.device != port.device && rail.way.remote != remote);
+            let is_apart = chosen.iter().all(|(other, rail)| port.is_apart_from(other) && rail.way.remote != remote);
             // An overlay, or a route over any virtual device, likely runs on the other rail.
             let has_overlay = port.is_overlay || chosen.iter().any(|(other, _)| other.is_overlay);
             let adds = is_apart && !has_overlay && keeps_up(speed, best) && (!is_routed || port.is_physical);
@@ -189,6 +196,7 @@ mod tests {
             node: Some(node),
             is_physical: device.starts_with("eth"),
             is_overlay: device.starts_with("docker"),
+            carriers: device.split('.').take(1).map(PathBuf::from).collect(),
         };
         Ports(rows.iter().map(port).collect())
     }
@@ -232,6 +240,16 @@ mod tests {
         let (direct, overlaid) = (("10.0.0.2", 0), ("10.0.1.2", 0));
         assert_eq!(plan(&ours, &[direct, overlaid], ""), ["10.0.0.1>10.0.0.2", "[10.0.1.1>10.0.1.2]"]);
         assert_eq!(plan(&ours, &[overlaid, direct], ""), ["10.0.1.1>10.0.1.2", "[10.0.0.1>10.0.0.2]"]);
+    }
+
+    #[test]
+    fn vlans_of_one_port_are_one_rail() {
+        let ours = ports(&[("eth0.1", "10.0.0.1", 100, 0), ("eth0.2", "10.0.1.1", 100, 0)]);
+        let rails = plan(&ours, &[("10.0.0.2", 100), ("10.0.1.2", 100)], "");
+        assert_eq!(
+            (rails, ours.could_stripe()),
+            (vec!["10.0.0.1>10.0.0.2".into(), "[10.0.1.1>10.0.1.2]".into()], false)
+        );
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Several rails, and failover, between two networks of the case's own. `docs/rails.md` describes what is checked.
 
+use std::process::Command;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -9,6 +10,8 @@ use ucp::{Access, Atomic, Batch, Delivery, ErrorKind, Rail, RailState, Region, R
 use super::host::*;
 use super::traffic::*;
 use crate::harness::{Driven, Run, assert_bytes, assert_error, pattern, suites};
+use crate::transport::amo::{Chain, Receiver, Width};
+use crate::transport::fixture::Memory;
 
 suites! {
     #[on(TCP)] fault_rails_test {
@@ -17,16 +20,22 @@ suites! {
         listener_endpoints_are_striped = |run| long_transfers_are_striped(run, Meeting::Listener),
         settings_limit_the_rails,
         one_subnet_uses_two_devices,
+        tunnel_is_no_second_rail =
+            |run| stacked_device_is_no_second_rail(run, "type vxlan id 1 dstport 4789 remote PEER dev rail0"),
+        macvlan_is_no_second_rail = |run| stacked_device_is_no_second_rail(run, "link rail0 type macvlan"),
     }
     #[on(TCP)] fault_failover_test {
         everything_happens_once_through_cuts = |run| everything_happens_once(run, Meeting::Address, 2),
         everything_happens_once_at_a_listener = |run| everything_happens_once(run, Meeting::Listener, 2),
         everything_happens_once_on_a_single_rail = |run| everything_happens_once(run, Meeting::Listener, 1),
+        cswap_chain_through_cuts,
+        long_transfers_outlast_cuts_of_a_single_rail,
         rail_that_returns_is_used_again,
         finished_sends_are_replayed_with_no_call,
         client_fails_over_before_its_first_progress,
         long_outage_fails_and_keeps_little,
         stopped_peer_is_no_failed_rail_and_dead_one_fails,
+        restarted_peer_gets_nothing_of_the_old_connection,
         dead_client_is_noticed,
         endpoint_keeps_off_a_connection_without_failover,
     }
@@ -45,19 +54,23 @@ fn with_failover(run: &Run) -> Run {
     run.with("RUCX_FAILOVER", "y").with("RUCX_FAILOVER_STALL", &format!("{}ms", STALL.as_millis()))
 }
 
-/// Two hosts, joined by a cable `railN` for each of `subnets`. This thread is on the near one. The far worker is made on
-/// the other, and this thread can drive it too, since only its background thread ever dials.
-fn unused_hosts(run: &Run, subnets: &[u8], meeting: Meeting) -> Sides {
+/// Makes two hosts, joined by a cable `railN` for each of `subnets`, and leaves this thread on the near one. `prepare` runs
+/// on each, with the last byte of its first address. `build` runs on the far one, and this thread can drive what it gives,
+/// since only a background thread ever dials.
+fn on_far_host<T: Send>(run: &Run, subnets: &[u8], prepare: impl Fn(u8) + Sync, build: impl FnOnce() -> T + Send) -> T {
     own_network(run);
-    let (run, here) = (&run.with("UCX_NET_DEVICES", "all"), rustix::thread::gettid().as_raw_nonzero());
+    let here = rustix::thread::gettid().as_raw_nonzero();
     let plug = |host: u8| {
         for (rail, subnet) in subnets.iter().enumerate() {
             configure(run, &format!("rail{rail}"), &format!("10.7.{subnet}.{}/24", 10 * rail as u8 + host));
         }
     };
-    let await_carriers = || (0..subnets.len()).for_each(|rail| await_carrier(&format!("rail{rail}")));
+    let settle = |host| {
+        (0..subnets.len()).for_each(|rail| await_carrier(&format!("rail{rail}")));
+        prepare(host);
+    };
     let (tell, told) = mpsc::channel();
-    let (mut far, listener) = std::thread::scope(|scope| {
+    std::thread::scope(|scope| {
         let far = scope.spawn(move || {
             own_network(run);
             (0..subnets.len()).for_each(|rail| {
@@ -65,15 +78,23 @@ fn unused_hosts(run: &Run, subnets: &[u8], meeting: Meeting) -> Sides {
             });
             plug(2);
             tell.send(()).unwrap();
-            await_carriers();
-            let mut far = worker(run);
-            let listener = far.listen(([10, 7, subnets[0], 2], 0).into()).unwrap();
-            (far, listener)
+            settle(2);
+            build()
         });
         told.recv().unwrap();
         plug(1);
-        await_carriers();
+        settle(1);
         far.join().unwrap()
+    })
+}
+
+/// A worker on each of [two hosts](on_far_host).
+fn unused_hosts(run: &Run, subnets: &[u8], meeting: Meeting, prepare: impl Fn(u8) + Sync) -> Sides {
+    let run = &run.with("UCX_NET_DEVICES", "all");
+    let (mut far, listener) = on_far_host(run, subnets, prepare, || {
+        let mut far = worker(run);
+        let listener = far.listen(([10, 7, subnets[0], 2], 0).into()).unwrap();
+        (far, listener)
     });
     let mut near = worker(run);
     let (forth, back) = if meeting == Meeting::Listener {
@@ -86,7 +107,7 @@ fn unused_hosts(run: &Run, subnets: &[u8], meeting: Meeting) -> Sides {
 
 /// [`unused_hosts`], after a first message.
 fn hosts(run: &Run, subnets: &[u8], meeting: Meeting) -> Sides {
-    let mut sides = unused_hosts(run, subnets, meeting);
+    let mut sides = unused_hosts(run, subnets, meeting, drop);
     let send = sides.send(0, 0);
     sides.await_arrival(0);
     sides.expect(0, 0, 0);
@@ -215,6 +236,22 @@ fn one_subnet_uses_two_devices(run: &Run) {
     assert!(rows.len() == 2 && rows.iter().all(is_used), "{table}");
 }
 
+/// Each host has a second device, of this `kind`, whose packets leave by the only cable.
+fn stacked_device_is_no_second_rail(run: &Run, kind: &str) {
+    let stack = |host: u8| {
+        ip(run, &format!("link add name upper {}", kind.replace("PEER", &format!("10.7.0.{}", 3 - host))));
+        configure(run, "upper", &format!("10.7.1.{host}/24"));
+        own_mounts(run);
+        // It shows the devices of the namespace in which it is mounted.
+        assert!(Command::new("mount").args(["-t", "sysfs", "none", "/sys"]).status().unwrap().success());
+    };
+    // With failover the rails that are left out are listed too.
+    let mut sides = unused_hosts(&with_failover(run), &[0], Meeting::Address, stack);
+    (0..4).for_each(|_| send_long(&mut sides));
+    let rails = Vec::from_iter(rails(&mut sides).into_iter().map(|rail| (rail.device, rail.state)));
+    assert_eq!(rails, [("rail0".into(), RailState::Up), ("upper".into(), RailState::Idle)]);
+}
+
 /// Cuts a rail in one of three ways, or mends it.
 fn set_cut(run: &Run, rail: usize, way: usize, is_cut: bool) {
     match (way % 3, is_cut) {
@@ -231,8 +268,53 @@ fn set_cut(run: &Run, rail: usize, way: usize, is_cut: bool) {
     }
 }
 
-/// Each round has a tagged message each way, an active message, stream bytes, a put, an addition and a link in a chain of
-/// compare-and-swaps. Any loss, repeat or change of order shows in the next value.
+/// Cuts and mends `count` rails in turn, while `round` runs again and again. That gives the rails as it leaves them.
+fn through_cuts(run: &Run, cuts: usize, count: usize, mut round: impl FnMut() -> Vec<Rail>) {
+    let mut felt = 0;
+    for cut in 0..cuts {
+        let rail = cut % count;
+        std::thread::scope(|scope| {
+            // Another thread cuts, so that it happens at any point of a round. With one rail no round ends before the mend.
+            let cutter = scope.spawn(|| {
+                set_cut(run, rail, cut, true);
+                if count == 1 {
+                    std::thread::sleep(3 * STALL);
+                    set_cut(run, rail, cut, false);
+                }
+            });
+            while !cutter.is_finished() {
+                round();
+            }
+        });
+        let is_down = |found: &Rail| found.device == format!("rail{rail}") && found.state == RailState::Down;
+        felt += usize::from(round().iter().any(is_down));
+        set_cut(run, rail, cut, false);
+    }
+    assert!(count == 1 || 2 * felt >= cuts, "only {felt} of {cuts} cuts were felt");
+}
+
+/// On one path the kernel gets these by reference, and so still refers to them when they are sent again.
+fn long_transfers_outlast_cuts_of_a_single_rail(run: &Run) {
+    let mut sides = hosts(&with_failover(run), &[0], Meeting::Address);
+    through_cuts(run, run.size(3, 12), 1, || {
+        [send_long, send_long_back, put_long].iter().for_each(|transfer| transfer(&mut sides));
+        rails(&mut sides)
+    });
+}
+
+fn cswap_chain_through_cuts(run: &Run) {
+    let run = &with_failover(run).with("UCX_NET_DEVICES", "all");
+    let receiver = on_far_host(run, &[0, 1], drop, || Receiver::new(run, Memory::Registered, Width::W64, 0));
+    let mut chain = Chain::new(run, receiver, 200);
+    chain.race_and_check();
+    through_cuts(run, run.size(4, 100), 2, || {
+        chain.race_and_check();
+        chain.rails()
+    });
+}
+
+/// Each round has a tagged message each way, an active message, stream bytes, a put, an addition and a
+/// compare-and-swap. Any loss, repeat or change of order shows in the next value.
 fn everything_happens_once(run: &Run, meeting: Meeting, count: usize) {
     let mut sides = hosts(&with_failover(run), &[0, 1][..count], meeting);
     let ((region, key), (tell, told), mut rng) = (window(&mut sides, 16 + LARGE), mpsc::channel(), run.rng(0));
@@ -262,27 +344,10 @@ fn everything_happens_once(run: &Run, meeting: Meeting, count: usize) {
         rounds += 1;
         assert_eq!(region.word64(8).unwrap().load(SeqCst), rounds);
     };
-    let mut seen_down = 0;
-    for cut in 0..run.size(6, if meeting == Meeting::Address { 100 } else { 12 }) {
-        let rail = cut % count;
-        std::thread::scope(|scope| {
-            // Another thread cuts, so that it happens at any point of a round. With one rail no round ends before the mend.
-            let cutter = scope.spawn(|| {
-                set_cut(run, rail, cut, true);
-                if count == 1 {
-                    std::thread::sleep(3 * STALL);
-                    set_cut(run, rail, cut, false);
-                }
-            });
-            while !cutter.is_finished() {
-                round(&mut sides);
-            }
-        });
+    through_cuts(run, run.size(6, if meeting == Meeting::Address { 100 } else { 12 }), count, || {
         round(&mut sides);
-        seen_down += usize::from(rails(&mut sides)[rail].state == RailState::Down);
-        set_cut(run, rail, cut, false);
-    }
-    assert!(count == 1 || seen_down > 0, "no cut was felt");
+        rails(&mut sides)
+    });
     sides.assert_clean();
     assert_eq!((sides.near.next_ended(), sides.far.next_ended()), (None, None));
 }
@@ -312,7 +377,7 @@ fn finished_sends_are_replayed_with_no_call(run: &Run) {
 }
 
 fn client_fails_over_before_its_first_progress(run: &Run) {
-    let mut sides = unused_hosts(&with_failover(run), &[0, 1], Meeting::Listener);
+    let mut sides = unused_hosts(&with_failover(run), &[0, 1], Meeting::Listener, drop);
     set_cut(run, 0, 0, true);
     let Sides { far, back, .. } = &mut sides;
     // A callee lists only the rails on which it has had a path.
@@ -364,6 +429,31 @@ fn stopped_peer_is_no_failed_rail_and_dead_one_fails(run: &Run) {
     for endpoint in endpoints {
         assert_error(ask(&mut near, endpoint, 8), ErrorKind::PeerFailed, "");
     }
+}
+
+fn restarted_peer_gets_nothing_of_the_old_connection(run: &Run) {
+    let run = with_failover(run).with("RUCX_TCP_TIMEOUT", "3600s");
+    let role = run.role("server", |run, channel| {
+        // Each of them listens at the same two ports.
+        let mut echo = Echo::new(worker(&run.with("UCX_TCP_PORT_RANGE", "7001")), ([127, 0, 0, 1], 7000).into());
+        echo.announce(&channel);
+        channel.receive(&mut echo);
+    });
+    own_network(&run);
+    let (server, mut near) = (Server::of(role.spawn()), worker(&run));
+    let endpoints = [false, true].map(|at_listener| server.join(&mut near, at_listener));
+    endpoints.iter().for_each(|&endpoint| assert_echoes(&mut near, endpoint));
+    // So no closed port shows the death.
+    firewall(&run, "drop");
+    let questions = endpoints.map(|endpoint| Question::new(&mut near, endpoint, 8));
+    drop(server);
+    let successor = Server::of(role.spawn());
+    firewall(&run, "accept");
+    for question in questions {
+        assert_error(question.finish(&mut near), ErrorKind::PeerFailed, "");
+    }
+    let fresh = successor.join(&mut near, true);
+    assert_echoes(&mut near, fresh);
 }
 
 fn dead_client_is_noticed(run: &Run) {

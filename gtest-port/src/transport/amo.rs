@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Barrier;
 
 use uct::AtomicOp::{Add, And, CompareSwap, Or, Swap, Xor};
-use uct::{Access, Atomic, AtomicOp, Interface, MemoryDomain, Region, RemoteKey, Served, Token, Transport};
+use uct::raw::RawOperations;
+use uct::{Access, Atomic, AtomicOp, Interface, MemoryDomain, Rail, Region, RemoteKey, Served, Token, Transport};
 
 use self::Width::{W32, W64};
 use super::fixture::{Initiates, Initiator, Memory, Node, Pair, contents};
@@ -127,20 +128,26 @@ impl Width {
 }
 
 /// Owns the word, and makes no calls: the library's thread serves it.
-struct Receiver {
+pub struct Receiver {
     served: Served,
     region: Region,
+    memory: Memory,
+    width: Width,
 }
 
 impl Receiver {
-    fn new(run: &Run, memory: Memory, width: Width, initial: u64) -> Self {
+    pub fn new(run: &Run, memory: Memory, width: Width, initial: u64) -> Self {
         let interface = Node::new(run, true).interface;
         let region = memory.region(interface.domain(), &width.framed(initial), Access::ATOMIC);
-        Self { served: interface.serve().unwrap(), region }
+        Self { served: interface.serve().unwrap(), region, memory, width }
     }
 
     fn address(&self) -> Vec<u8> {
         self.served.lock().address().to_bytes()
+    }
+
+    fn senders(&self, run: &Run) -> Vec<Sender> {
+        (0..SENDERS).map(|_| Sender::new(run, self.width, &self.address(), &self.region.pack_key())).collect()
     }
 }
 
@@ -198,7 +205,7 @@ impl Sender {
 /// Runs `work` on every sender at once. This thread then takes the senders back and collects the replies that they
 /// left outstanding. Gives those, what `work` recorded, and the final word.
 fn race(
-    mut senders: Vec<Sender>,
+    senders: &mut [Sender],
     region: &Region,
     work: impl Fn(usize, &mut Sender) -> Vec<u64> + Sync,
 ) -> (Vec<u64>, u64) {
@@ -212,7 +219,7 @@ fn race(
         });
         threads.collect::<Vec<_>>().into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
-    for sender in &mut senders {
+    for sender in &mut *senders {
         records.extend(sender.replies());
         sender.flush();
     }
@@ -228,8 +235,7 @@ fn contend(
 ) {
     for memory in Memory::BOTH {
         let receiver = Receiver::new(run, memory, width, initial);
-        let sender = |_| Sender::new(run, width, &receiver.address(), &receiver.region.pack_key());
-        let (replies, word) = race((0..SENDERS).map(sender).collect(), &receiver.region, &work);
+        let (replies, word) = race(&mut receiver.senders(run), &receiver.region, &work);
         check(memory, replies, word);
     }
 }
@@ -277,10 +283,9 @@ fn post_series(run: &Run, width: Width, op: AtomicOp) {
 fn add32_symmetric_rkey(run: &Run) {
     for memory in Memory::BOTH {
         let receiver = Receiver::new(run, memory, W32, 0);
-        let sender = |_| Sender::new(run, W32, &receiver.address(), &receiver.region.pack_key());
-        let senders: Vec<_> = (0..SENDERS).map(sender).collect();
+        let mut senders = receiver.senders(run);
         let key = senders[0].key.clone();
-        let (_, word) = race(senders, &receiver.region, |index, sender| {
+        let (_, word) = race(&mut senders, &receiver.region, |index, sender| {
             sender.key = key.clone();
             operands(run, W32, index).for_each(|operand| sender.post(Add, operand));
             Vec::new()
@@ -324,10 +329,10 @@ fn swap(run: &Run, width: Width) {
     });
 }
 
-fn chain_values(run: &Run, width: Width) -> Vec<u64> {
+fn chain_values(run: &Run, width: Width, links: usize) -> Vec<u64> {
     let known = [(W32, 0xCE17_8561), (W64, 0x07EC_4823_CE17_8561)];
     assert!(known.iter().all(|&(width, value)| width.series(1).nth(1000) == Some(value)), "the step function is wrong");
-    width.series(initial(run, width) | 1).take(run.count(OPERATIONS) + 1).collect()
+    width.series(initial(run, width) | 1).take(run.count(links) + 1).collect()
 }
 
 /// The first attempt at each link wins, and the other three lose.
@@ -337,14 +342,39 @@ fn check_chain(chain: &[u64], memory: Memory, records: Vec<u64>, word: u64) {
     assert_word(memory, word, last);
 }
 
+/// Senders that race along a chain of compare-and-swaps, as often as asked, on the same connections.
+pub struct Chain {
+    values: Vec<u64>,
+    senders: Vec<Sender>,
+    receiver: Receiver,
+}
+
+impl Chain {
+    pub fn new(run: &Run, receiver: Receiver, links: usize) -> Self {
+        Self { values: chain_values(run, receiver.width, links), senders: receiver.senders(run), receiver }
+    }
+
+    pub fn race_and_check(&mut self) {
+        let Self { values, senders, receiver: Receiver { region, memory, width, .. } } = self;
+        region.write(0, &width.framed(values[0])).unwrap();
+        let (records, word) = race(senders, region, |_, sender| sender.walk_chain(values));
+        check_chain(values, *memory, records, word);
+    }
+
+    /// The rails of all the senders.
+    pub fn rails(&mut self) -> Vec<Rail> {
+        self.senders.iter_mut().flat_map(|Sender { to, .. }| to.node.interface.rails(to.endpoint)).collect()
+    }
+}
+
 fn chain(run: &Run, width: Width) {
-    let chain = chain_values(run, width);
-    let check = |memory, records, word| check_chain(&chain, memory, records, word);
-    contend(run, (width, chain[0]), |_, sender| sender.walk_chain(&chain), check);
+    for memory in Memory::BOTH {
+        Chain::new(run, Receiver::new(run, memory, width, 0), OPERATIONS).race_and_check();
+    }
 }
 
 fn chain_across_processes(run: &Run, width: Width) {
-    let chain = chain_values(run, width);
+    let chain = chain_values(run, width, OPERATIONS);
     let role = run.role("sender", |run, parent: Channel| {
         let mut sender = Sender::new(run, width, &parent.receive(&mut ()), &parent.receive(&mut ()));
         parent.send(b"ready");
@@ -415,7 +445,7 @@ fn atomic_with_other_transports(run: &Run) {
             senders.push(Sender::new(&there, W64, &target.address().to_bytes(), &region.pack_key()));
             targets.push(target.serve().unwrap());
         }
-        let (replies, word) = race(senders, &region, |index, sender| {
+        let (replies, word) = race(&mut senders, &region, |index, sender| {
             if index == SENDERS - 1 {
                 return (0..count).map(|_| region.atomic(W64.offset() as usize, Atomic::add(1u64)).unwrap()).collect();
             }
@@ -442,7 +472,7 @@ fn mapped_word_needs_no_target(run: &Run) {
 fn long_contention(run: &Run, width: Width) {
     let (rounds, receiver) = (run.count(100_000) as u64, Receiver::new(run, Memory::Allocated, width, 0));
     let sender = |_| Sender::new(run, width, &receiver.address(), &receiver.region.pack_key());
-    let (_, word) = race((0..SENDERS).map(sender).collect(), &receiver.region, |index, sender| {
+    let (_, word) = race(&mut Vec::from_iter((0..SENDERS).map(sender)), &receiver.region, |index, sender| {
         let (Initiator { node, endpoint }, bit) = (&mut sender.to, 1 << index);
         let mut apply = |op, operand, expected| {
             let atomic = width.atomic(op, operand, expected);

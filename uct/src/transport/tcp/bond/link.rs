@@ -1,7 +1,8 @@
 //! The owner's side of a bond: when to write, when a send is done, and which frame comes next.
 //!
 //! It follows a plain link's rules. A lone frame is written at once, those behind it are held back until the next round
-//! or the send timer, and a token is reported once its frame is in the kernel or a device.
+//! or the send timer, and a token is reported once its frame is in the kernel or a device. Unlike there, a sustained run of
+//! long frames is held back too, since they have been copied anyway.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -16,9 +17,40 @@ use super::incoming::Reader;
 use super::path::Devices;
 use super::shared::Handle;
 use super::state::State;
+use super::terms::Terms;
 use crate::transport::send_timer::SendTimer;
 use crate::transport::{Notice, Notices, Payload};
 use crate::{Status, Token};
+
+/// So many rounds with no long frame end a run. A sender that waits for an answer makes many more.
+const PAUSE: u64 = 8;
+
+/// The long frames that have been sent with no pause between.
+#[derive(Default)]
+struct LongRun {
+    bytes: u64,
+    last_round: u64,
+}
+
+impl LongRun {
+    #[inline]
+    fn bytes_in(&self, round: u64) -> u64 {
+        if round - self.last_round > PAUSE { 0 } else { self.bytes }
+    }
+
+    /// Whether a frame of `len` bytes goes on with a run that is worth gathering.
+    #[inline]
+    fn is_sustained(&self, len: u64, round: u64, terms: &Terms) -> bool {
+        len >= terms.long_frame() && self.bytes_in(round) >= terms.gather_after()
+    }
+
+    #[inline]
+    fn add(&mut self, len: u64, round: u64, terms: &Terms) {
+        if len >= terms.long_frame() {
+            *self = Self { bytes: self.bytes_in(round) + len, last_round: round };
+        }
+    }
+}
 
 pub(super) struct Link {
     bond: Handle,
@@ -32,6 +64,7 @@ pub(super) struct Link {
     /// Frames sent since the last flush, and the round in which a stream's next frame is expected.
     batch: u32,
     streaming_until: u64,
+    long_run: LongRun,
     /// Only room on a path, or word from the peer, can move its sends on.
     is_blocked: bool,
     /// A socket has reported room since the last write.
@@ -68,6 +101,7 @@ impl Link {
             draining,
             batch: 0,
             streaming_until: 0,
+            long_run: LongRun::default(),
             is_blocked,
             may_have_room,
             refused,
@@ -97,6 +131,7 @@ impl Link {
     ) -> Result<Status> {
         let len = HEADER + header.len() + payload.len();
         let holds = len <= COPY_LIMIT && token.is_some() && (self.batch > 0 || self.streaming_until >= resources.round);
+        let gathers = self.long_run.is_sustained(len as u64, resources.round, self.bond.terms()) && token.is_some();
         self.bond.with(|state| {
             if !state.has_room(len) {
                 self.refused = Some(len);
@@ -104,7 +139,8 @@ impl Link {
             }
             let end = state.append(id, header, payload)?;
             self.batch = self.batch.saturating_add(1);
-            if !holds || state.is_backed_up() {
+            self.long_run.add(len as u64, resources.round, self.bond.terms());
+            if (!holds || state.is_backed_up()) && !(gathers && state.may_gather()) {
                 pump(state, &mut self.may_have_room, devices);
                 if !state.has_unsent() && state.end().is_none() {
                     return Ok(Status::Done(()));
@@ -247,5 +283,20 @@ impl Link {
         let tokens = self.waiting.into_iter().map(|(_, token)| token).chain(self.draining);
         notices.extend(tokens.map(|token| Notice::Completed(token, Err(error.clone()))));
         self.reader
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_long_frames_beyond_the_first_mebibyte_of_a_run_are_gathered() {
+        const LONG: u64 = 256 << 10;
+        let (terms, mut run) = (Terms::propose(&Default::default(), true, false).unwrap(), LongRun::default());
+        // Each with its round.
+        let frames = [(LONG, 1), (LONG, 1), (LONG, 2), (LONG, 3), (8, 3), (LONG, 3), (LONG, 11), (8, 15), (LONG, 20)];
+        let gathered = frames.map(|(len, round)| (run.is_sustained(len, round, &terms), run.add(len, round, &terms)).0);
+        assert_eq!(gathered, [false, false, false, false, false, true, true, false, false]);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Instant;
 
 use ucs::{Error, Result};
@@ -18,6 +19,7 @@ use super::path::Devices;
 use super::rails::{Condition, Medium};
 use super::record::{Header, PORT_ADDRESS, ROUTES, TCP_ROUTE};
 use super::shared::{Handle, Pair};
+use super::splice::Splicer;
 use crate::address::Identity;
 use crate::transport::{Notices, Payload};
 use crate::{Address, MemoryDomain, Rail, RailState, Status, Token, Transport, fields, limits};
@@ -30,6 +32,7 @@ pub(in crate::transport::tcp) struct Bonds {
     ports: Option<Ports>,
     open_devices: OpenDevices,
     pair: Pair,
+    splicer: Arc<Splicer>,
 }
 
 fn key_of(bond: &Handle) -> Vec<u8> {
@@ -42,7 +45,7 @@ fn senders(ports: &mut Option<Ports>) -> Devices<'_, 'static> {
 
 impl Bonds {
     pub fn new(open_devices: OpenDevices, pair: Pair) -> Self {
-        Self { links: Vec::new(), keys: HashMap::new(), ports: None, open_devices, pair }
+        Self { links: Vec::new(), keys: HashMap::new(), ports: None, open_devices, pair, splicer: Arc::default() }
     }
 
     fn get(&mut self, number: u32) -> Option<&mut Link> {
@@ -92,6 +95,7 @@ impl Bonds {
             _ = bond
                 .with(|state| state.append(ROUTES, &[], Payload::Bytes((&routes).into())).map(|_| state.pump(None)));
         }
+        bond.with(|state| state.set_splicer(self.splicer.clone()));
         notify();
         bond.set_owner(notify, self.pair.clone());
         if !bond.is_caller() {

@@ -20,7 +20,7 @@
 //! | `path`, `rails` | One connection, and when to dial which |
 //! | `streams` | The two streams together, and the counts of what has been consumed |
 //! | `incoming`, `outgoing` | Each stream |
-//! | `ring`, `record`, `terms` | Their memory, the bytes on a path, and a bond's settings |
+//! | `ring`, `splice`, `record`, `terms` | Their memory, writing it with no copy, the bytes on a path, and a bond's settings |
 
 #[allow(unsafe_code)]
 mod devices;
@@ -38,6 +38,8 @@ mod recovery;
 #[allow(unsafe_code)]
 mod ring;
 mod shared;
+#[allow(unsafe_code)]
+mod splice;
 mod state;
 mod streams;
 mod striping;

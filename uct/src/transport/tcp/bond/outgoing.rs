@@ -112,6 +112,11 @@ impl Outgoing {
         self.ring.pieces(slice)
     }
 
+    /// Whether the kernel may refer to those bytes, in place of a copy. See [`Ring::owns_pages`].
+    pub fn owns_pages(&self) -> bool {
+        self.ring.owns_pages()
+    }
+
     /// Queues the slices of a path that may not have delivered them.
     pub fn send_again(&mut self, slices: impl IntoIterator<Item = Range<u64>>) {
         let unconsumed = slices.into_iter().map(|slice| slice.start.max(self.consumed)..slice.end);

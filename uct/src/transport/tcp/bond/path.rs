@@ -18,6 +18,7 @@ use super::super::silence::Suspicion;
 use super::incoming::{Incoming, Space};
 use super::outgoing::Outgoing;
 use super::record::{self, HEADER, Header};
+use super::splice::{Splice, Splicer};
 use crate::sys;
 
 /// What one read takes while it is not known where the bytes belong.
@@ -147,6 +148,8 @@ pub(super) struct Socket {
     is_plain: bool,
     /// The record that is being written: its header, how much of that is left, and what is left of its slice.
     leaving: (Header, usize, Range<u64>),
+    /// Holds the next bytes of that slice, if they are on their way by reference.
+    splice: Option<Splice>,
     /// The record that is being read: its header, how much of that has come, and what is missing of its slice.
     arriving: (Header, usize, Range<u64>),
     /// It has refused bytes, and has not reported room since.
@@ -184,6 +187,7 @@ impl Socket {
             pipe,
             is_plain,
             leaving,
+            splice: None,
             arriving,
             is_blocked: false,
             has_spoken: false,
@@ -222,12 +226,12 @@ impl Socket {
     }
 
     /// Begins a record. False if it has no room for any of it.
-    pub fn begin(&mut self, header: Header, outgoing: &Outgoing) -> io::Result<bool> {
+    pub fn begin(&mut self, header: Header, outgoing: &Outgoing, splicer: Option<&Splicer>) -> io::Result<bool> {
         if self.is_blocked || self.unwritten().is_some() {
             return Ok(false);
         }
         self.leaving = (header, if self.is_plain { 0 } else { HEADER }, header.slice());
-        self.write(outgoing)?;
+        self.write(outgoing, splicer)?;
         if self.leaving.1 == HEADER {
             self.leaving = Default::default();
             return Ok(false);
@@ -237,11 +241,16 @@ impl Socket {
     }
 
     /// Writes what it can of the record that has begun.
-    pub fn write(&mut self, outgoing: &Outgoing) -> io::Result<()> {
+    pub fn write(&mut self, outgoing: &Outgoing, splicer: Option<&Splicer>) -> io::Result<()> {
         while !self.is_blocked && self.unwritten().is_some() {
             let (header, header_left, slice) = &mut self.leaving;
-            let [first, second] = outgoing.pieces(slice.clone());
-            match self.pipe.send([header.as_bytes()[HEADER - *header_left..].into(), first.into(), second.into()]) {
+            let (head, [first, second]) = (&header.as_bytes()[HEADER - *header_left..], outgoing.pieces(slice.clone()));
+            // A plain socket's bytes are overwritten as soon as they are written, so the kernel must have its own.
+            // Bytes that are in the pipe already must go from there, whatever the ring has grown into.
+            let splicer = splicer.filter(|_| self.splice.is_some() || (!self.is_plain && outgoing.owns_pages()));
+            let sent =
+                splicer.and_then(|splicer| splicer.send(&mut self.splice, self.pipe.as_fd(), head, [first, second]));
+            match sent.unwrap_or_else(|| self.pipe.send([head.into(), first.into(), second.into()])) {
                 Ok(count) => {
                     slice.start += count.saturating_sub(*header_left) as u64;
                     *header_left = header_left.saturating_sub(count);

@@ -10,6 +10,7 @@ use super::path::{self, Broken, Carrier, DeviceLink, Devices, Path, Pipe, Socket
 use super::rails::{Medium, Rails, SPARE};
 use super::record::{END, HURRY, Header, Heard, ROUTES};
 use super::recovery::Recovery;
+use super::splice::Splicer;
 use super::streams::Streams;
 use super::striping::{Paths, Source, WriteFailed};
 use super::terms::Terms;
@@ -100,6 +101,10 @@ impl State {
         self.mode = Mode::Plain;
     }
 
+    pub fn set_splicer(&mut self, splicer: Arc<Splicer>) {
+        self.paths.set_splicer(splicer);
+    }
+
     /// Notes that it will never be accepted.
     pub fn decline(&mut self) {
         self.mode = Mode::Declined;
@@ -149,12 +154,20 @@ impl State {
     #[inline]
     pub fn has_room(&self, len: usize) -> bool {
         let kept = self.length() - self.streams.outgoing.consumed();
-        !self.is_backed_up() && kept + len as u64 <= self.terms.window && self.end.is_none()
+        (!self.is_backed_up() || self.may_gather()) && kept + len as u64 <= self.terms.window && self.end.is_none()
     }
 
     #[inline]
     pub fn is_backed_up(&self) -> bool {
         self.streams.outgoing.backlog() >= self.terms.slice
+    }
+
+    /// Whether long frames may wait for more. Several paths would get short slices of them anyway.
+    #[inline]
+    pub fn may_gather(&self) -> bool {
+        self.streams.outgoing.backlog() < self.terms.burst()
+            && self.mode == Mode::Records
+            && self.paths.is_one_free_socket()
     }
 
     /// Adds a frame, and gives the length of the stream with it.
@@ -464,7 +477,7 @@ impl State {
         // Only a socket that sends finds out that nothing answers.
         self.tell_sockets(0, |socket| !socket.take_spoken());
         if self.ticks.is_multiple_of(8) {
-            self.streams.shrink(self.paths.is_writing());
+            self.paths.shrink(&mut self.streams);
         }
         self.recovery.check_deadline(now).unwrap_or_else(|end| self.finish(end));
         self.chores.should_dial |= !self.due(true, now).is_empty();
@@ -487,7 +500,7 @@ impl State {
     }
 
     fn end_socket(&mut self, socket: &mut Socket) {
-        _ = socket.begin(self.streams.header(END, SPARE, &(0..0)), &self.streams.outgoing);
+        _ = socket.begin(self.streams.header(END, SPARE, &(0..0)), &self.streams.outgoing, None);
         socket.pipe().close(true);
         self.chores.ended.push(socket.pipe().clone());
         self.chores.has_news = true;

@@ -55,15 +55,18 @@ impl Streams {
         Ok(())
     }
 
-    /// Frees the memory of those that have stood still since the last call, unless a path `is_writing` from it.
-    pub fn shrink(&mut self, is_writing: bool) {
+    /// Frees the memory of those that have stood still since the last call, unless a path `is_writing` from it. Tells
+    /// whether sending has ceased so.
+    pub fn shrink(&mut self, is_writing: bool) -> bool {
         let lengths = [self.outgoing.end(), self.incoming.received()];
         let earlier = std::mem::replace(&mut self.lengths, lengths);
-        if earlier[0] == lengths[0] && !is_writing {
+        let has_ceased = earlier[0] == lengths[0] && !is_writing;
+        if has_ceased {
             self.outgoing.shrink();
         }
         if earlier[1] == lengths[1] {
             self.incoming.shrink();
         }
+        has_ceased
     }
 }

@@ -2,10 +2,12 @@
 
 use std::io;
 use std::ops::{Index, IndexMut, Range};
+use std::sync::Arc;
 
 use super::outgoing::Outgoing;
 use super::path::{Carrier, DeviceLink, Devices, Path, Socket};
 use super::rails::{Rails, SPARE};
+use super::splice::Splicer;
 use super::streams::Streams;
 use super::terms::Terms;
 
@@ -27,9 +29,15 @@ pub(super) struct Paths {
     turn: usize,
     /// Someone waits for delivery, which only a socket can show.
     avoids_devices: bool,
+    /// The owner's, once there is one.
+    splicer: Option<Arc<Splicer>>,
 }
 
 impl Paths {
+    pub fn set_splicer(&mut self, splicer: Arc<Splicer>) {
+        self.splicer = Some(splicer);
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.paths.len()
@@ -101,6 +109,20 @@ impl Paths {
         self.sockets().any(|socket| socket.unwritten().is_some())
     }
 
+    /// Whether there is just one path, and that is a socket with room.
+    #[inline]
+    pub fn is_one_free_socket(&self) -> bool {
+        matches!(&self.paths[..], [Path { carrier: Carrier::Socket(socket), .. }] if !socket.is_blocked())
+    }
+
+    /// Frees what is not needed while nothing is sent.
+    pub fn shrink(&mut self, streams: &mut Streams) {
+        let had_pages = streams.outgoing.owns_pages();
+        if streams.shrink(self.is_writing()) && had_pages {
+            self.splicer.iter().for_each(|splicer| splicer.shrink());
+        }
+    }
+
     /// The offset up to which the stream is in the kernel or a device.
     pub fn written(&self, outgoing: &Outgoing) -> u64 {
         let unwritten = self.paths.iter().filter_map(|path| match &path.carrier {
@@ -113,7 +135,8 @@ impl Paths {
     /// Sends all the slices that the paths have room for.
     pub fn pump(&mut self, source: &mut Source<'_>, mut devices: Devices<'_, '_>) -> Result<(), WriteFailed> {
         for (index, path) in self.paths.iter_mut().enumerate() {
-            let written = path.socket().map_or(Ok(()), |socket| socket.write(&source.streams.outgoing));
+            let written =
+                path.socket().map_or(Ok(()), |socket| socket.write(&source.streams.outgoing, self.splicer.as_deref()));
             written.map_err(|error| WriteFailed(index, error))?;
         }
         'slices: while let Some((range, width)) = source.streams.outgoing.waiting() {
@@ -169,7 +192,8 @@ impl Paths {
         let rail = &mut rails[path.rail];
         let slice = match (&mut path.carrier, devices) {
             (Carrier::Socket(socket), _) => {
-                let begun = socket.begin(streams.header(flags, rail.rank, &range), &streams.outgoing);
+                let begun =
+                    socket.begin(streams.header(flags, rail.rank, &range), &streams.outgoing, self.splicer.as_deref());
                 begun.map_err(|error| WriteFailed(index, error))?.then_some(range)
             }
             (&mut Carrier::Device { link, is_in_doubt: false }, Some(devices)) => {

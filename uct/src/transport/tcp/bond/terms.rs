@@ -70,8 +70,23 @@ impl Terms {
         self.stall / 8
     }
 
+    /// Frames of this length, if they come in a row, are gathered for one write.
+    pub(super) fn long_frame(&self) -> u64 {
+        2 * self.slice
+    }
+
+    /// That begins after so many of their bytes. Sooner, it would only keep the receiver of one transfer waiting.
+    pub(super) fn gather_after(&self) -> u64 {
+        16 * self.slice
+    }
+
+    /// They are written once so much waits. Each write ends in a short packet, and has the receiver answer.
+    pub(super) fn burst(&self) -> u64 {
+        11 * self.slice
+    }
+
     /// The receiver says so when it has consumed this much more.
     pub(super) fn report_after(&self) -> u64 {
-        self.window / 8
+        self.window / 4
     }
 }

@@ -9,11 +9,13 @@ use std::sync::Arc;
 use ucs::{AsyncContext, Error, Result, Settings, View, ViewMut};
 
 pub use crate::fields::{push as push_field, split as split_fields};
-pub use crate::interface::{Readable, Reading};
+pub use crate::interface::Readable;
 pub use crate::memory::Block;
 use crate::memory::foreign;
 pub use crate::memory::foreign::LocalServer;
-pub use crate::transport::{Dmabuf, DmabufCache, DmabufRange, Exposure, Lending, Loan, Offer, Registered, Run, Taken};
+pub use crate::transport::{
+    Dmabuf, DmabufCache, DmabufRange, Exposure, Lending, Loan, Offer, Reading, Registered, Run, Taken,
+};
 use crate::{
     Access, Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, Rail, Region,
     RemoteKey, Span, Status, Token, Transport,
@@ -93,6 +95,7 @@ pub trait RawOperations {
 
     /// Starts an RDMA read or write for each of as many blocks as there is room for. Their end comes with the token, as
     /// a [`Reply::Value`](crate::Reply::Value). Gives `None`, having taken no block, if they have to go another way.
+    /// After an error none has been started, though some may have been taken.
     ///
     /// # Safety
     /// The blocks lie within the buffer, and none is [too long](Registered::longest). The buffer stays valid, and no
@@ -149,6 +152,9 @@ pub trait RawOperations {
 
     /// Makes a key to `len` bytes of a dmabuf that was registered here for peers. `None` if the endpoint has ended.
     fn expose_dmabuf(&mut self, endpoint: Endpoint, from: DmabufRange, len: usize) -> Option<Exposure>;
+
+    /// Notes that a region's keys will go only to this endpoint's peer, so that they register it with no port in vain.
+    fn limit_key(&mut self, endpoint: Endpoint, region: &Region);
 
     /// Whether the bytes lie in a region that grants reading, and that a device could [`lend`](Self::lend).
     fn can_lend(&mut self, bytes: View<'_>) -> bool;
@@ -309,6 +315,10 @@ impl RawOperations for Operations {
 
     fn take_back(&mut self, endpoint: Endpoint) {
         self.take_back(endpoint);
+    }
+
+    fn limit_key(&mut self, endpoint: Endpoint, region: &Region) {
+        self.limit_key(endpoint, region);
     }
 
     fn can_lend(&mut self, bytes: View<'_>) -> bool {

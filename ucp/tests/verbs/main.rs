@@ -4,6 +4,7 @@
 mod in_place;
 mod stand_in;
 mod table;
+mod two_ports;
 
 use std::time::{Duration, Instant};
 

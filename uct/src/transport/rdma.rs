@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ucs::{Result, View, ViewMut};
 use zerocopy::little_endian::{U32, U64};
@@ -9,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::payload::Payload;
 use super::{Dmabuf, DmabufCache, DmabufRange, Exposure};
-use crate::memory::{Atomic, Block, RemoteKey, Span};
+use crate::memory::{Atomic, Block, Region, RemoteKey, Span};
 use crate::types::{Status, Token};
 
 /// A place in a peer's registered memory.
@@ -26,6 +27,8 @@ pub struct Registered {
     pub(super) is_filled: bool,
     pub(super) longest: usize,
     pub(super) registration: Arc<dyn Send + Sync>,
+    /// The local key and the registration for each further port, if the buffer may be striped.
+    pub(super) further: Vec<Option<(u32, Arc<dyn Send + Sync>)>>,
 }
 
 impl Registered {
@@ -38,6 +41,35 @@ impl Registered {
 impl fmt::Debug for Registered {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Registered({:#x})", self.address)
+    }
+}
+
+/// A read or a claim that is under way.
+#[derive(Debug)]
+pub struct Reading {
+    bytes: usize,
+    /// Present if later frames may pass it. They do not once it is set.
+    is_awaited: Option<Arc<AtomicBool>>,
+}
+
+impl Reading {
+    pub(crate) fn new(bytes: usize) -> Self {
+        Self { bytes, is_awaited: None }
+    }
+
+    pub(super) fn unordered(bytes: usize, is_awaited: Arc<AtomicBool>) -> Self {
+        Self { bytes, is_awaited: Some(is_awaited) }
+    }
+
+    /// How many leading bytes of the destination are being read.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Keeps what is sent on its endpoint from now on behind it, for a caller who may answer the peer before its end.
+    pub fn abandon(&self) {
+        // Relaxed: the interface's owner both sets it and reads it.
+        self.is_awaited.iter().for_each(|is_awaited| is_awaited.store(true, Ordering::Relaxed));
     }
 }
 
@@ -91,7 +123,7 @@ impl Loan {
         self.open.get()
     }
 
-    pub(crate) fn claim(&self) -> Atomic {
+    pub(super) fn claim(&self) -> Atomic {
         Atomic::compare_swap(self.open(), self.open().wrapping_add(1))
     }
 
@@ -116,7 +148,8 @@ pub trait Lending: Send {
     fn settle(&mut self);
 }
 
-/// Behind [`Capabilities::DEVICE_RMA`](crate::Capabilities::DEVICE_RMA). A link's requests and frames keep one order.
+/// Behind [`Capabilities::DEVICE_RMA`](crate::Capabilities::DEVICE_RMA). A link's requests and frames keep one order,
+/// but for the claims and reads of messages.
 /// A request that finds no room fails with `WouldBlock`, and one that takes a token reports it as a notice.
 pub(crate) trait Rdma {
     /// Where a checked offset of a key is for the peer's device, if that can reach it, and can apply `atomic` there.
@@ -138,10 +171,17 @@ pub(crate) trait Rdma {
     fn reaches(&self, span: &Span, is_filled: bool) -> bool;
 
     /// Reads into, or writes from, a span that the device [reaches](Self::reaches).
-    fn transfer(&mut self, link: u32, span: Span, remote: Remote, is_filled: bool, token: Token) -> Result<()>;
+    fn transfer(
+        &mut self,
+        link: u32,
+        span: Span,
+        remote: (Remote, &RemoteKey),
+        is_filled: bool,
+        token: Token,
+    ) -> Result<()>;
 
     /// Finds or makes a registration of a buffer, if that costs less than to copy `moved` of its bytes.
-    fn register(&mut self, bytes: View<'_>, is_filled: bool, moved: usize) -> Option<Registered>;
+    fn register(&mut self, link: u32, bytes: View<'_>, is_filled: bool, moved: usize) -> Option<Registered>;
 
     /// Reads or writes as many blocks as there is room for, at offsets from `region`. It is done if all were empty.
     ///
@@ -151,17 +191,23 @@ pub(crate) trait Rdma {
         &mut self,
         link: u32,
         local: &Registered,
-        region: Remote,
+        region: (Remote, &RemoteKey),
         blocks: &mut dyn Iterator<Item = Block>,
         token: Token,
     ) -> Result<Status>;
 
     /// Starts to fill a buffer that is not empty, and gives how much of it. `None` if it is long and cannot be registered.
+    /// A place with no key is a loan's.
     ///
     /// # Safety
     /// As for `move_in_place`.
-    unsafe fn read_in_place(&mut self, link: u32, to: ViewMut<'_>, from: Remote, token: Token)
-    -> Result<Option<usize>>;
+    unsafe fn read_in_place(
+        &mut self,
+        link: u32,
+        to: ViewMut<'_>,
+        from: (Remote, Option<&RemoteKey>),
+        token: Token,
+    ) -> Result<Option<Reading>>;
 
     /// The same, for `len` bytes of a dmabuf.
     ///
@@ -192,6 +238,11 @@ pub(crate) trait Rdma {
     fn can_lend(&self, bytes: View<'_>) -> bool;
 
     fn lend(&mut self, link: u32, bytes: View<'_>) -> Option<Box<dyn Lending>>;
+
+    fn claim(&mut self, link: u32, loan: &Loan, token: Token) -> Result<()>;
+
+    /// Has a region's keys register it only with the ports by which this link's peer reads.
+    fn limit_key(&mut self, link: u32, region: &Region);
 
     fn post_atomic(&mut self, link: u32, atomic: Atomic, word: Remote, token: Option<Token>) -> Result<Status>;
 

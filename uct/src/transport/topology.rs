@@ -2,6 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+/// A rail that is this many times slower than the best would only hold the others up.
+pub(super) const TOO_SLOW: u32 = 10;
+
 fn read_number(path: &Path) -> Option<u32> {
     std::fs::read_to_string(path).ok()?.trim().parse().ok()
 }

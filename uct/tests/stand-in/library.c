@@ -218,7 +218,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
     struct ibv_port_attr whole = {
         .state = answer >> 16, .lid = model->is_roce ? 0 : answer, .max_mtu = IBV_MTU_4096, .active_mtu = IBV_MTU_1024,
         .gid_tbl_len = 4, .max_msg_sz = MAX_MESSAGE, .pkey_tbl_len = model->is_roce ? 1 : COUNT(ib_pkeys),
-        .active_width = 2, .active_speed = 32, .flags = model->is_roce || model->needs_grh ? IBV_QPF_GRH_REQUIRED : 0,
+        .active_width = 2, .active_speed = model->is_slow ? 1 : 32, .flags = model->is_roce || model->needs_grh ? IBV_QPF_GRH_REQUIRED : 0,
         .link_layer = model->is_roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND};
     memcpy(attr, &whole, offsetof(struct ibv_port_attr, port_cap_flags2));
     return 0;

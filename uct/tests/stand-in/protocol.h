@@ -21,10 +21,11 @@ static const struct model {
     int is_roce, wire, state, needs_grh, pkey_index, sl, traffic_class;
     /* The IPv4 address in its GID table, if it has one. */
     const char *address;
-    int has_no_gid, has_no_neighbours, has_no_provider, pages_on_demand, refuses_dmabufs;
+    int has_no_gid, has_no_neighbours, has_no_provider, pages_on_demand, refuses_dmabufs, is_slow;
 } models[] = {
     /* The first partition key is a limited member's, and two of those cannot talk. */
     {"ib", .state = IBV_PORT_ACTIVE, .pkey_index = 1},
+    {"ib_slow", .state = IBV_PORT_ACTIVE, .pkey_index = 1, .is_slow = 1},
     {"ib_second", .state = IBV_PORT_ACTIVE, .pkey_index = 1},
     {"ib_grh", .state = IBV_PORT_ACTIVE, .pkey_index = 1, .needs_grh = 1},
     {"ib_tenant", .state = IBV_PORT_ACTIVE, .pkey_index = 2, .sl = 5},

@@ -213,3 +213,32 @@ fn ten_thousand_endpoints_lock_under_16_kib_each() {
     }
     assert!(peer.drive(&mut [], |_| child.try_wait().unwrap()).success());
 }
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_flush_and_an_orderly_close_wait_for_the_slices_of_a_span() {
+    const LEN: usize = 1 << 20;
+    let (mut initiator, mut target) = (on("ib:1,ib_second", ""), on("ib:1,ib_second", ""));
+    let (endpoint, region, source) =
+        (reach(&mut initiator, &mut target).unwrap(), target.allocate(LEN), initiator.allocate(LEN));
+    let (key, span) = (initiator.key(endpoint, &region), source.span(..).unwrap());
+    initiator.interface.get_zcopy(endpoint, &span, &key, 0, Token(1)).unwrap();
+    initiator.finish(&mut [], Token(1)).unwrap();
+    initiator.drive(&mut [], |own| (own.interface.rails(endpoint)[1].state == RailState::Up).then_some(()));
+
+    source.write(0, &pattern(LEN, 1)).unwrap();
+    tell("ib_second", "down");
+    initiator.interface.put_zcopy(endpoint, &span, &key, 0, Token(2)).unwrap();
+    let flushed = initiator.interface.flush(endpoint, Token(3));
+    initiator.interface.close(endpoint).unwrap();
+    let has = |half: std::ops::Range<usize>| region.view().into_view().to_vec()[half.clone()] == pattern(LEN, 1)[half];
+    initiator.drive(&mut [&mut target], |_| has(0..LEN / 2).then_some(()));
+    tell("ib_far", "up");
+    _ = initiator.progress() + target.progress();
+    let is_held = !has(LEN / 2..LEN) && initiator.completed.is_empty() && target.ended.is_empty();
+    tell("ib_second", "up");
+    assert!(is_held && flushed == Ok(Status::InProgress));
+    initiator.finish(&mut [], Token(3)).unwrap();
+    assert!(has(0..LEN) && initiator.completed[&Token(2)].is_ok());
+    assert_eq!(target.end_of(&mut [&mut initiator], target.accepted[0]).kind(), ErrorKind::PeerClosed);
+}

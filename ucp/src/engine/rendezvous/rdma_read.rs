@@ -94,6 +94,7 @@ impl Source {
             }?);
         }
         if let Self::Registered(region) = self {
+            interface.limit_key(channel.path().endpoint, region);
             channel.send_bytes(interface, wire::KEY, &word, (&region.pack_key()).into(), None)?;
             *self = Self::Exposed(region.clone());
         }
@@ -212,6 +213,6 @@ impl Reader {
             Self::Reading { from, reading, .. } => (Self::Idle { from, done: 0 }, Some(reading)),
             unchanged => (unchanged, None),
         };
-        reading
+        reading.inspect(Reading::abandon)
     }
 }

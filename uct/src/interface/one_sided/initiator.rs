@@ -185,7 +185,7 @@ impl<'a> Initiator<'a> {
     }
 
     /// Makes one request of a planned transfer.
-    pub fn transfer(&mut self, span: Span, remote: Remote, is_filled: bool, token: Token) -> Result<()> {
+    pub fn transfer(&mut self, span: Span, remote: (Remote, &RemoteKey), is_filled: bool, token: Token) -> Result<()> {
         let link = self.link;
         self.on_device(|device| device.transfer(link, span, remote, is_filled, token))
     }

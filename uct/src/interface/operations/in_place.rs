@@ -4,8 +4,8 @@ use ucs::{Result, View, ViewMut, error};
 
 use super::Operations;
 use crate::attributes::Capabilities;
-use crate::memory::{Access, Block, RemoteKey};
-use crate::transport::{Dmabuf, DmabufCache, DmabufRange, Exposure, Lending, Loan, Rdma, Registered, Remote};
+use crate::memory::{Access, Block, Region, RemoteKey};
+use crate::transport::{Dmabuf, DmabufCache, DmabufRange, Exposure, Lending, Loan, Rdma, Reading, Registered, Remote};
 use crate::types::{Endpoint, Status, Token};
 
 /// What [`read_in_place`](crate::raw::RawOperations::read_in_place) reads from.
@@ -15,17 +15,6 @@ pub enum Readable {
     Key(RemoteKey),
     /// A loan that has been claimed.
     Loan(Loan),
-}
-
-/// A read or a claim that is under way.
-#[derive(Debug)]
-pub struct Reading(usize);
-
-impl Reading {
-    /// How many leading bytes of the destination are being read.
-    pub fn bytes(&self) -> usize {
-        self.0
-    }
 }
 
 impl Operations {
@@ -50,7 +39,7 @@ impl Operations {
             return None;
         }
         self.region_on_device(endpoint, key).ok()??;
-        self.backend.with_rdma(|device| device.register(bytes, is_filled, moved))
+        self.backend.with_rdma(|device| device.register(endpoint.link, bytes, is_filled, moved))
     }
 
     /// # Safety
@@ -65,8 +54,9 @@ impl Operations {
     ) -> Result<Option<Status>> {
         let Some(region) = self.region_on_device(endpoint, key)? else { return Ok(None) };
         // SAFETY: the caller's promise.
-        let start =
-            |device: &mut dyn Rdma| unsafe { Some(device.move_in_place(endpoint.link, local, region, blocks, token)) };
+        let start = |device: &mut dyn Rdma| unsafe {
+            Some(device.move_in_place(endpoint.link, local, (region, key), blocks, token))
+        };
         self.backend.with_rdma(start).transpose()
     }
 
@@ -80,9 +70,10 @@ impl Operations {
         offset: u64,
         token: Token,
     ) -> Result<Option<Reading>> {
+        let key = if let Readable::Key(key) = from { Some(key) } else { None };
         self.start_read(endpoint, to.len(), from, offset, |device, from| {
             // SAFETY: the caller's promise.
-            unsafe { device.read_in_place(endpoint.link, to, from, token) }
+            unsafe { device.read_in_place(endpoint.link, to, (from, key), token) }
         })
     }
 
@@ -99,7 +90,7 @@ impl Operations {
     ) -> Result<Option<Reading>> {
         self.start_read(endpoint, len, from, offset, |device, from| {
             // SAFETY: the caller's promise.
-            unsafe { device.read_into_dmabuf(endpoint.link, to, len, from, token) }.map(Some)
+            unsafe { device.read_into_dmabuf(endpoint.link, to, len, from, token) }.map(|len| Some(Reading::new(len)))
         })
     }
 
@@ -109,7 +100,7 @@ impl Operations {
         len: usize,
         from: &Readable,
         offset: u64,
-        start: impl FnOnce(&mut dyn Rdma, Remote) -> Result<Option<usize>>,
+        start: impl FnOnce(&mut dyn Rdma, Remote) -> Result<Option<Reading>>,
     ) -> Result<Option<Reading>> {
         let owner = self.connections.admit(endpoint)?.domain();
         if let Readable::Key(key) = from {
@@ -124,7 +115,7 @@ impl Operations {
             };
             start(device, from).transpose()
         });
-        Ok(started.transpose()?.map(Reading))
+        started.transpose()
     }
 
     pub(crate) fn register_dmabuf(
@@ -151,6 +142,15 @@ impl Operations {
         }
     }
 
+    pub(crate) fn limit_key(&mut self, endpoint: Endpoint, region: &Region) {
+        if self.connections.find(endpoint).is_ok() {
+            self.backend.with_rdma(|device| {
+                device.limit_key(endpoint.link, region);
+                None::<()>
+            });
+        }
+    }
+
     pub(crate) fn can_lend(&mut self, bytes: View<'_>) -> bool {
         self.backend.with_rdma(|device| device.can_lend(bytes).then_some(())).is_some()
     }
@@ -167,7 +167,7 @@ impl Operations {
         {
             return None;
         }
-        self.backend.with_rdma(|device| device.fetch_atomic(endpoint.link, loan.claim(), loan.word(), token).ok())?;
-        Some(Reading(0))
+        self.backend.with_rdma(|device| device.claim(endpoint.link, loan, token).ok())?;
+        Some(Reading::new(0))
     }
 }

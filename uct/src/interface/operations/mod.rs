@@ -16,7 +16,7 @@ use std::net::SocketAddr;
 
 use ucs::{Error, ErrorKind, Result, View, error};
 
-pub use self::in_place::{Readable, Reading};
+pub use self::in_place::Readable;
 use super::backend::Backend;
 use super::connection::Connections;
 use super::one_sided::Initiator;

@@ -374,10 +374,10 @@ impl Operations {
     ) -> Result<Option<Status>> {
         let plan = self.initiator(endpoint.link).plan_transfer(span, key, offset, is_filled)?;
         let Some((remote, step)) = plan else { return Ok(None) };
-        let span = span.clone();
+        let (span, key) = (span.clone(), key.clone());
         let started = self.in_parts(endpoint, span.len(), step, token, move |initiator, at, len, token| {
             let remote = Remote { address: remote.address.wrapping_add(at as u64), ..remote };
-            initiator.transfer(span.part(at, len)?, remote, is_filled, token).map(|()| Status::InProgress)
+            initiator.transfer(span.part(at, len)?, (remote, &key), is_filled, token).map(|()| Status::InProgress)
         });
         started.map(Some)
     }

@@ -7,10 +7,7 @@ use std::path::{Path, PathBuf};
 use if_addrs::IfAddr;
 
 use crate::limits;
-use crate::transport::topology;
-
-/// A rail that is this many times slower than the best would only hold the others up.
-const TOO_SLOW: u32 = 10;
+use crate::transport::topology::{self, TOO_SLOW};
 
 /// One of our addresses, with its device.
 #[derive(Clone, Debug)]

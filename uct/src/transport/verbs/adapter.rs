@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use ucs::{Interest, Result, Settings, error, lock};
 
+use super::super::topology::TOO_SLOW;
 use super::abi::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA};
 use super::buffers::Chunk;
 use super::connector::Connector;
@@ -46,7 +47,8 @@ pub(super) struct Adapter {
 pub(super) struct Adapters {
     /// Those of the devices that `UCX_NET_DEVICES` allows.
     ports: OnceLock<Vec<Port>>,
-    opened: Mutex<Vec<Arc<Adapter>>>,
+    /// Each with whether an interface has its links there. The others have only [rails](super::rails).
+    opened: Mutex<Vec<(Arc<Adapter>, bool)>>,
 }
 
 /// Whether `UCX_NET_DEVICES` leaves out all of a device's ports. It is then opened only if it is asked for by name.
@@ -67,28 +69,43 @@ impl Adapters {
         usable.chain(left_out.flat_map(|device| kernel_ports(&device))).collect()
     }
 
-    pub fn in_use(&self) -> Vec<Arc<Adapter>> {
+    /// Each with whether an interface has its links there.
+    pub fn in_use(&self) -> Vec<(Arc<Adapter>, bool)> {
         lock(&self.opened).clone()
     }
 
-    /// The fastest of the ports named.
-    pub(super) fn open(&self, domain: &MemoryDomain, names: &[String]) -> Result<Arc<Adapter>> {
+    /// Opens up to `most` of the ports named: the fastest, and then those that can add to it.
+    pub(super) fn open(&self, domain: &MemoryDomain, names: &[String], most: usize) -> Result<Vec<Arc<Adapter>>> {
         let settings = domain.settings();
         let is_named = |device: &str| names.iter().any(|name| name.split(':').next() == Some(device));
-        let further = port::discover(settings, |device| is_named(device) && is_left_out(settings, device));
-        let named = self.ports(settings).iter().chain(&further).filter(|port| names.contains(&port.name));
-        let port = named.min_by(|one, other| other.gigabits.total_cmp(&one.gigabits)).ok_or_else(|| {
+        let left_out = port::discover(settings, |device| is_named(device) && is_left_out(settings, device));
+        let mut named =
+            Vec::from_iter(self.ports(settings).iter().chain(&left_out).filter(|port| names.contains(&port.name)));
+        named.sort_by(|one, other| other.gigabits.total_cmp(&one.gigabits));
+        let (first, others) = named.split_first().ok_or_else(|| {
             error!(
                 InvalidArgument,
                 "a verbs interface needs a usable port, and was given {names:?}; see rucx-info --check"
             )
         })?;
+        let first = self.open_port(domain, first, true)?;
+        let fast = others.iter().filter(|port| port.gigabits * f64::from(TOO_SLOW) > first.port.gigabits);
+        let further = fast.filter_map(|port| {
+            self.open_port(domain, port, false)
+                .inspect_err(|error| tracing::info!("{} is no rail: {error}", port.name))
+                .ok()
+        });
+        Ok(std::iter::once(first.clone()).chain(further).take(most).collect())
+    }
+
+    fn open_port(&self, domain: &MemoryDomain, port: &Port, has_links: bool) -> Result<Arc<Adapter>> {
         let mut opened = lock(&self.opened);
-        if let Some(adapter) = opened.iter().find(|adapter| adapter.port.name == port.name) {
+        if let Some((adapter, had_links)) = opened.iter_mut().find(|(adapter, _)| adapter.port.name == port.name) {
+            *had_links |= has_links;
             return Ok(adapter.clone());
         }
         let adapter = Arc::new(Adapter::open(domain, port, opened.len() as u8)?);
-        opened.push(adapter.clone());
+        opened.push((adapter.clone(), has_links));
         Ok(adapter)
     }
 }
@@ -143,6 +160,24 @@ impl Adapter {
     /// Refuses a peer that is known to be out of reach.
     pub fn check_reach(&self, peer: &Path) -> Result<()> {
         self.port.check_reach(peer).and_then(|()| self.connector.check(&peer.gid))
+    }
+
+    /// Takes a queue pair to RTS, and calls `report`: on RoCE later, from another thread. See [`QueuePair::connect`].
+    pub fn connect(
+        self: &Arc<Self>,
+        pair: Arc<QueuePair>,
+        to: Path,
+        number: u32,
+        first: [u32; 2],
+        report: impl FnOnce(Result<()>) + Send + 'static,
+    ) {
+        let adapter = self.clone();
+        // Nothing has been posted, so it is harmless that the queue pair may outlive its link.
+        let connect = move || pair.connect(&adapter.port, &to, number, first);
+        match self.check_reach(&to) {
+            Ok(()) if to.is_roce() => self.connector.start(to.gid, connect, report),
+            reach => report(reach.and_then(move |()| connect())),
+        }
     }
 
     /// Has the device apply a 64-bit operation to a word of our own, and gives the previous value.

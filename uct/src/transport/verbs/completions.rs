@@ -10,7 +10,7 @@ use super::queue_pair::{completion_error, immediate};
 use super::receive::LEAST_WINDOW;
 use super::send::REQUEST;
 use super::wire::ConnectionName;
-use super::{AsyncEvent, GOODBYE, GRANT, Link, Verbs};
+use super::{AsyncEvent, GOODBYE, GRANT, LOAN_KEYS, Link, Verbs};
 use crate::transport::{Frame, Notice, Notices};
 
 /// A frame that has not been handed on.
@@ -53,6 +53,12 @@ impl Verbs {
                         self.schedule_end(number, error);
                     }
                 }
+                AsyncEvent::RailAnswered(name, answer) => {
+                    if let Some((number, _)) = self.named(name) {
+                        self.on_rail_answered(number, answer);
+                    }
+                }
+                AsyncEvent::PortBroken(port, error) => self.on_port_broken(port, &error),
                 AsyncEvent::Broken(pair, error) => {
                     let affected = self.numbers.iter().filter(|(own, _)| pair.is_none_or(|pair| pair == **own));
                     for number in affected.map(|(_, number)| *number).collect::<Vec<_>>() {
@@ -72,6 +78,16 @@ impl Verbs {
         }
     }
 
+    #[cold]
+    pub(super) fn on_failed_request(&mut self, number: u32, completion: &ibv_wc, error: Error) {
+        // The device knows the cause better than the side connection does. Flushed requests only follow it.
+        let link = self.links.get(number).filter(|_| completion.status != IBV_WC_WR_FLUSH_ERR);
+        if let Some(failure) = link.and_then(|link| link.failure.as_mut()) {
+            *failure = error.clone();
+        }
+        self.schedule_end(number, error);
+    }
+
     pub(super) fn read_completions(&mut self) {
         let mut completions = std::mem::take(&mut self.completions);
         completions.drain(..).for_each(|completion| self.on_completion(&completion));
@@ -85,17 +101,12 @@ impl Verbs {
         let found = self.numbers.get(&completion.qp_num).and_then(|&number| Some((number, self.links.get(number)?)));
         let Some((number, link)) = found else { return self.used.extend(buffer) };
         if completion.status != IBV_WC_SUCCESS {
-            // The device knows the cause better than the side connection does. Flushed requests only follow it.
-            let error = completion_error(completion);
-            if let Some(failure) = link.failure.as_mut().filter(|_| completion.status != IBV_WC_WR_FLUSH_ERR) {
-                *failure = error.clone();
-            }
             self.used.extend(buffer);
-            return self.schedule_end(number, error);
+            return self.on_failed_request(number, completion, completion_error(completion));
         }
         let Some(buffer) = buffer else {
             link.out.complete(&mut self.resources, completion.wr_id);
-            if link.is_closed && link.out.is_idle() {
+            if link.is_closed && link.out.is_idle() && !link.has_slices() {
                 self.schedule_end(number, ErrorKind::PeerClosed.into());
             }
             return;
@@ -123,16 +134,22 @@ impl Verbs {
     #[inline(never)]
     pub(super) fn next_arrival(&mut self, notices: &mut Notices) -> Option<Frame> {
         self.used.extend(self.in_use.take());
-        while let Some(Arrival { link: number, id, len, buffer }) = self.arrivals.pop_front() {
+        while let Some(Arrival { link: number, id, len, mut buffer }) = self.arrivals.pop_front() {
             let Some(link) = self.links.get(number).filter(|link| link.line.lease.window().left() > 0) else {
                 self.used.push(buffer);
                 self.schedule_end(number, error!(Protocol, "the peer sent more than its credit allows"));
                 continue;
             };
             link.line.lease.use_frame();
+            link.received += len as u64;
             self.resources.count_copy(len);
             if link.line.lease.window().grant_is_due() {
                 self.due.push(number);
+            }
+            if id == LOAN_KEYS {
+                self.on_loan_keys(number, buffer.bytes(len));
+                self.used.push(buffer);
+                continue;
             }
             return Some(Frame { link: number, id, bytes: NonNull::from(self.in_use.insert(buffer).bytes(len)) });
         }
@@ -178,10 +195,10 @@ impl Verbs {
         }
     }
 
-    /// Destroys a link's queue pair, and only then ends its operations. Its number stays taken.
+    /// Destroys a link's queue pairs, and only then ends its operations. Its number stays taken.
     #[cold]
     pub(super) fn destroy_link(&mut self, number: u32, error: &Error, notices: &mut Notices) {
-        let Some(Link { line, mut out, .. }) = self.links.end(number) else { return };
+        let Some(Link { line, mut out, striping, .. }) = self.links.end(number) else { return };
         let pair = line.pair.number;
         self.numbers.remove(&pair);
         if line.has_posted_all() {
@@ -199,6 +216,9 @@ impl Verbs {
             } else if completion.status == IBV_WC_SUCCESS {
                 out.complete(&mut self.resources, completion.wr_id);
             }
+        }
+        if let Some(striping) = striping {
+            striping.destroy(&mut self.rail_queues, &mut self.resources, error);
         }
         out.fail(&mut self.resources, error);
         self.discard_arrivals(number);

@@ -24,3 +24,11 @@ pub(super) fn read(wire: f64) -> Cost {
 pub(super) fn registering_pays(len: usize, moved: usize) -> bool {
     REGISTRATION.of(len) < moved as f64 * (COPY + REQUEST / FRAME as f64)
 }
+
+/// Below this length, halving the time on the wire saves less than a second request and completion cost.
+pub(super) const SHORTEST_STRIPED: usize = 128 << 10;
+
+/// Whether to stripe a put or a get on ports of this speed. Its link then stands still for a round trip or two.
+pub(super) fn striping_in_order_pays(len: usize, gigabits: f64) -> bool {
+    len >= SHORTEST_STRIPED && len as f64 * 8.0 / gigabits >= 10.0 * LATENCY
+}

@@ -123,10 +123,18 @@ impl Verbs {
         token: Token,
     ) -> Result<usize> {
         let (DmabufRange { memory, address }, longest) = (to, self.shared.adapter.port.longest_message);
-        let local = Registered { address, lkey: memory.lkey, is_filled: true, longest, registration: memory };
+        let local = Registered {
+            address,
+            lkey: memory.lkey,
+            is_filled: true,
+            longest,
+            registration: memory,
+            further: Vec::new(),
+        };
         let whole = &mut std::iter::once(Block { local: 0, remote: 0, len: len.min(longest) });
+        self.admit_read(link)?;
         // SAFETY: the caller's promise.
-        unsafe { self.move_blocks(link, &local, from, whole, token) }?;
+        unsafe { self.push_blocks(link, &local, from, whole, token) }?;
         // A message is waited for, and no other read need follow.
         _ = self.ring(link);
         Ok(len.min(longest))

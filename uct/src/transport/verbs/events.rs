@@ -32,10 +32,13 @@ struct State {
     failures: Vec<(Option<u32>, Error)>,
 }
 
+/// An interface, and the place of this device among its ports.
+type Listener = (Weak<Inbox<AsyncEvent>>, usize);
+
 #[derive(Default)]
 pub(super) struct Events {
     state: Mutex<State>,
-    listeners: Mutex<Vec<Weak<Inbox<AsyncEvent>>>>,
+    listeners: Mutex<Vec<Listener>>,
 }
 
 impl State {
@@ -72,11 +75,11 @@ impl State {
 }
 
 impl Events {
-    /// Has an interface told of failures.
-    pub fn add_listener(&self, inbox: &Arc<Inbox<AsyncEvent>>) {
+    /// Has an interface told of failures of its port at this place.
+    pub fn add_listener(&self, inbox: &Arc<Inbox<AsyncEvent>>, port: usize) {
         let mut listeners = lock(&self.listeners);
-        listeners.retain(|listener| listener.strong_count() > 0);
-        listeners.push(Arc::downgrade(inbox));
+        listeners.retain(|(listener, _)| listener.strong_count() > 0);
+        listeners.push((Arc::downgrade(inbox), port));
     }
 
     /// Reads what is there, and tells whether a port may have changed since the device was opened.
@@ -122,8 +125,15 @@ impl Events {
         let failures = std::mem::take(&mut state.failures);
         drop(state);
         for (queue_pair, error) in failures {
-            let inboxes: Vec<_> = lock(&self.listeners).iter().filter_map(Weak::upgrade).collect();
-            inboxes.iter().for_each(|inbox| inbox.post(AsyncEvent::Broken(queue_pair, error.clone())));
+            let listeners = lock(&self.listeners).clone();
+            for (inbox, port) in listeners.into_iter().filter_map(|(inbox, port)| Some((inbox.upgrade()?, port))) {
+                match (port, queue_pair) {
+                    (0, _) => inbox.post(AsyncEvent::Broken(queue_pair, error.clone())),
+                    (_, None) => inbox.post(AsyncEvent::PortBroken(port, error.clone())),
+                    // A rail's failure shows in its completions.
+                    (_, Some(_)) => {}
+                }
+            }
         }
     }
 }

@@ -5,27 +5,46 @@ use std::sync::Arc;
 use ucs::{Result, View, ViewMut, error};
 
 use super::abi::{IBV_WC_SUCCESS, ibv_sge, ibv_wc};
+use super::adapter::Adapter;
 use super::buffers::FRAME;
 use super::ibv::Memory;
+use super::pins::Grant;
 use super::queue_pair::{Local, Remote, Work};
 use super::send::{CompletionAction, Destination, REQUEST};
+use super::striping::{Striping, Traffic};
 use super::{Verbs, cost, pins};
 use crate::memory::Block;
-use crate::transport::{Notice, Notices, Registered};
-use crate::{Access, Status, Token};
+use crate::transport::{Notice, Notices, Reading, Registered};
+use crate::{Access, RemoteKey, Status, Token};
+
+fn moved(local: &Registered, token: Token) -> CompletionAction {
+    CompletionAction::Moved { _registration: local.registration.clone(), is_filled: local.is_filled, token }
+}
 
 impl Verbs {
     /// Each kind of registration has the bytes at their own address.
-    pub(super) fn registration(&self, bytes: View<'_>, is_filled: bool, moved: usize) -> Option<Registered> {
-        let adapter = &self.shared.adapter;
+    fn find_memory(&self, adapter: &Adapter, bytes: View<'_>, is_filled: bool, moved: usize) -> Option<Arc<Memory>> {
         let of_region = |pins: &_, region: View<'_>| pins::local(pins, adapter, region, is_filled, moved);
         let own = || pins::register_own(adapter, bytes, is_filled);
-        let memory: Arc<Memory> = (self.domain.table().find_around(bytes, Access::empty(), of_region))
+        (self.domain.table().find_around(bytes, Access::empty(), of_region))
             // A page fault of the device costs more than a short copy.
             .or_else(|| Some(adapter.on_demand.as_ref().filter(|_| moved > FRAME)?[usize::from(is_filled)].clone()))
-            .or_else(|| cost::registering_pays(bytes.len(), moved).then(own)?)?;
-        let (address, longest) = (bytes.as_ptr().expose_provenance() as u64, adapter.port.longest_message);
-        Some(Registered { address, lkey: memory.lkey, is_filled, longest, registration: memory })
+            .or_else(|| cost::registering_pays(bytes.len(), moved).then(own)?)
+    }
+
+    pub(super) fn registration(
+        &mut self,
+        on: (u32, Traffic),
+        bytes: View<'_>,
+        is_filled: bool,
+        moved: usize,
+    ) -> Option<Registered> {
+        let find = |own: &Self, adapter: &Adapter| own.find_memory(adapter, bytes, is_filled, moved);
+        let (memory, longest) = (find(self, &self.shared.adapter)?, self.shared.adapter.port.longest_message);
+        let (address, lkey) = (bytes.as_ptr().expose_provenance() as u64, memory.lkey);
+        let mut local = Registered { address, lkey, is_filled, longest, registration: memory, further: Vec::new() };
+        self.register_for_rails(on, &mut local, moved, find);
+        Some(local)
     }
 
     /// # Safety
@@ -34,11 +53,40 @@ impl Verbs {
         &mut self,
         number: u32,
         local: &Registered,
-        region: Remote,
+        (region, grants): (Remote, &[Grant]),
         blocks: &mut dyn Iterator<Item = Block>,
         token: Token,
     ) -> Result<Status> {
         self.admit(number, false)?;
+        let Some(link) = self.links.get(number).filter(|_| !local.further.is_empty()) else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.push_blocks(number, local, region, blocks, token) };
+        };
+        let blocks = Vec::from_iter(blocks.filter(|block| block.len > 0).take(link.out.room(&self.resources)));
+        let on = (number, Traffic::OneSided);
+        if let Some(ways) = self.ways(on, local, (region, grants), &blocks)
+            && self.is_confirmed(number)?
+        {
+            // SAFETY: the caller's promise.
+            unsafe { self.stripe(on, local, &ways, &blocks, moved(local, token)) };
+            return Ok(Status::InProgress);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.push_blocks(number, local, region, &mut blocks.into_iter(), token) }
+    }
+
+    /// Gives a link's own queue pair, which has admitted a request, as many blocks as it has room for.
+    ///
+    /// # Safety
+    /// As for [`move_blocks`](Self::move_blocks).
+    pub(super) unsafe fn push_blocks(
+        &mut self,
+        number: u32,
+        local: &Registered,
+        region: Remote,
+        blocks: &mut dyn Iterator<Item = Block>,
+        token: Token,
+    ) -> Result<Status> {
         let Some(link) = self.links.get(number) else { return Err(self.resources.refuse()) };
         let mut requests = blocks.filter(|block| block.len > 0).take(link.out.room(&self.resources)).map(|block| {
             let remote = Remote { address: region.address.wrapping_add(block.remote), ..region };
@@ -51,9 +99,7 @@ impl Verbs {
             let (work, bytes) = std::mem::replace(&mut last, next);
             link.out.push(&mut self.resources, work, bytes, None);
         }
-        let action =
-            CompletionAction::Moved { _registration: local.registration.clone(), is_filled: local.is_filled, token };
-        self.submit_awaited(number, last.0, last.1, action);
+        self.submit_awaited(number, last.0, last.1, moved(local, token));
         Ok(Status::InProgress)
     }
 
@@ -63,17 +109,25 @@ impl Verbs {
         &mut self,
         link: u32,
         to: ViewMut<'_>,
-        from: Remote,
+        (from, key): (Remote, Option<&RemoteKey>),
         token: Token,
-    ) -> Result<Option<usize>> {
-        self.admit(link, false)?;
+    ) -> Result<Option<Reading>> {
+        self.admit_read(link)?;
         let mut to = to.part(0, self.shared.adapter.port.longest_message);
-        let len = to.len();
-        let len = match self.registration(to.reborrow().into_view(), true, len) {
+        let (len, on) = (to.len(), (link, Traffic::Message));
+        let len = match self.registration(on, to.reborrow().into_view(), true, len) {
             Some(local) => {
-                let whole = &mut std::iter::once(Block { local: 0, remote: 0, len });
+                let whole = [Block { local: 0, remote: 0, len }];
+                if !local.further.is_empty() {
+                    let grants = key.map_or_else(|| self.loan_grants(link, from), |key| Grant::all_of(key).to_vec());
+                    if let Some(ways) = self.ways(on, &local, (from, &grants), &whole) {
+                        // SAFETY: the caller's promise.
+                        let is_awaited = unsafe { self.stripe(on, &local, &ways, &whole, moved(&local, token)) };
+                        return Ok(Some(Reading::unordered(len, is_awaited)));
+                    }
+                }
                 // SAFETY: the caller's promise.
-                unsafe { self.move_blocks(link, &local, from, whole, token) }.map(|_| len)?
+                unsafe { self.push_blocks(link, &local, from, &mut whole.into_iter(), token) }.map(|_| len)?
             }
             None if cost::registering_pays(len, len) => return Ok(None),
             // SAFETY: the caller's promise.
@@ -81,7 +135,7 @@ impl Verbs {
         };
         // A message is waited for, and no other read need follow.
         _ = self.ring(link);
-        Ok(Some(len))
+        Ok(Some(Reading::new(len)))
     }
 
     /// Reads as much as there are bounce buffers and room for, and gives how much that is.
@@ -115,7 +169,9 @@ impl Verbs {
 
     /// Whether a link has requests on callers' buffers of which no completion has been read.
     pub(super) fn borrows(&mut self, number: u32) -> bool {
-        self.links.get(number).is_some_and(|link| link.out.last_borrowing().is_some())
+        self.links.get(number).is_some_and(|link| {
+            link.out.last_borrowing().is_some() || link.striping.as_deref().is_some_and(Striping::borrows)
+        })
     }
 
     /// Ends those requests if the device has finished them, and else the link.
@@ -133,6 +189,7 @@ impl Verbs {
     /// Ends a link's requests that have succeeded, and leaves all other completions for the next round.
     pub(super) fn collect_requests(&mut self, number: u32) {
         self.poll_dry();
+        self.poll_rails(Some(number));
         let Some(link) = self.links.get(number) else { return };
         let pair = link.line.pair.number;
         let is_wanted =
@@ -140,9 +197,17 @@ impl Verbs {
         self.completions.extract_if(.., is_wanted).for_each(|done| link.out.complete(&mut self.resources, done.wr_id));
     }
 
-    /// Waits until the device has finished with callers' memory. Only a driver that is being dropped may wait.
+    /// Waits until the device has finished with callers' memory, and with slices. Only a driver that is being dropped may wait.
     pub(super) fn await_borrowed(&mut self, number: u32) {
         _ = self.ring(number);
+        while self
+            .links
+            .get(number)
+            .is_some_and(|link| link.has_slices() && link.failure.is_none() && link.line.wire.is_open())
+        {
+            self.poll_rails(Some(number));
+            std::thread::yield_now();
+        }
         let Some(link) = self.links.get(number) else { return };
         let Some(last) = link.out.last_unsafe_to_leave().filter(|_| link.failure.is_none()) else { return };
         let (pair, mut seen) = (link.line.pair.number, 0);

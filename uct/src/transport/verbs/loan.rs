@@ -7,7 +7,9 @@ use ucs::{View, error};
 
 use super::adapter::{Adapter, Atomicity};
 use super::ibv::Memory;
+use super::pins::Grant;
 use super::queue_pair::Remote;
+use super::rails::RegionKeys;
 use super::wire::SideConnection;
 use super::words::Word;
 use super::{Verbs, pins};
@@ -22,6 +24,7 @@ struct Lent {
     wire: Arc<SideConnection>,
     adapter: Arc<Adapter>,
     _memory: Arc<Memory>,
+    _further: Vec<(u8, Arc<Memory>)>,
 }
 
 impl Lending for Lent {
@@ -66,13 +69,24 @@ impl Verbs {
 
     pub(super) fn open_loan(&mut self, link: u32, bytes: View<'_>) -> Option<Box<dyn Lending>> {
         let adapter = Some(&self.shared.adapter).filter(|adapter| adapter.atomicity != Atomicity::None)?.clone();
-        let (memory, offset) = self.domain.table().find_around(bytes, Access::READ, |pins, region| {
-            Some((pins::lent(pins, &adapter, region)?, bytes.as_ptr().addr() - region.as_ptr().addr()))
+        let further = self.further_readers(link, bytes.len());
+        let (memory, region, further) = self.domain.table().find_around(bytes, Access::READ, |pins, region| {
+            let memory = pins::lent(pins, &adapter, region)?;
+            let further = further.iter().filter_map(|other| Some((other.index, pins::lent(pins, other, region)?)));
+            let further = Vec::from_iter(further.filter(|(_, other)| other.base == memory.base));
+            Some((memory, region.as_ptr().addr()..region.as_ptr().addr() + region.len(), further))
         })?;
         let (wire, word) = (self.links.get(link)?.line.wire.clone(), self.loan_words.take().ok()?);
+        if !further.is_empty() {
+            let grants =
+                further.iter().map(|(adapter, other)| Grant { adapter: *adapter, atomics: 0, rkey: other.rkey.into() });
+            let start = Remote { address: memory.base, rkey: memory.rkey };
+            self.send_loan_keys(link, RegionKeys::new(start, region.len(), grants.collect()));
+        }
+        let offset = bytes.as_ptr().addr() - region.start;
         let bytes = Remote { address: memory.base + offset as u64, rkey: memory.rkey };
         // Relaxed: see `Word::value`.
         let loan = Loan::new(bytes, word.remote(), word.value().load(Ordering::Relaxed));
-        Some(Box::new(Lent { loan, is_open: true, word, wire, adapter, _memory: memory }))
+        Some(Box::new(Lent { loan, is_open: true, word, wire, adapter, _memory: memory, _further: further }))
     }
 }

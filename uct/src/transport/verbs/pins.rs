@@ -12,14 +12,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::adapter::{Adapter, Adapters, Atomicity};
 use super::buffers::FRAME;
+use super::cost::SHORTEST_STRIPED;
 use super::ibv::Memory;
 use super::queue_pair::Remote;
 use super::quota::Quota;
 use crate::memory::pins::{Devices, Pins, Registrations};
-use crate::memory::{Access, Atomic};
+use crate::memory::{Access, Atomic, RemoteKey};
 
 /// What one of the owner's adapters lets peers do to a region.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub(super) struct Grant {
     pub(super) adapter: u8,
@@ -28,6 +29,17 @@ pub(super) struct Grant {
 }
 
 const _: () = assert!(size_of::<Grant>() == 6);
+
+impl Grant {
+    /// Those in a key. Damaged ones count as none.
+    pub fn all_of(key: &RemoteKey) -> &[Self] {
+        <[Self]>::ref_from_bytes(key.grants()).unwrap_or_default()
+    }
+
+    pub fn find(grants: &[Self], adapter: u8) -> Option<&Self> {
+        grants.iter().find(|grant| grant.adapter == adapter)
+    }
+}
 
 /// The address at which devices know a region. Remote keys are short and soon reused, so the address
 /// carries 32 bits of the region's token: a stale key then misses. The rest keeps huge pages aligned.
@@ -44,13 +56,15 @@ pub(super) fn split(address: u64) -> (u64, u64) {
 struct Registered {
     /// For peers. `None` failed, and is not tried again.
     remote: Vec<(Arc<Adapter>, Option<Memory>)>,
+    /// The adapters that are to have such, if not all.
+    chosen: Option<Vec<u8>>,
     /// For our own requests, by adapter and by whether they write. Revoking leaves these alone.
     local: Vec<(u8, bool, Option<Arc<Memory>>)>,
     /// For the receivers of messages, by adapter. Each loan holds it too, so revoking spares the sends that are under way.
     lent: Vec<(u8, Option<Arc<Memory>>)>,
     /// The bytes that our own requests would have moved in place, had it been registered for them.
     copied: usize,
-    /// For `local` and `lent`.
+    /// For `local`, `lent`, and those of `remote` that serve only rails.
     quota: Vec<Quota>,
 }
 
@@ -66,7 +80,9 @@ pub(super) fn or_warn(registered: Result<Memory>) -> Option<Memory> {
 
 impl Devices for Adapters {
     fn has_private_atomics(&self) -> bool {
-        matches!(&self.in_use()[..], [only] if only.atomicity == Atomicity::Device)
+        // Rails carry no atomics.
+        let with_links = Vec::from_iter(self.in_use().into_iter().filter(|&(_, has_links)| has_links));
+        matches!(&with_links[..], [(only, _)] if only.atomicity == Atomicity::Device)
     }
 
     unsafe fn expose(&self, pins: &Pins, bytes: View<'_>, token: u64, access: Access) -> Vec<u8> {
@@ -75,11 +91,18 @@ impl Devices for Adapters {
             |adapter: &Adapter| if confined { adapter.index == 0 } else { adapter.atomicity == Atomicity::Global };
         pins.with(|state: &mut Registered, is_revoked| {
             if !(is_revoked || bytes.is_empty() || access.is_empty()) {
-                for adapter in adapters.into_iter().skip(state.remote.len()) {
+                for (adapter, has_links) in adapters.into_iter() {
+                    let is_wanted = state.chosen.as_ref().is_none_or(|chosen| chosen.contains(&adapter.index))
+                        && (has_links || bytes.len() >= SHORTEST_STRIPED);
+                    if !is_wanted || state.remote.iter().any(|(known, _)| known.index == adapter.index) {
+                        continue;
+                    }
                     let access = if has_atomics(&adapter) { access } else { access - Access::ATOMIC };
                     let base = base(token, bytes.as_ptr().addr() as u64);
                     // SAFETY: a region lets peers do that until it is revoked, which drops the registration.
-                    let memory = or_warn(unsafe { Memory::register(&adapter.context, bytes, base, access, false) });
+                    let register =
+                        || or_warn(unsafe { Memory::register(&adapter.context, bytes, base, access, false) });
+                    let memory = if has_links { register() } else { within(&mut state.quota, bytes, register) };
                     state.remote.push((adapter, memory));
                 }
             }
@@ -130,12 +153,13 @@ pub(super) fn local(
     })
 }
 
-/// Makes a registration that only saves copies, if the share for those has room.
-fn within(
-    quota: &mut Vec<Quota>,
-    bytes: View<'_>,
-    register: impl FnOnce() -> Option<Arc<Memory>>,
-) -> Option<Arc<Memory>> {
+/// Has the keys that are packed from now on open the region that owns `pins` on these adapters alone.
+pub(super) fn choose(pins: &Pins, adapters: Vec<u8>) {
+    pins.with(|Registered { chosen, .. }, _| *chosen = Some(adapters));
+}
+
+/// Makes a registration that only saves time, if the share for those has room.
+fn within<T>(quota: &mut Vec<Quota>, bytes: View<'_>, register: impl FnOnce() -> Option<T>) -> Option<T> {
     let taken = Quota::take(bytes.len())?;
     register().inspect(|_| quota.push(taken))
 }
@@ -161,7 +185,9 @@ pub(super) fn lent(pins: &Pins, adapter: &Adapter, bytes: View<'_>) -> Option<Ar
         if let Some((_, memory)) = lent.iter().find(|(index, _)| *index == adapter.index) {
             return memory.clone();
         }
-        let base = base(ucs::random().ok()?, bytes.as_ptr().addr() as u64);
+        // A loan has one address for all ports.
+        let known = lent.iter().find_map(|(_, memory)| Some(memory.as_ref()?.base));
+        let base = known.or_else(|| Some(base(ucs::random().ok()?, bytes.as_ptr().addr() as u64)))?;
         // SAFETY: peers may only read.
         let register = || or_warn(unsafe { Memory::register(&adapter.context, bytes, base, Access::READ, false) });
         lent.push((adapter.index, within(quota, bytes, || register().map(Arc::new))));

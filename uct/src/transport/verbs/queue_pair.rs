@@ -41,6 +41,16 @@ pub(super) enum Local {
     Registered(ibv_sge),
 }
 
+impl Local {
+    #[inline]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Inline(_, len) => *len,
+            Self::Registered(bytes) => bytes.length as usize,
+        }
+    }
+}
+
 pub(super) struct Request {
     pub id: u64,
     pub work: Work,

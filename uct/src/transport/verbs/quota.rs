@@ -1,4 +1,4 @@
-//! The share of the limit on locked memory that registrations may take if they only save copies.
+//! The share of the limit on locked memory that registrations may take if they only save copies, or serve further rails.
 //!
 //! The rest stays for keys and queue pairs, which have no other way.
 

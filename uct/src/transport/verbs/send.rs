@@ -82,7 +82,13 @@ impl SendResources {
     }
 
     pub fn counters(&self) -> DeviceCounters {
-        DeviceCounters { registrations: self.shared.adapter.context.registrations(), ..self.counters }
+        let further = self.shared.rail_ports.iter().skip(1).map(|port| &port.adapter);
+        let registrations = further.chain([&self.shared.adapter]).map(|adapter| adapter.context.registrations()).sum();
+        DeviceCounters { registrations, ..self.counters }
+    }
+
+    pub fn counters_mut(&mut self) -> &mut DeviceCounters {
+        &mut self.counters
     }
 
     #[inline]
@@ -168,7 +174,7 @@ impl SendResources {
         self.ended.append(&mut notices);
     }
 
-    fn finish(&mut self, action: CompletionAction, result: Result<()>) {
+    pub fn finish(&mut self, action: CompletionAction, result: Result<()>) {
         let buffer = match (action, result) {
             (CompletionAction::Free(buffer), _) => buffer,
             (CompletionAction::Data(mut buffer, len, token), Ok(())) => {
@@ -259,7 +265,7 @@ pub(super) enum CompletionAction {
 }
 
 impl CompletionAction {
-    fn borrows(&self) -> bool {
+    pub fn borrows(&self) -> bool {
         matches!(self, Self::Moved { .. } | Self::CopyOut(..))
     }
 
@@ -296,6 +302,8 @@ pub(super) struct SendQueue {
     frames: u64,
     /// The frames that the peer has allowed beyond the least window.
     granted: u64,
+    /// The bytes of its requests: those that go out, and those that come back.
+    moved: [u64; 2],
 }
 
 impl SendQueue {
@@ -306,6 +314,19 @@ impl SendQueue {
     /// The frames sent so far.
     pub fn frames(&self) -> u64 {
         self.frames
+    }
+
+    pub fn moved(&self) -> [u64; 2] {
+        self.moved
+    }
+
+    /// The last one-sided request, unless it is known to have reached the peer's memory.
+    pub fn last_unconfirmed(&self) -> Option<u64> {
+        Some(self.one_sided).filter(|&last| !self.has_confirmed(last))
+    }
+
+    pub fn has_confirmed(&self, request: u64) -> bool {
+        request <= self.flushed
     }
 
     pub fn use_credit(&mut self) {
@@ -376,6 +397,7 @@ impl SendQueue {
         // A device may carry out a read or an atomic after later requests other than reads, and it must not see what
         // they do.
         let has_answer = !matches!(work, Work::Send(_) | Work::Write(_));
+        self.moved[usize::from(has_answer)] += local.len() as u64;
         let fenced = std::mem::replace(&mut self.needs_fence, has_answer) && !matches!(work, Work::Read(_));
         // Whatever is scarce must come back without further traffic.
         self.is_awaited |= resources.outstanding >= resources.budget / 2

@@ -8,7 +8,7 @@
 //! ```
 //! Requests made before the peer's READY wait here, and the async thread posts them. So do those that are held back for
 //! a common doorbell, if their owner makes no further call. Notes of unknown kinds, and what follows a known body, are
-//! left to later releases.
+//! left to later releases. The notes that connect [rails](super::rails) come once both sides are ready.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -22,11 +22,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::AsyncEvent;
 use super::adapter::Adapter;
-use super::buffers::ZEROS;
+use super::address::PortAddress;
 use super::ibv::Queues;
-use super::port::Path;
 use super::probe::Probe;
-use super::queue_pair::{QueuePair, Remote, Request};
+use super::queue_pair::{QueuePair, Request};
+use super::rails::{ANSWER, DIAL, REFUSAL, RailPort, RailSetUp};
 use super::receive::{Lease, Receiver};
 use super::words::Words;
 use crate::inbox::Inbox;
@@ -48,16 +48,6 @@ const SHORT_SEND_QUEUE: i32 = 32;
 /// How long a probe may take, if `RUCX_TCP_TIMEOUT` allows: four of the queue pair's tries.
 const PROBE_PATIENCE: Duration = Duration::from_secs(4);
 
-/// An interface's port, as its peers see it. It begins the route.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-pub(super) struct PortAddress {
-    pub path: Path,
-    pub adapter: u8,
-    flush_target: U64,
-    flush_key: U32,
-}
-
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct Offer {
@@ -67,19 +57,7 @@ struct Offer {
     window: U32,
 }
 
-const _: () = assert!(size_of::<PortAddress>() == 35 && size_of::<Offer>() == 47);
-
-impl PortAddress {
-    pub fn of(adapter: &Adapter) -> Self {
-        let flush_target = &adapter.flush_target.memory;
-        let (path, adapter) = (adapter.port.path, adapter.index);
-        Self { path, adapter, flush_target: (flush_target.base + ZEROS).into(), flush_key: flush_target.rkey.into() }
-    }
-
-    pub fn flush_target(&self) -> Remote {
-        Remote { address: self.flush_target.get(), rkey: self.flush_key.get() }
-    }
-}
+const _: () = assert!(size_of::<Offer>() == 47);
 
 /// The part of an interface that the async thread uses too.
 pub(super) struct Shared {
@@ -87,6 +65,7 @@ pub(super) struct Shared {
     pub queues: Arc<Queues>,
     pub receiver: Arc<Receiver>,
     pub probes: Arc<Words>,
+    pub rail_ports: Arc<[RailPort]>,
     pub inbox: Arc<Inbox<AsyncEvent>>,
     /// Keeps the thread running for as long as there is something to deliver.
     pub events: AsyncContext,
@@ -104,6 +83,8 @@ pub(super) struct SideConnection {
     shared: Arc<Shared>,
     pub name: ConnectionName,
     window: u32,
+    /// Its lock comes before that of `state`.
+    pub rails: Arc<RailSetUp>,
     state: Mutex<State>,
 }
 
@@ -189,7 +170,8 @@ impl Connection {
         let pair = Arc::new(QueuePair::new(queues, &adapter.port, depth, adapter.inline)?);
         let name = ConnectionName { queue_pair: pair.number, nonce: sys::random()? };
         let state = Mutex::new(State { pair: Some(pair.clone()), ..State::default() });
-        let wire = Arc::new(SideConnection { shared: shared.clone(), name, window: lease.window().size(), state });
+        let (window, rails) = (lease.window().size(), Arc::default());
+        let wire = Arc::new(SideConnection { shared: shared.clone(), name, window, rails, state });
         Ok(Self { pair, wire, lease, depth: depth - 1, is_ready: false, is_holding: false })
     }
 
@@ -364,21 +346,13 @@ impl SideConnection {
                     Offer::read_from_prefix(body).map_err(|_| malformed())?;
                 state.set_up = SetUp::Connecting { is_peer_ready: false };
                 drop(state);
-                let (adapter, wire) = (self.shared.adapter.clone(), self.clone());
-                let first = [self.first_packet(), first_packet.get()];
-                // Nothing has been posted, so it is harmless that the queue pair may outlive a cut.
-                let connect = move || pair.connect(&adapter.port, &place.path, number.get(), first);
+                let (wire, first) = (self.clone(), [self.first_packet(), first_packet.get()]);
                 let report = move |result: Result<()>| {
                     if let Err(error) = result.and_then(|()| wire.on_connected(place, window.get())) {
                         wire.fail(error!(Unreachable, "{}", error.cause()));
                     }
                 };
-                match self.shared.adapter.check_reach(&place.path) {
-                    Ok(()) if place.path.is_roce() => {
-                        self.shared.adapter.connector.start(place.path.gid, connect, report)
-                    }
-                    reach => report(reach.and_then(|()| connect())),
-                }
+                self.shared.adapter.connect(pair, place.path, number.get(), first, report);
             }
             (READY, SetUp::Connecting { is_peer_ready: false }) if state.called.is_some() => {
                 state.set_up = SetUp::Connecting { is_peer_ready: true };
@@ -390,13 +364,31 @@ impl SideConnection {
                     return Err(ucs::ErrorKind::PeerClosed.into());
                 }
             }
+            (DIAL | ANSWER | REFUSAL, SetUp::Ready) => {
+                drop((pair, state));
+                self.on_rail_note(kind, body)?;
+            }
             (FAILED, _) => {
                 return Err(error!(PeerFailed, "the peer reports {:?}", String::from_utf8_lossy(body)));
             }
-            (OFFER | READY | GOODBYE, _) => return Err(malformed()),
+            (OFFER | READY | GOODBYE | DIAL | ANSWER | REFUSAL, _) => return Err(malformed()),
             _ => {}
         }
         Ok(())
+    }
+
+    fn on_rail_note(self: &Arc<Self>, kind: u8, body: &[u8]) -> Result<()> {
+        let wire = self.clone();
+        if kind == DIAL {
+            return self.rails.on_dial(&self.shared.rail_ports, body, move |kind, body| wire.tell(kind, body));
+        }
+        self.rails
+            .on_answer(kind, body, move |answer| wire.shared.inbox.post(AsyncEvent::RailAnswered(wire.name, answer)))
+    }
+
+    /// Sends a note, unless the side connection is cut.
+    pub fn tell(&self, kind: u8, body: &[u8]) {
+        lock(&self.state).socket.iter().for_each(|socket| tell(socket, kind, body));
     }
 
     fn on_connected(self: &Arc<Self>, place: PortAddress, window: u32) -> Result<()> {
@@ -500,9 +492,10 @@ impl SideConnection {
         lock(&self.state).pair.is_some()
     }
 
-    /// Stops the queue pair before it returns, and has the link ended.
+    /// Stops all the queue pairs by which the peer reaches our memory before it returns, and has the link ended.
     pub fn halt(&self, error: Error) {
         lock(&self.state).pair.iter().for_each(|pair| pair.halt());
+        self.rails.halt();
         self.fail(error);
     }
 
@@ -519,7 +512,7 @@ impl SideConnection {
     pub fn report(&self, error: &Error) {
         let words =
             if error.kind() == ucs::ErrorKind::Unreachable { error.cause().to_owned() } else { error.to_string() };
-        lock(&self.state).socket.iter().for_each(|socket| tell(socket, FAILED, words.as_bytes()));
+        self.tell(FAILED, words.as_bytes());
     }
 
     /// Keeps a closed link, which holds this side connection's [`Connection`], until the peer has left or the time is
@@ -534,6 +527,7 @@ impl SideConnection {
     }
 
     fn cut(&self) {
+        self.rails.halt();
         let state = std::mem::take(&mut *lock(&self.state));
         // Closing would not do: a forked child may hold the descriptor too.
         state.socket.iter().for_each(|socket| _ = net::shutdown(socket, Shutdown::Both));

@@ -10,7 +10,7 @@ use ucs::{Result, lock};
 use super::frame::REJECTED;
 use super::handshake::Caller;
 use super::linger::Linger;
-use super::socket::listen;
+use super::listening::listen;
 use crate::acceptor::Acceptor;
 use crate::address::Identity;
 use crate::{MemoryDomain, limits};

@@ -9,7 +9,7 @@ use super::destination::Destination;
 use super::handshake::Call;
 pub(crate) use super::handshake::{Caller, read_up_to};
 use super::routes::{self, Route};
-use super::{dial, socket};
+use super::{dial, listening};
 use crate::MemoryDomain;
 use crate::acceptor::Acceptor;
 use crate::address::Identity;
@@ -34,7 +34,7 @@ impl Side {
         if devices.iter().any(|name| settings.net_devices().allows(name)) {
             devices.retain(|name| settings.net_devices().allows(name));
         }
-        let (acceptors, route, _) = socket::listen_on(domain, &devices, identity, admit)?;
+        let (acceptors, route, _) = listening::listen_on(domain, &devices, identity, admit)?;
         if acceptors.is_empty() {
             return Err(error!(Unsupported, "setting up connections needs a network device with an IP address"));
         }

@@ -117,7 +117,7 @@ impl Bonds {
             let Some(ports) = &mut self.ports else { return };
             for (rail, medium) in state.take_due(false, now) {
                 let Medium::Device(port, peers) = medium else { continue };
-                let header = Header::new(0, state.rails()[rail].rank, &(0..0), 0);
+                let header = Header::new(0, state.rails()[rail].rank(), &(0..0), 0);
                 match ports.connect(port, &peers, key, number, rail) {
                     Ok(link) => _ = ports.confirm(link, &header),
                     Err(error) => state.on_missed(rail, &error, false, now),
@@ -270,12 +270,12 @@ impl Bonds {
                     Condition::Idle | Condition::Dialling(false) => RailState::Idle,
                     _ => RailState::Down,
                 };
-                (rail.rank, rail.medium.clone(), state, rail.sent, rail.received)
+                (rail.rank(), rail.medium().clone(), state, rail.traffic())
             };
             state.rails().iter().enumerate().map(describe).collect()
         });
         rails.sort_by_key(|&(rank, ..)| rank);
-        let name = |(_, medium, state, sent, received)| {
+        let name = |(_, medium, state, (sent, received))| {
             let (transport, device) = match medium {
                 Medium::Sockets((local, _), _) => (Transport::Tcp, plan::device_with(local)),
                 Medium::Device(port, _) => self.ports.as_ref()?.describe(port),

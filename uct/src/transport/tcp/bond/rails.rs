@@ -58,10 +58,10 @@ impl Condition {
 }
 
 pub(super) struct Rail {
-    pub medium: Medium,
-    pub rank: u8,
-    pub sent: u64,
-    pub received: u64,
+    medium: Medium,
+    rank: u8,
+    sent: u64,
+    received: u64,
     condition: Condition,
     /// How often the pause before its next attempt is doubled.
     penalty: u32,
@@ -71,6 +71,35 @@ pub(super) struct Rail {
 }
 
 impl Rail {
+    pub fn medium(&self) -> &Medium {
+        &self.medium
+    }
+
+    #[inline]
+    pub fn rank(&self) -> u8 {
+        self.rank
+    }
+
+    /// Takes the caller's opinion of it.
+    pub fn set_rank(&mut self, rank: u8) {
+        self.rank = rank;
+    }
+
+    /// The bytes of slices that it has sent, and received.
+    pub fn traffic(&self) -> (u64, u64) {
+        (self.sent, self.received)
+    }
+
+    #[inline]
+    pub fn count_sent(&mut self, bytes: u64) {
+        self.sent += bytes;
+    }
+
+    #[inline]
+    pub fn count_received(&mut self, bytes: u64) {
+        self.received += bytes;
+    }
+
     pub fn condition(&self) -> Condition {
         self.condition
     }

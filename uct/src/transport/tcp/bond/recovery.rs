@@ -60,7 +60,7 @@ impl Recovery {
     /// Notes a new path, and gives its rail.
     pub fn on_connected(&mut self, medium: Medium, now: Instant) -> usize {
         let rail = self.rails.find_or_add(medium);
-        tracing::debug!("a bond has a new path, on {:?}", self.rails[rail].medium);
+        tracing::debug!("a bond has a new path, on {:?}", self.rails[rail].medium());
         self.rails[rail].on(RailEvent::Connected(now), self.terms.stall);
         (self.additions, self.deadline) = (self.additions + 1, None);
         rail
@@ -68,7 +68,7 @@ impl Recovery {
 
     /// A path on `rail` has ended, and these are `left`. Without any, the bond goes on only if it `may_wait` and fails over.
     pub fn on_lost(&mut self, rail: usize, error: Error, left: &Paths, may_wait: bool, now: Instant) -> Result<()> {
-        tracing::debug!("a bond has lost its path on {:?}: {error}", self.rails[rail].medium);
+        tracing::debug!("a bond has lost its path on {:?}: {error}", self.rails[rail].medium());
         if !left.has_rail(rail) {
             self.rails[rail].on(RailEvent::Failed(now), self.terms.stall);
         }
@@ -93,7 +93,7 @@ impl Recovery {
         paths: &Paths,
         now: Instant,
     ) -> Result<()> {
-        tracing::debug!("a bond has no path on {:?}: {error}", self.rails[rail].medium);
+        tracing::debug!("a bond has no path on {:?}: {error}", self.rails[rail].medium());
         // The other side may have dialled it meanwhile.
         if paths.has_rail(rail) {
             return Ok(());

@@ -240,7 +240,7 @@ impl Bond {
                 });
             }
         }
-        ended.into_iter().for_each(|pipe| self.see_off(pipe));
+        ended.into_iter().for_each(|pipe| self.await_peers_close(pipe));
         if should_dial {
             let due = lock(&self.state).take_due(true, Instant::now());
             for (rail, medium) in due {
@@ -253,7 +253,7 @@ impl Bond {
 
     /// Keeps a socket until the peer has closed it too. Input to a closed socket is answered by a reset, on which a
     /// forwarder would drop what it still holds.
-    fn see_off(&self, pipe: Arc<dyn Pipe>) {
+    fn await_peers_close(&self, pipe: Arc<dyn Pipe>) {
         let read = pipe.clone();
         let discard = move |events: &AsyncContext, id| _ = path::discard_input(&*read) && events.remove(id);
         if let Ok(watcher) = self.events.add_descriptor(pipe, Interest::Readable, discard) {

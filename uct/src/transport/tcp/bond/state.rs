@@ -308,7 +308,7 @@ impl State {
                 Mode::Plain => match socket.read_plain(incoming, window)? {
                     0 => return Ok(false),
                     count => {
-                        self.recovery.rails_mut()[rail].received += count;
+                        self.recovery.rails_mut()[rail].count_received(count);
                         if all { continue } else { return Ok(true) }
                     }
                 },
@@ -333,10 +333,10 @@ impl State {
 
     fn on_heard(&mut self, rail: usize, Heard { flags, rank, bytes }: Heard) {
         let rail = &mut self.recovery.rails_mut()[rail];
-        rail.received += bytes;
+        rail.count_received(bytes);
         self.peer_has_ended |= flags & END != 0;
         if !self.is_caller {
-            rail.rank = rank;
+            rail.set_rank(rank);
         } else if bytes >= self.terms.slice / 2 {
             self.chores.should_dial |= self.recovery.widen();
         }
@@ -404,7 +404,7 @@ impl State {
     /// The links of devices that are in doubt, with their ranks.
     pub fn doubted(&self) -> Vec<(DeviceLink, u8)> {
         let doubted = |path: &Path| match path.carrier {
-            Carrier::Device { link, is_in_doubt: true } => Some((link, self.rails()[path.rail].rank)),
+            Carrier::Device { link, is_in_doubt: true } => Some((link, self.rails()[path.rail].rank())),
             _ => None,
         };
         self.paths.iter().filter_map(doubted).collect()

@@ -92,7 +92,7 @@ impl Paths {
 
     /// Those of devices come first, and of them those that are not in doubt.
     pub fn sort(&mut self, rails: &Rails) {
-        self.paths.sort_by_key(|path| (path.is_socket(), path.is_in_doubt(), rails[path.rail].rank));
+        self.paths.sort_by_key(|path| (path.is_socket(), path.is_in_doubt(), rails[path.rail].rank()));
     }
 
     /// Keeps slices off the devices, and queues again what those were given; or lets them have slices again.
@@ -175,7 +175,7 @@ impl Paths {
         let sound = devices.clone().filter(|path| !path.is_in_doubt()).count();
         let all =
             if sound > 0 && has_devices && !self.avoids_devices { 0..sound } else { devices.count()..self.paths.len() };
-        let further = self.paths[all.clone()].iter().skip(1).take_while(|path| rails[path.rail].rank < SPARE);
+        let further = self.paths[all.clone()].iter().skip(1).take_while(|path| rails[path.rail].rank() < SPARE);
         all.start..all.end.min(all.start + width.min(1 + further.count()))
     }
 
@@ -192,22 +192,25 @@ impl Paths {
         let rail = &mut rails[path.rail];
         let slice = match (&mut path.carrier, devices) {
             (Carrier::Socket(socket), _) => {
-                let begun =
-                    socket.begin(streams.header(flags, rail.rank, &range), &streams.outgoing, self.splicer.as_deref());
+                let begun = socket.begin(
+                    streams.header(flags, rail.rank(), &range),
+                    &streams.outgoing,
+                    self.splicer.as_deref(),
+                );
                 begun.map_err(|error| WriteFailed(index, error))?.then_some(range)
             }
             (&mut Carrier::Device { link, is_in_doubt: false }, Some(devices)) => {
                 let end = range.end.min(range.start + devices.longest_slice(link) as u64);
                 let [bytes, _] = streams.outgoing.pieces(range.start..end);
                 let slice = range.start..range.start + bytes.len() as u64;
-                devices.send(link, &streams.header(flags, rail.rank, &slice), bytes).then_some(slice)
+                devices.send(link, &streams.header(flags, rail.rank(), &slice), bytes).then_some(slice)
             }
             (Carrier::Device { .. }, _) => None,
         };
         let Some(slice) = slice else { return Ok(false) };
         streams.on_sent(&slice);
         if !slice.is_empty() {
-            rail.sent += slice.end - slice.start;
+            rail.count_sent(slice.end - slice.start);
             path.note_given(slice, streams.outgoing.consumed());
         }
         Ok(true)

@@ -21,6 +21,7 @@ suites! {
         every_one_of_many_regions_is_reached,
         an_atomic_holds_back_only_what_follows_it,
         a_flush_reports_a_refusal_whoever_met_it,
+        a_put_that_is_refused_on_both_ways_fails_one_flush,
         what_attach_cannot_do_is_left_to_the_target,
         an_abort_takes_back_what_is_unserved,
         a_target_that_comes_and_goes_sees_each_put_once,
@@ -180,6 +181,15 @@ fn a_flush_reports_a_refusal_whoever_met_it(run: &Run) {
         sides.finish([flush]);
         assert_eq!(contents(&region), [0; 8]);
     }
+}
+
+fn a_put_that_is_refused_on_both_ways_fails_one_flush(run: &Run) {
+    let mut sides = Sides::dialled(run);
+    let (region, key) = register(&mut sides, 1 << 20);
+    region.revoke();
+    drop(sides.near.put(sides.forth, vec![1; 1 << 20], &key, 0));
+    assert_error(flush_alone(&mut sides), ErrorKind::InvalidKey, "");
+    flush_alone(&mut sides).unwrap();
 }
 
 fn what_attach_cannot_do_is_left_to_the_target(run: &Run) {

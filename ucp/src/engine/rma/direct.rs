@@ -143,7 +143,10 @@ impl<'a> Direct<'a> {
     /// One that is in progress confirms the channel's puts when it is reported.
     #[inline]
     pub fn flush(self, token: Token) -> Issued {
-        self.channel.take_refusal()?;
+        // A long put may have been refused as messages too, and one report is enough.
+        self.channel
+            .take_refusal()
+            .inspect_err(|_| _ = self.interface.flush(self.channel.path().endpoint, Token::IGNORED))?;
         let status = self.interface.flush(self.channel.path().endpoint, token);
         if status != Ok(Status::InProgress) {
             self.channel.confirm_puts(self.channel.puts(), &status.clone().map(drop));

@@ -6,6 +6,9 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 use std::{fmt, slice};
 
+use rustix::mm::{Advice, madvise};
+use rustix::param::page_size;
+
 use crate::{Result, error, lock};
 
 /// Aligned blocks of one size. The pool grows by chunks, up to a cap.
@@ -25,6 +28,11 @@ use crate::{Result, error, lock};
 /// ```
 pub struct Pool {
     free: Vec<Block>,
+    /// The most blocks in `free` once one is given back.
+    kept: usize,
+    /// Free blocks that have no pages. The last `released` of them have had some.
+    spare: Vec<Block>,
+    released: usize,
     store: Arc<Store>,
     layout: Layout,
     blocks_per_chunk: usize,
@@ -66,6 +74,9 @@ impl Pool {
         let blocks_per_chunk = (64 * 1024 / size).max(1);
         Ok(Self {
             free: Vec::new(),
+            kept: usize::MAX,
+            spare: Vec::new(),
+            released: 0,
             store: Arc::default(),
             layout,
             blocks_per_chunk,
@@ -83,6 +94,14 @@ impl Pool {
     /// Caps the number of blocks. The default is no cap.
     pub fn max_blocks(mut self, count: usize) -> Self {
         self.max_blocks = count;
+        self
+    }
+
+    /// Gives the system the pages of free blocks beyond `count`. Each time that such a block is needed again the pool
+    /// keeps one more, so a single burst leaves nothing behind, and a steady load soon pays for no faults.
+    #[doc(hidden)]
+    pub fn releasing_beyond(mut self, count: usize) -> Self {
+        self.kept = count;
         self
     }
 
@@ -109,7 +128,10 @@ impl Pool {
     /// [`get`](Self::get), for callers to whom the cap is no error.
     #[inline]
     pub fn try_get(&mut self) -> Option<Block> {
-        let spent = self.free.is_empty() && self.capacity >= self.max_blocks && lock(&self.store.dropped).is_empty();
+        let spent = self.free.is_empty()
+            && self.spare.is_empty()
+            && self.capacity >= self.max_blocks
+            && lock(&self.store.dropped).is_empty();
         if spent { None } else { self.get().ok() }
     }
 
@@ -117,8 +139,20 @@ impl Pool {
     #[inline]
     pub fn put(&mut self, block: Block) {
         if Arc::ptr_eq(&block.store, &self.store) {
-            self.free.push(block);
+            if self.free.len() < self.kept { self.free.push(block) } else { self.release(block) }
         }
+    }
+
+    #[cold]
+    fn release(&mut self, mut block: Block) {
+        let skipped = block.as_ptr().addr().wrapping_neg() % page_size();
+        if let Some(pages) = block.get_mut(skipped..) {
+            let len = pages.len() / page_size() * page_size();
+            // SAFETY: those whole pages are the block's alone, and any bytes will do for its next user.
+            _ = unsafe { madvise(pages.as_mut_ptr().cast(), len, Advice::LinuxDontNeed) };
+        }
+        self.spare.push(block);
+        self.released += 1;
     }
 
     #[cold]
@@ -127,8 +161,14 @@ impl Pool {
         let block = |start| Block { start, len, store: store.clone() };
         self.free.extend(lock(&store.dropped).drain(..).map(block));
         if self.free.is_empty() {
-            let starts = self.grow()?;
-            self.free.extend(starts.into_iter().rev().map(block));
+            if self.spare.is_empty() {
+                let starts = self.grow()?;
+                self.spare.extend(starts.into_iter().rev().map(block));
+            } else if self.released > 0 {
+                (self.released, self.kept) = (self.released - 1, self.kept + 1);
+            }
+            let taken = if self.kept == usize::MAX { self.spare.len() } else { 1 };
+            self.free.extend(self.spare.drain(self.spare.len() - taken..));
         }
         self.get()
     }

@@ -45,6 +45,21 @@ fn a_foreign_block_goes_back_to_its_own_pool() {
     assert_eq!((large.get().unwrap().len(), small.get().unwrap().len()), (64, 8));
 }
 
+/// A block that has lost its pages reads as zeros.
+#[test]
+fn pages_are_released_after_one_burst_and_kept_for_a_steady_load() {
+    const LEN: usize = 64 << 10;
+    let mut pool = Pool::new(LEN, LEN).unwrap().blocks_per_chunk(2).max_blocks(5).releasing_beyond(2);
+    let kept = [(); 3].map(|()| {
+        let mut blocks: Vec<_> = std::iter::from_fn(|| pool.try_get()).collect();
+        let kept = blocks.iter().filter(|block| block[..] == [7; LEN]).count();
+        blocks.iter_mut().for_each(|block| block.fill(7));
+        blocks.into_iter().for_each(|block| pool.put(block));
+        kept
+    });
+    assert_eq!(kept, [0, 2, 5]);
+}
+
 #[test]
 fn a_block_outlives_its_pool() {
     let mut block = Pool::new(1 << 20, 8).unwrap().get().unwrap();

@@ -8,6 +8,7 @@ mod close;
 mod counters;
 mod datatype;
 mod failure;
+mod footprint;
 mod listener;
 mod matching;
 mod put_back;
@@ -37,4 +38,5 @@ pub const SUITES: &[&[crate::harness::Suite]] = &[
     server::SUITES,
     counters::SUITES,
     scale::SUITES,
+    footprint::SUITES,
 ];

@@ -22,6 +22,8 @@ pub(crate) trait Offering {
     fn inbound_lock(&mut self, link: u32) -> Option<RequestLock<'_>>;
     /// The lock on ours.
     fn outbound_lock(&mut self, link: u32) -> Option<RequestLock<'_>>;
+    /// How many frames a link holds each way.
+    fn slots(&mut self, link: u32) -> usize;
     /// Our latest frames, oldest first. All that the peer has yet to finish with are among them.
     fn sent_frames(&mut self, link: u32) -> Vec<(u8, View<'_>)>;
     /// The bytes of the data ring that brings the peer's frames.

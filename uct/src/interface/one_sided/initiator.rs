@@ -356,7 +356,10 @@ impl<'a> Initiator<'a> {
     fn ask(&mut self, id: u8, request: &[u8], awaited: Awaited) -> Result<()> {
         let (replies, bytes) = match self.requests.regions.is_empty() {
             true => (limits::AWAITED_REPLIES, limits::AWAITED_BYTES),
-            false => recall::AWAITED,
+            false => (
+                self.backend.offering().map_or(limits::AWAITED_REPLIES, |ring| ring.slots(self.link) / 2),
+                recall::AWAITED,
+            ),
         };
         let is_full = self.requests.awaited_bytes >= bytes && self.requests.awaited_bytes + bytes >= self.answer_room();
         if self.requests.awaited.len() >= replies || is_full {

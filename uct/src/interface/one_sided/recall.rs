@@ -25,9 +25,9 @@ const ABSENCE: (Duration, Duration) = (Duration::from_micros(250), Duration::fro
 const WORTHWHILE: u64 = 128;
 /// So many of the latest regions are remembered at least. A ring holds no more frames.
 const REGIONS: usize = 256;
-/// The answers, and their bytes, past which no more are asked for, but for more bytes on a ring above the smallest. An
-/// answer that found no room would wait for the target's progress.
-pub(super) const AWAITED: (usize, usize) = (128, 16 * 1024);
+/// The bytes of answers past which no more are asked for, but for more on a ring above the smallest. Their count stays
+/// within half of a ring's slots. An answer that found no room would wait for the target's progress.
+pub(super) const AWAITED: usize = 16 * 1024;
 /// How often in a row a sleep is put off for a target that is serving. One that is stopped must not keep us awake.
 pub(super) const POSTPONEMENTS: u8 = 100;
 /// How often in a row a recall is put off for a target that is sending. It may never stop to make progress.

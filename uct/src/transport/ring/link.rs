@@ -11,14 +11,16 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown};
 use ucs::{Error, ErrorKind, HandlerId, Interest, Result, View, ViewMut, error};
 
+use super::allowance::{Allowance, Review};
 use super::offers::Offers;
-use super::queue::{ALIGNED_FROM, Consumer, INLINE, MAX_FRAME, Memory, Producer, ReplyBuffer};
+use super::queue::{ALIGNED_FROM, Consumer, INLINE, LEAST_REACH, MAX_FRAME, Memory, Producer, ReplyBuffer};
 use super::run::Run;
 use super::segment::Half;
 use super::setup::End;
 use super::tuner::ReplyPathTuner;
 use crate::memory::{MemoryDomain, Span};
 use crate::sys;
+use crate::transport::frame_id::ANSWER;
 use crate::transport::{BATCH, Notice, Notices, Offer, Payload, RequestLock, Taken};
 use crate::types::{Status, Token};
 
@@ -30,8 +32,8 @@ const LOOK_AHEAD: u32 = 8;
 const UNCACHED_FROM: usize = 2048;
 /// Frames between two looks at the clock, at least. A lap is longer.
 const TIMED_FRAMES: u32 = 128;
-/// Once this much of a data ring has been used, the rest is mapped in one call. Faults would cost many times as much.
-const POPULATED_AFTER: u32 = 16 * 1024;
+/// A link asks for its whole data ring each time that this much has gone through it.
+const BUSY_AFTER: usize = 256 * 1024;
 
 /// Which end of its link a driver has.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,8 +54,10 @@ pub(super) struct Link {
     consumer: Consumer<Half>,
     /// The caller's: with the time and the count of frames at which the lap began.
     tuner: Option<(ReplyPathTuner, Instant, u32)>,
-    /// Its data ring has yet to be mapped whole.
-    populates: bool,
+    /// The bytes that have gone through its data ring since it last asked for all of that.
+    carried: usize,
+    /// The producer's count of data bytes at the last review.
+    reviewed_at: u32,
     peer_sleeps: bool,
     /// It is connected and its peer never sleeps, so a frame in a slot needs nothing more.
     takes_short: bool,
@@ -82,8 +86,8 @@ pub(super) struct Link {
 
 /// Its beginning and end.
 impl Link {
-    /// A hot link. If it `populates`, its data ring is mapped whole once it is in use.
-    pub fn new(end: End, role: Role, peer: Peer, populates: bool, round: u32) -> Self {
+    /// A hot link.
+    pub fn new(end: End, role: Role, peer: Peer, round: u32) -> Self {
         let is_caller = role == Role::Caller;
         let [outbound, inbound] = [!is_caller, is_caller].map(|half| end.segment.half(half.into()));
         let offers = Offers::new(&outbound);
@@ -94,7 +98,8 @@ impl Link {
             producer,
             consumer: Consumer::new(inbound, if is_caller { ReplyBuffer::Held } else { ReplyBuffer::Away }),
             tuner: is_caller.then(|| (ReplyPathTuner::default(), Instant::now(), 0)),
-            populates,
+            carried: 0,
+            reviewed_at: 0,
             peer_sleeps: peer.sleeps,
             takes_short: false,
             sent_last: false,
@@ -207,26 +212,30 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn send_word(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
+    pub fn send_word(&mut self, allowance: &mut Allowance, id: u8, word: u64, payload: View<'_>) -> bool {
         if !self.is_connected() {
             return false;
         }
         // Knowing the range, the compiler leaves out half of `send`.
         if (INLINE + 1..ALIGNED_FROM).contains(&(8 + payload.len())) {
-            return self.send(id, &word.to_le_bytes(), Payload::Bytes(payload)).is_ok();
+            return self.send(allowance, id, &word.to_le_bytes(), Payload::Bytes(payload)).is_ok();
         }
-        self.send_any(id, word, payload)
+        self.send_any(allowance, id, word, payload)
     }
 
     #[inline(never)]
-    fn send_any(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
-        payload.len() <= MAX_FRAME - 8 && self.send(id, &word.to_le_bytes(), Payload::Bytes(payload)).is_ok()
+    fn send_any(&mut self, allowance: &mut Allowance, id: u8, word: u64, payload: View<'_>) -> bool {
+        payload.len() <= MAX_FRAME - 8 && self.send(allowance, id, &word.to_le_bytes(), Payload::Bytes(payload)).is_ok()
     }
 
     #[inline(always)]
-    pub fn send(&mut self, id: u8, header: &[u8], payload: Payload<'_>) -> Result<()> {
+    pub fn send(&mut self, allowance: &mut Allowance, id: u8, header: &[u8], payload: Payload<'_>) -> Result<()> {
         let len = header.len() + payload.len();
-        let in_data_ring = len > INLINE && *self.consumer.reply_buffer() != ReplyBuffer::Held;
+        let in_data_ring = len > INLINE && !self.producer.takes_reply_buffer(*self.consumer.reply_buffer(), len);
+        if in_data_ring && !self.producer.is_unlimited() && !self.make_room(allowance, id, len) {
+            self.note_refusal(len);
+            return Err(ErrorKind::WouldBlock.into());
+        }
         let uncached = in_data_ring && len >= UNCACHED_FROM && self.producer.is_far();
         let mut had_room = false;
         if let Err(error) = self.producer.push(
@@ -241,7 +250,7 @@ impl Link {
         ) {
             // A packer that fails does not wait for room, which would keep its caller from sleeping.
             if !had_room {
-                self.refused = Some(self.refused.map_or(len, |earlier| earlier.min(len)));
+                self.note_refusal(len);
             }
             return Err(error);
         }
@@ -249,15 +258,12 @@ impl Link {
         if self.peer_sleeps && self.producer.claim_sleeper() {
             self.ring_bell();
         }
+        let is_streaming = in_data_ring && self.producer.reach() > LEAST_REACH;
         // A long frame's lines come from a near core faster unasked.
-        if in_data_ring && !uncached && (len < ALIGNED_FROM || !self.producer.is_near()) {
+        if is_streaming && !uncached && (len < ALIGNED_FROM || !self.producer.is_near()) {
             self.producer.claim_data(len);
         }
-        let (frames, data) = self.producer.counts();
-        if self.populates && data > POPULATED_AFTER {
-            self.populates = false;
-            self.producer.memory().populate();
-        }
+        let (frames, _) = self.producer.counts();
         // Short frames come this way once in a lap.
         if let Some((tuner, began, first)) = self.tuner.as_mut().filter(|_| len <= INLINE)
             && let count @ TIMED_FRAMES.. = frames.wrapping_sub(*first)
@@ -271,10 +277,68 @@ impl Link {
     }
 
     #[inline]
+    fn note_refusal(&mut self, len: usize) {
+        self.refused = Some(self.refused.map_or(len, |earlier| earlier.min(len)));
+    }
+
+    #[inline]
     fn look_ahead(&mut self) {
         if std::mem::replace(&mut self.sent_last, true) {
             self.producer.look_ahead(LOOK_AHEAD);
         }
+    }
+}
+
+/// How much of its data ring it uses.
+impl Link {
+    /// Tells whether a frame fits in the data ring, after extending the reach if that is due and allowed.
+    #[inline(never)]
+    fn make_room(&mut self, allowance: &mut Allowance, id: u8, len: usize) -> bool {
+        let size = self.producer.memory().data_size();
+        if !self.producer.is_in_reach(len) {
+            let wanted = size.min(2 * self.producer.reach());
+            // The peer asks for no more answers than the whole ring holds, and counts on room for those.
+            self.extend(allowance, if id == ANSWER { wanted } else { allowance.offer(self.producer.reach(), wanted) });
+        }
+        if !self.producer.fits(len) {
+            return false;
+        }
+        self.carried += len;
+        if self.carried >= BUSY_AFTER {
+            self.extend(allowance, allowance.offer(self.producer.reach(), size));
+            let carried = std::mem::take(&mut self.carried);
+            if self.producer.reach() == LEAST_REACH {
+                allowance.note_refusal(carried);
+            }
+        }
+        true
+    }
+
+    fn extend(&mut self, allowance: &mut Allowance, reach: u32) {
+        if reach > self.producer.reach() {
+            allowance.note_reach(self.producer.reach(), reach);
+            self.producer.extend_reach(reach);
+            self.producer.memory().populate(reach);
+        }
+    }
+
+    /// Gives up the pages beyond the least reach, if the review asks for that and they hold no frame.
+    pub fn review(&mut self, allowance: &mut Allowance, review: Review) {
+        let (reach, (_, sent)) = (self.producer.reach(), self.producer.counts());
+        let is_idle = std::mem::replace(&mut self.reviewed_at, sent) == sent;
+        if reach > LEAST_REACH && (is_idle || review == Review::All) && self.producer.reset_reach() {
+            allowance.note_reach(reach, LEAST_REACH);
+            self.producer.memory().free_pages(*self.consumer.reply_buffer() == ReplyBuffer::Held);
+        }
+    }
+
+    pub fn reach(&self) -> u32 {
+        self.producer.reach()
+    }
+
+    /// How many frames each of its queues holds.
+    pub fn slots(&self) -> usize {
+        usize::from(self.producer.memory().last_slot()) + 1
     }
 }
 
@@ -425,7 +489,7 @@ impl Link {
     pub fn take_readiness(&mut self) -> bool {
         let room = self.refused.take_if(|&mut len| self.producer.fits(len)).is_some();
         let was_put = self.consumer.memory().take_put();
-        room || was_put || self.gone || self.consumer.owes_room() || self.has_usable_frame()
+        room || was_put || self.gone || self.consumer.owes_word() || self.has_usable_frame()
     }
 
     /// Ends the peer's sleep, or else fails its next arming, since its memory has changed with no frame.

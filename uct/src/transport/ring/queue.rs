@@ -3,12 +3,16 @@
 //! Each frame takes one slot. A short frame lies in the slot itself, and a longer one in the data
 //! ring, at a place that both sides work out alike. The slot's header is stored last:
 //! ```text
-//! 63            32   31   30      8 7   0
-//! | frame's count | mark |  length  | id |
+//! 63            32   31      30     29     8 7   0
+//! | frame's count | mark | rewound | length | id |
 //! ```
 //! A link's two queues also share a *reply buffer*: room for one header and frame, which the side that last read it may
 //! write in place of a slot. A dialogue so stays on the same cache lines, which move
 //! once for each message where the ring's move twice. The mark tells whose header lies there.
+//!
+//! A page takes memory once it is used, so a producer may keep to the start of its data ring: its *reach*. When the
+//! consumer has taken all the data, the producer can *rewind*: skip to the ring's start, and say so in the next long
+//! frame's header. That makes the length too great for the fast paths, so only `pop` looks for it.
 //!
 //! The consumer returns room in batches, as one word: the data bytes and the slots that it has used.
 //! All counters wrap. Nothing that the other side writes is trusted to be in range.
@@ -31,8 +35,17 @@ const FETCHED: usize = 4096 + 64;
 pub const ALIGNED_FROM: usize = 1024;
 const LEAD: usize = 56;
 const MARK: u32 = 31;
+/// The bit of a header, counted from the length's first.
+const REWOUND: usize = 1 << 22;
+/// The reach of a new producer, which holds the longest frame.
+pub const LEAST_REACH: u32 = 17 * 1024;
+/// With the least reach, a producer rewinds if it can before it passes this offset, and takes the reply buffer only
+/// for frames up to this length. Either keeps it within a page that is in use anyway.
+const FIRST_DATA: u32 = 1024;
+const FIRST_REPLY: usize = 4096 - LEAD;
 
 const _: () = assert!(2 * REPLY_BUFFER.next_multiple_of(64) + MIN_DATA / 4 <= MIN_DATA);
+const _: () = assert!(padded(MAX_FRAME) <= LEAST_REACH);
 
 /// A shared 64-bit word. The model checker supplies its own.
 pub trait Word {
@@ -72,9 +85,9 @@ pub enum Side {
 /// [`REPLY_BUFFER`] bytes and of the data ring's `data_size`. That size must be a power of two, at least [`MIN_DATA`].
 pub unsafe trait Memory {
     type Word: Word;
-    /// A power of two.
-    const SLOTS: u32;
 
+    /// One less than the count of slots, which is a power of two.
+    fn last_slot(&self) -> u8;
     fn data_size(&self) -> u32;
     fn header(&self, slot: usize) -> &Self::Word;
     /// The reply buffer's header, which is its first word.
@@ -82,6 +95,8 @@ pub unsafe trait Memory {
     /// Zero for one of a link's queues, and one for the other.
     fn mark(&self) -> u64;
     fn credit(&self) -> &Self::Word;
+    /// The data bytes that the consumer has used. Unlike the credit it is always current, and it is seldom read.
+    fn consumed(&self) -> &Self::Word;
     /// Not zero while that side sleeps.
     fn bell(&self, side: Side) -> &Self::Word;
     /// The bytes that `side` is about to use.
@@ -92,6 +107,12 @@ pub unsafe trait Memory {
     fn is_credit_far(&self) -> Option<bool> {
         None
     }
+}
+
+/// The bytes of the data ring that a frame takes.
+#[inline(always)]
+const fn padded(len: usize) -> u32 {
+    (if len >= ALIGNED_FROM { LEAD + len } else { len }).next_multiple_of(64) as u32
 }
 
 /// How far one side has come.
@@ -110,25 +131,30 @@ impl Position {
             return (Place::ReplyBuffer(if aligned { LEAD } else { 8 }), Self { slots, ..self });
         }
         if len <= INLINE {
-            return (Place::Slot(self.slot::<M>()), Self { slots, ..self });
+            return (Place::Slot(self.slot(memory)), Self { slots, ..self });
         }
         let lead = if aligned { LEAD } else { 0 };
-        let (size, padded) = (memory.data_size(), (lead + len).next_multiple_of(64) as u32);
+        let (size, padded) = (memory.data_size(), padded(len));
         let offset = self.data & (size - 1);
         let (offset, skipped) = if padded > size - offset { (0, size - offset) } else { (offset, 0) };
         (Place::Data(offset as usize + lead), Self { slots, data: self.data.wrapping_add(skipped + padded) })
     }
 
-    #[inline]
-    fn slot<M: Memory>(self) -> usize {
-        (self.slots % M::SLOTS) as usize
+    /// The next start of the data ring, unless it is at one.
+    fn rewound(self, memory: &impl Memory) -> Self {
+        Self { data: self.data.wrapping_add(self.data.wrapping_neg() & (memory.data_size() - 1)), ..self }
     }
 
-    /// Whether a frame may take the reply buffer. One lap in 4,096 does not, or a slot's old header could outlive
-    /// the wrap of the count and pass for a new one.
     #[inline]
-    fn takes<M: Memory>(self, reply_buffer: ReplyBuffer) -> bool {
-        reply_buffer == ReplyBuffer::Held && !(self.slots / M::SLOTS).wrapping_add(2).is_multiple_of(4096)
+    fn slot(self, memory: &impl Memory) -> usize {
+        (self.slots as u8 & memory.last_slot()).into()
+    }
+
+    /// Whether a frame may take the reply buffer. One run of 256 frames in 4,096 does not, or a slot's old header
+    /// could outlive the wrap of the count and pass for a new one.
+    #[inline]
+    fn takes(self, reply_buffer: ReplyBuffer) -> bool {
+        reply_buffer == ReplyBuffer::Held && !(self.slots / 256).wrapping_add(2).is_multiple_of(4096)
     }
 
     fn pack(self) -> u64 {
@@ -176,8 +202,11 @@ pub struct Producer<M> {
     /// Whether frames that fit a slot take the reply buffer. Longer ones always do.
     short_in_reply_buffer: bool,
     sent: Position,
-    /// The credit as last read.
+    /// The credit as last read, or the place of the last rewind if that is further.
     freed: Position,
+    reach: u32,
+    /// [`REWOUND`] if the next frame in the data ring has to tell of a rewind, or else zero.
+    rewound: usize,
     /// Above zero while the consumer seems to run on a distant core, and below on a near one. Each guess moves it by
     /// one.
     distance: i8,
@@ -190,6 +219,8 @@ impl<M: Memory> Producer<M> {
             short_in_reply_buffer: false,
             sent: Position::default(),
             freed: Position::default(),
+            reach: LEAST_REACH,
+            rewound: 0,
             distance: 0,
         }
     }
@@ -206,10 +237,9 @@ impl<M: Memory> Producer<M> {
 
     #[inline(always)]
     fn has_room(&mut self, end: Position) -> bool {
-        let size = self.memory.data_size();
-        let fits = |freed: Position| {
-            end.slots.wrapping_sub(freed.slots) <= M::SLOTS && end.data.wrapping_sub(freed.data) <= size
-        };
+        let (slots, size) = (u32::from(self.memory.last_slot()) + 1, self.memory.data_size());
+        let fits =
+            |freed: Position| end.slots.wrapping_sub(freed.slots) <= slots && end.data.wrapping_sub(freed.data) <= size;
         fits(self.freed) || {
             self.read_credit();
             fits(self.freed)
@@ -220,7 +250,10 @@ impl<M: Memory> Producer<M> {
     fn read_credit(&mut self) {
         let is_far = self.memory.is_credit_far();
         // Acquire: pairs with the store in `return_room`, so the consumer has finished reading.
-        let freed = Position::unpack(self.memory.credit().load(Acquire));
+        let mut freed = Position::unpack(self.memory.credit().load(Acquire));
+        if freed.data.wrapping_sub(self.freed.data).cast_signed() < 0 {
+            freed.data = self.freed.data;
+        }
         if std::mem::replace(&mut self.freed, freed) != freed
             && let Some(is_far) = is_far
         {
@@ -238,12 +271,63 @@ impl<M: Memory> Producer<M> {
         self.distance < 0
     }
 
-    /// Whether a frame of `len` bytes would be taken.
-    pub fn fits(&mut self, len: usize) -> bool {
-        self.has_room(self.sent.advance(&self.memory, len, false).1)
+    #[inline]
+    pub fn reach(&self) -> u32 {
+        self.reach
     }
 
-    /// Adds a frame of `len` bytes, which `fill` writes. If that fails, nothing is added.
+    /// Whether its reach is the whole data ring.
+    #[inline]
+    pub fn is_unlimited(&self) -> bool {
+        self.reach == self.memory.data_size()
+    }
+
+    pub fn extend_reach(&mut self, reach: u32) {
+        self.reach = reach.clamp(self.reach, self.memory.data_size());
+    }
+
+    /// Goes back to the least reach, if nothing is in the data ring, and tells whether it did.
+    pub fn reset_reach(&mut self) -> bool {
+        let is_empty = self.rewind();
+        if is_empty {
+            self.reach = LEAST_REACH;
+        }
+        is_empty
+    }
+
+    /// Skips to the start of the data ring, if nothing is in it, and tells whether it did.
+    fn rewind(&mut self) -> bool {
+        // Acquire: pairs with the store in `return_room`, so the consumer has finished reading.
+        let is_empty = self.rewound != 0 || self.memory.consumed().load(Acquire) == self.sent.data.into();
+        if is_empty {
+            self.sent = self.sent.rewound(&self.memory);
+            (self.freed.data, self.rewound) = (self.sent.data, REWOUND);
+        }
+        is_empty
+    }
+
+    /// Whether a frame of `len` bytes would end within the reach. It rewinds if that is due.
+    pub fn is_in_reach(&mut self, len: usize) -> bool {
+        let end = (self.sent.data & (self.memory.data_size() - 1)) + padded(len);
+        let due_past = if self.reach == LEAST_REACH { FIRST_DATA } else { self.reach };
+        len <= INLINE || self.is_unlimited() || end <= due_past || self.rewind() || end <= self.reach
+    }
+
+    /// Whether a frame of `len` bytes is in reach, and would be taken.
+    pub fn fits(&mut self, len: usize) -> bool {
+        self.is_in_reach(len) && self.has_room(self.sent.advance(&self.memory, len, false).1)
+    }
+
+    /// Whether a frame of `len` bytes would go in the reply buffer.
+    #[inline(always)]
+    pub fn takes_reply_buffer(&self, reply_buffer: ReplyBuffer, len: usize) -> bool {
+        (len > INLINE || self.short_in_reply_buffer)
+            && self.sent.takes(reply_buffer)
+            && (len <= FIRST_REPLY || self.reach > LEAST_REACH)
+    }
+
+    /// Adds a frame of `len` bytes, which `fill` writes. If that fails, nothing is added. It is for the caller to
+    /// keep within the reach.
     #[inline(always)]
     pub fn push(
         &mut self,
@@ -253,7 +337,7 @@ impl<M: Memory> Producer<M> {
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<()> {
         assert!(len <= MAX_FRAME);
-        let in_reply_buffer = (len > INLINE || self.short_in_reply_buffer) && self.sent.takes::<M>(*reply_buffer);
+        let in_reply_buffer = self.takes_reply_buffer(*reply_buffer, len);
         let (place, end) = self.sent.advance(&self.memory, len, in_reply_buffer);
         if !self.has_room(end) {
             return Err(ErrorKind::WouldBlock.into());
@@ -263,12 +347,13 @@ impl<M: Memory> Producer<M> {
         fill(unsafe { NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Producer), len).as_mut() })?;
         // Release, both: pair with the loads in `next_header`. The reply buffer's also covers our reading of its last
         // frame.
-        let header = pack_header(end.slots, len, id);
+        let rewound = if matches!(place, Place::Data(_)) { std::mem::take(&mut self.rewound) } else { 0 };
+        let header = pack_header(end.slots, len | rewound, id);
         if in_reply_buffer {
             self.memory.reply_buffer().store(header | self.memory.mark() << MARK, Release);
             *reply_buffer = ReplyBuffer::Away;
         } else {
-            self.memory.header(self.sent.slot::<M>()).store(header, Release);
+            self.memory.header(self.sent.slot(&self.memory)).store(header, Release);
         }
         self.sent = end;
         Ok(())
@@ -277,12 +362,13 @@ impl<M: Memory> Producer<M> {
     /// [`push`](Self::push) for a word and a payload that would fit a slot. Tells whether it was added.
     #[inline(always)]
     pub fn push_short(&mut self, reply_buffer: &mut ReplyBuffer, id: u8, word: u64, payload: View<'_>) -> bool {
-        let (slot, count) = (self.sent.slot::<M>(), self.sent.slots.wrapping_add(1));
+        let (slot, count) = (self.sent.slot(&self.memory), self.sent.slots.wrapping_add(1));
         // The credit is read again by `push`, once in a lap.
-        if payload.len() > INLINE - 8 || count.wrapping_sub(self.freed.slots) > M::SLOTS {
+        if payload.len() > INLINE - 8 || self.sent.slots.wrapping_sub(self.freed.slots) > self.memory.last_slot().into()
+        {
             return false;
         }
-        let (start, header, mark) = if self.sent.takes::<M>(*reply_buffer) && self.short_in_reply_buffer {
+        let (start, header, mark) = if self.sent.takes(*reply_buffer) && self.short_in_reply_buffer {
             *reply_buffer = ReplyBuffer::Away;
             (
                 self.memory.bytes(Place::ReplyBuffer(8), Side::Producer),
@@ -308,18 +394,23 @@ impl<M: Memory> Producer<M> {
         (self.sent.slots, self.sent.data)
     }
 
-    /// The frames whose room has not come back, oldest first, but for some that the consumer is done with.
+    /// The frames whose room has not come back, oldest first. Of those that the consumer is done with, some are left
+    /// out and some have other bytes.
     pub fn unreturned(&self) -> impl Iterator<Item = (u8, View<'_>)> {
         let mut at = self.freed;
-        (0..self.sent.slots.wrapping_sub(at.slots).min(M::SLOTS)).filter_map(move |_| {
+        (0..self.sent.slots.wrapping_sub(at.slots).min(u32::from(self.memory.last_slot()) + 1)).filter_map(move |_| {
             // Relaxed: the headers that count are our own.
             let [slot, reply] =
-                [self.memory.header(at.slot::<M>()), self.memory.reply_buffer()].map(|word| word.load(Relaxed));
+                [self.memory.header(at.slot(&self.memory)), self.memory.reply_buffer()].map(|word| word.load(Relaxed));
             let count = u64::from(at.slots.wrapping_add(1));
             let (header, in_reply_buffer) = if slot >> 32 == count { (slot, false) } else { (reply, true) };
-            let (place, len);
-            len = ((header as u32 & !(1 << MARK)) as usize >> 8).min(MAX_FRAME);
-            (place, at) = at.advance(&self.memory, len, in_reply_buffer);
+            let len = (header as u32 & !(1 << MARK)) as usize >> 8;
+            if len & REWOUND != 0 {
+                at = at.rewound(&self.memory);
+            }
+            let len = (len & !REWOUND).min(MAX_FRAME);
+            let (place, end) = at.advance(&self.memory, len, in_reply_buffer);
+            at = end;
             // SAFETY: `advance` keeps the frame in its place, which lives as long as `self`. A view allows other writers.
             let bytes = unsafe { View::from_raw(self.memory.bytes(place, Side::Producer).as_ptr(), len) };
             (!in_reply_buffer || header >> MARK == count << 1 | self.memory.mark()).then_some((header as u8, bytes))
@@ -336,7 +427,7 @@ impl<M: Memory> Producer<M> {
     /// A store that has to wait for its line holds up all later ones.
     #[inline]
     pub fn look_ahead(&self, distance: u32) {
-        let slot = (self.sent.slots.wrapping_add(distance) % M::SLOTS) as usize;
+        let slot = Position { slots: self.sent.slots.wrapping_add(distance), data: 0 }.slot(&self.memory);
         self.memory.fetch(Place::Slot(slot), Side::Producer);
     }
 
@@ -372,11 +463,13 @@ pub struct Consumer<M> {
     reply_buffer: ReplyBuffer,
     taken: Position,
     returned: Position,
+    /// What [`Memory::consumed`] holds.
+    consumed: u32,
 }
 
 impl<M: Memory> Consumer<M> {
     pub fn new(memory: M, reply_buffer: ReplyBuffer) -> Self {
-        Self { memory, reply_buffer, taken: Position::default(), returned: Position::default() }
+        Self { memory, reply_buffer, taken: Position::default(), returned: Position::default(), consumed: 0 }
     }
 
     pub fn memory(&self) -> &M {
@@ -401,7 +494,7 @@ impl<M: Memory> Consumer<M> {
     #[inline(always)]
     fn next_in_slot(&self) -> Option<(u8, usize)> {
         // Acquire: pairs with the store in `push`.
-        let header = self.memory.header(self.taken.slot::<M>()).load(Acquire);
+        let header = self.memory.header(self.taken.slot(&self.memory)).load(Acquire);
         ((header >> 32) as u32 == self.taken.slots.wrapping_add(1))
             .then_some((header as u8, (header as u32 >> 8) as usize))
     }
@@ -427,10 +520,18 @@ impl<M: Memory> Consumer<M> {
     #[inline(always)]
     pub fn pop(&mut self) -> Result<Option<(u8, NonNull<[u8]>)>> {
         let Some((id, len, in_reply_buffer)) = self.next_header() else { return Ok(None) };
-        if len > MAX_FRAME {
+        let len = if len > MAX_FRAME { self.follow_rewind(len)? } else { len };
+        Ok(Some((id, self.pass(len, in_reply_buffer))))
+    }
+
+    /// Gives the true length of a frame whose header has one that is too great.
+    #[inline(never)]
+    fn follow_rewind(&mut self, len: usize) -> Result<usize> {
+        if len ^ REWOUND > MAX_FRAME {
             return Err(error!(Protocol, "the peer's ring holds a frame longer than {MAX_FRAME} bytes"));
         }
-        Ok(Some((id, self.pass(len, in_reply_buffer))))
+        self.taken = self.taken.rewound(&self.memory);
+        Ok(len ^ REWOUND)
     }
 
     /// [`pop`](Self::pop), for a frame that would fit a slot.
@@ -465,8 +566,8 @@ impl<M: Memory> Consumer<M> {
 
     /// Fetches the next slots, in which frames are likely to wait.
     pub fn look_ahead(&self, count: u32) {
-        let slots = (0..count).map(|ahead| (self.taken.slots.wrapping_add(ahead) % M::SLOTS) as usize);
-        slots.for_each(|slot| self.memory.fetch(Place::Slot(slot), Side::Consumer));
+        let slots = (0..count).map(|ahead| Position { slots: self.taken.slots.wrapping_add(ahead), data: 0 });
+        slots.for_each(|at| self.memory.fetch(Place::Slot(at.slot(&self.memory)), Side::Consumer));
     }
 
     /// The next frame's id and length, and whether it is in the reply buffer. A long one's first bytes are fetched, so
@@ -562,11 +663,17 @@ impl<M: Memory> Consumer<M> {
     /// Whether a quarter of the queue has been taken and not given back.
     #[inline(always)]
     pub fn owes_room(&self) -> bool {
-        self.taken.slots.wrapping_sub(self.returned.slots) >= M::SLOTS.div_ceil(4)
+        self.taken.slots.wrapping_sub(self.returned.slots) > u32::from(self.memory.last_slot() / 4)
             || self.taken.data.wrapping_sub(self.returned.data) >= self.memory.data_size() / 4
     }
 
-    /// Ends the use of the frames taken so far, and gives back their room if it is owed. Tells whether it did.
+    /// Whether [`return_room`](Self::return_room) would tell the producer anything.
+    pub fn owes_word(&self) -> bool {
+        self.owes_room() || self.taken.data != self.consumed
+    }
+
+    /// Ends the use of the frames taken so far, and gives back their room if it is owed. Tells whether the producer
+    /// may have more room now.
     #[inline(always)]
     pub fn return_room(&mut self) -> bool {
         if self.reply_buffer == ReplyBuffer::InUse {
@@ -578,7 +685,13 @@ impl<M: Memory> Consumer<M> {
             self.memory.credit().store(self.taken.pack(), Release);
             self.returned = self.taken;
         }
-        due
+        let has_consumed = self.taken.data != self.consumed;
+        if has_consumed {
+            // Release: pairs with the load in `rewind`.
+            self.memory.consumed().store(self.taken.data.into(), Release);
+            self.consumed = self.taken.data;
+        }
+        due || has_consumed
     }
 
     /// After returning room: whether the producer must be woken.

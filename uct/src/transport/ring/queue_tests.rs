@@ -5,7 +5,7 @@ use std::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::sync::{Arc, Notify};
 
-use super::super::segment::{Half, Segment};
+use super::super::segment::{Half, Segment, Slots};
 use super::*;
 
 impl Word for AtomicU64 {
@@ -27,22 +27,25 @@ impl Word for AtomicU64 {
     }
 }
 
-/// Two slots, and a reply buffer. `guards` lets the checker see each use of their bytes.
+/// Two slots, a reply buffer and the start of a data ring. `guards` lets the checker see each use of their bytes.
 #[derive(Default)]
 struct Shared {
-    words: [AtomicU64; 6],
-    guards: [loom::cell::UnsafeCell<()>; 3],
-    bytes: [UnsafeCell<[u64; 8]>; 3],
+    words: [AtomicU64; 7],
+    guards: [loom::cell::UnsafeCell<()>; 4],
+    bytes: [UnsafeCell<[[u64; 32]; 4]>; 4],
 }
 
 /// One direction's memory, and the one whose reply buffer it uses.
 #[derive(Clone)]
 struct Model(Arc<Shared>, Arc<Shared>);
 
-// SAFETY: the slots and the reply buffer have room for `INLINE` bytes, and the tests send nothing longer.
+// SAFETY: each place has room for 1024 bytes, and the tests send nothing longer.
 unsafe impl Memory for Model {
     type Word = AtomicU64;
-    const SLOTS: u32 = 2;
+
+    fn last_slot(&self) -> u8 {
+        1
+    }
 
     fn data_size(&self) -> u32 {
         MIN_DATA as u32
@@ -64,12 +67,21 @@ unsafe impl Memory for Model {
         &self.0.words[2]
     }
 
+    fn consumed(&self) -> &AtomicU64 {
+        &self.0.words[6]
+    }
+
     fn bell(&self, side: Side) -> &AtomicU64 {
         &self.0.words[3 + side as usize]
     }
 
     fn bytes(&self, place: Place, side: Side) -> NonNull<u8> {
-        let (shared, index) = if let Place::Slot(slot) = place { (&self.0, slot) } else { (&self.1, 2) };
+        let (shared, index) = match place {
+            Place::Slot(slot) => (&self.0, slot),
+            Place::ReplyBuffer(_) => (&self.1, 2),
+            Place::Data(0) => (&self.0, 3),
+            Place::Data(offset) => panic!("a frame lies at {offset}"),
+        };
         match side {
             Side::Producer => shared.guards[index].with_mut(|_| ()),
             Side::Consumer => shared.guards[index].with(|_| ()),
@@ -179,6 +191,38 @@ fn the_reply_buffer_goes_to_and_fro_without_a_race_or_an_echo() {
     });
 }
 
+/// Each frame takes the same bytes, so the producer waits, asleep, for the one before to be consumed.
+#[test]
+fn a_rewind_waits_for_the_consumer_and_no_wake_up_is_lost() {
+    check(|| {
+        let [mut receiving, mut sending] = modelled();
+        let bell = Arc::new(Notify::new());
+        let producer_bell = bell.clone();
+        let sender = loom::thread::spawn(move || {
+            for value in 1..=3 {
+                while !sending.producer.rewind() {
+                    sending.producer.announce_sleep();
+                    AtomicU64::full_fence();
+                    if !sending.producer.rewind() {
+                        producer_bell.wait();
+                    }
+                }
+                assert!(sending.push(value, 100));
+            }
+        });
+        for value in 1..=3 {
+            while receiving.consumer.is_empty() {
+                loom::thread::yield_now();
+            }
+            assert_eq!(receiving.pop(), Some((value, vec![value; 100])));
+            if receiving.consumer.return_room() && receiving.consumer.claim_sleeper() {
+                bell.notify();
+            }
+        }
+        sender.join().unwrap();
+    });
+}
+
 type Frame = (u8, Vec<u8>);
 
 /// The first takes the reply buffer, and the last a slot that has been used.
@@ -224,11 +268,17 @@ fn pass_frames(push: fn(&mut End<Model>, u8) -> bool, pop: fn(&mut End<Model>) -
 
 /// A link in real memory, whose counters all begin at `start`.
 fn shared(start: u32) -> [End<Half>; 2] {
-    let ((segment, _file), start) = (Segment::create(MIN_DATA).unwrap(), Position { slots: start, data: start });
+    shared_with(Slots::Many, start)
+}
+
+fn shared_with(slots: Slots, start: u32) -> [End<Half>; 2] {
+    let ((segment, _file), start) = (Segment::create(slots, MIN_DATA).unwrap(), Position { slots: start, data: start });
     End::pair(|side| segment.half(side)).map(|mut end| {
         (end.producer.sent, end.producer.freed, end.consumer.taken, end.consumer.returned) =
             (start, start, start, start);
         Word::store(end.consumer.memory.credit(), start.pack(), Relaxed);
+        Word::store(end.consumer.memory.consumed(), start.data.into(), Relaxed);
+        (end.consumer.consumed, end.producer.reach) = (start.data, MIN_DATA as u32);
         end
     })
 }
@@ -300,4 +350,32 @@ fn a_frame_that_is_put_back_comes_again_and_its_producer_can_still_read_it() {
         receiving.consumer.return_room();
         ends.rotate_left(turn % 3 % 2);
     }
+}
+
+/// The producer's reach comes and goes, frames are put back, and the counters wrap.
+#[test]
+fn frames_keep_their_order_and_stay_within_the_reach() {
+    let [mut sending, mut receiving] = shared_with(Slots::Few, u32::MAX - 1023);
+    assert!(sending.producer.reset_reach());
+    let (mut waiting, mut sent) = (std::collections::VecDeque::new(), 0);
+    for step in 0..20_000usize {
+        let choice = step.wrapping_mul(0x9E37_79B9) >> 16;
+        match choice % 64 {
+            0 => sending.producer.extend_reach(2 * sending.producer.reach()),
+            1 | 2 if sending.producer.reset_reach() => sending.producer.memory.free_pages(false),
+            3..30 if sending.producer.fits(len_of(sent)) => {
+                assert!(sending.push(sent as u8, len_of(sent)));
+                assert!(sending.producer.sent.data % MIN_DATA as u32 <= sending.producer.reach());
+                waiting.push_back((sent as u8, vec![sent as u8; len_of(sent)]));
+                sent += 1;
+            }
+            3..30 => assert!(!waiting.is_empty(), "an empty queue has no room"),
+            30..34 => receiving.pop().into_iter().for_each(|(_, bytes)| receiving.consumer.put_back(bytes.len())),
+            _ => assert_eq!(receiving.pop(), waiting.pop_front()),
+        }
+        receiving.consumer.return_room();
+        let readable: Vec<_> = sending.producer.unreturned().map(|(id, bytes)| (id, bytes.to_vec())).collect();
+        assert!(readable.ends_with(waiting.make_contiguous()), "in step {step}");
+    }
+    assert!(sent > 5000);
 }

@@ -1,12 +1,13 @@
-//! The shared memory of one link: two halves, each with one direction's queue.
+//! The shared memory of one link: two halves, each with one direction's queue, and the reply buffer. Each of the three
+//! begins at a multiple of 4 KiB. This is a half:
 //!
 //! ```text
-//! 0        128        256        384                512      2560      3072     20480         36864
-//! | credit | consumer | producer | closed, present, | offers | request | reply  | 256 slots   | data ring |
-//! |        | bell     | bell     | put, proof of id |        | lock    | buffer | of 64 bytes |           |
+//! 0        128        256        384        512                640       768      3072
+//! | credit | consumed | consumer | producer | closed, present, | request | offers | 256 or 64 slots | data |
+//! |        |          | bell     | bell     | put, proof of id | lock    |        | of 64 bytes     | ring |
 //! ```
-//! The connecting side produces into the first half, whose reply buffer both directions use. Words that different sides
-//! write lie 128 bytes apart, since processors fetch cache lines in pairs.
+//! The connecting side produces into the first half. Words that different sides write lie 128 bytes apart, since
+//! processors fetch cache lines in pairs. With 64 slots and the least reach, a half uses six pages.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -18,30 +19,45 @@ use rustix::mm::{Advice, madvise};
 use rustix::param::page_size;
 
 use super::cache;
-use super::queue::{INLINE, MIN_DATA, Memory, Place, REPLY_BUFFER, Side, Word};
+use super::queue::{INLINE, LEAST_REACH, MIN_DATA, Memory, Place, REPLY_BUFFER, Side, Word};
 use crate::memory::{Mapping, create_file};
 use crate::transport::RequestLock;
 
 const CREDIT: usize = 0;
-const BELLS: usize = 128;
-const CLOSED: usize = 384;
-const PRESENT: usize = 392;
-const SECRET_ADDRESS: usize = 400;
-const SECRET_COMPLEMENT: usize = 408;
-const PUT: usize = 416;
-const OFFERS_AT: usize = 512;
-const REQUEST_LOCK: usize = 2560;
-const REPLY_BUFFER_AT: usize = 3072;
-const SLOTS_AT: usize = 20480;
+const CONSUMED: usize = 128;
+const BELLS: usize = 256;
+const CLOSED: usize = 512;
+const PRESENT: usize = 520;
+const SECRET_ADDRESS: usize = 528;
+const SECRET_COMPLEMENT: usize = 536;
+const PUT: usize = 544;
+const REQUEST_LOCK: usize = 640;
+const OFFERS_AT: usize = 768;
+const SLOTS_AT: usize = 3072;
 const SLOT: usize = 64;
-const SLOTS: usize = 256;
-const DATA_AT: usize = SLOTS_AT + SLOTS * SLOT;
+const PAGE: usize = 4096;
 
 /// How many offers one side can have open.
 pub const OFFERS: usize = 256;
 
-const _: () = assert!(SLOT == 8 + INLINE && OFFERS_AT + 8 * OFFERS <= REQUEST_LOCK);
-const _: () = assert!(REPLY_BUFFER_AT + REPLY_BUFFER <= SLOTS_AT && DATA_AT == 36864);
+const _: () = assert!(SLOT == 8 + INLINE && OFFERS_AT + 8 * OFFERS <= SLOTS_AT);
+const _: () = assert!(SLOTS_AT + Slots::Few as usize * SLOT + LEAST_REACH as usize == 6 * PAGE);
+
+/// How many slots each queue has.
+#[derive(Clone, Copy)]
+pub enum Slots {
+    Few = 64,
+    Many = 256,
+}
+
+/// The bytes of a half.
+fn half_len(slots: Slots, data_size: usize) -> usize {
+    (SLOTS_AT + slots as usize * SLOT + data_size).next_multiple_of(PAGE)
+}
+
+fn file_len(slots: Slots, data_size: usize) -> usize {
+    2 * half_len(slots, data_size) + REPLY_BUFFER.next_multiple_of(PAGE)
+}
 
 impl Word for AtomicU64 {
     #[inline]
@@ -68,37 +84,43 @@ impl Word for AtomicU64 {
 #[derive(Clone)]
 pub struct Segment {
     mapping: Arc<Mapping>,
+    slots: Slots,
     data_size: usize,
 }
 
 impl Segment {
     /// Makes a segment whose data rings have `data_size` bytes each, and the file to pass on.
-    pub fn create(data_size: usize) -> io::Result<(Self, OwnedFd)> {
-        let file = create_file("rucx-rings", 2 * (DATA_AT + data_size) as u64)?;
+    pub fn create(slots: Slots, data_size: usize) -> io::Result<(Self, OwnedFd)> {
+        let file = create_file("rucx-rings", file_len(slots, data_size) as u64)?;
         let segment = Self::open(file.as_fd(), data_size)?;
         segment.half(0).set_present(true);
         Ok((segment, file))
     }
 
+    /// Maps a segment. Its length tells how many slots it has.
     pub fn open(file: BorrowedFd<'_>, data_size: usize) -> io::Result<Self> {
         let mapping = Arc::new(Mapping::whole(file)?);
         let usable = data_size.is_power_of_two() && (MIN_DATA..=1 << 30).contains(&data_size);
-        if !usable || mapping.len() != 2 * (DATA_AT + data_size) {
+        let fits = |&slots: &Slots| usable && mapping.len() == file_len(slots, data_size);
+        let Some(slots) = [Slots::Few, Slots::Many].into_iter().find(fits) else {
             return Err(io::Error::other("the rings do not have the size that the peer gave"));
-        }
-        Ok(Self { mapping, data_size })
+        };
+        Ok(Self { mapping, slots, data_size })
     }
 
     /// Half 0 or half 1.
     pub fn half(&self, which: usize) -> Half {
-        // SAFETY: `open` checked that the mapping holds two halves.
-        let [start, reply_buffer] =
-            [which % 2 * (DATA_AT + self.data_size), REPLY_BUFFER_AT].map(|at| unsafe { self.mapping.start().add(at) });
+        let (len, slots) = (half_len(self.slots, self.data_size), self.slots as usize);
+        let offsets = [which % 2 * len, which % 2 * len + SLOTS_AT + slots * SLOT, 2 * len];
+        // SAFETY: `open` checked that the mapping holds two halves and the reply buffer.
+        let [start, data, reply_buffer] = offsets.map(|at| unsafe { self.mapping.start().add(at) });
         Half {
             start,
+            data,
             reply_buffer,
             mark: which as u64 % 2,
             data_size: self.data_size as u32,
+            last_slot: (slots - 1) as u8,
             _mapping: self.mapping.clone(),
         }
     }
@@ -106,9 +128,11 @@ impl Segment {
 
 pub struct Half {
     start: NonNull<u8>,
+    data: NonNull<u8>,
     reply_buffer: NonNull<u8>,
     mark: u64,
     data_size: u32,
+    last_slot: u8,
     _mapping: Arc<Mapping>,
 }
 
@@ -118,18 +142,31 @@ unsafe impl Send for Half {}
 impl Half {
     #[inline]
     fn word(&self, offset: usize) -> &AtomicU64 {
-        debug_assert!(offset < DATA_AT && offset.is_multiple_of(8));
-        // SAFETY: every caller's offset is aligned and below `DATA_AT`, so inside the half.
+        debug_assert!(offset < MIN_DATA && offset.is_multiple_of(8));
+        // SAFETY: every caller's offset is aligned and below `MIN_DATA`, so inside the half.
         unsafe { self.start.add(offset).cast().as_ref() }
     }
 
-    /// Maps the data ring's pages now. Kernels before 5.14 refuse, and map them on first use.
-    #[cold]
-    pub fn populate(&self) {
-        let ring = self.start.as_ptr().wrapping_add(DATA_AT);
-        let before = ring.addr() % page_size();
-        // SAFETY: the range is the data ring, from the start of its first page, and the advice changes no byte.
-        _ = unsafe { madvise(ring.sub(before).cast(), before + self.data_size as usize, Advice::LinuxPopulateWrite) };
+    /// Maps the pages of the data ring's first `len` bytes now, since faults would cost many times as much. Kernels
+    /// before 5.14 refuse, and map them on first use.
+    pub fn populate(&self, len: u32) {
+        let before = self.data.addr().get() % page_size();
+        let len = before + len.min(self.data_size) as usize;
+        // SAFETY: the range is in the mapping, which begins at a page, and the advice changes no byte.
+        _ = unsafe { madvise(self.data.sub(before).as_ptr().cast(), len, Advice::LinuxPopulateWrite) };
+    }
+
+    /// Frees the data ring's pages beyond the least reach, and if told to the reply buffer's beyond its first. They
+    /// must hold no frame.
+    pub fn free_pages(&self, with_reply_buffer: bool) {
+        let data = (self.data, LEAST_REACH as usize, self.data_size as usize);
+        let reply_buffer = (self.reply_buffer, PAGE, REPLY_BUFFER.next_multiple_of(PAGE));
+        for (start, from, to) in [data].into_iter().chain(with_reply_buffer.then_some(reply_buffer)) {
+            let first = (start.addr().get() + from).next_multiple_of(page_size());
+            let len = (start.addr().get() + to).saturating_sub(first) / page_size() * page_size();
+            // SAFETY: the range lies in that part. The advice writes zeros there, as the peer could.
+            _ = unsafe { madvise(start.as_ptr().with_addr(first).cast(), len, Advice::LinuxRemove) };
+        }
     }
 
     /// Records how the producer ends the link, before it hangs up.
@@ -184,10 +221,14 @@ impl Half {
 }
 
 // SAFETY: `Segment::open` checked the data size, and the slots, the reply buffer and the data ring lie inside the
-// mapping.
+// mapping. So does any slot below 256.
 unsafe impl Memory for Half {
     type Word = AtomicU64;
-    const SLOTS: u32 = SLOTS as u32;
+
+    #[inline]
+    fn last_slot(&self) -> u8 {
+        self.last_slot
+    }
 
     #[inline]
     fn data_size(&self) -> u32 {
@@ -196,12 +237,12 @@ unsafe impl Memory for Half {
 
     #[inline]
     fn header(&self, slot: usize) -> &AtomicU64 {
-        self.word(SLOTS_AT + slot % SLOTS * SLOT)
+        self.word(SLOTS_AT + slot % 256 * SLOT)
     }
 
     #[inline]
     fn reply_buffer(&self) -> &AtomicU64 {
-        // SAFETY: `Segment::half` took it from the first half's aligned offset.
+        // SAFETY: `Segment::half` took it from an aligned offset.
         unsafe { self.reply_buffer.cast().as_ref() }
     }
 
@@ -225,6 +266,11 @@ unsafe impl Memory for Half {
     }
 
     #[inline]
+    fn consumed(&self) -> &AtomicU64 {
+        self.word(CONSUMED)
+    }
+
+    #[inline]
     fn bell(&self, side: Side) -> &AtomicU64 {
         self.word(BELLS + 128 * side as usize)
     }
@@ -232,8 +278,8 @@ unsafe impl Memory for Half {
     #[inline(always)]
     fn bytes(&self, place: Place, _: Side) -> NonNull<u8> {
         let (start, offset) = match place {
-            Place::Slot(slot) => (self.start, SLOTS_AT + slot % SLOTS * SLOT + 8),
-            Place::Data(offset) => (self.start, DATA_AT + (offset & (self.data_size as usize - 1))),
+            Place::Slot(slot) => (self.start, SLOTS_AT + slot % 256 * SLOT + 8),
+            Place::Data(offset) => (self.data, offset & (self.data_size as usize - 1)),
             Place::ReplyBuffer(offset) => (self.reply_buffer, offset % REPLY_BUFFER),
         };
         // SAFETY: each offset is reduced to lie inside its part.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ucs::Result;
 
-use super::segment::Segment;
+use super::segment::{Segment, Slots};
 use crate::address::Identity;
 use crate::greeting::Hello;
 use crate::inbox::Inbox;
@@ -46,6 +46,7 @@ pub(in crate::transport) struct Call<'a> {
     /// This transport's part of the peer's address.
     pub route: &'a [u8],
     pub hello: Hello,
+    pub slots: Slots,
     pub introduction: &'a [u8],
     /// Where later events of the link go, and its name in them.
     pub inbox: &'a Arc<Inbox<AsyncEvent>>,

@@ -12,7 +12,6 @@ use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix};
 use ucs::{Error, Result, error};
 
-use super::links::LinkName;
 use super::ring::{AsyncEvent, Call, Connector, End, Rings, Segment};
 use crate::acceptor::{Acceptor, Handshake, local_address, local_socket};
 use crate::address::Identity;
@@ -34,8 +33,8 @@ impl Connector for Acceptor {
         Vec::new()
     }
 
-    fn connect(&self, Call { domain, peer, hello, introduction, inbox, link, .. }: Call<'_>) -> Result<(End, bool)> {
-        call(domain, peer, hello, introduction, (inbox.clone(), link))
+    fn connect(&self, details: Call<'_>) -> Result<(End, bool)> {
+        call(details)
     }
 }
 
@@ -98,20 +97,15 @@ impl Calling {
 
 /// Makes a link to `peer`, and tells whether its greeting has been sent. If the kernel has no room for that,
 /// the async thread goes on trying, and reports to the inbox.
-fn call(
-    domain: &MemoryDomain,
-    peer: &Identity,
-    hello: Hello,
-    introduction: &[u8],
-    (inbox, link): (Arc<Inbox<AsyncEvent>>, LinkName),
-) -> Result<(End, bool)> {
+fn call(Call { domain, peer, hello, slots, introduction, inbox, link, .. }: Call<'_>) -> Result<(End, bool)> {
     // Some containers hide the host's id, or make one up.
     let is_known = peer.host != 0 && domain.host() != 0 && domain.settings().shm_directory().is_none();
     if is_known && peer.host != domain.host() {
         return Err(error!(Unreachable, "the peer is on another host"));
     }
     let prepare = || -> io::Result<_> {
-        Ok((local_address(domain.settings(), peer.id)?, Arc::new(local_socket()?), Segment::create(hello.ring_size)?))
+        let address = local_address(domain.settings(), peer.id)?;
+        Ok((address, Arc::new(local_socket()?), Segment::create(slots, hello.ring_size)?))
     };
     let (address, socket, (segment, file)) = prepare().map_err(|error| Error::system("making a connection", error))?;
     let end = End { socket: socket.clone(), segment };
@@ -131,6 +125,7 @@ fn call(
     tracing::debug!("shm link {} waits for the peer to take its greeting", link.number);
     // The handle keeps the thread running: frames that had no token count as sent.
     let (events, deadline) = (domain.async_context().clone(), Instant::now() + *domain.settings().tcp_timeout());
+    let inbox = inbox.clone();
     domain.async_context().add_timer(RETRY_PERIOD, move |_, timer| {
         match calling.advance() {
             Ok(()) => inbox.post(AsyncEvent::Connected(link, calling.socket.clone())),
@@ -147,7 +142,7 @@ fn call(
 
 #[cfg(test)]
 mod tests {
-    use super::super::ring::MIN_DATA;
+    use super::super::ring::{MIN_DATA, Slots};
     use super::*;
     use crate::fields;
 
@@ -165,7 +160,7 @@ mod tests {
             address,
             socket: Arc::new(local_socket().unwrap()),
             packet,
-            file: Segment::create(MIN_DATA).unwrap().1,
+            file: Segment::create(Slots::Few, MIN_DATA).unwrap().1,
         }
     }
 

@@ -176,6 +176,8 @@ impl Sender {
             }
         }
         if self.buffer.used() == 0 {
+            // Sends to many peers so share one block.
+            self.buffer.release(&mut resources.pool);
             return Ok(Status::Done(()));
         }
         self.buffer.share();

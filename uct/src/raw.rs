@@ -14,7 +14,7 @@ pub use crate::memory::Block;
 use crate::memory::foreign;
 pub use crate::memory::foreign::LocalServer;
 pub use crate::transport::{
-    Dmabuf, DmabufCache, DmabufRange, Exposure, Lending, Loan, Offer, Reading, Registered, Run, Taken,
+    Dmabuf, DmabufCache, DmabufRange, Exposure, Lending, Loan, Offer, Reading, Registered, Run, Series, Taken,
 };
 use crate::{
     Access, Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, Rail, Region,
@@ -194,6 +194,10 @@ pub trait RawOperations {
         buffers: impl Iterator<Item = (ViewMut<'a>, B)>,
     ) -> Result<bool>;
 
+    /// Sends the first active messages of a series together, and counts them. The token is for the series' last.
+    /// With `None` nothing has been sent: send them singly, which also tells of any error.
+    fn am_series(&mut self, endpoint: Endpoint, series: Series<'_>, token: Token) -> Option<(usize, Status)>;
+
     /// Why cross-memory attach to the endpoint's peer has failed, if it has.
     fn attach_refusal(&mut self, endpoint: Endpoint) -> Option<Error>;
 }
@@ -367,6 +371,10 @@ impl RawOperations for Operations {
         buffers: impl Iterator<Item = (ViewMut<'a>, B)>,
     ) -> Result<bool> {
         self.copier(endpoint, key)?.map_or(Ok(false), |copier| copier.read(buffers))
+    }
+
+    fn am_series(&mut self, endpoint: Endpoint, series: Series<'_>, token: Token) -> Option<(usize, Status)> {
+        self.am_series(endpoint, series, token)
     }
 
     fn attach_refusal(&mut self, endpoint: Endpoint) -> Option<Error> {

@@ -110,11 +110,12 @@ pub fn tcp_unacknowledged(socket: BorrowedFd<'_>) -> usize {
 
 /// One gathering write that neither blocks nor raises SIGPIPE.
 pub fn send_views<const N: usize>(socket: BorrowedFd<'_>, parts: [View<'_>; N]) -> io::Result<usize> {
+    let count = parts.iter().rposition(|part| !part.is_empty()).map_or(0, |last| last + 1);
     let mut parts = parts.map(|part| libc::iovec { iov_base: part.as_ptr().cast_mut().cast(), iov_len: part.len() });
     // SAFETY: zeros are a valid `msghdr`, and the kernel only reads the views.
     check(unsafe {
         let mut message: libc::msghdr = std::mem::zeroed();
-        (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), N as _);
+        (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), count as _);
         libc::sendmsg(socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT)
     })
 }

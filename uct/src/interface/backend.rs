@@ -10,7 +10,7 @@ use super::wakeup::Wakeup;
 use crate::address::Address;
 use crate::attributes::DeviceCounters;
 use crate::transport::{
-    AnyDriver, Bonding, Driver, Frame, Notice, Notices, Offering, Payload, Rdma, Rings, Sockets, dispatch,
+    AnyDriver, Bonding, Driver, Frame, Notice, Notices, Offering, Payload, Rdma, Rings, Series, Sockets, dispatch,
 };
 use crate::types::{Status, Token};
 
@@ -69,6 +69,14 @@ impl Backend {
     ) -> Result<Status> {
         let sent = dispatch!(&mut self.driver, driver => driver.send(link, id, header, payload, token));
         if !matches!(sent, Ok(Status::Done(()))) {
+            self.keep_armed();
+        }
+        sent
+    }
+
+    pub fn send_series(&mut self, link: u32, series: Series<'_>, token: Token) -> Option<(usize, Status)> {
+        let sent = dispatch!(&mut self.driver, driver => driver.send_series(link, series, token));
+        if matches!(sent, Some((_, Status::InProgress))) {
             self.keep_armed();
         }
         sent

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use ucs::{Error, Result};
 
 use super::offer::Offering;
-use super::payload::Payload;
+use super::payload::{Payload, Series};
 use super::rdma::Rdma;
 use super::tcp::{ConnectionRequest, Destination};
 use crate::address::Address;
@@ -79,6 +79,12 @@ pub(crate) trait Driver {
     /// It arrives with no further call. With a token it is done, at once or by a later report, only when it is in
     /// the peer's ring, the kernel or the device. With none it is `Done`, though the async thread may still hold it.
     fn send(&mut self, link: u32, id: u8, header: &[u8], payload: Payload<'_>, token: Option<Token>) -> Result<Status>;
+
+    /// Takes the first frames of a series as [`send`](Self::send) would, and counts them. The token is for the series'
+    /// last frame. `None` means that it has taken none, and has nothing to gain over single sends.
+    fn send_series(&mut self, _link: u32, _series: Series<'_>, _token: Token) -> Option<(usize, Status)> {
+        None
+    }
 
     /// Waits for the frames sent so far to be done; with `delivered`, to be beyond the reach of our exit.
     fn drain(&mut self, _link: u32, _delivered: bool, _token: Token) -> Status {

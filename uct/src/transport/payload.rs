@@ -42,3 +42,27 @@ impl Payload<'_> {
         Ok(())
     }
 }
+
+/// Long frames that carry successive parts of the same bytes, each behind a word of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct Series<'a> {
+    /// Their id.
+    pub id: u8,
+    /// One for each frame, and at most [`LONGEST`](Self::LONGEST).
+    pub words: &'a [[u8; 8]],
+    /// What the parts make up.
+    pub bytes: View<'a>,
+    /// The length of each part. The last may be shorter.
+    pub part: usize,
+}
+
+impl<'a> Series<'a> {
+    /// The most frames of one.
+    pub const LONGEST: usize = 8;
+
+    /// Each frame's header and payload.
+    pub(crate) fn frames(self) -> impl Iterator<Item = (&'a [u8], View<'a>)> {
+        let words = self.words.iter().take(Self::LONGEST).enumerate();
+        words.map(move |(index, word)| (&word[..], self.bytes.part(index * self.part, self.part)))
+    }
+}

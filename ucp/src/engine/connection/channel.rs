@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use ucs::{Error, ErrorKind, Result, View, ViewMut};
-use uct::raw::RawOperations;
+use uct::raw::{RawOperations, Series};
 use uct::{Status, Token};
 
 use super::credit::{Credit, StreamWindow, cost};
@@ -414,6 +414,17 @@ impl Channel {
         }
         self.count_frame();
         Ok(status)
+    }
+
+    /// Sends the first frames of a series, if the transport gains by that, and counts them.
+    pub fn send_series(
+        &mut self,
+        interface: &mut uct::Operations,
+        series: Series<'_>,
+        token: Token,
+    ) -> Option<(usize, Status)> {
+        let sent = (!self.is_trying()).then(|| interface.am_series(self.path.endpoint, series, token))?;
+        sent.inspect(|&(count, _)| self.frames_sent += count as u64)
     }
 
     /// Sends the parts of `prefix` and a range of a buffer as one frame.

@@ -6,7 +6,8 @@
 //! ```
 
 use ucs::Result;
-use uct::{Status, Token};
+use uct::raw::Series;
+use uct::{Capabilities, Status, Token};
 
 use crate::Buffer;
 use crate::engine::connection::Channel;
@@ -35,7 +36,7 @@ impl Outflow {
         self.end
     }
 
-    /// Sends the next frame, which is at most `frame` bytes long.
+    /// Sends the next frame, or several if the transport writes them together. Each is at most `frame` bytes long.
     pub fn send_next(
         &mut self,
         channel: &mut Channel,
@@ -46,7 +47,22 @@ impl Outflow {
         token: Token,
     ) -> Result<Sent> {
         // Whole cache lines, so that each frame's copy is aligned like the first.
-        let end = self.end.min(self.sent + (frame - wire::WORD) / 64 * 64);
+        let part = (frame - wire::WORD) / 64 * 64;
+        if self.end - self.sent > part
+            && interface.attributes().capabilities.contains(Capabilities::COALESCING)
+            && let Some(bytes) = buffer.view()
+        {
+            let words: [_; Series::LONGEST] =
+                std::array::from_fn(|nth| wire::data_word(number, self.sent + nth * part));
+            let bytes = bytes.part(self.sent, (self.end - self.sent).min(words.len() * part));
+            let token = if self.sent + bytes.len() == self.end { token } else { Token::IGNORED };
+            let series = Series { id: wire::DATA, words: &words[..bytes.len().div_ceil(part)], bytes, part };
+            if let Some((count, status)) = channel.send_series(interface, series, token) {
+                self.sent += bytes.len().min(count * part);
+                return Ok(if self.sent == self.end { Sent::Last(status) } else { Sent::More });
+            }
+        }
+        let end = self.end.min(self.sent + part);
         let token = if end == self.end { token } else { Token::IGNORED };
         let status = channel.send_range(
             interface,

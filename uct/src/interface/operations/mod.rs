@@ -25,7 +25,7 @@ use crate::attributes::{Attributes, Capabilities, DeviceCounters};
 use crate::limits;
 use crate::memory::{MemoryDomain, Ranges};
 use crate::transport::tcp::{ConnectionRequest, Destination};
-use crate::transport::{Notice, Payload};
+use crate::transport::{Notice, Payload, Series};
 use crate::types::{Endpoint, Status, Token};
 
 /// A send that is retried until it no longer would block.
@@ -236,6 +236,17 @@ impl Operations {
     ) -> Result<Status> {
         let limit = self.attributes.am.zcopy;
         self.send_am(endpoint, id, header, Payload::Bytes(payload.into()), limit, token)
+    }
+
+    pub(crate) fn am_series(
+        &mut self,
+        endpoint: Endpoint,
+        series: Series<'_>,
+        token: Token,
+    ) -> Option<(usize, Status)> {
+        let is_valid = series.id < limits::AM_IDS && series.part <= self.attributes.am.zcopy - 8;
+        self.connections.admit(endpoint).ok().filter(|_| is_valid)?;
+        self.backend.send_series(endpoint.link, series, token)
     }
 
     /// Queues a send that would block. Progress calls the endpoint's pending sends in order, each until it

@@ -29,14 +29,19 @@ pub const PADDING: u8 = 252;
 /// What a long frame's payload is aligned to.
 pub const LINE: usize = 64;
 
-/// A frame that brings `len` bytes after it to a multiple of [`LINE`], and its length.
+/// The longest that [`padded_header`] gives.
+pub const PADDED_HEADER: usize = 2 * HEADER + LINE;
+
+/// The header of a frame of `len` bytes, behind a frame of padding that makes a multiple of [`LINE`] with it and the
+/// frame's `first` bytes; and the length of the two.
 ///
 /// The kernel copies with `rep movsb`, which on AMD processors is 20 times slower when the destination lies
 /// 1 to 31 bytes past the source, modulo the page size. A header before an aligned payload makes just that.
-pub fn padding(len: usize) -> ([u8; HEADER + LINE], usize) {
-    let (mut frame, fill) = ([0; HEADER + LINE], (HEADER + len).wrapping_neg() % LINE);
-    frame[..HEADER].copy_from_slice(&header(PADDING, fill));
-    (frame, HEADER + fill)
+pub fn padded_header(id: u8, first: usize, len: usize) -> ([u8; PADDED_HEADER], usize) {
+    let (mut bytes, fill) = ([0; PADDED_HEADER], (2 * HEADER + first).wrapping_neg() % LINE);
+    bytes[..HEADER].copy_from_slice(&header(PADDING, fill));
+    bytes[HEADER + fill..][..HEADER].copy_from_slice(&header(id, len));
+    (bytes, 2 * HEADER + fill)
 }
 
 pub fn header(id: u8, len: usize) -> [u8; HEADER] {

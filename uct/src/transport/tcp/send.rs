@@ -2,7 +2,8 @@
 //!
 //! A lone frame is written at once. Frames behind it are held back and written together: by the next round, or by
 //! the async thread if none comes. A long frame is written from the caller's memory, and only what the socket refuses
-//! is copied. A token is reported once its frame is in the kernel.
+//! is copied. One of middling length is held back too if it follows others, since fewer and fuller packets save more
+//! than its copy costs. A token is reported once its frame is in the kernel.
 
 use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,18 +13,24 @@ use std::time::Duration;
 use ucs::{AsyncContext, Error, ErrorKind, Pool, Result, View};
 
 use super::event::AsyncEvent;
-use super::frame::{self, GOODBYE, HEADER, WINDOW};
+use super::frame::{self, GOODBYE, HEADER, LINE, MAX_FRAME, WINDOW};
 use super::linger::{Linger, OnWritten};
 use super::send_buffer::SendBuffer;
 use super::writer::BackgroundWriter;
 use crate::inbox::Inbox;
 use crate::transport::links::LinkName;
 use crate::transport::send_timer::SendTimer;
-use crate::transport::{Notice, Notices, Payload};
+use crate::transport::{Notice, Notices, Payload, Series};
 use crate::{Status, Token, sys};
 
 /// Copying a payload up to this long is cheaper than a system call of its own.
 pub(super) const COPY_LIMIT: usize = 32 * 1024 + 64;
+/// A payload up to this long is held back behind others, until they come to [`LONG_BATCH`] bytes with it.
+const HOLD_LIMIT: usize = 96 * 1024 + 64;
+const LONG_BATCH: usize = 3 * WINDOW;
+/// The size of a block: what is held back, and what the socket refuses of one more frame. It will do for reading too.
+pub(super) const BLOCK: usize = LONG_BATCH + MAX_FRAME + 4 * LINE;
+const _: () = assert!(BLOCK >= frame::BUFFER);
 /// After a batch of this many frames the next is likely a batch too, so its first frame waits as well.
 pub(super) const STREAMING: u32 = 8;
 
@@ -46,7 +53,7 @@ pub(super) struct Sender {
     waiting: Vec<Token>,
     /// Done when the peer's host has acknowledged everything.
     draining: Vec<Token>,
-    /// Frames sent since the last flush.
+    /// Frames sent since the last flush. One that ends a long batch counts as [`STREAMING`].
     batch: u32,
     /// The round in which a stream's next frame is expected.
     streaming_until: u64,
@@ -156,9 +163,10 @@ impl Sender {
         payload: Payload<'_>,
         token: Option<Token>,
     ) -> Result<Status> {
-        let is_small = header.len() + payload.len() <= COPY_LIMIT;
-        let may_wait = (is_small && token.is_some()) || self.socket.is_none();
-        if self.buffer.used() >= WINDOW || (self.is_blocked && !may_wait) {
+        let (len, used) = (header.len() + payload.len(), self.buffer.used());
+        let is_small = len <= COPY_LIMIT;
+        let may_wait = (len <= HOLD_LIMIT && token.is_some()) || self.socket.is_none();
+        if used >= LONG_BATCH || (self.is_blocked && (used >= WINDOW || !may_wait)) {
             self.has_refused = true;
             return Err(ErrorKind::WouldBlock.into());
         }
@@ -166,28 +174,71 @@ impl Sender {
         self.buffer.reserve(&mut resources.pool)?;
         let holds = may_wait && (self.batch > 0 || self.streaming_until >= resources.round);
         self.batch = self.batch.saturating_add(1);
+        let fills_batch = used + len >= LONG_BATCH - COPY_LIMIT;
         match payload {
-            Payload::Bytes(bytes) if !is_small && !self.is_blocked => self.write_through(id, header, bytes),
+            Payload::Bytes(bytes) if !is_small && !self.is_blocked && (!holds || fills_batch) => {
+                self.batch = self.batch.max(if holds { STREAMING } else { 0 });
+                self.write_through(id, [(header, bytes)].into_iter());
+            }
             payload => {
-                self.append(id, header, payload)?;
-                if !holds || self.buffer.used() >= WINDOW {
+                self.append_aligned(id, header, payload)?;
+                if !holds || fills_batch || (is_small && self.buffer.used() >= WINDOW) {
                     self.write();
                 }
             }
         }
+        Ok(self.leave_rest(resources, token))
+    }
+
+    /// Writes as many frames of a series as the socket takes in one call, and counts them. A flush must follow, as for
+    /// [`send`](Self::send).
+    pub fn send_series(
+        &mut self,
+        resources: &mut Resources,
+        series: Series<'_>,
+        token: Token,
+    ) -> Option<(usize, Status)> {
+        let has_room = !self.is_blocked && self.buffer.used() < LONG_BATCH;
+        if !has_room || series.words.is_empty() || self.buffer.reserve(&mut resources.pool).is_err() {
+            return None;
+        }
+        self.batch = self.batch.saturating_add(1);
+        let count = self.write_through(series.id, series.frames());
+        Some((
+            count,
+            self.leave_rest(resources, Some(if count == series.words.len() { token } else { Token::IGNORED })),
+        ))
+    }
+
+    /// Sees to it that what is unwritten gets written, and `token` is reported then.
+    #[inline]
+    fn leave_rest(&mut self, resources: &mut Resources, token: Option<Token>) -> Status {
         if self.buffer.used() == 0 {
             // Sends to many peers so share one block.
             self.buffer.release(&mut resources.pool);
-            return Ok(Status::Done(()));
+            return Status::Done(());
         }
         self.buffer.share();
         resources.timer.note_use();
         if !self.buffer.is_watched() {
             self.writer.schedule(&mut resources.timer);
         }
-        let Some(token) = token else { return Ok(Status::Done(())) };
+        let Some(token) = token else { return Status::Done(()) };
         self.await_write(token);
-        Ok(Status::InProgress)
+        Status::InProgress
+    }
+
+    /// [`append`](Self::append), with the padding that a frame which is not small would be written with.
+    fn append_aligned(&mut self, id: u8, header: &[u8], payload: Payload<'_>) -> Result<()> {
+        let len = header.len() + payload.len();
+        if len <= COPY_LIMIT {
+            return self.append(id, header, payload);
+        }
+        let (head, padded) = frame::padded_header(id, header.len(), len);
+        self.buffer.append(padded + len, |out| {
+            out[..padded].copy_from_slice(&head[..padded]);
+            payload.write(header, &mut out[padded..])
+        })
     }
 
     /// A broken socket stays blocked: the reader finds out whether the peer said goodbye first.
@@ -198,26 +249,41 @@ impl Sender {
         }
     }
 
-    /// Writes what is held back and then a long frame, and keeps what the socket does not take.
-    fn write_through(&mut self, id: u8, header: &[u8], bytes: View<'_>) {
-        let (padding, padded) = frame::padding(HEADER + header.len());
-        let head = frame::header(id, header.len() + bytes.len());
-        let parts: [View<'_>; 4] = [(&padding[..padded]).into(), (&head).into(), header.into(), bytes];
-        let mut taken = 0;
+    /// Writes what is held back and then a series' worth of long frames, and counts those that it has taken: the first, and any
+    /// that the socket has begun. It keeps what the socket leaves of them.
+    fn write_through<'a>(&mut self, id: u8, frames: impl Iterator<Item = (&'a [u8], View<'a>)>) -> usize {
+        let mut heads = [([0; frame::PADDED_HEADER], 0); Series::LONGEST];
+        let (mut parts, mut count) = ([View::EMPTY; 1 + 3 * Series::LONGEST], 1);
+        for ((header, bytes), head) in frames.zip(&mut heads) {
+            *head = frame::padded_header(id, header.len(), header.len() + bytes.len());
+            parts[count..count + 3].copy_from_slice(&[(&head.0[..head.1]).into(), header.into(), bytes]);
+            count += 3;
+        }
+        let mut written = 0;
         if let Some(socket) = &self.socket {
             self.buffer.consume(|held| {
-                let all = [held.into(), parts[0], parts[1], parts[2], parts[3]];
-                let count = sys::send_views(socket.as_fd(), all).unwrap_or(0);
-                taken = count.saturating_sub(held.len());
-                count
+                let mut all = parts;
+                all[0] = held.into();
+                let sent = sys::send_views(socket.as_fd(), all).unwrap_or(0);
+                written = sent.saturating_sub(held.len());
+                sent
             });
         }
-        for part in parts {
-            let rest = part.part(taken, usize::MAX);
-            taken = taken.saturating_sub(part.len());
-            _ = self.buffer.append(rest.len(), |out| Payload::Bytes(rest).write(&[], out));
+        let mut taken = 0;
+        for frame in parts[1..count].chunks(3) {
+            if taken > 0 && written == 0 {
+                self.is_blocked = true;
+                return taken;
+            }
+            for part in frame {
+                let rest = part.part(written, usize::MAX);
+                written = written.saturating_sub(part.len());
+                _ = self.buffer.append(rest.len(), |out| Payload::Bytes(rest).write(&[], out));
+            }
+            taken += 1;
         }
         self.is_blocked = self.buffer.used() > 0;
+        taken
     }
 
     /// Writes what was held back, and reports what has been written.
@@ -314,7 +380,7 @@ mod tests {
         fn new() -> Self {
             let (events, (near, peer)) = (AsyncContext::polled().unwrap(), UnixStream::pair().unwrap());
             peer.set_nonblocking(true).unwrap();
-            let (pool, timer) = (Pool::new(frame::BUFFER, 64).unwrap(), SendTimer::new(&events).unwrap());
+            let (pool, timer) = (Pool::new(BLOCK, 64).unwrap(), SendTimer::new(&events).unwrap());
             let sender = Sender::new(Links::default().insert(()), Some(Arc::new(near.into())), Inbox::new().unwrap());
             Self { sender, resources: Resources { pool, timer, round: 1 }, events, peer }
         }
@@ -343,6 +409,44 @@ mod tests {
         assert_eq!((statuses, rig.arrived()), ([Status::Done(()), Status::InProgress, Status::InProgress], 12));
         assert_eq!(rig.sender.flush(&mut rig.resources, &mut notices), Flushed::Written);
         assert_eq!((results(notices), rig.arrived()), (vec![(2, true), (3, true)], 24));
+    }
+
+    #[test]
+    fn frames_of_middling_length_go_together_behind_the_first() {
+        let mut rig = Rig::new();
+        rustix::net::sockopt::set_socket_send_buffer_size(rig.sender.socket().unwrap(), 1 << 20).unwrap();
+        let arrived = [1, 2, 3, 4, 5].map(|token| rig.send(48_000, token).map(|_| rig.arrived() / 48_000).unwrap());
+        assert_eq!(arrived, [1, 0, 0, 0, 4]);
+    }
+
+    /// The socket fills at ever other places, and the frames that count as taken must be just those that arrive.
+    #[test]
+    fn a_series_is_taken_as_far_as_the_socket_has_begun_it() {
+        let (words, bytes): (Vec<_>, Vec<_>) = (
+            (0..Series::LONGEST as u64).map(u64::to_le_bytes).collect(),
+            (0..Series::LONGEST * MAX_FRAME).map(|at| (at % 251) as u8).collect(),
+        );
+        for part in [100, 30_000, 65_536, 100_000, MAX_FRAME - 8] {
+            let (mut rig, mut notices, mut stream) = (Rig::new(), Notices::new(), Vec::new());
+            let series = Series { id: 7, words: &words, bytes: (&bytes[..words.len() * part - 50]).into(), part };
+            let (count, status) = rig.sender.send_series(&mut rig.resources, series, Token(1)).unwrap();
+            assert!(count == words.len() || rig.sender.send_series(&mut rig.resources, series, Token(2)).is_none());
+            loop {
+                let flushed = rig.sender.flush(&mut rig.resources, &mut notices);
+                _ = rig.peer.read_to_end(&mut stream);
+                rig.sender.unblock();
+                if flushed != Flushed::Blocked {
+                    break;
+                }
+            }
+            let on_wire = |(word, part): (&[u8], View<'_>)| {
+                let (head, len) = frame::padded_header(7, 8, 8 + part.len());
+                [&head[..len], word, &part.to_vec()].concat()
+            };
+            assert!(stream == series.frames().take(count).flat_map(on_wire).collect::<Vec<_>>(), "parts of {part}");
+            let is_reported = count == words.len() && status == Status::InProgress;
+            assert_eq!(results(notices), Vec::from_iter(is_reported.then_some((1, true))));
+        }
     }
 
     #[test]

@@ -31,6 +31,7 @@ suites! {
         to_the_same_worker,
         #[on(SELF)] to_the_same_worker_is_one_plain_copy,
         both_ways_at_once,
+        #[on(SHM)] exchanges_try_pulls_in_both_directions,
         finished_send_needs_no_further_call,
         #[on(PROCESSES)] across_processes = |run| across_processes(run, &Kind::ALL),
     }
@@ -175,6 +176,31 @@ fn busy_sender_holds_nobody_up(run: &Run) {
     }
     assert_eq!(sent_by(&pair.sender, |protocol| protocol == Protocol::Pull), 6);
     pair.assert_clean();
+}
+
+/// Whichever way is faster here, two of the first six exchanges are a trial of pulls.
+fn exchanges_try_pulls_in_both_directions(run: &Run) {
+    const LEN: usize = 600_000;
+    let mut workers = [worker(run), worker(run)];
+    let endpoints = [0, 1].map(|side| {
+        let address = workers[1 - side].address();
+        workers[side].connect(&address).unwrap()
+    });
+    let pulls = (0..6).map(|round| {
+        let posted = [0, 1].map(|side| {
+            let send = workers[side].tag_send(endpoints[side], round, pattern(2 * round + side as u64, LEN));
+            (side, send, workers[side].tag_recv(round, vec![0; LEN]))
+        });
+        for (side, mut send, mut receive) in posted {
+            let outcome = workers.wait_for("a message", |workers| workers[side].test(&mut receive));
+            let expected = pattern(2 * round + 1 - side as u64, LEN);
+            assert_bytes(&bytes_of(outcome.into_result().unwrap().buffer), &expected, round);
+            workers.wait_for("a send", |workers| workers[side].test(&mut send)).result.unwrap();
+        }
+        [0, 1].map(|side| sent_by(&workers[side], |protocol| protocol == Protocol::Pull))
+    });
+    let pulls: Vec<_> = pulls.collect();
+    assert!(pulls[5].iter().all(|&count| count >= 2), "{pulls:?}");
 }
 
 fn immediate_sends(run: &Run) {

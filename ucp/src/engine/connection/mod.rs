@@ -11,6 +11,7 @@ pub mod close;
 mod credit;
 pub mod dial;
 mod early;
+mod exchange;
 pub mod fallback;
 pub mod listener;
 pub mod merge;
@@ -30,6 +31,8 @@ pub use self::channel::{Channel, Prefix, Queue, Step, fill};
 pub use self::channels::Channels;
 pub use self::close::Closes;
 pub use self::credit::cost;
+use self::exchange::Exchanges;
+pub use self::exchange::Way;
 pub use self::pacing::PacingEvent;
 pub use self::path::{Interfaces, Path, PathEvent, PathState};
 pub use self::peer::{PeerEvent, Peers};
@@ -66,6 +69,11 @@ impl Connections {
     /// Sets whether new endpoints are to fail over, and tells whether they were.
     pub fn set_failover(&mut self, enabled: bool) -> bool {
         std::mem::replace(&mut self.failover, enabled)
+    }
+
+    /// The exchanges with a channel's peer, if it is this worker that chooses their way.
+    pub fn exchanges(&mut self, id: ChannelId) -> Option<&mut Exchanges> {
+        self.peers[self.channels[id].peer()].exchanges(self.own_id)
     }
 
     /// Whether an endpoint that is to fail over must keep off a channel.

@@ -11,6 +11,7 @@ use foldhash::HashMap;
 use ucs::{Error, ErrorKind, Result, error};
 use uct::{Address, Transport};
 
+use super::exchange::Exchanges;
 use crate::Endpoint;
 use crate::ids::{ChannelId, PeerId};
 use crate::table::Table;
@@ -97,6 +98,7 @@ pub struct Peer {
     passed_over: Vec<(Transport, Error)>,
     /// An endpoint to it was made with failover.
     wants_failover: bool,
+    exchanges: Option<Box<Exchanges>>,
 }
 
 impl Peer {
@@ -143,6 +145,12 @@ impl Peer {
     pub fn explain(&self, error: Error) -> Error {
         let is_orderly = self.has_left() || self.failure().is_some_and(|error| error.kind() == ErrorKind::PeerClosed);
         if is_orderly { as_orderly(error) } else { error }
+    }
+
+    /// They are kept by the worker with the lower id. Peers that met at a listener have no ids to compare.
+    pub(super) fn exchanges(&mut self, own_id: u64) -> Option<&mut Exchanges> {
+        (matches!(self.contact, Contact::Worker(_)) && own_id < self.source_id)
+            .then(|| &mut **self.exchanges.get_or_insert_default())
     }
 
     pub(super) fn wants_failover(&self) -> bool {
@@ -279,6 +287,7 @@ impl Peers {
             newest_dial: 0,
             passed_over: Vec::new(),
             wants_failover: false,
+            exchanges: None,
         });
         self.current.insert(source_id, id);
         id

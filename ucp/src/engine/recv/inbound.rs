@@ -16,7 +16,7 @@ use uct::raw::{Reading, Taken};
 
 use super::arrival::{Identity, truncate};
 use crate::buffer::Staged;
-use crate::engine::connection::{Connections, Interfaces};
+use crate::engine::connection::{Connections, Interfaces, Way};
 use crate::engine::rendezvous::Method;
 use crate::engine::rendezvous::peer_copy::{self, Pulled, TailPull};
 use crate::engine::rendezvous::pipeline::Inflow;
@@ -74,6 +74,8 @@ struct Inbound {
     /// What it counts against the budget.
     charged: usize,
     owner: Owner,
+    /// If it is part of an exchange that we time: how it is fetched, and since when.
+    timing: Option<(Way, Instant)>,
 }
 
 #[derive(Default)]
@@ -107,7 +109,8 @@ impl Inbounds {
     ) -> InboundId {
         let owner = if identity.order == 0 && method.is_none() { Owner::Handler } else { Owner::Waiting };
         let flow = method.map_or_else(|| Flow::Frames(Inflow::new(identity.len), None), Flow::Announced);
-        let id = self.table.insert(Inbound { identity, sender: Some(sender), flow, staged, charged, owner });
+        let id =
+            self.table.insert(Inbound { identity, sender: Some(sender), flow, staged, charged, owner, timing: None });
         self.by_channel.at(sender.channel).messages.insert(sender.number, id);
         id
     }
@@ -174,6 +177,11 @@ impl Inbounds {
 
     fn complete(&mut self, requests: &mut Requests, net: &mut Connections, id: InboundId, received: usize) {
         let inbound = &mut self.table[id];
+        if let Some(((way, began), sender)) = inbound.timing.take().zip(inbound.sender)
+            && let Some(exchanges) = net.exchanges(sender.channel)
+        {
+            exchanges.on_end(way, received, began, Instant::now());
+        }
         let Owner::Request(request) = inbound.owner else {
             inbound.flow = Flow::Complete(received);
             if inbound.sender.is_some_and(|sender| !sender.awaits_match) {
@@ -338,13 +346,21 @@ impl Inbounds {
         interfaces: &mut Interfaces,
         id: InboundId,
     ) -> bool {
-        let Some(Inbound { owner: Owner::Request(request), sender: Some(sender), flow, identity, .. }) =
+        let Some(Inbound { owner: Owner::Request(request), sender: Some(sender), flow, identity, timing, .. }) =
             self.table.get_mut(id)
         else {
             return true;
         };
         let (receive, channel, request, path) =
             (*request, sender.channel, sender.request, net.channels[sender.channel].path());
+        if let Flow::Announced(Method::Pipeline(Some(offer))) = *flow
+            && let Some(way) = net.exchanges(channel).and_then(|all| all.on_fetch(|send| requests.get(send).is_some()))
+        {
+            *timing = Some((way, Instant::now()));
+            if way == Way::Pull {
+                *flow = Flow::Announced(Method::PeerCopy(offer));
+            }
+        }
         let is_copied = matches!(flow, Flow::Announced(Method::PeerCopy(_)))
             && net.is_to_self(channel)
             && peer_copy::copy_own(requests, request, receive);

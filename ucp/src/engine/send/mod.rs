@@ -20,7 +20,7 @@ use zerocopy::IntoBytes;
 
 pub use self::message::{Awaits, Delivery, Heading};
 use self::numbers::Reserved;
-use super::connection::{Connections, Interfaces, Path, Queue, Step, cost};
+use super::connection::{Connections, Interfaces, Path, Queue, Step, Way, cost};
 use super::rendezvous::Method;
 use super::rendezvous::pipeline::{Outflow, Sent};
 use super::rendezvous::rdma_read::{Source, memory_of};
@@ -301,7 +301,17 @@ impl Sends {
                 }
                 _ => method,
             };
+            let method = match method {
+                Method::Pipeline(Some(offer)) => {
+                    match net.exchanges(send.channel).map(|exchanges| exchanges.on_send(send.request, len)) {
+                        Some(Way::Pull) => Method::PeerCopy(offer),
+                        _ => method,
+                    }
+                }
+                _ => method,
+            };
             start.flags |= method.flags();
+            let channel = &mut net.channels[send.channel];
             let prefix = [start.as_bytes(), method.bytes(), heading.header];
             if let Err(error) = channel.send_range(interface, wire::START, &prefix, buffer, 0..0, Token::IGNORED) {
                 method.offer().into_iter().for_each(|offer| _ = interface.withdraw(endpoint, offer));

@@ -1,14 +1,19 @@
 /* Tagged messages between heap buffers, each written whole before it is sent and checked whole on arrival.
+ * Usage: heap [BYTES...]. With HEAP_HOSTS=1 the two ranks enter the namespaces of `two-hosts`.
  * Prints: name, bytes, microseconds for a message. */
 #define _GNU_SOURCE
 #include "../tests/c/pair.h"
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/mount.h>
 #include <time.h>
 
 #define WINDOW 4
 #define BYTES_PER_FIGURE (96 << 20)
 
-static const size_t lengths[] = {3000,      8 << 10,   16 << 10, 32 << 10, 64 << 10, 128 << 10,
-                                 256 << 10, 512 << 10, 1 << 20,  4 << 20,  16 << 20};
+/* Zero ends the list. */
+static size_t lengths[32] = {3000,      8 << 10,   16 << 10, 32 << 10, 64 << 10, 128 << 10,
+                             256 << 10, 512 << 10, 1 << 20,  4 << 20,  16 << 20};
 static uint64_t *buffers[WINDOW];
 
 /* Unlike `finish`, it never yields. */
@@ -90,7 +95,7 @@ static void every_length(void)
     cpu_set_t core = {0};
     CPU_SET(rank, &core);
     OK(sched_setaffinity(0, sizeof core, &core));
-    for (size_t i = 0; i < COUNT(lengths); i++) {
+    for (size_t i = 0; lengths[i]; i++) {
         for (int slot = 0; slot < WINDOW; slot++)
             buffers[slot] = malloc(lengths[i]);
         measure("ping-pong", ping_pong, lengths[i]);
@@ -100,9 +105,24 @@ static void every_length(void)
     }
 }
 
+static void enter_host(void)
+{
+    OK(setns(open(rank ? "/run/netns/far" : "/run/netns/near", O_RDONLY | O_CLOEXEC), CLONE_NEWNET));
+    /* Both libraries read of their devices in /sys, which shows the namespace that mounted it. */
+    OK(unshare(CLONE_NEWNS));
+    OK(mount("sysfs", "/sys", "sysfs", 0, NULL));
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {CASE(every_length)};
     features = UCP_FEATURE_TAG;
-    return run_pairs(cases, COUNT(cases), argc, argv);
+    CHECK(argc <= (int)COUNT(lengths));
+    for (int i = 1; i < argc; i++) {
+        lengths[i - 1] = strtoul(argv[i], NULL, 10), lengths[i] = 0;
+        CHECK(lengths[i - 1] >= 8);
+    }
+    if (getenv("HEAP_HOSTS"))
+        OK(pthread_atfork(NULL, NULL, enter_host));
+    return run_pairs(cases, COUNT(cases), 1, argv);
 }

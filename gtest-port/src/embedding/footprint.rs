@@ -95,7 +95,9 @@ fn all_to_all(run: &Run, len: usize, rounds: u64) {
         assert!((directions * 4 * KIB..=bound).contains(&used), "the rings take {used} bytes, of at most {bound}");
     } else {
         let used = private_resident().saturating_sub(before);
-        assert!(used <= directions * 4 * KIB + WORKERS * 128 * KIB, "the workers take {used} bytes");
+        // A bond has buffers of its own.
+        let each = if *run.settings().failover() { 72 * KIB } else { 4 * KIB };
+        assert!(used <= directions * each + WORKERS * 128 * KIB, "the workers take {used} bytes");
     }
 }
 

@@ -4,6 +4,7 @@ use std::cell::UnsafeCell;
 
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::sync::{Arc, Notify};
+use ucs::{ErrorKind, View};
 
 use super::super::segment::{Half, Segment, Slots};
 use super::*;
@@ -99,9 +100,10 @@ struct End<M> {
 impl<M: Memory> End<M> {
     /// The side that connects, and the other. Both send even short frames by the reply buffer.
     fn pair(memory: impl Fn(usize) -> M) -> [Self; 2] {
-        [(0, ReplyBuffer::Held), (1, ReplyBuffer::Away)].map(|(side, reply_buffer)| Self {
-            producer: Producer { short_in_reply_buffer: true, ..Producer::new(memory(side)) },
-            consumer: Consumer::new(memory(1 - side), reply_buffer),
+        [(0, ReplyBuffer::Held), (1, ReplyBuffer::Away)].map(|(side, reply_buffer)| {
+            let mut producer = Producer::new(memory(side));
+            producer.use_reply_buffer_for_short(true);
+            Self { producer, consumer: Consumer::new(memory(1 - side), reply_buffer) }
         })
     }
 
@@ -110,12 +112,12 @@ impl<M: Memory> End<M> {
             out.fill(value);
             Ok(())
         };
-        self.producer.push(&mut self.consumer.reply_buffer, value, len, fill).is_ok()
+        self.producer.push(self.consumer.reply_buffer(), value, len, fill).is_ok()
     }
 
     fn push_short(&mut self, value: u8) -> bool {
         let word = u64::from_le_bytes([value; 8]);
-        self.producer.push_short(&mut self.consumer.reply_buffer, value, word, View::EMPTY) || self.push(value, 8)
+        self.producer.push_short(self.consumer.reply_buffer(), value, word, View::EMPTY) || self.push(value, 8)
     }
 
     fn pop(&mut self) -> Option<Frame> {
@@ -181,12 +183,12 @@ fn the_reply_buffer_goes_to_and_fro_without_a_race_or_an_echo() {
         };
         let answerer = loom::thread::spawn(move || {
             (1..=2).for_each(|value| receive(&mut other, value));
-            assert!(other.consumer.reply_buffer == ReplyBuffer::Held && other.consumer.is_empty());
+            assert!(*other.consumer.reply_buffer() == ReplyBuffer::Held && other.consumer.is_empty());
             assert!(other.push(1, 8) && other.push_short(2));
         });
         assert!(one.push_short(1) && one.push(2, 8));
         (1..=2).for_each(|value| receive(&mut one, value));
-        assert!(one.consumer.reply_buffer == ReplyBuffer::Held && one.consumer.is_empty());
+        assert!(*one.consumer.reply_buffer() == ReplyBuffer::Held && one.consumer.is_empty());
         answerer.join().unwrap();
     });
 }
@@ -273,14 +275,8 @@ fn shared(start: u32) -> [End<Half>; 2] {
 
 fn shared_with(slots: Slots, start: u32) -> [End<Half>; 2] {
     let ((segment, _file), start) = (Segment::create(slots, MIN_DATA).unwrap(), Position { slots: start, data: start });
-    End::pair(|side| segment.half(side)).map(|mut end| {
-        (end.producer.sent, end.producer.freed, end.consumer.taken, end.consumer.returned) =
-            (start, start, start, start);
-        Word::store(end.consumer.memory.credit(), start.pack(), Relaxed);
-        Word::store(end.consumer.memory.consumed(), start.data.into(), Relaxed);
-        (end.consumer.consumed, end.producer.reach) = (start.data, MIN_DATA as u32);
-        end
-    })
+    End::pair(|side| segment.half(side))
+        .map(|end| End { producer: end.producer.starting_at(start), consumer: end.consumer.starting_at(start) })
 }
 
 fn len_of(count: usize) -> usize {
@@ -320,7 +316,7 @@ fn a_dialogue_hears_nothing_else_when_its_count_wraps() {
 fn a_damaged_header_is_an_error() {
     for in_reply_buffer in [false, true] {
         let [_, mut receiving] = shared(0);
-        let memory = &receiving.consumer.memory;
+        let memory = receiving.consumer.memory();
         Word::store(
             if in_reply_buffer { memory.reply_buffer() } else { memory.header(0) },
             1 << 32 | 0x7FFF_FF00,
@@ -362,10 +358,10 @@ fn frames_keep_their_order_and_stay_within_the_reach() {
         let choice = step.wrapping_mul(0x9E37_79B9) >> 16;
         match choice % 64 {
             0 => sending.producer.extend_reach(2 * sending.producer.reach()),
-            1 | 2 if sending.producer.reset_reach() => sending.producer.memory.free_pages(false),
+            1 | 2 if sending.producer.reset_reach() => sending.producer.memory().free_pages(false),
             3..30 if sending.producer.fits(len_of(sent)) => {
                 assert!(sending.push(sent as u8, len_of(sent)));
-                assert!(sending.producer.sent.data % MIN_DATA as u32 <= sending.producer.reach());
+                assert!(sending.producer.counts().1 % MIN_DATA as u32 <= sending.producer.reach());
                 waiting.push_back((sent as u8, vec![sent as u8; len_of(sent)]));
                 sent += 1;
             }

@@ -1,0 +1,266 @@
+//! The side of a queue that takes frames.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use ucs::{Result, error};
+
+use super::{
+    INLINE, MARK, MAX_FRAME, Memory, Place, Position, REWOUND, ReplyBuffer, Side, Word, announce_sleep, claim_sleeper,
+    fetch_frame,
+};
+
+pub struct Consumer<M> {
+    memory: M,
+    reply_buffer: ReplyBuffer,
+    taken: Position,
+    returned: Position,
+    /// What [`Memory::consumed`] holds.
+    consumed: u32,
+}
+
+impl<M: Memory> Consumer<M> {
+    pub fn new(memory: M, reply_buffer: ReplyBuffer) -> Self {
+        Self { memory, reply_buffer, taken: Position::default(), returned: Position::default(), consumed: 0 }
+    }
+
+    /// One whose counters begin at `start`.
+    #[cfg(test)]
+    pub(super) fn starting_at(self, start: Position) -> Self {
+        self.memory.credit().store(start.pack(), Release);
+        self.memory.consumed().store(start.data.into(), Release);
+        Self { taken: start, returned: start, consumed: start.data, ..self }
+    }
+
+    pub fn memory(&self) -> &M {
+        &self.memory
+    }
+
+    /// Where the reply buffer is. The producer of the link's other queue changes that when it sends it back.
+    #[inline]
+    pub fn reply_buffer(&mut self) -> &mut ReplyBuffer {
+        &mut self.reply_buffer
+    }
+
+    /// The next frame's id and length, and whether it lies in the reply buffer.
+    #[inline(always)]
+    fn next_header(&self) -> Option<(u8, usize, bool)> {
+        match self.next_in_slot() {
+            Some((id, len)) => Some((id, len, false)),
+            None => self.next_in_reply_buffer().map(|(id, len)| (id, len, true)),
+        }
+    }
+
+    #[inline(always)]
+    fn next_in_slot(&self) -> Option<(u8, usize)> {
+        // Acquire: pairs with the store in `push`.
+        let header = self.memory.header(self.taken.slot(&self.memory)).load(Acquire);
+        ((header >> 32) as u32 == self.taken.slots.wrapping_add(1))
+            .then_some((header as u8, (header as u32 >> 8) as usize))
+    }
+
+    #[inline(always)]
+    fn next_in_reply_buffer(&self) -> Option<(u8, usize)> {
+        if self.reply_buffer != ReplyBuffer::Away {
+            return None;
+        }
+        // Acquire: as above.
+        let header = self.memory.reply_buffer().load(Acquire);
+        let (wanted, len) =
+            (u64::from(self.taken.slots.wrapping_add(1)) << 1 | self.memory.mark(), header as u32 & !(1 << MARK));
+        (header >> MARK == wanted).then_some((header as u8, (len >> 8) as usize))
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.next_header().is_none()
+    }
+
+    /// Takes the next frame's id and bytes, which stay ours until `return_room`.
+    #[inline(always)]
+    pub fn pop(&mut self) -> Result<Option<(u8, NonNull<[u8]>)>> {
+        let Some((id, len, in_reply_buffer)) = self.next_header() else { return Ok(None) };
+        let len = if len > MAX_FRAME { self.follow_rewind(len)? } else { len };
+        Ok(Some((id, self.pass(len, in_reply_buffer))))
+    }
+
+    /// Gives the true length of a frame whose header has one that is too great.
+    #[inline(never)]
+    fn follow_rewind(&mut self, len: usize) -> Result<usize> {
+        if len ^ REWOUND > MAX_FRAME {
+            return Err(error!(Protocol, "the peer's ring holds a frame longer than {MAX_FRAME} bytes"));
+        }
+        self.taken = self.taken.rewound(&self.memory);
+        Ok(len ^ REWOUND)
+    }
+
+    /// [`pop`](Self::pop), for a frame that would fit a slot.
+    #[inline(always)]
+    pub fn pop_short(&mut self) -> Option<(u8, NonNull<[u8]>)> {
+        let (id, len @ ..=INLINE, in_reply_buffer) = self.next_header()? else { return None };
+        Some((id, self.pass(len, in_reply_buffer)))
+    }
+
+    /// Moves past the next frame, and gives its bytes.
+    #[inline(always)]
+    fn pass(&mut self, len: usize, in_reply_buffer: bool) -> NonNull<[u8]> {
+        let (place, end) = self.taken.advance(&self.memory, len, in_reply_buffer);
+        self.taken = end;
+        if in_reply_buffer {
+            self.reply_buffer = ReplyBuffer::InUse;
+        }
+        NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len)
+    }
+
+    /// Undoes the taking of the last frame, which had `len` bytes. No `return_room` may have come between.
+    pub fn put_back(&mut self, len: usize) {
+        self.taken.slots = self.taken.slots.wrapping_sub(1);
+        if self.next_in_slot().is_some() {
+            // What it skipped at the end of the data ring stays skipped.
+            let padded = Position::default().advance(&self.memory, len, false).1.data;
+            self.taken.data = self.taken.data.wrapping_sub(padded);
+        } else {
+            self.reply_buffer = ReplyBuffer::Away;
+        }
+    }
+
+    /// Fetches the next slots, in which frames are likely to wait.
+    pub fn look_ahead(&self, count: u32) {
+        let slots = (0..count).map(|ahead| Position { slots: self.taken.slots.wrapping_add(ahead), data: 0 });
+        slots.for_each(|at| self.memory.fetch(Place::Slot(at.slot(&self.memory)), Side::Consumer));
+    }
+
+    /// The next frame's id and length, and whether it is in the reply buffer. A long one's first bytes are fetched, so
+    /// that they travel while it is matched.
+    #[inline(always)]
+    pub fn fetch_next(&self) -> Option<(u8, usize, bool)> {
+        let (id, len, in_reply_buffer) = self.next_header()?;
+        if len > INLINE {
+            self.fetch_frame(len, in_reply_buffer);
+        }
+        Some((id, len, in_reply_buffer))
+    }
+
+    /// Starts to fetch the next frame, which lies in no slot.
+    #[inline(always)]
+    fn fetch_frame(&self, len: usize, in_reply_buffer: bool) {
+        // The reply buffer's first line has brought the header.
+        let first = if in_reply_buffer { Place::ReplyBuffer(64) } else { Place::Data(self.taken.data as usize) };
+        self.memory.fetch(first, Side::Consumer);
+        if len > if in_reply_buffer { INLINE + 64 } else { 64 } {
+            fetch_frame(&self.memory, self.taken.advance(&self.memory, len, in_reply_buffer).0, len, Side::Consumer);
+        }
+    }
+
+    /// How many frames have been taken. It wraps.
+    #[inline]
+    pub fn count(&self) -> u32 {
+        self.taken.slots
+    }
+
+    /// Shows the next frame to `take`, with whether it lies in the reply buffer, and takes it unless that declines.
+    /// With `SHORT` it must be one that would fit a slot. Gives `None` if there is no frame.
+    #[inline(always)]
+    pub fn take_one<const SHORT: bool>(&mut self, take: impl FnOnce(u8, &[u8], bool) -> bool) -> Option<bool> {
+        let (id, len, in_reply_buffer) = self.next_header()?;
+        if len > if SHORT { INLINE } else { MAX_FRAME } {
+            self.fetch_frame(len, in_reply_buffer);
+            return Some(false);
+        }
+        let place = self.taken.advance(&self.memory, len, in_reply_buffer).0;
+        let start = self.memory.bytes(place, Side::Consumer);
+        // SAFETY: `advance` keeps the frame in its place, and it is ours until `return_room`.
+        let is_taken = take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }, in_reply_buffer);
+        if is_taken {
+            self.taken = self.taken.advance(&self.memory, len, in_reply_buffer).1;
+            if in_reply_buffer {
+                self.reply_buffer = ReplyBuffer::InUse;
+            }
+        }
+        Some(is_taken)
+    }
+
+    /// Takes frames that would fit a slot, until the count is `last` or `take` declines one. The reply buffer's ends
+    /// the run.
+    #[inline(always)]
+    pub fn take_short_while(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
+        while self.taken.slots != last
+            && let Some((id, len @ ..=INLINE, in_reply_buffer)) = self.next_header()
+        {
+            let start = self.memory.bytes(self.taken.advance(&self.memory, len, in_reply_buffer).0, Side::Consumer);
+            // SAFETY: the frame lies within its place, which is ours until `return_room`.
+            if !take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
+                break;
+            }
+            self.taken.slots = self.taken.slots.wrapping_add(1);
+            if in_reply_buffer {
+                self.reply_buffer = ReplyBuffer::InUse;
+                break;
+            }
+        }
+    }
+
+    /// Takes frames until the count is `last`, a long one finds room owed, or `take` declines one.
+    #[inline(always)]
+    pub fn take_while(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
+        while self.taken.slots != last
+            && let Some((id, len @ ..=MAX_FRAME, in_reply_buffer)) = self.next_header()
+            && (len <= INLINE || !self.owes_room())
+        {
+            let (place, end) = self.taken.advance(&self.memory, len, in_reply_buffer);
+            let start = self.memory.bytes(place, Side::Consumer);
+            // SAFETY: `advance` keeps the frame in its place, and it is ours until `return_room`.
+            if !take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
+                break;
+            }
+            self.taken = end;
+            if in_reply_buffer {
+                self.reply_buffer = ReplyBuffer::InUse;
+            }
+        }
+    }
+
+    /// Whether a quarter of the queue has been taken and not given back.
+    #[inline(always)]
+    pub fn owes_room(&self) -> bool {
+        self.taken.slots.wrapping_sub(self.returned.slots) > u32::from(self.memory.last_slot() / 4)
+            || self.taken.data.wrapping_sub(self.returned.data) >= self.memory.data_size() / 4
+    }
+
+    /// Whether [`return_room`](Self::return_room) would tell the producer anything.
+    pub fn owes_word(&self) -> bool {
+        self.owes_room() || self.taken.data != self.consumed
+    }
+
+    /// Ends the use of the frames taken so far, and gives back their room if it is owed. Tells whether the producer
+    /// may have more room now.
+    #[inline(always)]
+    pub fn return_room(&mut self) -> bool {
+        if self.reply_buffer == ReplyBuffer::InUse {
+            self.reply_buffer = ReplyBuffer::Held;
+        }
+        let due = self.owes_room();
+        if due {
+            // Release: pairs with the load in `read_credit`.
+            self.memory.credit().store(self.taken.pack(), Release);
+            self.returned = self.taken;
+        }
+        let has_consumed = self.taken.data != self.consumed;
+        if has_consumed {
+            // Release: pairs with the load in `rewind`.
+            self.memory.consumed().store(self.taken.data.into(), Release);
+            self.consumed = self.taken.data;
+        }
+        due || has_consumed
+    }
+
+    /// After returning room: whether the producer must be woken.
+    pub fn claim_sleeper(&self) -> bool {
+        claim_sleeper(&self.memory, Side::Producer)
+    }
+
+    /// Asks to be woken by a frame. A full fence, and then `is_empty`, must follow.
+    pub fn announce_sleep(&self) {
+        announce_sleep(&self.memory, Side::Consumer);
+    }
+}

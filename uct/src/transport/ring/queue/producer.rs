@@ -1,0 +1,283 @@
+//! The side of a queue that adds frames.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use ucs::{ErrorKind, Result, View, ViewMut};
+
+use super::{
+    ALIGNED_FROM, INLINE, LEAD, LEAST_REACH, MARK, MAX_FRAME, Memory, Place, Position, REWOUND, ReplyBuffer, Side,
+    Word, announce_sleep, claim_sleeper, fetch_frame, pack_header, padded,
+};
+
+/// With the least reach, a producer rewinds if it can before it passes this offset, and takes the reply buffer only
+/// for frames up to this length. Either keeps it within a page that is in use anyway.
+const FIRST_DATA: u32 = 1024;
+const FIRST_REPLY: usize = 4096 - LEAD;
+
+pub struct Producer<M> {
+    memory: M,
+    /// Whether frames that fit a slot take the reply buffer. Longer ones always do.
+    short_in_reply_buffer: bool,
+    sent: Position,
+    /// The credit as last read, or the place of the last rewind if that is further.
+    freed: Position,
+    reach: u32,
+    /// [`REWOUND`] if the next frame in the data ring has to tell of a rewind, or else zero.
+    rewound: usize,
+    /// Above zero while the consumer seems to run on a distant core, and below on a near one. Each guess moves it by
+    /// one.
+    distance: i8,
+}
+
+impl<M: Memory> Producer<M> {
+    pub fn new(memory: M) -> Self {
+        Self {
+            memory,
+            short_in_reply_buffer: false,
+            sent: Position::default(),
+            freed: Position::default(),
+            reach: LEAST_REACH,
+            rewound: 0,
+            distance: 0,
+        }
+    }
+
+    /// One whose counters begin at `start`, and whose reach is unlimited.
+    #[cfg(test)]
+    pub(super) fn starting_at(self, start: Position) -> Self {
+        Self { sent: start, freed: start, reach: self.memory.data_size(), ..self }
+    }
+
+    pub fn memory(&self) -> &M {
+        &self.memory
+    }
+
+    /// Chooses whether frames that fit a slot take the reply buffer too.
+    #[inline]
+    pub fn use_reply_buffer_for_short(&mut self, enabled: bool) {
+        self.short_in_reply_buffer = enabled;
+    }
+
+    #[inline(always)]
+    fn has_room(&mut self, end: Position) -> bool {
+        let (slots, size) = (u32::from(self.memory.last_slot()) + 1, self.memory.data_size());
+        let fits =
+            |freed: Position| end.slots.wrapping_sub(freed.slots) <= slots && end.data.wrapping_sub(freed.data) <= size;
+        fits(self.freed) || {
+            self.read_credit();
+            fits(self.freed)
+        }
+    }
+
+    #[inline(never)]
+    fn read_credit(&mut self) {
+        let is_far = self.memory.is_credit_far();
+        // Acquire: pairs with the store in `return_room`, so the consumer has finished reading.
+        let mut freed = Position::unpack(self.memory.credit().load(Acquire));
+        if freed.data.wrapping_sub(self.freed.data).cast_signed() < 0 {
+            freed.data = self.freed.data;
+        }
+        if std::mem::replace(&mut self.freed, freed) != freed
+            && let Some(is_far) = is_far
+        {
+            self.distance = (self.distance + if is_far { 1 } else { -1 }).clamp(-2, 3);
+        }
+    }
+
+    #[inline]
+    pub fn is_far(&self) -> bool {
+        self.distance > 0
+    }
+
+    #[inline]
+    pub fn is_near(&self) -> bool {
+        self.distance < 0
+    }
+
+    #[inline]
+    pub fn reach(&self) -> u32 {
+        self.reach
+    }
+
+    /// Whether its reach is the whole data ring.
+    #[inline]
+    pub fn is_unlimited(&self) -> bool {
+        self.reach == self.memory.data_size()
+    }
+
+    pub fn extend_reach(&mut self, reach: u32) {
+        self.reach = reach.clamp(self.reach, self.memory.data_size());
+    }
+
+    /// Goes back to the least reach, if nothing is in the data ring, and tells whether it did.
+    pub fn reset_reach(&mut self) -> bool {
+        let is_empty = self.rewind();
+        if is_empty {
+            self.reach = LEAST_REACH;
+        }
+        is_empty
+    }
+
+    /// Skips to the start of the data ring, if nothing is in it, and tells whether it did.
+    pub(super) fn rewind(&mut self) -> bool {
+        // Acquire: pairs with the store in `return_room`, so the consumer has finished reading.
+        let is_empty = self.rewound != 0 || self.memory.consumed().load(Acquire) == self.sent.data.into();
+        if is_empty {
+            self.sent = self.sent.rewound(&self.memory);
+            (self.freed.data, self.rewound) = (self.sent.data, REWOUND);
+        }
+        is_empty
+    }
+
+    /// Whether a frame of `len` bytes would end within the reach. It rewinds if that is due.
+    pub fn is_in_reach(&mut self, len: usize) -> bool {
+        let end = (self.sent.data & (self.memory.data_size() - 1)) + padded(len);
+        let due_past = if self.reach == LEAST_REACH { FIRST_DATA } else { self.reach };
+        len <= INLINE || self.is_unlimited() || end <= due_past || self.rewind() || end <= self.reach
+    }
+
+    /// Whether a frame of `len` bytes is in reach, and would be taken.
+    pub fn fits(&mut self, len: usize) -> bool {
+        self.is_in_reach(len) && self.has_room(self.sent.advance(&self.memory, len, false).1)
+    }
+
+    /// Whether a frame of `len` bytes would go in the reply buffer.
+    #[inline(always)]
+    pub fn takes_reply_buffer(&self, reply_buffer: ReplyBuffer, len: usize) -> bool {
+        (len > INLINE || self.short_in_reply_buffer)
+            && self.sent.takes(reply_buffer)
+            && (len <= FIRST_REPLY || self.reach > LEAST_REACH)
+    }
+
+    /// Adds a frame of `len` bytes, which `fill` writes. If that fails, nothing is added. It is for the caller to
+    /// keep within the reach.
+    #[inline(always)]
+    pub fn push(
+        &mut self,
+        reply_buffer: &mut ReplyBuffer,
+        id: u8,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        assert!(len <= MAX_FRAME);
+        let in_reply_buffer = self.takes_reply_buffer(*reply_buffer, len);
+        let (place, end) = self.sent.advance(&self.memory, len, in_reply_buffer);
+        if !self.has_room(end) {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        // SAFETY: `advance` keeps the frame in its place. The credit says that the consumer is done with a slot
+        // or the data ring, and a reply buffer that we hold is ours alone.
+        fill(unsafe { NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Producer), len).as_mut() })?;
+        // Release, both: pair with the loads in `next_header`. The reply buffer's also covers our reading of its last
+        // frame.
+        let rewound = if matches!(place, Place::Data(_)) { std::mem::take(&mut self.rewound) } else { 0 };
+        let header = pack_header(end.slots, len | rewound, id);
+        if in_reply_buffer {
+            self.memory.reply_buffer().store(header | self.memory.mark() << MARK, Release);
+            *reply_buffer = ReplyBuffer::Away;
+        } else {
+            self.memory.header(self.sent.slot(&self.memory)).store(header, Release);
+        }
+        self.sent = end;
+        Ok(())
+    }
+
+    /// [`push`](Self::push) for a word and a payload that would fit a slot. Tells whether it was added.
+    #[inline(always)]
+    pub fn push_short(&mut self, reply_buffer: &mut ReplyBuffer, id: u8, word: u64, payload: View<'_>) -> bool {
+        let (slot, count) = (self.sent.slot(&self.memory), self.sent.slots.wrapping_add(1));
+        // The credit is read again by `push`, once in a lap.
+        if payload.len() > INLINE - 8 || self.sent.slots.wrapping_sub(self.freed.slots) > self.memory.last_slot().into()
+        {
+            return false;
+        }
+        let (start, header, mark) = if self.sent.takes(*reply_buffer) && self.short_in_reply_buffer {
+            *reply_buffer = ReplyBuffer::Away;
+            (
+                self.memory.bytes(Place::ReplyBuffer(8), Side::Producer),
+                self.memory.reply_buffer(),
+                self.memory.mark() << MARK,
+            )
+        } else {
+            (self.memory.bytes(Place::Slot(slot), Side::Producer), self.memory.header(slot), 0)
+        };
+        // SAFETY: the place has that many bytes, and is ours as in `push`.
+        let (head, rest) = unsafe { start.cast::<[u8; INLINE]>().as_mut() }.split_at_mut(8);
+        head.copy_from_slice(&word.to_le_bytes());
+        ViewMut::from(rest).copy_from(payload);
+        // Release: as in `push`.
+        header.store(pack_header(count, 8 + payload.len(), id) | mark, Release);
+        self.sent.slots = count;
+        true
+    }
+
+    /// The frames added so far, and the bytes of the data ring that they took. Both wrap.
+    #[inline]
+    pub fn counts(&self) -> (u32, u32) {
+        (self.sent.slots, self.sent.data)
+    }
+
+    /// The frames whose room has not come back, oldest first. Of those that the consumer is done with, some are left
+    /// out and some have other bytes.
+    pub fn unreturned(&self) -> impl Iterator<Item = (u8, View<'_>)> {
+        let mut at = self.freed;
+        (0..self.sent.slots.wrapping_sub(at.slots).min(u32::from(self.memory.last_slot()) + 1)).filter_map(move |_| {
+            // Relaxed: the headers that count are our own.
+            let [slot, reply] =
+                [self.memory.header(at.slot(&self.memory)), self.memory.reply_buffer()].map(|word| word.load(Relaxed));
+            let count = u64::from(at.slots.wrapping_add(1));
+            let (header, in_reply_buffer) = if slot >> 32 == count { (slot, false) } else { (reply, true) };
+            let len = (header as u32 & !(1 << MARK)) as usize >> 8;
+            if len & REWOUND != 0 {
+                at = at.rewound(&self.memory);
+            }
+            let len = (len & !REWOUND).min(MAX_FRAME);
+            let (place, end) = at.advance(&self.memory, len, in_reply_buffer);
+            at = end;
+            // SAFETY: `advance` keeps the frame in its place, which lives as long as `self`. A view allows other writers.
+            let bytes = unsafe { View::from_raw(self.memory.bytes(place, Side::Producer).as_ptr(), len) };
+            (!in_reply_buffer || header >> MARK == count << 1 | self.memory.mark()).then_some((header as u8, bytes))
+        })
+    }
+
+    /// Fetches the first cache line of a reply buffer that has just come.
+    #[inline]
+    pub fn claim_reply_buffer(&self) {
+        self.memory.fetch(Place::ReplyBuffer(0), Side::Producer);
+    }
+
+    /// Fetches the cache line of the slot that is `distance` frames off.
+    /// A store that has to wait for its line holds up all later ones.
+    #[inline]
+    pub fn look_ahead(&self, distance: u32) {
+        let slot = Position { slots: self.sent.slots.wrapping_add(distance), data: 0 }.slot(&self.memory);
+        self.memory.fetch(Place::Slot(slot), Side::Producer);
+    }
+
+    /// Fetches the part of the data ring that another frame of `len` bytes would take, if it is free. For a short
+    /// one that is some frames ahead, since the next comes too soon.
+    #[inline(always)]
+    pub fn claim_data(&mut self, len: usize) {
+        if len < ALIGNED_FROM {
+            let start = self.sent.data as usize + ALIGNED_FROM;
+            return (0..len.div_ceil(64))
+                .for_each(|line| self.memory.fetch(Place::Data(start + 64 * line), Side::Producer));
+        }
+        let (place, end) = self.sent.advance(&self.memory, len, false);
+        if self.has_room(end) {
+            fetch_frame(&self.memory, place, len, Side::Producer);
+        }
+    }
+
+    /// After a push: whether the consumer must be woken.
+    #[inline]
+    pub fn claim_sleeper(&self) -> bool {
+        claim_sleeper(&self.memory, Side::Consumer)
+    }
+
+    /// Asks to be woken by returned room. A full fence, and then `fits`, must follow.
+    pub fn announce_sleep(&self) {
+        announce_sleep(&self.memory, Side::Producer);
+    }
+}

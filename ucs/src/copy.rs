@@ -27,12 +27,17 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         if len == 8 {
             to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned());
         } else if len > 8 {
-            if len > 64 {
+            // Arrays would go through the stack.
+            let read = |at| from.add(at).cast::<u128>().read_unaligned();
+            let write = |at, part| to.add(at).cast::<u128>().write_unaligned(part);
+            if len > 128 {
                 copy_long(from, to, len);
+            } else if len > 64 {
+                let (head, tail) = ((read(0), read(16), read(32), read(48)), len - 64);
+                let rest = (read(tail), read(tail + 16), read(tail + 32), read(tail + 48));
+                _ = (write(0, head.0), write(16, head.1), write(32, head.2), write(48, head.3));
+                _ = (write(tail, rest.0), write(tail + 16, rest.1), write(tail + 32, rest.2), write(tail + 48, rest.3));
             } else if len > 32 {
-                // Arrays would go through the stack.
-                let read = |at| from.add(at).cast::<u128>().read_unaligned();
-                let write = |at, part| to.add(at).cast::<u128>().write_unaligned(part);
                 let parts = (read(0), read(16), read(len - 32), read(len - 16));
                 _ = (write(0, parts.0), write(16, parts.1), write(len - 32, parts.2), write(len - 16, parts.3));
             } else if len > 16 {
@@ -200,10 +205,10 @@ mod tests {
 
     #[test]
     fn every_short_length_is_copied_exactly() {
-        let source: Vec<u8> = (1..=80).collect();
-        for len in 0..=70 {
-            let mut target = [0; 80];
-            assert_eq!(ViewMut::from(&mut target).part(3, 77).copy_from(View::from(&source).part(1, len)), len);
+        let source: Vec<u8> = (1..=140).collect();
+        for len in 0..=135 {
+            let mut target = [0; 140];
+            assert_eq!(ViewMut::from(&mut target).part(3, 137).copy_from(View::from(&source).part(1, len)), len);
             assert_eq!(target[3..3 + len], source[1..1 + len]);
             assert!(target[..3].iter().chain(&target[3 + len..]).all(|&byte| byte == 0));
         }

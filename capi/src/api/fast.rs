@@ -21,8 +21,8 @@ use crate::worker::post::begin_numbered;
 use crate::worker::progress::poll;
 use crate::worker::{Parts, Worker};
 
-/// The longest message that shares a ring's slot with its tag. Only a hint: the ring checks.
-const IN_SLOT: usize = 48;
+/// The longest message that makes a short frame with its tag. Only a hint: the ring checks.
+const SHORT_MESSAGE: usize = 112;
 
 /// Sends without a request if the engine can, and in full otherwise.
 ///
@@ -115,7 +115,7 @@ unsafe extern "C" fn ucp_tag_send_nbx(
 
     // SAFETY: the C contract.
     unsafe {
-        if count <= IN_SLOT && send_in_ring::<true>(endpoint, start, count, tag, param) {
+        if count <= SHORT_MESSAGE && send_in_ring::<true>(endpoint, start, count, tag, param) {
             return ptr::null_mut();
         }
         longer(endpoint, start, count, tag, param)

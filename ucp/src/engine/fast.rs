@@ -68,7 +68,7 @@ fn send_parts<const SHORT: bool>(
         channel.spend(heading.is_am, payload.len());
         channel.count_frame();
         if let Some(transport) = net.transports.get_mut(path.transport) {
-            transport.count_whole(if SHORT { 0 } else { payload.len() }, data_len);
+            transport.count_whole(payload.len(), data_len);
         }
     }
     sent

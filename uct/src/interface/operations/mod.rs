@@ -25,7 +25,7 @@ use crate::attributes::{Attributes, Capabilities, DeviceCounters};
 use crate::limits;
 use crate::memory::{MemoryDomain, Ranges};
 use crate::transport::tcp::{ConnectionRequest, Destination};
-use crate::transport::{Notice, Payload, Series};
+use crate::transport::{Notice, Payload, RING_SHORT, Series};
 use crate::types::{Endpoint, Status, Token};
 
 /// A send that is retried until it no longer would block.
@@ -202,7 +202,10 @@ impl Operations {
         token: Option<Token>,
     ) -> Result<Status> {
         let payload = payload.into();
-        if self.connections.is_open(endpoint) && self.am_in_ring::<true>(endpoint, id, header, payload) {
+        if payload.len() <= RING_SHORT - 8
+            && self.connections.is_open(endpoint)
+            && self.am_in_ring::<true>(endpoint, id, header, payload)
+        {
             return Ok(Status::Done(()));
         }
         self.send_short(endpoint, id, header, payload, token)

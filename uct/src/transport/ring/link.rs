@@ -24,7 +24,7 @@ use crate::transport::frame_id::ANSWER;
 use crate::transport::{BATCH, Notice, Notices, Offer, Payload, RequestLock, Taken};
 use crate::types::{Status, Token};
 
-/// The most frames of a [`Run`].
+/// The most slots of a [`Run`].
 const RUN: u32 = 2 * BATCH;
 /// A stream of sends fetches its slots this far ahead, which hides the transfer between distant cores.
 const LOOK_AHEAD: u32 = 8;
@@ -201,12 +201,12 @@ impl Link {
 
 /// Sending.
 impl Link {
-    /// Sends a frame that fits a slot, if that takes no call.
+    /// Sends a short frame, if that takes no call.
     #[inline(always)]
     pub fn send_short(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
         let sent = self.takes_short && self.producer.push_short(self.consumer.reply_buffer(), id, word, payload);
         if sent {
-            self.look_ahead();
+            self.look_ahead(8 + payload.len() > INLINE);
         }
         sent
     }
@@ -215,6 +215,11 @@ impl Link {
     pub fn send_word(&mut self, allowance: &mut Allowance, id: u8, word: u64, payload: View<'_>) -> bool {
         if !self.is_connected() {
             return false;
+        }
+        if self.producer.push_pair(self.consumer.reply_buffer(), id, word, payload) {
+            self.look_ahead(true);
+            self.wake_consumer();
+            return true;
         }
         // Knowing the range, the compiler leaves out half of `send`.
         if (INLINE + 1..ALIGNED_FROM).contains(&(8 + payload.len())) {
@@ -254,10 +259,8 @@ impl Link {
             }
             return Err(error);
         }
-        self.look_ahead();
-        if self.peer_sleeps && self.producer.claim_sleeper() {
-            self.ring_bell();
-        }
+        self.look_ahead(false);
+        self.wake_consumer();
         let is_streaming = in_data_ring && self.producer.reach() > LEAST_REACH;
         // A long frame's lines come from a near core faster unasked.
         if is_streaming && !uncached && (len < ALIGNED_FROM || !self.producer.is_near()) {
@@ -281,10 +284,20 @@ impl Link {
         self.refused = Some(self.refused.map_or(len, |earlier| earlier.min(len)));
     }
 
-    #[inline]
-    fn look_ahead(&mut self) {
+    #[inline(always)]
+    fn look_ahead(&mut self, is_pair: bool) {
         if std::mem::replace(&mut self.sent_last, true) {
             self.producer.look_ahead(LOOK_AHEAD);
+            if is_pair {
+                self.producer.look_ahead(LOOK_AHEAD + 1);
+            }
+        }
+    }
+
+    #[inline]
+    fn wake_consumer(&self) {
+        if self.peer_sleeps && self.producer.claim_sleeper() {
+            self.ring_bell();
         }
     }
 }
@@ -371,19 +384,19 @@ impl Link {
         Some(frame)
     }
 
-    /// A turn in which `reader` takes frames by itself. Gives their count, or `None` if none has come.
+    /// A turn in which `reader` takes frames by itself. Gives the count of their slots, or `None` if none has come.
     #[inline(always)]
     pub fn take_run(&mut self, round: u32, reader: impl FnOnce(Run<'_>)) -> Option<u32> {
         if std::mem::take(&mut self.was_empty) {
             return None;
         }
-        let (id, len, in_reply_buffer) = self.consumer.fetch_next()?;
+        let (id, is_short, in_reply_buffer) = self.consumer.fetch_next()?;
         self.begin_turn(in_reply_buffer);
         let before = self.consumer.count();
-        reader(Run::new(&mut self.consumer, RUN, id, len));
+        reader(Run::new(&mut self.consumer, RUN, id, is_short));
         let taken = self.consumer.count().wrapping_sub(before);
         self.end_turn(round);
-        if taken == RUN {
+        if taken >= RUN {
             self.consumer.look_ahead(RUN);
         }
         Some(taken)

@@ -1,21 +1,21 @@
 //! The frames that wait in one ring, for a reader that takes many in a tight loop.
 
-use super::queue::{Consumer, INLINE};
+use super::queue::Consumer;
 use super::segment::Half;
 use crate::limits::AM_IDS;
 
 /// Active messages of one endpoint, oldest first. What a reader leaves becomes events.
 pub struct Run<'a> {
     consumer: &'a mut Consumer<Half>,
-    /// The count of frames at which it ends.
+    /// The count of slots at which it ends.
     last: u32,
     first: (u8, bool),
 }
 
 impl<'a> Run<'a> {
     #[inline]
-    pub(super) fn new(consumer: &'a mut Consumer<Half>, most: u32, id: u8, len: usize) -> Self {
-        Self { last: consumer.count().wrapping_add(most), first: (id, len <= INLINE), consumer }
+    pub(super) fn new(consumer: &'a mut Consumer<Half>, most: u32, id: u8, is_short: bool) -> Self {
+        Self { last: consumer.count().wrapping_add(most), first: (id, is_short), consumer }
     }
 
     /// The first message's id, and whether it is short.
@@ -27,7 +27,7 @@ impl<'a> Run<'a> {
     /// Shows each message's id and bytes to `take`, until that declines one.
     #[inline(always)]
     pub fn take_while(&mut self, mut take: impl FnMut(u8, &[u8]) -> bool) {
-        self.consumer.take_while(
+        self.consumer.take_while::<false>(
             self.last,
             #[inline(always)]
             |id, bytes| id < AM_IDS && take(id, bytes),
@@ -37,7 +37,7 @@ impl<'a> Run<'a> {
     /// The same for messages of one id that are short. Any other counts as declined.
     #[inline(always)]
     pub fn take_short_while(&mut self, wanted: u8, mut take: impl FnMut(&[u8]) -> bool) {
-        self.consumer.take_short_while(
+        self.consumer.take_while::<true>(
             self.last,
             #[inline(always)]
             |id, bytes| id == wanted && id < AM_IDS && take(bytes),

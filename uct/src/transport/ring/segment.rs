@@ -221,7 +221,7 @@ impl Half {
 }
 
 // SAFETY: `Segment::open` checked the data size, and the slots, the reply buffer and the data ring lie inside the
-// mapping. So does any slot below 256.
+// mapping. So does a pair that begins at any slot below 256.
 unsafe impl Memory for Half {
     type Word = AtomicU64;
 

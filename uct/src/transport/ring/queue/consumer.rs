@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use ucs::{Result, error};
 
 use super::{
-    INLINE, MARK, MAX_FRAME, Memory, Place, Position, REWOUND, ReplyBuffer, Side, Word, announce_sleep, claim_sleeper,
-    fetch_frame,
+    IN_PAIR, INLINE, MARK, MAX_FRAME, Memory, Place, Position, REWOUND, ReplyBuffer, Side, Word, announce_sleep,
+    claim_sleeper, fetch_frame,
 };
 
 pub struct Consumer<M> {
@@ -80,39 +80,43 @@ impl<M: Memory> Consumer<M> {
     #[inline(always)]
     pub fn pop(&mut self) -> Result<Option<(u8, NonNull<[u8]>)>> {
         let Some((id, len, in_reply_buffer)) = self.next_header() else { return Ok(None) };
-        let len = if len > MAX_FRAME { self.follow_rewind(len)? } else { len };
-        Ok(Some((id, self.pass(len, in_reply_buffer))))
+        let found = match self.taken.locate::<false>(&self.memory, len, in_reply_buffer) {
+            Some(found) => found,
+            None => self.follow_rewind(len, in_reply_buffer)?,
+        };
+        Ok(Some((id, self.pass(found))))
     }
 
-    /// Gives the true length of a frame whose header has one that is too great.
+    /// Locates a frame whose header has a length that is too great.
     #[inline(never)]
-    fn follow_rewind(&mut self, len: usize) -> Result<usize> {
-        if len ^ REWOUND > MAX_FRAME {
-            return Err(error!(Protocol, "the peer's ring holds a frame longer than {MAX_FRAME} bytes"));
-        }
-        self.taken = self.taken.rewound(&self.memory);
-        Ok(len ^ REWOUND)
+    fn follow_rewind(&mut self, len: usize, in_reply_buffer: bool) -> Result<(Place, usize, Position)> {
+        (self.taken.rewound(&self.memory).locate::<false>(&self.memory, len ^ REWOUND, in_reply_buffer))
+            .ok_or_else(|| error!(Protocol, "the peer's ring holds a frame longer than {MAX_FRAME} bytes"))
     }
 
-    /// [`pop`](Self::pop), for a frame that would fit a slot.
+    /// [`pop`](Self::pop), for a short frame.
     #[inline(always)]
     pub fn pop_short(&mut self) -> Option<(u8, NonNull<[u8]>)> {
-        let (id, len @ ..=INLINE, in_reply_buffer) = self.next_header()? else { return None };
-        Some((id, self.pass(len, in_reply_buffer)))
+        let (id, len, in_reply_buffer) = self.next_header()?;
+        Some((id, self.pass(self.taken.locate::<true>(&self.memory, len, in_reply_buffer)?)))
     }
 
-    /// Moves past the next frame, and gives its bytes.
+    /// Moves past a frame that has been located, and gives its bytes.
     #[inline(always)]
-    fn pass(&mut self, len: usize, in_reply_buffer: bool) -> NonNull<[u8]> {
-        let (place, end) = self.taken.advance(&self.memory, len, in_reply_buffer);
-        self.taken = end;
-        if in_reply_buffer {
-            self.reply_buffer = ReplyBuffer::InUse;
-        }
+    fn pass(&mut self, (place, len, end): (Place, usize, Position)) -> NonNull<[u8]> {
+        self.move_past(place, end);
         NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len)
     }
 
-    /// Undoes the taking of the last frame, which had `len` bytes. No `return_room` may have come between.
+    #[inline(always)]
+    fn move_past(&mut self, place: Place, end: Position) {
+        self.taken = end;
+        if let Place::ReplyBuffer(_) = place {
+            self.reply_buffer = ReplyBuffer::InUse;
+        }
+    }
+
+    /// Undoes the taking of the last frame, which had `len` bytes and was no pair. No `return_room` may have come between.
     pub fn put_back(&mut self, len: usize) {
         self.taken.slots = self.taken.slots.wrapping_sub(1);
         if self.next_in_slot().is_some() {
@@ -130,15 +134,18 @@ impl<M: Memory> Consumer<M> {
         slots.for_each(|at| self.memory.fetch(Place::Slot(at.slot(&self.memory)), Side::Consumer));
     }
 
-    /// The next frame's id and length, and whether it is in the reply buffer. A long one's first bytes are fetched, so
-    /// that they travel while it is matched.
+    /// The next frame's id, whether it is short, and whether it is in the reply buffer. Its next cache lines are
+    /// fetched, so that they travel while it is matched.
     #[inline(always)]
-    pub fn fetch_next(&self) -> Option<(u8, usize, bool)> {
+    pub fn fetch_next(&self) -> Option<(u8, bool, bool)> {
         let (id, len, in_reply_buffer) = self.next_header()?;
-        if len > INLINE {
-            self.fetch_frame(len, in_reply_buffer);
+        let short = self.taken.locate::<true>(&self.memory, len, in_reply_buffer);
+        match short {
+            Some((_, ..=INLINE, _)) => {}
+            Some((Place::Slot(slot), ..)) => self.memory.fetch(Place::Slot(slot + 1), Side::Consumer),
+            _ => self.fetch_frame(len, in_reply_buffer),
         }
-        Some((id, len, in_reply_buffer))
+        Some((id, short.is_some(), in_reply_buffer))
     }
 
     /// Starts to fetch the next frame, which lies in no slot.
@@ -152,71 +159,45 @@ impl<M: Memory> Consumer<M> {
         }
     }
 
-    /// How many frames have been taken. It wraps.
+    /// How many slots the frames so far have taken. It wraps.
     #[inline]
     pub fn count(&self) -> u32 {
         self.taken.slots
     }
 
     /// Shows the next frame to `take`, with whether it lies in the reply buffer, and takes it unless that declines.
-    /// With `SHORT` it must be one that would fit a slot. Gives `None` if there is no frame.
+    /// With `SHORT` it must be short. Gives `None` if there is no frame.
     #[inline(always)]
     pub fn take_one<const SHORT: bool>(&mut self, take: impl FnOnce(u8, &[u8], bool) -> bool) -> Option<bool> {
         let (id, len, in_reply_buffer) = self.next_header()?;
-        if len > if SHORT { INLINE } else { MAX_FRAME } {
+        let Some((place, len, end)) = self.taken.locate::<SHORT>(&self.memory, len, in_reply_buffer) else {
             self.fetch_frame(len, in_reply_buffer);
             return Some(false);
-        }
-        let place = self.taken.advance(&self.memory, len, in_reply_buffer).0;
+        };
         let start = self.memory.bytes(place, Side::Consumer);
-        // SAFETY: `advance` keeps the frame in its place, and it is ours until `return_room`.
+        // SAFETY: `locate` keeps the frame in its place, and it is ours until `return_room`.
         let is_taken = take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }, in_reply_buffer);
         if is_taken {
-            self.taken = self.taken.advance(&self.memory, len, in_reply_buffer).1;
-            if in_reply_buffer {
-                self.reply_buffer = ReplyBuffer::InUse;
-            }
+            self.move_past(place, end);
         }
         Some(is_taken)
     }
 
-    /// Takes frames that would fit a slot, until the count is `last` or `take` declines one. The reply buffer's ends
-    /// the run.
+    /// Takes frames until the count has reached `last`, a long one finds room owed, or `take` declines one. With
+    /// `SHORT` they must be short.
     #[inline(always)]
-    pub fn take_short_while(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
-        while self.taken.slots != last
-            && let Some((id, len @ ..=INLINE, in_reply_buffer)) = self.next_header()
+    pub fn take_while<const SHORT: bool>(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
+        while self.taken.slots.wrapping_sub(last).cast_signed() < 0
+            && let Some((id, len, in_reply_buffer)) = self.next_header()
+            && let Some((place, len, end)) = self.taken.locate::<SHORT>(&self.memory, len, in_reply_buffer)
+            && (len <= IN_PAIR || !self.owes_room())
         {
-            let start = self.memory.bytes(self.taken.advance(&self.memory, len, in_reply_buffer).0, Side::Consumer);
-            // SAFETY: the frame lies within its place, which is ours until `return_room`.
-            if !take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
-                break;
-            }
-            self.taken.slots = self.taken.slots.wrapping_add(1);
-            if in_reply_buffer {
-                self.reply_buffer = ReplyBuffer::InUse;
-                break;
-            }
-        }
-    }
-
-    /// Takes frames until the count is `last`, a long one finds room owed, or `take` declines one.
-    #[inline(always)]
-    pub fn take_while(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
-        while self.taken.slots != last
-            && let Some((id, len @ ..=MAX_FRAME, in_reply_buffer)) = self.next_header()
-            && (len <= INLINE || !self.owes_room())
-        {
-            let (place, end) = self.taken.advance(&self.memory, len, in_reply_buffer);
             let start = self.memory.bytes(place, Side::Consumer);
-            // SAFETY: `advance` keeps the frame in its place, and it is ours until `return_room`.
+            // SAFETY: `locate` keeps the frame in its place, and it is ours until `return_room`.
             if !take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
                 break;
             }
-            self.taken = end;
-            if in_reply_buffer {
-                self.reply_buffer = ReplyBuffer::InUse;
-            }
+            self.move_past(place, end);
         }
     }
 

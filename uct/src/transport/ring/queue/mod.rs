@@ -3,9 +3,12 @@
 //! Each frame takes one slot. A short frame lies in the slot itself, and a longer one in the data
 //! ring, at a place that both sides work out alike. The slot's header is stored last:
 //! ```text
-//! 63            32   31      30     29     8 7   0
-//! | frame's count | mark | rewound | length | id |
+//! 63           32   31      30        29     28     8 7   0
+//! | slot's count | mark | rewound | paired | length | id |
 //! ```
+//! A message that is a little too long for a slot may take a *pair* of them. Its bytes then cover the second's header,
+//! so the producer checks that they cannot pass for one in a later lap.
+//!
 //! A link's two queues also share a *reply buffer*: room for one header and frame, which the side that last read it may
 //! write in place of a slot. A dialogue so stays on the same cache lines, which move
 //! once for each message where the ring's move twice. The mark tells whose header lies there.
@@ -30,6 +33,8 @@ pub use self::producer::Producer;
 
 /// The bytes that fit in a slot beside its header.
 pub const INLINE: usize = 56;
+/// The bytes that fit in a pair of slots. A frame of no more is *short*, unless it lies in the data ring.
+const IN_PAIR: usize = INLINE + 64;
 /// The longest frame. Two of them and a batch of unreturned room fit in the smallest data ring.
 pub const MAX_FRAME: usize = 16 * 1024 + 64;
 pub const MIN_DATA: usize = 64 * 1024;
@@ -41,8 +46,9 @@ const FETCHED: usize = 4096 + 64;
 pub const ALIGNED_FROM: usize = 1024;
 const LEAD: usize = 56;
 const MARK: u32 = 31;
-/// The bit of a header, counted from the length's first.
+/// Bits of a header, counted from the length's first.
 const REWOUND: usize = 1 << 22;
+const PAIRED: usize = 1 << 21;
 /// The reach of a new producer, which holds the longest frame.
 pub const LEAST_REACH: u32 = 17 * 1024;
 
@@ -83,7 +89,7 @@ pub enum Side {
 /// The memory of one queue, all zeros at first.
 ///
 /// # Safety
-/// `bytes` must be valid while `self` lives: for [`INLINE`] bytes in a slot, and to the end of the reply buffer's
+/// `bytes` must be valid while `self` lives: for [`IN_PAIR`] bytes from any slot, and to the end of the reply buffer's
 /// [`REPLY_BUFFER`] bytes and of the data ring's `data_size`. That size must be a power of two, at least [`MIN_DATA`].
 pub unsafe trait Memory {
     type Word: Word;
@@ -140,6 +146,23 @@ impl Position {
         let offset = self.data & (size - 1);
         let (offset, skipped) = if padded > size - offset { (0, size - offset) } else { (offset, 0) };
         (Place::Data(offset as usize + lead), Self { slots, data: self.data.wrapping_add(skipped + padded) })
+    }
+
+    /// [`advance`](Self::advance) by the length in a header, which it gives without its flag. It declines a frame that
+    /// tells of a rewind or is too long, and with `SHORT` any that is not short.
+    #[inline(always)]
+    fn locate<const SHORT: bool>(
+        self,
+        memory: &impl Memory,
+        len: usize,
+        in_reply_buffer: bool,
+    ) -> Option<(Place, usize, Self)> {
+        if len <= INLINE || (in_reply_buffer && len <= IN_PAIR) || (!SHORT && len <= MAX_FRAME) {
+            let (place, end) = self.advance(memory, len, in_reply_buffer);
+            return Some((place, len, end));
+        }
+        let end = Self { slots: self.slots.wrapping_add(2), ..self };
+        (len ^ PAIRED <= IN_PAIR).then(|| (Place::Slot(self.slot(memory)), len ^ PAIRED, end))
     }
 
     /// The next start of the data ring, unless it is at one.

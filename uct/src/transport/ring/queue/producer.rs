@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use ucs::{ErrorKind, Result, View, ViewMut};
 
 use super::{
-    ALIGNED_FROM, INLINE, LEAD, LEAST_REACH, MARK, MAX_FRAME, Memory, Place, Position, REWOUND, ReplyBuffer, Side,
-    Word, announce_sleep, claim_sleeper, fetch_frame, pack_header, padded,
+    ALIGNED_FROM, IN_PAIR, INLINE, LEAD, LEAST_REACH, MARK, MAX_FRAME, Memory, PAIRED, Place, Position, REWOUND,
+    ReplyBuffer, Side, Word, announce_sleep, claim_sleeper, fetch_frame, pack_header, padded,
 };
 
 /// With the least reach, a producer rewinds if it can before it passes this offset, and takes the reply buffer only
@@ -183,15 +183,17 @@ impl<M: Memory> Producer<M> {
         Ok(())
     }
 
-    /// [`push`](Self::push) for a word and a payload that would fit a slot. Tells whether it was added.
+    /// [`push`](Self::push) for a word and a payload that make a short frame. Tells whether it was added.
     #[inline(always)]
     pub fn push_short(&mut self, reply_buffer: &mut ReplyBuffer, id: u8, word: u64, payload: View<'_>) -> bool {
-        let (slot, count) = (self.sent.slot(&self.memory), self.sent.slots.wrapping_add(1));
+        if payload.len() > INLINE - 8 {
+            return self.push_two_lines(reply_buffer, id, word, payload);
+        }
         // The credit is read again by `push`, once in a lap.
-        if payload.len() > INLINE - 8 || self.sent.slots.wrapping_sub(self.freed.slots) > self.memory.last_slot().into()
-        {
+        if self.sent.slots.wrapping_sub(self.freed.slots) > self.memory.last_slot().into() {
             return false;
         }
+        let (slot, count) = (self.sent.slot(&self.memory), self.sent.slots.wrapping_add(1));
         let (start, header, mark) = if self.sent.takes(*reply_buffer) && self.short_in_reply_buffer {
             *reply_buffer = ReplyBuffer::Away;
             (
@@ -203,16 +205,58 @@ impl<M: Memory> Producer<M> {
             (self.memory.bytes(Place::Slot(slot), Side::Producer), self.memory.header(slot), 0)
         };
         // SAFETY: the place has that many bytes, and is ours as in `push`.
-        let (head, rest) = unsafe { start.cast::<[u8; INLINE]>().as_mut() }.split_at_mut(8);
-        head.copy_from_slice(&word.to_le_bytes());
-        ViewMut::from(rest).copy_from(payload);
+        unsafe { write_short::<INLINE>(start, word, payload) };
         // Release: as in `push`.
         header.store(pack_header(count, 8 + payload.len(), id) | mark, Release);
         self.sent.slots = count;
         true
     }
 
-    /// The frames added so far, and the bytes of the data ring that they took. Both wrap.
+    /// [`push_short`](Self::push_short) for what is too long for one slot.
+    #[inline(always)]
+    fn push_two_lines(&mut self, reply_buffer: &mut ReplyBuffer, id: u8, word: u64, payload: View<'_>) -> bool {
+        let (slot, last_slot) = (self.sent.slot(&self.memory), self.memory.last_slot());
+        if payload.len() > IN_PAIR - 8 || self.sent.slots.wrapping_sub(self.freed.slots) >= last_slot.into() {
+            return false;
+        }
+        let (in_reply_buffer, count) = (self.sent.takes(*reply_buffer), self.sent.slots.wrapping_add(1));
+        let header = pack_header(count, 8 + payload.len(), id);
+        if in_reply_buffer {
+            // SAFETY: the place has that many bytes, and is ours as in `push`.
+            unsafe { write_short::<IN_PAIR>(self.memory.bytes(Place::ReplyBuffer(8), Side::Producer), word, payload) };
+            // Release: as in `push`.
+            self.memory.reply_buffer().store(header | self.memory.mark() << MARK, Release);
+            (*reply_buffer, self.sent.slots) = (ReplyBuffer::Away, count);
+            return true;
+        }
+        if slot == last_slot.into() {
+            return false;
+        }
+        // The low bits of a count name its slot, so this is no header of the second's in any lap. Relaxed: the consumer
+        // looks at that slot only after the store that publishes the first.
+        let (covered, harmless) = (self.memory.header(slot + 1), pack_header(count, 0, 0));
+        covered.store(harmless, Relaxed);
+        // SAFETY: the pair has that many bytes, and the credit says that the consumer is done with both slots.
+        unsafe { write_short::<IN_PAIR>(self.memory.bytes(Place::Slot(slot), Side::Producer), word, payload) };
+        if ((covered.load(Relaxed) >> 32) as u8 ^ count.wrapping_add(1) as u8) & last_slot == 0 {
+            covered.store(harmless, Relaxed);
+            return false;
+        }
+        // Release: as in `push`.
+        self.memory.header(slot).store(header | (PAIRED as u64) << 8, Release);
+        self.sent.slots = count.wrapping_add(1);
+        true
+    }
+
+    /// [`push_short`](Self::push_short) for a payload that needs a pair, which reads the credit if it has to.
+    #[inline(always)]
+    pub fn push_pair(&mut self, reply_buffer: &mut ReplyBuffer, id: u8, word: u64, payload: View<'_>) -> bool {
+        (INLINE + 1..=IN_PAIR).contains(&(8 + payload.len()))
+            && self.has_room(Position { slots: self.sent.slots.wrapping_add(2), ..self.sent })
+            && self.push_two_lines(reply_buffer, id, word, payload)
+    }
+
+    /// The slots and the bytes of the data ring that frames have taken so far. Both wrap.
     #[inline]
     pub fn counts(&self) -> (u32, u32) {
         (self.sent.slots, self.sent.data)
@@ -221,24 +265,32 @@ impl<M: Memory> Producer<M> {
     /// The frames whose room has not come back, oldest first. Of those that the consumer is done with, some are left
     /// out and some have other bytes.
     pub fn unreturned(&self) -> impl Iterator<Item = (u8, View<'_>)> {
-        let mut at = self.freed;
-        (0..self.sent.slots.wrapping_sub(at.slots).min(u32::from(self.memory.last_slot()) + 1)).filter_map(move |_| {
+        let (mut at, slots) = (self.freed, u32::from(self.memory.last_slot()) + 1);
+        let frames = std::iter::from_fn(move || {
+            if !(1..=slots).contains(&self.sent.slots.wrapping_sub(at.slots)) {
+                return None;
+            }
             // Relaxed: the headers that count are our own.
             let [slot, reply] =
                 [self.memory.header(at.slot(&self.memory)), self.memory.reply_buffer()].map(|word| word.load(Relaxed));
             let count = u64::from(at.slots.wrapping_add(1));
             let (header, in_reply_buffer) = if slot >> 32 == count { (slot, false) } else { (reply, true) };
+            if in_reply_buffer && header >> MARK != count << 1 | self.memory.mark() {
+                at.slots = count as u32;
+                return Some(None);
+            }
             let len = (header as u32 & !(1 << MARK)) as usize >> 8;
             if len & REWOUND != 0 {
                 at = at.rewound(&self.memory);
             }
-            let len = (len & !REWOUND).min(MAX_FRAME);
-            let (place, end) = at.advance(&self.memory, len, in_reply_buffer);
+            let (place, len, end) = at.locate::<false>(&self.memory, len & !REWOUND, in_reply_buffer)?;
             at = end;
-            // SAFETY: `advance` keeps the frame in its place, which lives as long as `self`. A view allows other writers.
-            let bytes = unsafe { View::from_raw(self.memory.bytes(place, Side::Producer).as_ptr(), len) };
-            (!in_reply_buffer || header >> MARK == count << 1 | self.memory.mark()).then_some((header as u8, bytes))
-        })
+            // SAFETY: `locate` keeps the frame in its place, which lives as long as `self`. A view allows other writers.
+            Some(Some((header as u8, unsafe {
+                View::from_raw(self.memory.bytes(place, Side::Producer).as_ptr(), len)
+            })))
+        });
+        frames.flatten()
     }
 
     /// Fetches the first cache line of a reply buffer that has just come.
@@ -280,4 +332,14 @@ impl<M: Memory> Producer<M> {
     pub fn announce_sleep(&self) {
         announce_sleep(&self.memory, Side::Producer);
     }
+}
+
+/// # Safety
+/// `ROOM` bytes at `start` are ours to write.
+#[inline(always)]
+unsafe fn write_short<const ROOM: usize>(start: NonNull<u8>, word: u64, payload: View<'_>) {
+    // SAFETY: the caller's promise.
+    let (head, rest) = unsafe { start.cast::<[u8; ROOM]>().as_mut() }.split_at_mut(8);
+    head.copy_from_slice(&word.to_le_bytes());
+    ViewMut::from(rest).copy_from(payload);
 }

@@ -129,7 +129,7 @@ impl<M: Memory> End<M> {
     fn take_while(&mut self) -> Option<Frame> {
         let (mut frame, last) = (None, self.consumer.count().wrapping_add(2));
         self.consumer
-            .take_short_while(last, |id, bytes| frame.is_none() && frame.replace((id, bytes.to_vec())).is_none());
+            .take_while::<true>(last, |id, bytes| frame.is_none() && frame.replace((id, bytes.to_vec())).is_none());
         frame
     }
 
@@ -309,6 +309,41 @@ fn a_dialogue_hears_nothing_else_when_its_count_wraps() {
         assert_eq!(receiving.pop(), Some((turn as u8, vec![turn as u8; len_of(turn)])));
         receiving.consumer.return_room();
         ends.swap(0, 1);
+    }
+}
+
+/// Each payload has, where it covers the second slot's header, what would be that slot's header one lap later.
+#[test]
+fn the_bytes_of_a_pair_never_pass_for_a_header() {
+    for (slots, forges) in [(Slots::Few, true), (Slots::Many, true), (Slots::Many, false)] {
+        let ([mut sending, mut receiving], mut pairs) = (shared_with(slots, u32::MAX - 1023), 0);
+        for turn in 0..5000usize {
+            let (before, choice) = (sending.producer.counts().0, turn.wrapping_mul(0x9E37_79B9) >> 16);
+            let mut payload = vec![turn as u8; IN_PAIR - 8];
+            if forges && choice % 3 == 0 {
+                payload[48..56]
+                    .copy_from_slice(&pack_header(before.wrapping_add(2 + slots as u32), 1, 1).to_le_bytes());
+            }
+            payload.truncate(choice / 3 % (IN_PAIR - 7));
+            let (End { producer, consumer }, frame) = (&mut sending, [&[7; 8], &payload[..]].concat());
+            let (word, view) = (u64::from_le_bytes([7; 8]), View::from(&payload));
+            if !producer.push_short(consumer.reply_buffer(), 9, word, view)
+                && !producer.push_pair(consumer.reply_buffer(), 9, word, view)
+            {
+                let fill = |out: &mut [u8]| {
+                    out.copy_from_slice(&frame);
+                    Ok(())
+                };
+                producer.push(consumer.reply_buffer(), 9, frame.len(), fill).unwrap();
+            }
+            pairs += producer.counts().0.wrapping_sub(before) / 2;
+            assert_eq!(producer.unreturned().last().map(|(id, bytes)| (id, bytes.to_vec())), Some((9, frame.clone())));
+            let taken = (turn % 2 == 0).then(|| receiving.take_while()).flatten().or_else(|| receiving.pop());
+            assert_eq!(taken, Some((9, frame)), "in turn {turn}");
+            receiving.consumer.return_room();
+            assert!(receiving.consumer.is_empty(), "in turn {turn}");
+        }
+        assert!(pairs > 1500, "{pairs}");
     }
 }
 

@@ -209,7 +209,7 @@ pub trait RawOperations {
     /// has only to wait.
     fn post_numbered(&mut self, tag: u64, mask: u64, buffer: Buffer) -> bool;
 
-    /// Whether a tagged message waits for a receive, so that `post_numbered` would decline.
+    /// Whether a tagged message may wait for a receive, so that `post_numbered` would decline.
     fn has_unexpected(&self) -> bool;
 
     /// `post_numbered`, which makes calls and so declines less. It copies a message that has all arrived at once.
@@ -315,7 +315,7 @@ impl RawOperations for Operations {
 
     #[inline]
     fn has_unexpected(&self) -> bool {
-        self.parts().receives.unexpected() > 0
+        self.parts().receives.unexpected() > 0 || self.parts().inbox.has_abandoned()
     }
 
     #[inline(always)]

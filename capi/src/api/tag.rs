@@ -210,17 +210,32 @@ unsafe extern "C" fn ucp_tag_probe_nb(
     remove: c_int,
     info: *mut ucp_tag_recv_info_t,
 ) -> *mut Message {
-    let found = guarded(|| {
-        let (mut worker, selector) = (worker.lock(), Selector::masked(tag, mask));
-        Ok(match remove {
-            0 => worker.engine.tag_probe(selector).map(|envelope| (envelope, PEEKED)),
-            _ => worker.engine.tag_claim(selector).map(|message| (message.envelope(), into_handle(message))),
-        })
-    });
-    let Ok(Some((envelope, handle))) = found else { return ptr::null_mut() };
+    #[inline(never)]
+    unsafe extern "C" fn in_full(
+        worker: &Worker,
+        tag: u64,
+        mask: u64,
+        remove: c_int,
+        info: *mut ucp_tag_recv_info_t,
+    ) -> *mut Message {
+        let found = guarded(|| {
+            let (mut worker, selector) = (worker.lock(), Selector::masked(tag, mask));
+            Ok(match remove {
+                0 => worker.engine.tag_probe(selector).map(|envelope| (envelope, PEEKED)),
+                _ => worker.engine.tag_claim(selector).map(|message| (message.envelope(), into_handle(message))),
+            })
+        });
+        let Ok(Some((envelope, handle))) = found else { return ptr::null_mut() };
+        // SAFETY: the C contract.
+        unsafe { info.write(ucp_tag_recv_info_t { sender_tag: envelope.tag, length: envelope.len }) };
+        handle
+    }
+
+    if worker.unlocked().is_some_and(|guard| !guard.engine.has_unexpected()) {
+        return ptr::null_mut();
+    }
     // SAFETY: the C contract.
-    unsafe { info.write(ucp_tag_recv_info_t { sender_tag: envelope.tag, length: envelope.len }) };
-    handle
+    unsafe { in_full(worker, tag, mask, remove, info) }
 }
 
 #[unsafe(no_mangle)]

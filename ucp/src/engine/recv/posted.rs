@@ -86,6 +86,10 @@ impl Posted {
             if posting.pattern.accepts(label) {
                 return Some(std::mem::replace(&mut self.head, posting.next));
             }
+            // A lone receive, such as a barrier's, stays where its message finds it soonest.
+            if posting.next == RequestId::END {
+                return None;
+            }
         }
         self.search(requests, label)
     }

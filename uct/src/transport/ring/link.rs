@@ -49,6 +49,14 @@ pub(super) struct Peer {
     pub sleeps: bool,
 }
 
+/// It tells a stream from a dialogue, and so which cache lines to fetch.
+#[derive(Clone, Copy, PartialEq)]
+enum LastFrame {
+    Received,
+    Sent,
+    SentPair,
+}
+
 pub(super) struct Link {
     producer: Producer<Half>,
     consumer: Consumer<Half>,
@@ -61,8 +69,7 @@ pub(super) struct Link {
     peer_sleeps: bool,
     /// It is connected and its peer never sleeps, so a frame in a slot needs nothing more.
     takes_short: bool,
-    /// Whether the last frame was one that we sent.
-    sent_last: bool,
+    last: LastFrame,
     /// It has been polled by itself, just before a round.
     was_empty: bool,
     /// The peer's end is closed, so the link ends once its queue is empty.
@@ -102,7 +109,7 @@ impl Link {
             reviewed_at: 0,
             peer_sleeps: peer.sleeps,
             takes_short: false,
-            sent_last: false,
+            last: LastFrame::Received,
             was_empty: false,
             gone: false,
             put_back_at: None,
@@ -216,7 +223,7 @@ impl Link {
         if !self.is_connected() {
             return false;
         }
-        if self.producer.push_pair(self.consumer.reply_buffer(), id, word, payload) {
+        if self.producer.push_pair(id, word, payload) {
             self.look_ahead(true);
             self.wake_consumer();
             return true;
@@ -286,7 +293,8 @@ impl Link {
 
     #[inline(always)]
     fn look_ahead(&mut self, is_pair: bool) {
-        if std::mem::replace(&mut self.sent_last, true) {
+        let frame = if is_pair { LastFrame::SentPair } else { LastFrame::Sent };
+        if std::mem::replace(&mut self.last, frame) != LastFrame::Received {
             self.producer.look_ahead(LOOK_AHEAD);
             if is_pair {
                 self.producer.look_ahead(LOOK_AHEAD + 1);
@@ -375,7 +383,7 @@ impl Link {
     #[inline(always)]
     pub fn pop_answer(&mut self) -> Option<(u8, NonNull<[u8]>)> {
         // Now and then the other links must have their turn.
-        if !self.sent_last || self.consumer.count().is_multiple_of(BATCH) {
+        if self.last == LastFrame::Received || self.consumer.count().is_multiple_of(BATCH) {
             return None;
         }
         let frame = self.consumer.pop_short()?;
@@ -406,11 +414,11 @@ impl Link {
     /// [`take_run`](Self::take_run) does not look again.
     #[inline(always)]
     pub fn take_one<const SHORT: bool>(&mut self, round: u32, take: impl FnOnce(u8, &[u8]) -> bool) -> Option<bool> {
-        let Self { producer, consumer, sent_last, .. } = self;
+        let Self { producer, consumer, last, .. } = self;
         let is_taken = consumer.take_one::<SHORT>(
             #[inline(always)]
             |id, bytes, in_reply_buffer| {
-                if *sent_last && !in_reply_buffer && producer.is_far() {
+                if *last != LastFrame::Received && !in_reply_buffer && producer.is_far() {
                     producer.look_ahead(0);
                 }
                 take(id, bytes)
@@ -435,7 +443,7 @@ impl Link {
     /// A frame has come. In a dialogue a reply is likely, and its slot can travel meanwhile.
     #[inline]
     fn begin_turn(&mut self, in_reply_buffer: bool) {
-        if self.sent_last && !in_reply_buffer && self.producer.is_far() {
+        if self.last != LastFrame::Received && !in_reply_buffer && self.producer.is_far() {
             self.producer.look_ahead(0);
         }
     }
@@ -444,12 +452,13 @@ impl Link {
     #[inline(always)]
     pub fn end_turn(&mut self, round: u32) {
         // Any earlier, and a near peer's polling would take the line back before the reply is written.
-        if std::mem::take(&mut self.sent_last) {
-            if *self.consumer.reply_buffer() == ReplyBuffer::InUse {
+        match std::mem::replace(&mut self.last, LastFrame::Received) {
+            LastFrame::Received => {}
+            LastFrame::Sent if *self.consumer.reply_buffer() == ReplyBuffer::InUse => {
                 self.producer.claim_reply_buffer()
-            } else {
-                self.producer.look_ahead(0)
             }
+            LastFrame::Sent => self.producer.look_ahead(0),
+            LastFrame::SentPair => (0..2).for_each(|distance| self.producer.look_ahead(distance)),
         }
         self.last_active = round;
         self.return_room();

@@ -17,11 +17,14 @@ pub struct Consumer<M> {
     returned: Position,
     /// What [`Memory::consumed`] holds.
     consumed: u32,
+    /// Whether the last frame was a pair.
+    took_pair: bool,
 }
 
 impl<M: Memory> Consumer<M> {
     pub fn new(memory: M, reply_buffer: ReplyBuffer) -> Self {
-        Self { memory, reply_buffer, taken: Position::default(), returned: Position::default(), consumed: 0 }
+        let (taken, returned) = Default::default();
+        Self { memory, reply_buffer, taken, returned, consumed: 0, took_pair: false }
     }
 
     /// One whose counters begin at `start`.
@@ -110,7 +113,7 @@ impl<M: Memory> Consumer<M> {
 
     #[inline(always)]
     fn move_past(&mut self, place: Place, end: Position) {
-        self.taken = end;
+        (self.took_pair, self.taken) = (end.slots.wrapping_sub(self.taken.slots) == 2, end);
         if let Place::ReplyBuffer(_) = place {
             self.reply_buffer = ReplyBuffer::InUse;
         }
@@ -134,11 +137,22 @@ impl<M: Memory> Consumer<M> {
         slots.for_each(|at| self.memory.fetch(Place::Slot(at.slot(&self.memory)), Side::Consumer));
     }
 
+    /// [`next_header`](Self::next_header), for one who polls. After a pair it watches both lines of the next, which
+    /// then travel together.
+    #[inline(always)]
+    fn poll_header(&self) -> Option<(u8, usize, bool)> {
+        let header = self.next_header();
+        if header.is_none() && self.took_pair {
+            self.memory.fetch(Place::Slot(self.taken.slot(&self.memory) + 1), Side::Consumer);
+        }
+        header
+    }
+
     /// The next frame's id, whether it is short, and whether it is in the reply buffer. Its next cache lines are
     /// fetched, so that they travel while it is matched.
     #[inline(always)]
     pub fn fetch_next(&self) -> Option<(u8, bool, bool)> {
-        let (id, len, in_reply_buffer) = self.next_header()?;
+        let (id, len, in_reply_buffer) = self.poll_header()?;
         let short = self.taken.locate::<true>(&self.memory, len, in_reply_buffer);
         match short {
             Some((_, ..=INLINE, _)) => {}
@@ -169,7 +183,7 @@ impl<M: Memory> Consumer<M> {
     /// With `SHORT` it must be short. Gives `None` if there is no frame.
     #[inline(always)]
     pub fn take_one<const SHORT: bool>(&mut self, take: impl FnOnce(u8, &[u8], bool) -> bool) -> Option<bool> {
-        let (id, len, in_reply_buffer) = self.next_header()?;
+        let (id, len, in_reply_buffer) = self.poll_header()?;
         let Some((place, len, end)) = self.taken.locate::<SHORT>(&self.memory, len, in_reply_buffer) else {
             self.fetch_frame(len, in_reply_buffer);
             return Some(false);

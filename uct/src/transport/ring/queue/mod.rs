@@ -33,7 +33,7 @@ pub use self::producer::Producer;
 
 /// The bytes that fit in a slot beside its header.
 pub const INLINE: usize = 56;
-/// The bytes that fit in a pair of slots. A frame of no more is *short*, unless it lies in the data ring.
+/// The bytes that fit in a pair of slots. A frame is *short* if it would fit one, or lies in a pair.
 const IN_PAIR: usize = INLINE + 64;
 /// The longest frame. Two of them and a batch of unreturned room fit in the smallest data ring.
 pub const MAX_FRAME: usize = 16 * 1024 + 64;
@@ -157,7 +157,7 @@ impl Position {
         len: usize,
         in_reply_buffer: bool,
     ) -> Option<(Place, usize, Self)> {
-        if len <= INLINE || (in_reply_buffer && len <= IN_PAIR) || (!SHORT && len <= MAX_FRAME) {
+        if len <= if SHORT { INLINE } else { MAX_FRAME } {
             let (place, end) = self.advance(memory, len, in_reply_buffer);
             return Some((place, len, end));
         }

@@ -187,7 +187,7 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     pub fn push_short(&mut self, reply_buffer: &mut ReplyBuffer, id: u8, word: u64, payload: View<'_>) -> bool {
         if payload.len() > INLINE - 8 {
-            return self.push_two_lines(reply_buffer, id, word, payload);
+            return self.push_two_lines(id, word, payload);
         }
         // The credit is read again by `push`, once in a lap.
         if self.sent.slots.wrapping_sub(self.freed.slots) > self.memory.last_slot().into() {
@@ -212,24 +212,13 @@ impl<M: Memory> Producer<M> {
         true
     }
 
-    /// [`push_short`](Self::push_short) for what is too long for one slot.
+    /// [`push_short`](Self::push_short) for what is too long for one slot. Two lines cross faster there than in the
+    /// reply buffer.
     #[inline(always)]
-    fn push_two_lines(&mut self, reply_buffer: &mut ReplyBuffer, id: u8, word: u64, payload: View<'_>) -> bool {
+    fn push_two_lines(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
         let (slot, last_slot) = (self.sent.slot(&self.memory), self.memory.last_slot());
-        if payload.len() > IN_PAIR - 8 || self.sent.slots.wrapping_sub(self.freed.slots) >= last_slot.into() {
-            return false;
-        }
-        let (in_reply_buffer, count) = (self.sent.takes(*reply_buffer), self.sent.slots.wrapping_add(1));
-        let header = pack_header(count, 8 + payload.len(), id);
-        if in_reply_buffer {
-            // SAFETY: the place has that many bytes, and is ours as in `push`.
-            unsafe { write_short::<IN_PAIR>(self.memory.bytes(Place::ReplyBuffer(8), Side::Producer), word, payload) };
-            // Release: as in `push`.
-            self.memory.reply_buffer().store(header | self.memory.mark() << MARK, Release);
-            (*reply_buffer, self.sent.slots) = (ReplyBuffer::Away, count);
-            return true;
-        }
-        if slot == last_slot.into() {
+        let (count, in_use) = (self.sent.slots.wrapping_add(1), self.sent.slots.wrapping_sub(self.freed.slots));
+        if payload.len() > IN_PAIR - 8 || in_use >= last_slot.into() || slot == last_slot.into() {
             return false;
         }
         // The low bits of a count name its slot, so this is no header of the second's in any lap. Relaxed: the consumer
@@ -243,17 +232,17 @@ impl<M: Memory> Producer<M> {
             return false;
         }
         // Release: as in `push`.
-        self.memory.header(slot).store(header | (PAIRED as u64) << 8, Release);
+        self.memory.header(slot).store(pack_header(count, PAIRED | (8 + payload.len()), id), Release);
         self.sent.slots = count.wrapping_add(1);
         true
     }
 
     /// [`push_short`](Self::push_short) for a payload that needs a pair, which reads the credit if it has to.
     #[inline(always)]
-    pub fn push_pair(&mut self, reply_buffer: &mut ReplyBuffer, id: u8, word: u64, payload: View<'_>) -> bool {
+    pub fn push_pair(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
         (INLINE + 1..=IN_PAIR).contains(&(8 + payload.len()))
             && self.has_room(Position { slots: self.sent.slots.wrapping_add(2), ..self.sent })
-            && self.push_two_lines(reply_buffer, id, word, payload)
+            && self.push_two_lines(id, word, payload)
     }
 
     /// The slots and the bytes of the data ring that frames have taken so far. Both wrap.

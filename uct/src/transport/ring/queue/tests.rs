@@ -327,9 +327,7 @@ fn the_bytes_of_a_pair_never_pass_for_a_header() {
             payload.truncate(choice / 3 % (IN_PAIR - 7));
             let (End { producer, consumer }, frame) = (&mut sending, [&[7; 8], &payload[..]].concat());
             let (word, view) = (u64::from_le_bytes([7; 8]), View::from(&payload));
-            if !producer.push_short(consumer.reply_buffer(), 9, word, view)
-                && !producer.push_pair(consumer.reply_buffer(), 9, word, view)
-            {
+            if !producer.push_short(consumer.reply_buffer(), 9, word, view) && !producer.push_pair(9, word, view) {
                 let fill = |out: &mut [u8]| {
                     out.copy_from_slice(&frame);
                     Ok(())

@@ -8,8 +8,8 @@ use ucs::{Result, View, ViewMut};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::dmabuf::{Dmabuf, DmabufCache, DmabufRange, Exposure};
 use super::payload::Payload;
-use super::{Dmabuf, DmabufCache, DmabufRange, Exposure};
 use crate::memory::{Atomic, Block, Region, RemoteKey, Span};
 use crate::types::{Status, Token};
 

@@ -135,7 +135,7 @@ impl Adapter {
         let on_demand = on_demand.and_then(|made| made.inspect_err(report).ok());
 
         let device = context.clone();
-        let read_events = move |_: &_, _| _ = device.events.read(&device);
+        let read_events = move |_: &_, _| _ = device.events.read(&*device);
         domain.async_context().add_descriptor(context.clone(), Interest::Readable, read_events)?;
         Ok(Self {
             index,
@@ -153,7 +153,7 @@ impl Adapter {
 
     /// Fails if the port has gone down, or has changed its address.
     pub fn check_port(&self) -> Result<()> {
-        let may_have_changed = self.context.events.read(&self.context);
+        let may_have_changed = self.context.events.read(&*self.context);
         if may_have_changed { self.port.check_unchanged(&self.context, &self.settings) } else { Ok(()) }
     }
 

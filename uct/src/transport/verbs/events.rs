@@ -10,8 +10,21 @@ use ucs::{Error, error, lock};
 
 use super::AsyncEvent;
 use super::abi::*;
-use super::ibv::{Context, DeviceEvent};
 use crate::inbox::Inbox;
+
+/// Something that the device reports outside any completion queue.
+pub(super) struct DeviceEvent {
+    pub kind: u32,
+    pub text: String,
+    /// The queue pair that it is about, if any.
+    pub queue_pair: Option<u32>,
+}
+
+/// A device, which is readable while it has an event.
+pub(super) trait EventSource: AsFd {
+    fn name(&self) -> &str;
+    fn next_event(&self) -> Option<DeviceEvent>;
+}
 
 /// Whether a device reports that a halted queue pair takes no more receive buffers. Soft-RoCE does not.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -42,9 +55,9 @@ pub(super) struct Events {
 }
 
 impl State {
-    fn read(&mut self, context: &Context) {
-        while let Some(DeviceEvent { kind, text, queue_pair }) = context.next_event() {
-            let name = &context.name;
+    fn read(&mut self, device: &impl EventSource) {
+        while let Some(DeviceEvent { kind, text, queue_pair }) = device.next_event() {
+            let name = device.name();
             tracing::debug!("{name} reports: {text}");
             match kind {
                 IBV_EVENT_QP_LAST_WQE_REACHED => {
@@ -83,9 +96,9 @@ impl Events {
     }
 
     /// Reads what is there, and tells whether a port may have changed since the device was opened.
-    pub fn read(&self, context: &Context) -> bool {
+    pub fn read(&self, device: &impl EventSource) -> bool {
         let mut state = lock(&self.state);
-        state.read(context);
+        state.read(device);
         let has_changed = state.has_changed;
         self.report(state);
         has_changed
@@ -98,7 +111,7 @@ impl Events {
 
     /// Waits until a halted queue pair has finished with the shared receive queue; destroyed sooner, it could take a
     /// buffer along. That is up to our own device alone.
-    pub fn await_drained(&self, context: &Context, queue_pair: u32) {
+    pub fn await_drained(&self, device: &impl EventSource, queue_pair: u32) {
         let mut state = lock(&self.state);
         let patience = match state.drain_reports {
             DrainReports::Unknown => Duration::from_millis(100),
@@ -108,7 +121,7 @@ impl Events {
         let deadline = Instant::now() + patience;
         loop {
             let left = deadline.saturating_duration_since(Instant::now());
-            state.read(context);
+            state.read(device);
             if state.drained.remove(&queue_pair) {
                 break;
             }
@@ -116,7 +129,7 @@ impl Events {
                 state.drain_reports = DrainReports::Missing;
                 break;
             }
-            _ = poll(&mut [PollFd::from_borrowed_fd(context.as_fd(), PollFlags::IN)], left.try_into().ok().as_ref());
+            _ = poll(&mut [PollFd::from_borrowed_fd(device.as_fd(), PollFlags::IN)], left.try_into().ok().as_ref());
         }
         self.report(state);
     }

@@ -13,7 +13,7 @@ use rustix::process::{Resource, getrlimit};
 use ucs::{Error, Result, View, error};
 
 use super::abi::*;
-use super::events::Events;
+use super::events::{DeviceEvent, EventSource, Events};
 use super::library::{self, Library};
 use crate::Access;
 
@@ -70,14 +70,6 @@ pub(super) struct Context {
 unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
-
-/// Something that the device reports outside any completion queue.
-pub(super) struct DeviceEvent {
-    pub kind: u32,
-    pub text: String,
-    /// The queue pair that it is about, if any.
-    pub queue_pair: Option<u32>,
-}
 
 impl Context {
     /// Opens the kernel's devices whose names `wanted` accepts. A host that has none loads no library.
@@ -195,8 +187,14 @@ impl Context {
         let code = unsafe { (self.library.ibv_query_pkey)(self.raw.as_ptr(), port, index.into(), &mut key) };
         (code == 0).then(|| u16::from_be(key))
     }
+}
 
-    pub fn next_event(&self) -> Option<DeviceEvent> {
+impl EventSource for Context {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn next_event(&self) -> Option<DeviceEvent> {
         // SAFETY: zeros are a valid event. Its type tells which element is set, and destroying
         // that element waits for the acknowledgement.
         unsafe {

@@ -168,7 +168,7 @@ impl QueuePair {
         if self.is_receiving.swap(false, Ordering::Relaxed)
             && self.modify(attributes(IBV_QPS_ERR), 0, "halting a queue pair").is_ok()
         {
-            self.queues.context.events.await_drained(&self.queues.context, self.number);
+            self.queues.context.events.await_drained(&*self.queues.context, self.number);
         }
     }
 

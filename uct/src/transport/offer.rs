@@ -22,7 +22,7 @@ pub(crate) trait Offering {
     fn inbound_lock(&mut self, link: u32) -> Option<RequestLock<'_>>;
     /// The lock on ours.
     fn outbound_lock(&mut self, link: u32) -> Option<RequestLock<'_>>;
-    /// How many frames a link holds each way.
+    /// How many one-sided frames a link holds each way.
     fn slots(&mut self, link: u32) -> usize;
     /// Our latest frames, oldest first. All that the peer has yet to finish with are among them.
     fn sent_frames(&mut self, link: u32) -> Vec<(u8, View<'_>)>;

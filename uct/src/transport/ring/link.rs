@@ -30,8 +30,8 @@ const RUN: u32 = 2 * BATCH;
 const LOOK_AHEAD: u32 = 8;
 /// From this length on, a frame for a distant core is written past the cache.
 const UNCACHED_FROM: usize = 2048;
-/// Frames between two looks at the clock, at least. A lap is longer.
-const TIMED_FRAMES: u32 = 128;
+/// Slots between two looks at the clock, at least. A lap is longer.
+const TIMED_SLOTS: u32 = 128;
 /// A link asks for its whole data ring each time that this much has gone through it.
 const BUSY_AFTER: usize = 256 * 1024;
 
@@ -60,7 +60,7 @@ enum LastFrame {
 pub(super) struct Link {
     producer: Producer<Half>,
     consumer: Consumer<Half>,
-    /// The caller's: with the time and the count of frames at which the lap began.
+    /// The caller's: with the time and the count of slots at which the lap began.
     tuner: Option<(ReplyPathTuner, Instant, u32)>,
     /// The bytes that have gone through its data ring since it last asked for all of that.
     carried: usize,
@@ -74,7 +74,7 @@ pub(super) struct Link {
     was_empty: bool,
     /// The peer's end is closed, so the link ends once its queue is empty.
     gone: bool,
-    /// The count of frames taken when one was last put back.
+    /// The count of slots taken when a frame was last put back.
     put_back_at: Option<u32>,
     /// Whether each round polls it.
     hot: bool,
@@ -273,15 +273,15 @@ impl Link {
         if is_streaming && !uncached && (len < ALIGNED_FROM || !self.producer.is_near()) {
             self.producer.claim_data(len);
         }
-        let (frames, _) = self.producer.counts();
-        // Short frames come this way once in a lap.
+        let (slots, _) = self.producer.counts();
+        // Short frames come this way once in a lap, unless a longer one has read the credit first.
         if let Some((tuner, began, first)) = self.tuner.as_mut().filter(|_| len <= INLINE)
-            && let count @ TIMED_FRAMES.. = frames.wrapping_sub(*first)
+            && let count @ TIMED_SLOTS.. = slots.wrapping_sub(*first)
         {
             let now = Instant::now();
             let time = (now - *began).as_nanos() as u64 / u64::from(count);
             self.producer.use_reply_buffer_for_short(tuner.end_lap(time));
-            (*began, *first) = (now, frames);
+            (*began, *first) = (now, slots);
         }
         Ok(())
     }
@@ -357,7 +357,7 @@ impl Link {
         self.producer.reach()
     }
 
-    /// How many frames each of its queues holds.
+    /// How many slots each of its queues has.
     pub fn slots(&self) -> usize {
         usize::from(self.producer.memory().last_slot()) + 1
     }

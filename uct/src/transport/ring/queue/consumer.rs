@@ -23,6 +23,10 @@ pub struct Consumer<M> {
 
 impl<M: Memory> Consumer<M> {
     pub fn new(memory: M, reply_buffer: ReplyBuffer) -> Self {
+        if reply_buffer == ReplyBuffer::Held {
+            // As though the peer had sent it. Zeros would pass there for our header when the count wraps.
+            memory.reply_buffer().store(memory.mark() << MARK, Release);
+        }
         let (taken, returned) = Default::default();
         Self { memory, reply_buffer, taken, returned, consumed: 0, took_pair: false }
     }

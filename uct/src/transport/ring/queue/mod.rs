@@ -162,7 +162,7 @@ impl Position {
             return Some((place, len, end));
         }
         let end = Self { slots: self.slots.wrapping_add(2), ..self };
-        (len ^ PAIRED <= IN_PAIR).then(|| (Place::Slot(self.slot(memory)), len ^ PAIRED, end))
+        (len ^ PAIRED <= IN_PAIR && !in_reply_buffer).then(|| (Place::Slot(self.slot(memory)), len ^ PAIRED, end))
     }
 
     /// The next start of the data ring, unless it is at one.

@@ -312,6 +312,17 @@ fn a_dialogue_hears_nothing_else_when_its_count_wraps() {
     }
 }
 
+#[test]
+fn nor_does_a_reply_buffer_that_was_never_used() {
+    let [mut sending, mut receiving] = shared(u32::MAX - 1023);
+    sending.producer.use_reply_buffer_for_short(false);
+    for turn in 0..2000 {
+        assert!(receiving.consumer.is_empty() && sending.push(1, 8), "in turn {turn}");
+        assert_eq!(receiving.pop(), Some((1, vec![1; 8])));
+        receiving.consumer.return_room();
+    }
+}
+
 /// Each payload has, where it covers the second slot's header, what would be that slot's header one lap later.
 #[test]
 fn the_bytes_of_a_pair_never_pass_for_a_header() {
@@ -347,12 +358,12 @@ fn the_bytes_of_a_pair_never_pass_for_a_header() {
 
 #[test]
 fn a_damaged_header_is_an_error() {
-    for in_reply_buffer in [false, true] {
+    for (in_reply_buffer, len) in [(false, 0x7F_FFFF), (true, 0x7F_FFFF), (false, PAIRED | 121), (true, PAIRED | 64)] {
         let [_, mut receiving] = shared(0);
         let memory = receiving.consumer.memory();
         Word::store(
             if in_reply_buffer { memory.reply_buffer() } else { memory.header(0) },
-            1 << 32 | 0x7FFF_FF00,
+            pack_header(1, len, 0),
             Relaxed,
         );
         assert_eq!(receiving.consumer.take_one::<false>(|_, _, _| true), Some(false));

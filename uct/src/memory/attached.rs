@@ -14,6 +14,7 @@ use super::claims::{self, Claim};
 use super::file::{Description, Record, Source};
 use super::gates::{Board, Header};
 use super::peers::PeerRegion;
+use super::process_memory::ProcessMemory;
 use super::threads;
 use crate::limits;
 use crate::sys::{self, Range};
@@ -89,6 +90,7 @@ pub(crate) struct Attachment {
     proved: Option<Instant>,
     is_lost: bool,
     refusal: Option<Error>,
+    memory: ProcessMemory,
 }
 
 impl Attachment {
@@ -276,10 +278,16 @@ impl<'a> Copier<'a> {
     unsafe fn read_ranges(&mut self) -> Result<bool> {
         let (region, Ranges { local, remote, bytes, .. }, mut secret) = (self.region, &mut *self.ranges, 0u64);
         region.check_token()?;
+        let Header { process, area, secret: expected, .. } = region.owner;
+        let is_read = matches!((&local[2..], &remote[2..]), ([to], [from]) if {
+            // SAFETY: the caller's promise.
+            let to = unsafe { ViewMut::from_raw(std::ptr::with_exposed_provenance_mut(to.address), to.len) };
+            self.attachment.memory.read(process, (area as u64, expected), from.address as u64, to)
+        });
         local[1] = Range::new((&raw mut secret).cast(), 8);
-        remote[1] = Range { address: region.owner.area, len: 8 };
+        remote[1] = Range { address: area, len: 8 };
         // SAFETY: the caller's promise, and `secret` is ours.
-        let read = unsafe { sys::read_ranges(region.owner.process, &local[1..], &remote[1..]) };
+        let attached = (!is_read).then(|| unsafe { sys::read_ranges(process, &local[1..], &remote[1..]) });
         // Pairs with the fence in `claims::exclude`: if we have read what the owner wrote after it, the token is gone.
         fence(Ordering::Acquire);
         region.check_token().inspect_err(|_| {
@@ -289,10 +297,11 @@ impl<'a> Copier<'a> {
                 unsafe { std::ptr::with_exposed_provenance_mut::<u8>(range.address).write_bytes(0, range.len) };
             }
         })?;
-        match read {
-            Ok(count) if secret == region.owner.secret && count == *bytes + 8 => Ok(true),
-            Ok(_) if secret == region.owner.secret => region.fault(),
-            other => Ok(self.attachment.lose(&other.err().unwrap_or_else(|| Errno::SRCH.into()))),
+        match attached {
+            None => Ok(true),
+            Some(Ok(count)) if secret == expected && count == *bytes + 8 => Ok(true),
+            Some(Ok(_)) if secret == expected => region.fault(),
+            Some(other) => Ok(self.attachment.lose(&other.err().unwrap_or_else(|| Errno::SRCH.into()))),
         }
     }
 }

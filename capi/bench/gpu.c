@@ -1,10 +1,10 @@
 /* What scripts/test-gpu needs beside the two perftests. Prints a name and a figure on each line:
- *   bare:   MB/s of cuMemcpyAsync from GPU to GPU within one process, for each size
+ *   bare:   MB/s of cuMemcpyAsync from GPU to GPU within one process, of $LENGTH bytes each, after as many to warm up
  *   blocks: microseconds to get 10,000 scattered blocks of 4 KiB from a peer's GPU, with a call for each and one flush */
 #include "../tests/c/gpu.h"
 #include <time.h>
 
-enum { BLOCKS = 10000, BLOCK = 4096, ROUNDS = 3, COPIES = 20 };
+enum { BLOCKS = 10000, BLOCK = 4096, ROUNDS = 3, COPIES = 500 };
 
 static double microseconds(void)
 {
@@ -15,17 +15,23 @@ static double microseconds(void)
 
 static void bare(void)
 {
-    for (size_t length = 16 << 20; !rank && length <= 256 << 20; length *= 4) {
-        void *from = memory_with(1, length, 1), *to = memory_with(1, length, 2);
-        double began = microseconds();
+    if (rank)
+        return;
+    CHECK(getenv("LENGTH"));
+    size_t length = atol(getenv("LENGTH"));
+    void *from = memory_with(1, length, 1), *to = memory_with(1, length, 2);
+    __typeof__(&cuMemcpyAsync) queue_copy = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuMemcpyAsync");
+    double began = 0;
+    for (int round = 0; round < 2; round++) {
+        began = microseconds();
         for (int i = 0; i < COPIES; i++)
-            CUDA(cuMemcpyAsync, (uintptr_t)to, (uintptr_t)from, length, NULL);
+            EQUAL(queue_copy((uintptr_t)to, (uintptr_t)from, length, NULL), CUDA_SUCCESS);
         CUDA(cuStreamSynchronize, NULL);
-        /* The perftests' MB is 2^20 bytes. */
-        printf("%zu %.1f\n", length, COPIES * (double)(length >> 20) * 1e6 / (microseconds() - began));
-        release(1, from);
-        release(1, to);
     }
+    /* The perftests' MB is 2^20 bytes. */
+    printf("bare %.1f\n", COPIES * (double)(length >> 20) * 1e6 / (microseconds() - began));
+    release(1, from);
+    release(1, to);
 }
 
 static void blocks(void)

@@ -143,8 +143,14 @@ impl User {
         _ = self.worker.abort(self.peer.unwrap().0);
         self.worker.progress();
         self.requests.clear();
-        self.held.lock().unwrap().clear();
-        self.worker.progress();
+        // The handler may be given another message in any round.
+        loop {
+            self.held.lock().unwrap().clear();
+            self.worker.progress();
+            if self.held.lock().unwrap().is_empty() {
+                break;
+            }
+        }
         let stats = self.worker.stats();
         assert!(stats.connections > 0 || stats.requests == 0, "{stats:?}");
     }

@@ -91,6 +91,13 @@ fn a_stopped_owner_is_read_and_written(run: &Run) {
 
 fn a_dead_owner_fails_them(run: &Run) {
     let (child, mut peer, to, key) = stopped_owner(run);
+    let get = peer.get(to, vec![0; 8], &key, 0);
+    alone(&mut peer, get).result.unwrap();
+    drop(child);
+    let get = peer.get(to, vec![0; 8], &key, 0);
+    assert!(alone(&mut peer, get).result.is_err());
+
+    let (child, mut peer, to, key) = stopped_owner(run);
     drop(child);
     let put = peer.put_batch(to, vec![0; LEN], &key, Batch::new().push(0, 0, LEN).clone());
     let requests = [put, peer.get(to, vec![0; 8], &key, 0), peer.flush(to)];
@@ -264,6 +271,10 @@ fn a_file_that_shrinks_fails_the_operation(run: &Run) {
     let Sides { near, forth, .. } = &mut sides;
     for request in [near.put(*forth, vec![1; LARGE], &key, 0), near.get(*forth, vec![0; ATTACHED], &key, 1 << 16)] {
         assert_error(alone(near, request).result, ErrorKind::OutOfBounds, "has shrunk");
+    }
+    for offset in [1 << 16, (1 << 16) - 4] {
+        let get = near.get(*forth, vec![0; 8], &key, offset);
+        assert_error(alone(near, get).result, ErrorKind::OutOfBounds, "");
     }
     let get = near.get(*forth, vec![0; 1 << 16], &key, 0);
     assert_eq!(bytes(alone(near, get)), vec![1; 1 << 16]);

@@ -136,6 +136,7 @@ impl<P> Connections<P> {
         let error = connection.failure.get_or_insert(error).clone();
         connection.set_gates(false, false);
         connection.answers = Answers::default();
+        connection.attachment.close_file();
         (error, connection.requests.abandon(), std::mem::take(&mut connection.pending))
     }
 

@@ -110,8 +110,14 @@ impl Attachment {
         self.refusal = Some(refusal);
     }
 
+    /// Gives up the descriptor of short reads.
+    pub fn close_file(&mut self) {
+        self.memory = ProcessMemory::Unavailable;
+    }
+
     fn lose(&mut self, why: &io::Error) -> bool {
         self.is_lost = true;
+        self.close_file();
         self.note(why);
         false
     }
@@ -176,7 +182,7 @@ impl<'a> Copier<'a> {
     }
 
     /// # Safety
-    /// Until it returns, the buffers stay readable, and to `Access::READ` into them writable.
+    /// Until it returns, the buffers stay readable, and to `Access::READ` into them they are live [`ViewMut`]s.
     unsafe fn copy<B: IntoIterator<Item = Block>>(
         mut self,
         parts: impl Iterator<Item = (Range, B)>,
@@ -274,7 +280,7 @@ impl<'a> Copier<'a> {
     /// A read needs no claim: it counts only if the region is still there afterwards.
     ///
     /// # Safety
-    /// The local ranges are writable.
+    /// The local ranges lie in live [`ViewMut`]s.
     unsafe fn read_ranges(&mut self) -> Result<bool> {
         let (region, Ranges { local, remote, bytes, .. }, mut secret) = (self.region, &mut *self.ranges, 0u64);
         region.check_token()?;
@@ -282,7 +288,7 @@ impl<'a> Copier<'a> {
         let is_read = matches!((&local[2..], &remote[2..]), ([to], [from]) if {
             // SAFETY: the caller's promise.
             let to = unsafe { ViewMut::from_raw(std::ptr::with_exposed_provenance_mut(to.address), to.len) };
-            self.attachment.memory.read(process, (area as u64, expected), from.address as u64, to)
+            self.attachment.memory.read(&region.owner, from.address, to)
         });
         local[1] = Range::new((&raw mut secret).cast(), 8);
         remote[1] = Range { address: area, len: 8 };

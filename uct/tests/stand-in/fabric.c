@@ -148,8 +148,11 @@ static int attempt(struct object *qp, struct request *request) {
     struct ibv_send_wr *wr = &request->wr;
     if (!peer || (peer->attr.qp_state != IBV_QPS_RTR && peer->attr.qp_state != IBV_QPS_RTS)) return NO_ANSWER;
     if (!is_aimed_at(qp, peer) || !is_aimed_at(peer, qp)) return NO_ANSWER;
-    if (qp->attr.sq_psn != peer->attr.rq_psn || qp->attr.path_mtu != peer->attr.path_mtu || qp->attr.max_rd_atomic > peer->attr.max_dest_rd_atomic)
-        return violation("two queue pairs disagree on packet numbers, the MTU or outstanding reads"), IBV_WC_REM_INV_REQ_ERR;
+    if (qp->attr.sq_psn != peer->attr.rq_psn || qp->attr.path_mtu != peer->attr.path_mtu || qp->attr.max_rd_atomic > peer->attr.max_dest_rd_atomic) {
+        /* Neither side can know that an offer was changed on its way. */
+        if (!getenv("STAND_IN_DAMAGED_OFFERS")) violation("two queue pairs disagree on packet numbers, the MTU or outstanding reads");
+        return IBV_WC_REM_INV_REQ_ERR;
+    }
 
     uint32_t length = request->sge.length;
     int is_inline = wr->send_flags & IBV_SEND_INLINE;

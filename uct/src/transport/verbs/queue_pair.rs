@@ -129,6 +129,7 @@ impl QueuePair {
     /// Goes through RTR to RTS. `first` are the first packet numbers, ours and the peer's. On RoCE
     /// this waits for the peer's Ethernet address.
     pub fn connect(&self, port: &Port, to: &Path, number: u32, first: [u32; 2]) -> Result<()> {
+        check_peer(to.mtu, number, first[1])?;
         let mut receive = attributes(IBV_QPS_RTR);
         receive.path_mtu = port.path.mtu.min(to.mtu).into();
         (receive.dest_qp_num, receive.rq_psn) = (number, first[1]);
@@ -251,5 +252,26 @@ pub(super) fn completion_error(completion: &ibv_wc) -> Error {
         }
         IBV_WC_RETRY_EXC_ERR => error!(PeerFailed, "its queue pair does not answer ({text})"),
         _ => error!(PeerFailed, "the queue pair is in error: {text} (vendor code {:#x})", completion.vendor_err),
+    }
+}
+
+/// Refuses what a driver might cut to fit. The codes of MTUs begin at one, and both numbers have 24 bits.
+fn check_peer(mtu: u8, number: u32, first_packet: u32) -> Result<()> {
+    if mtu == 0 || (number | first_packet) >> 24 != 0 {
+        return Err(error!(Protocol, "the peer offers MTU code {mtu}, queue pair {number} and packet {first_packet}"));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peers_numbers_must_fit_their_fields() {
+        assert_eq!(check_peer(1, 0xFF_FFFF, 0xFF_FFFF), Ok(()));
+        for (mtu, number, first_packet) in [(0, 1, 1), (3, 1 << 24, 1), (3, 1, 1 << 24)] {
+            assert_eq!(check_peer(mtu, number, first_packet).unwrap_err().kind(), ErrorKind::Protocol);
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! A queue of frames with one producer and one consumer, and the wake-up of either.
 //!
-//! Each frame takes one slot. A short frame lies in the slot itself, and a longer one in the data
+//! Each frame takes a slot. One that fits lies in the slot itself, and a longer one in the data
 //! ring, at a place that both sides work out alike. The slot's header is stored last:
 //! ```text
 //! 63           32   31      30        29     28     8 7   0

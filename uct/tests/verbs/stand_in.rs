@@ -166,10 +166,21 @@ fn a_port_that_is_down_or_renamed_takes_no_new_endpoints() {
 fn a_device_that_dies_fails_its_endpoints_and_takes_no_more() {
     let (mut one, mut other) = (on("ib_doomed", ""), on("ib", ""));
     let endpoint = reach(&mut one, &mut other).unwrap();
+    // More messages than one poll of the completion queue takes have arrived by then.
+    let back = other.accepted[0];
+    for _ in 0..40 {
+        other.retry(&mut [], |own| own.am_zcopy(back, 1, &[], "in time", None)).unwrap();
+    }
+    if other.interface.drain(back, Token(1)).unwrap() == Status::InProgress {
+        other.finish(&mut [], Token(1)).unwrap();
+    }
     tell("ib_doomed", "die");
+    // The refusal shows that the failure has been read.
+    let late = other.connect(&one);
+    assert_unreachable(Err(other.end_of(&mut [], late)), "ib_doomed");
     let error = one.end_of(&mut [], endpoint);
     assert!(error.kind() == ErrorKind::PeerFailed && error.cause().contains("device failure"), "{error}");
-    assert_unreachable(reach(&mut other, &mut one), "ib_doomed");
+    assert_eq!(one.messages.len(), 40);
 }
 
 /// The caller is a process of its own, in which the stand-in refuses to lock more than 16 KiB for each endpoint.

@@ -60,6 +60,8 @@ impl Verbs {
                 }
                 AsyncEvent::PortBroken(port, error) => self.on_port_broken(port, &error),
                 AsyncEvent::Broken(pair, error) => {
+                    // As above: what arrived before the failure is handed on.
+                    self.poll_dry();
                     let affected = self.numbers.iter().filter(|(own, _)| pair.is_none_or(|pair| pair == **own));
                     for number in affected.map(|(_, number)| *number).collect::<Vec<_>>() {
                         self.schedule_end(number, error.clone());

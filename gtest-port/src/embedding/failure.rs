@@ -192,10 +192,19 @@ fn finished_sends_outlive_their_sender(run: &Run) {
         (1..20).for_each(|tag| sender.tag_send_blocking(endpoint, tag, &pattern(tag, 100)).unwrap());
         let send = sender.stream_send(endpoint, b"unfinished".to_vec());
         alone(&mut sender, send).result.unwrap();
+        // A device reads a posted send from its process, which must live until then. A get's answer shows that it has,
+        // and needs no call by the receiver.
+        let key = sender.unpack_key(endpoint, &channel.receive(&mut ())).unwrap();
+        if run.transport == ucp::Transport::Verbs {
+            let get = sender.get(endpoint, vec![0; 8], &key, 0);
+            alone(&mut sender, get).result.unwrap();
+        }
         stall(&channel);
     });
     let (mut receiver, mut sender) = (worker(run), sender.spawn());
     let from = greet(&mut receiver, &mut sender);
+    let region = receiver.context().register(vec![0; 8], Access::READ).unwrap();
+    sender.send(&region.pack_key());
     sender.receive(&mut ());
     drop(sender);
     assert_end(&mut receiver, from, ErrorKind::PeerFailed);

@@ -42,6 +42,8 @@ static struct client *clients;
 static struct { int state, lid, is_dead; } ports[COUNT(models)];
 static uint32_t newest, highest, violations;
 static int not_ready_log;
+/* Microseconds between a doorbell and the device's first look at its requests. */
+static int lag;
 /* What `attempt` gives besides a completion's status. */
 enum { NO_BUFFER = -1, NO_ANSWER = -2 };
 
@@ -316,6 +318,7 @@ static int obey(struct client *client, struct command *command, int *fds) {
     case MODIFY_QP: return modify(object, &command->modify.attr, command->modify.mask);
     case DESTROY: return destroy(object);
     case POST_SEND:
+        if (lag) usleep(lag);
         for (uint32_t index = 0; index < command->count; index++) {
             struct queued *queued = malloc(sizeof *queued);
             *queued = (struct queued){command->requests[index], NULL, 0};
@@ -399,6 +402,7 @@ int main(int count, char **arguments) {
     if (bind(listener, (struct sockaddr *)&address, sizeof address) || chmod(address.sun_path, 0777) || listen(listener, 4096))
         return perror("verbs stand-in"), 1;
     publish();
+    lag = atoi(getenv("STAND_IN_LAG") ?: "0");
     pid_t child = fork();
     if (!child) execvp(arguments[1], arguments + 1), perror(arguments[1]), _exit(127);
     signal(SIGPIPE, SIG_IGN);

@@ -12,6 +12,7 @@ use crate::threads::fixture::sleeper;
 suites! {
     #[on(SHM)] fault_recall_test {
         a_target_that_makes_no_call_is_not_needed,
+        nor_is_one_that_is_reached_by_self = |run| a_target_that_makes_no_call_is_not_needed(&by_self(run)),
         more_than_a_ring_holds_arrives,
         a_target_that_polls_is_never_attached_to,
         long_puts_to_a_target_that_makes_no_call_leave_room_for_messages,
@@ -25,7 +26,13 @@ suites! {
         what_attach_cannot_do_is_left_to_the_target,
         an_abort_takes_back_what_is_unserved,
         a_target_that_comes_and_goes_sees_each_put_once,
+        so_does_one_that_is_reached_by_self = |run| a_target_that_comes_and_goes_sees_each_put_once(&by_self(run)),
     }
+}
+
+/// Workers of one process choose `self`, and attach only if `shm` is allowed too.
+fn by_self(run: &Run) -> Run {
+    run.with("UCX_TLS", "self,shm")
 }
 
 fn register(sides: &mut Sides, len: usize) -> (Region, RemoteKey) {

@@ -1,8 +1,8 @@
 //! What has happened by the time that a flush or a drain ends.
 
-use uct::{Access, Atomic, Operations, Status, Token};
+use uct::{Access, Atomic, ErrorKind, Operations, Status, Token};
 
-use super::fixture::{Initiates, Memory, Node, Pair, contents, numbered};
+use super::fixture::{Answer, Initiates, Memory, Node, Pair, contents, numbered};
 use super::rma::Form::{self, Bcopy, Short, Zcopy};
 use crate::harness::{Driven, Run, assert_bytes, pattern, suites};
 
@@ -19,6 +19,9 @@ suites! {
         am_flush_iface = |run| messages_will_arrive(run, interface),
         idle_flush_is_done_at_once,
         each_of_many_flushes_covers_what_came_before,
+        #[on(SOFTWARE)] flush_behind_a_get_asks_nothing_more,
+        #[on(SOFTWARE)] flush_behind_a_get_reports_its_refusal,
+        #[on(SOFTWARE)] flush_behind_an_atomic_fails_with_the_connection,
         flush_iface_covers_every_endpoint,
         #[on(PROCESSES)] drained_messages_outlive_their_sender,
     }
@@ -97,6 +100,46 @@ fn each_of_many_flushes_covers_what_came_before(run: &Run) {
         pair.finish(flush).unwrap();
         assert!(region.atomic(0, Atomic::add(0u64)).unwrap() >= earlier, "flush {earlier} ended too soon");
     }
+}
+
+/// A pair that has nothing left to do, and whose initiator cannot serve itself by cross-memory attach.
+fn settled_pair(run: &Run) -> Pair {
+    let mut pair = Pair::new(&run.with("RUCX_SHM_CMA", "n"));
+    pair.assert_works();
+    pair.settle();
+    pair
+}
+
+fn flush_behind_a_get_asks_nothing_more(run: &Run) {
+    let mut pair = settled_pair(run);
+    let (_region, key) = pair.expose(Memory::Registered, b"abcd", Access::READ);
+    let get = pair.start(|to, endpoint, token| to.get_bcopy(endpoint, 4, |_| {}, &key, 0, token)).unwrap();
+    let (flush, mut served) = (pair.start(Operations::flush).unwrap(), 0);
+    pair.sender.until("the flush", |sender| {
+        served += pair.receiver.step();
+        sender.node.log.finished.contains_key(&flush)
+    });
+    assert_eq!(pair.sender.node.log.finished[&get], Ok(Answer::Data(b"abcd".into())));
+    assert_eq!(served, 1);
+}
+
+fn flush_behind_a_get_reports_its_refusal(run: &Run) {
+    let mut pair = settled_pair(run);
+    let (region, key) = pair.expose(Memory::Registered, &[0; 8], Access::READ);
+    region.revoke();
+    pair.start(|to, endpoint, _| to.get_bcopy(endpoint, 8, |_| {}, &key, 0, Token::IGNORED)).unwrap();
+    let flushes = [(); 2].map(|()| pair.start(Operations::flush).unwrap());
+    let results = flushes.map(|flush| pair.finish(flush).map_err(|error| error.kind()));
+    assert_eq!(results, [Err(ErrorKind::InvalidKey), Ok(Answer::None)]);
+}
+
+fn flush_behind_an_atomic_fails_with_the_connection(run: &Run) {
+    let mut pair = settled_pair(run);
+    let (_region, key) = pair.expose(Memory::Registered, &[0; 8], Access::ATOMIC);
+    pair.start(|to, endpoint, token| to.atomic_fetch(endpoint, Atomic::add(1u64), &key, 0, token)).unwrap();
+    let flush = pair.start(Operations::flush).unwrap();
+    drop(pair.receiver);
+    assert!(pair.sender.finish(flush).is_err());
 }
 
 fn flush_iface_covers_every_endpoint(run: &Run) {

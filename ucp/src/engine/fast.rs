@@ -271,6 +271,8 @@ pub fn take_shortcut<const SHORT: bool>(
     if is_taken {
         shortcut.left -= 1;
         requests.note_finished();
+    } else if !SHORT {
+        shortcut.likely = None;
     }
     Some(is_taken)
 }

@@ -4,6 +4,7 @@
 //! So while an operation by message is unfinished, later ones follow it the same way.
 
 use std::collections::VecDeque;
+use std::iter::once;
 use std::time::Instant;
 
 use ucs::{Error, ErrorKind, Result, View, error};
@@ -41,12 +42,22 @@ pub(in crate::interface) struct Requests {
     absence: Absence,
     /// The count of the target's own requests that were done at the last look.
     peer_done: u64,
+    /// False once the target is known to have read the ring since the last recall.
+    may_be_bypassed: bool,
 }
 
 struct Awaited {
     token: Token,
     len: usize,
     purpose: Purpose,
+    /// A flush that has no frame of its own, since this answer shows all that it needs to know.
+    flush: Option<Token>,
+}
+
+impl Awaited {
+    fn new(token: Token, len: usize, purpose: Purpose) -> Self {
+        Self { token, len, purpose, flush: None }
+    }
 }
 
 enum Purpose {
@@ -73,6 +84,14 @@ impl Requests {
         self.absence.lasts(now)
     }
 
+    /// Whether the target has not read the ring since the last recall. `look` takes a cache line from the target, which
+    /// would delay its next request, so it is called only after a recall.
+    #[inline]
+    pub fn is_bypassed(&mut self, look: impl FnOnce() -> bool) -> bool {
+        self.may_be_bypassed = self.may_be_bypassed && look();
+        self.may_be_bypassed
+    }
+
     pub fn is_fenced(&self) -> bool {
         self.fences > 0
     }
@@ -85,7 +104,8 @@ impl Requests {
     /// Stops waiting for answers, and gives their tokens.
     pub fn abandon(&mut self) -> Vec<Token> {
         self.watch = Watch::Off;
-        std::mem::take(&mut self.awaited).into_iter().map(|awaited| awaited.token).collect()
+        let tokens = |Awaited { token, flush, .. }| once(token).chain(flush);
+        std::mem::take(&mut self.awaited).into_iter().flat_map(tokens).collect()
     }
 }
 
@@ -134,7 +154,7 @@ impl<'a> Initiator<'a> {
         self.requests.regions.note(key);
         let request = Get { place: place(key, offset), len: U32::new(len as u32) };
         let purpose = to.map_or(Purpose::Get, |(span, at)| Purpose::GetInto(span.clone(), at));
-        self.ask(frame_id::GET, request.as_bytes(), Awaited { token, len, purpose })
+        self.ask(frame_id::GET, request.as_bytes(), Awaited::new(token, len, purpose))
     }
 
     pub fn post_atomic(
@@ -155,7 +175,7 @@ impl<'a> Initiator<'a> {
         let (link, request) = (self.link, modify(atomic, key, offset)?);
         match self.remote(key, offset, Some(atomic)) {
             Some(word) => self.on_device(|device| device.fetch_atomic(link, atomic, word, token)),
-            None => self.ask(frame_id::FETCH, request.as_bytes(), Awaited { token, len: 8, purpose: Purpose::Fetch }),
+            None => self.ask(frame_id::FETCH, request.as_bytes(), Awaited::new(token, 8, Purpose::Fetch)),
         }
     }
 
@@ -196,9 +216,16 @@ impl<'a> Initiator<'a> {
     }
 
     pub fn flush(&mut self, token: Token) -> Result<Status> {
-        if !self.requests.is_settled() {
-            return self.ask_to_flush(Purpose::Flush, token).map(|()| Status::InProgress);
+        match (self.requests.is_unflushed, self.requests.awaited.back_mut()) {
+            (false, None) => return self.flush_answered(token),
+            (false, Some(Awaited { flush: flush @ None, .. })) if token != Token::IGNORED => *flush = Some(token),
+            _ => self.ask_to_flush(Purpose::Flush, token)?,
         }
+        Ok(Status::InProgress)
+    }
+
+    /// The rest of a flush, once the target has answered all that it covers.
+    fn flush_answered(&mut self, token: Token) -> Result<Status> {
         self.requests.unreported.take().map_or_else(|| Ok(self.backend.drain(self.link, false, token)), Err)
     }
 
@@ -214,7 +241,7 @@ impl<'a> Initiator<'a> {
         if !requests.awaited.front().is_some_and(|awaited| answer.is_err() || bytes.len() == awaited.len) {
             return Err(malformed());
         }
-        let Awaited { token, len, purpose } = requests.awaited.pop_front().ok_or_else(malformed)?;
+        let Awaited { token, len, purpose, flush } = requests.awaited.pop_front().ok_or_else(malformed)?;
         requests.awaited_bytes -= len;
         let is_flush = matches!(purpose, Purpose::Flush);
         let result = match purpose {
@@ -239,6 +266,12 @@ impl<'a> Initiator<'a> {
             && token != Token::IGNORED
             && self.backend.with_rdma(|_| Some(())).is_some()
             && self.backend.drain(self.link, false, token) == Status::InProgress;
+        if let Some(flush) = flush {
+            match self.flush_answered(flush) {
+                Ok(Status::InProgress) => {}
+                ended => self.backend.notify(Notice::Completed(flush, ended.map(drop))),
+            }
+        }
         Ok((if is_early { Token::IGNORED } else { token }, result))
     }
 
@@ -297,11 +330,12 @@ impl<'a> Initiator<'a> {
             // The puts have landed, as a fence's answer would show.
             if after.done == requests.sent && std::mem::take(&mut requests.is_unflushed) {
                 requests.fences += 1;
-                requests.awaited.push_back(Awaited { token: Token::IGNORED, len: 0, purpose: Purpose::Fence });
+                requests.awaited.push_back(Awaited::new(Token::IGNORED, 0, Purpose::Fence));
                 answers.push(flush_answer(&mut after));
             }
         }
         if after != before {
+            requests.may_be_bypassed = true;
             requests.absence.on_recall(before.done, after.done, Instant::now());
         }
         ring.outbound_lock(self.link)?.release(before, after);
@@ -377,8 +411,7 @@ impl<'a> Initiator<'a> {
     }
 
     fn ask_to_flush(&mut self, purpose: Purpose, token: Token) -> Result<()> {
-        self.ask(frame_id::FLUSH, &[], Awaited { token, len: 0, purpose })
-            .inspect(|()| self.requests.is_unflushed = false)
+        self.ask(frame_id::FLUSH, &[], Awaited::new(token, 0, purpose)).inspect(|()| self.requests.is_unflushed = false)
     }
 }
 
@@ -403,4 +436,16 @@ fn modify(atomic: Atomic, key: &RemoteKey, offset: u64) -> Result<Modify> {
 #[cold]
 pub(in crate::interface) fn misaligned(atomic: Atomic, offset: u64) -> Error {
     error!(Misaligned, "a {}-byte word at offset {offset}", atomic.size())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lock_is_read_only_from_a_recall_until_the_target_has_caught_up() {
+        let mut requests = Requests { may_be_bypassed: true, ..Requests::default() };
+        assert_eq!([true, false].map(|answer| requests.is_bypassed(|| answer)), [true, false]);
+        assert!(!requests.is_bypassed(|| panic!("the lock was read")));
+    }
 }

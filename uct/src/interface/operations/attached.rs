@@ -8,9 +8,9 @@ use std::time::Instant;
 use ucs::{Error, ErrorKind, Result, View};
 
 use super::Operations;
-use crate::attributes::Transport;
 use crate::interface::one_sided::Initiator;
 use crate::memory::{Block, Copier, Reach, RemoteKey, Whereabouts};
+use crate::transport::RequestLock;
 use crate::types::Endpoint;
 
 impl Operations {
@@ -24,9 +24,8 @@ impl Operations {
             Whereabouts::Listed(listed) => listed,
         };
         let attachment = self.connections.at(link).attachment();
-        // Within one process a message is cheaper.
-        let attaches = self.attributes.transport == Transport::Shm && !attachment.is_lost();
-        match self.domain.reach(owner, listed, token, attaches).inspect_err(|error| attachment.note(error)) {
+        match self.domain.reach(owner, listed, token, !attachment.is_lost()).inspect_err(|error| attachment.note(error))
+        {
             Ok(Reach::Attach(region)) if !attachment.prove(&region) => Reach::Messages,
             reach => reach.unwrap_or(Reach::Messages),
         }
@@ -61,10 +60,8 @@ impl Operations {
 
     #[inline]
     pub(crate) fn is_bypassed(&mut self, endpoint: Endpoint) -> bool {
-        self.backend
-            .offering()
-            .and_then(|ring| ring.outbound_lock(endpoint.link))
-            .is_some_and(|lock| lock.is_bypassed())
+        let mut look = || self.backend.offering()?.outbound_lock(endpoint.link).map(RequestLock::is_bypassed);
+        self.connections.find(endpoint).is_ok_and(|link| link.requests().is_bypassed(|| look() == Some(true)))
     }
 
     pub(crate) fn probe(&mut self, endpoint: Endpoint) -> Result<()> {

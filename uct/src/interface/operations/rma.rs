@@ -229,9 +229,10 @@ impl Operations {
     /// It needs an answer from the target only if operations went by message.
     pub fn flush(&mut self, endpoint: Endpoint, token: Token) -> Result<Status> {
         self.connections.admit(endpoint)?;
-        // As in `fence`.
+        let status = self.initiator(endpoint.link).flush(token);
+        // As in `fence`. It comes last, so that a flush's frame does not wait until a put's has left this core.
         fence(Ordering::SeqCst);
-        self.initiator(endpoint.link).flush(token)
+        status
     }
 
     /// Flushes every endpoint that has not ended. There is no event: call it and progress in turn until it is done.

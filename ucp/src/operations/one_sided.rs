@@ -8,7 +8,7 @@ use super::gpu;
 use super::post::{await_report, check_header, enqueue, out_of_line};
 use crate::engine::connection::{Queue, fallback};
 use crate::engine::request::Op;
-use crate::engine::rma::{Direct, Direction, Issued, Queued, Single, Transfer};
+use crate::engine::rma::{Burst, Direct, Direction, Issued, Queued, Single, Transfer};
 use crate::engine::schedule::Work;
 use crate::engine::{Engine, cancel};
 use crate::gpu::token_of;
@@ -19,11 +19,11 @@ use crate::{Batch, Buffer, Endpoint, Request};
 fn try_direct(
     engine: &mut Engine,
     endpoint: Endpoint,
-    issue: impl FnOnce(Direct<'_>, Token) -> Issued,
+    issue: impl FnOnce(Direct<'_>, Token, &mut Burst) -> Issued,
 ) -> Option<Issued> {
     let (parts, interfaces) = engine.parts_mut();
     let token = parts.requests.next_id().token();
-    match issue(Direct::of(&mut parts.net, interfaces, endpoint)?, token) {
+    match issue(Direct::of(&mut parts.net, interfaces, endpoint)?, token, parts.rma.burst()) {
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TooLarge) => None,
         issued => Some(issued),
     }
@@ -58,7 +58,7 @@ pub fn put(engine: &mut Engine, endpoint: Endpoint, buffer: Buffer, key: &Remote
             engine,
             endpoint,
             #[inline(always)]
-            |direct, token| direct.put(data, key, offset, Some(token)),
+            |direct, token, burst| direct.put(data, key, offset, Some((token, burst))),
         ),
         None => None,
     };
@@ -72,7 +72,7 @@ pub fn get(engine: &mut Engine, endpoint: Endpoint, mut buffer: Buffer, key: &Re
             engine,
             endpoint,
             #[inline(always)]
-            |direct, token| direct.get(to, key, offset, token),
+            |direct, token, burst| direct.get(to, key, offset, token, burst),
         ),
         None => None,
     };
@@ -148,7 +148,7 @@ pub fn atomic(
         engine,
         endpoint,
         #[inline(always)]
-        |direct, token| {
+        |direct, token, _| {
             if fetches {
                 direct.fetch(atomic, key, offset, token)
             } else {
@@ -184,7 +184,7 @@ pub fn revoke(region: &Region) -> Request {
 }
 
 pub fn fence(engine: &mut Engine, endpoint: Endpoint) -> Result<()> {
-    if let Some(issued) = try_direct(engine, endpoint, |direct, _| direct.fence()) {
+    if let Some(issued) = try_direct(engine, endpoint, |direct, _, _| direct.fence()) {
         return engine.call(|_, _| issued.map(drop));
     }
     if engine.parts_mut().0.net.peers.get(endpoint)?.sending().is_some() {

@@ -277,37 +277,38 @@ impl<'a> Copier<'a> {
         }
     }
 
-    /// A read needs no claim: it counts only if the region is still there afterwards.
+    /// A read needs no claim: it counts only if the process and the region are still there afterwards.
     ///
     /// # Safety
     /// The local ranges lie in live [`ViewMut`]s.
     unsafe fn read_ranges(&mut self) -> Result<bool> {
-        let (region, Ranges { local, remote, bytes, .. }, mut secret) = (self.region, &mut *self.ranges, 0u64);
+        let (region, local, remote) = (self.region, &self.ranges.local[2..], &self.ranges.remote[2..]);
+        // SAFETY: the caller's promise. Only one view is in use at a time.
+        let view = |to: &Range| unsafe { ViewMut::from_raw(std::ptr::with_exposed_provenance_mut(to.address), to.len) };
         region.check_token()?;
-        let Header { process, area, secret: expected, .. } = region.owner;
-        let is_read = matches!((&local[2..], &remote[2..]), ([to], [from]) if {
+        let count = match (local, remote) {
+            ([to], [from]) if self.attachment.memory.read(&region.owner, from.address, view(to)) => Some(to.len),
             // SAFETY: the caller's promise.
-            let to = unsafe { ViewMut::from_raw(std::ptr::with_exposed_provenance_mut(to.address), to.len) };
-            self.attachment.memory.read(&region.owner, from.address, to)
-        });
-        local[1] = Range::new((&raw mut secret).cast(), 8);
-        remote[1] = Range { address: area, len: 8 };
-        // SAFETY: the caller's promise, and `secret` is ours.
-        let attached = (!is_read).then(|| unsafe { sys::read_ranges(process, &local[1..], &remote[1..]) });
+            _ => match unsafe { sys::read_ranges(region.owner.process, local, remote) } {
+                Err(error) if Errno::from_io_error(&error) != Some(Errno::FAULT) => {
+                    self.attachment.lose(&error);
+                    None
+                }
+                read => self.attachment.prove(region).then(|| read.unwrap_or(0)),
+            },
+        };
         // Pairs with the fence in `claims::exclude`: if we have read what the owner wrote after it, the token is gone.
         fence(Ordering::Acquire);
-        region.check_token().inspect_err(|_| {
-            // What has been read may be the owner's later data.
-            for range in &local[2..] {
-                // SAFETY: the caller's promise.
-                unsafe { std::ptr::with_exposed_provenance_mut::<u8>(range.address).write_bytes(0, range.len) };
-            }
-        })?;
-        match attached {
-            None => Ok(true),
-            Some(Ok(count)) if secret == expected && count == *bytes + 8 => Ok(true),
-            Some(Ok(_)) if secret == expected => region.fault(),
-            Some(other) => Ok(self.attachment.lose(&other.err().unwrap_or_else(|| Errno::SRCH.into()))),
+        let checked = region.check_token().map(|()| count);
+        if !matches!(checked, Ok(Some(_))) {
+            // What has been read may be the owner's later data, or another process's.
+            // SAFETY: the caller's promise.
+            local.iter().for_each(|to| unsafe { view(to).as_ptr().write_bytes(0, to.len) });
+        }
+        match checked? {
+            Some(count) if count == self.ranges.bytes => Ok(true),
+            Some(_) => region.fault(),
+            None => Ok(false),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Short reads of a local peer through `/proc/PID/mem`.
 //!
 //! The kernel checks the right to attach only when that file is opened, and the file stays with its process whoever has
-//! the id later. So a read needs no secret beside it, and takes less than half the time of cross-memory attach.
+//! the id later. A short read there is faster than cross-memory attach.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -16,6 +16,9 @@ use super::gates::Header;
 
 /// The descriptors that a process spends on this.
 const MOST_FILES: usize = 16;
+
+/// The kernel copies through a page of its own, so a longer read is slower here.
+const LONGEST: usize = 512;
 
 /// Relaxed throughout: it only counts.
 static FILES: AtomicUsize = AtomicUsize::new(0);
@@ -52,7 +55,7 @@ impl ProcessMemory {
     /// Tells whether it has filled `to` from an address of the owner's.
     pub fn read(&mut self, owner: &Header, address: usize, to: ViewMut<'_>) -> bool {
         // The kernel would not stop at the end of a device's mapping.
-        if to.len() > page_size() - address % page_size() {
+        if to.len() > LONGEST.min(page_size() - address % page_size()) {
             return false;
         }
         if let Self::Unopened = self
@@ -94,9 +97,10 @@ mod tests {
         };
         let (start, mut memory) = (bytes.as_ptr().expose_provenance().next_multiple_of(page), ProcessMemory::default());
         assert_eq!(read(&mut ProcessMemory::default(), secret + 1, start, 8), None);
-        assert_eq!(read(&mut memory, secret, start, page).as_deref(), Some(&bytes[..page]));
+        assert_eq!(read(&mut memory, secret, start, LONGEST).as_deref(), Some(&bytes[..LONGEST]));
+        assert_eq!(read(&mut memory, secret, start, LONGEST + 1), None);
         assert_eq!(read(&mut memory, secret + 1, start, 8), None);
-        assert_eq!(read(&mut memory, secret, start + 1, page), None);
+        assert_eq!(read(&mut memory, secret, start + page - 7, 8), None);
         assert_eq!(read(&mut memory, secret, 0, 8), None);
 
         let mut more = Vec::from_iter((0..MOST_FILES).map(|_| ProcessMemory::default()));

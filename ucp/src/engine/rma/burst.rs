@@ -91,13 +91,20 @@ pub struct Burst {
 }
 
 impl Burst {
+    /// Notes one of `len` bytes that finds its queue empty, and tells whether it is to be queued.
+    pub(super) fn on_first(&mut self, len: usize, now: impl FnOnce() -> Instant) -> bool {
+        self.row = if self.copied.is_some_and(|copied| now() - copied < PAUSE) { self.row + 1 } else { 0 };
+        self.takes(len)
+    }
+
+    fn takes(&self, len: usize) -> bool {
+        self.row >= BURST && len <= LONGEST_HELD
+    }
+
     /// Whether one of `len` bytes that has just been queued is to wait there.
-    pub fn holds(&mut self, len: usize, is_first: bool, now: impl FnOnce() -> Instant) -> bool {
-        if is_first {
-            self.row = if self.copied.is_some_and(|copied| now() - copied < PAUSE) { self.row + 1 } else { 0 };
-        }
+    pub fn holds(&mut self, len: usize) -> bool {
         let (blocks, bytes) = (self.held.0 + 1, self.held.1.saturating_add(len));
-        let holds = self.row >= BURST && len <= LONGEST_HELD && blocks < HELD && bytes < ATTACHED_CALL;
+        let holds = self.takes(len) && blocks < HELD && bytes < ATTACHED_CALL;
         self.held = if holds { (blocks, bytes) } else { (0, 0) };
         holds
     }
@@ -119,7 +126,8 @@ mod tests {
         let (mut burst, mut now, mut queued, mut copies) = (Burst::default(), Instant::now(), 0, Vec::new());
         for _ in 0..count {
             (now, queued) = (now + pause, queued + 1);
-            if !burst.holds(len, queued == 1, || now) || waits {
+            let is_queued = queued > 1 || burst.on_first(len, || now);
+            if !(is_queued && burst.holds(len)) || waits {
                 burst.on_copied(queued, now);
                 copies.push(std::mem::take(&mut queued));
             }

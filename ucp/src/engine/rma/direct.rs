@@ -1,13 +1,15 @@
 //! One-sided operations that go to the transport as they are posted, on a channel that has nothing queued.
 
 use std::iter::once;
+use std::time::Instant;
 
 use ucs::{ErrorKind, Result, View, ViewMut};
 use uct::raw::{Block, RawOperations, RawRemoteKey};
 use uct::{Atomic, RemoteKey, Status, Token};
 
+use super::burst::Burst;
 use super::route::{SHORT, attaches_long};
-use super::transfer::moves_in_place;
+use super::transfer::{Direction, moves_in_place};
 use crate::engine::connection::{Channel, Connections, Interfaces};
 use crate::ids::ChannelId;
 use crate::{Endpoint, TransportStats};
@@ -34,44 +36,64 @@ fn may_attach(interface: &mut uct::Operations, endpoint: uct::Endpoint, key: &Re
     key.is_attached() && (len > SHORT || interface.is_bypassed(endpoint))
 }
 
-/// Tells whether it has put the data by cross-memory attach. One that `can_wait` may be part of a burst, and so goes
-/// through the queue.
-#[inline(never)]
-fn put_attached(
-    channel: &Channel,
-    interface: &mut uct::Operations,
-    data: View<'_>,
-    key: &RemoteKey,
+/// A put or a get of one block, on memory that is not mapped.
+struct Unmapped<'a> {
+    channel: &'a mut Channel,
+    interface: &'a mut uct::Operations,
+    key: &'a RemoteKey,
     offset: u64,
-    can_wait: bool,
-) -> Result<bool> {
-    if can_wait {
-        return if attaches_long(channel, interface, key, true)? {
-            Err(ErrorKind::WouldBlock.into())
-        } else {
-            Ok(false)
-        };
-    }
-    let whole = [Block { local: 0, remote: offset, len: data.len() }];
-    interface.put_attached(channel.path().endpoint, key, once((data, whole)))
 }
 
-/// Starts a get from memory that is not mapped. One by cross-memory attach goes through the queue.
-#[inline(never)]
-fn ask(
-    channel: &Channel,
-    interface: &mut uct::Operations,
-    to: View<'_>,
-    key: &RemoteKey,
-    offset: u64,
-    token: Token,
-) -> Result<()> {
-    let (from, len) = (channel.path().endpoint, to.len());
-    let attaches = may_attach(interface, from, key, len) && attaches_long(channel, interface, key, false)?;
-    if attaches || moves_in_place(interface, from, to, key, true) {
-        return Err(ErrorKind::WouldBlock.into());
+impl Unmapped<'_> {
+    /// Tells whether it has put the data by cross-memory attach. With no `burst` the put cannot wait.
+    #[inline(never)]
+    fn put(mut self, data: View<'_>, burst: Option<&mut Burst>) -> Result<bool> {
+        let (to, key, whole) = (self.channel.path().endpoint, self.key, self.whole(data.len()));
+        let copy = |interface: &mut uct::Operations| interface.put_attached(to, key, once((data, whole)));
+        match burst {
+            Some(burst) => self.attach(Direction::Put, data.len(), burst, copy),
+            None => copy(self.interface),
+        }
     }
-    interface.get_bcopy(from, len, |_| {}, key, offset, token).map(drop)
+
+    #[inline(never)]
+    fn get(mut self, mut to: ViewMut<'_>, burst: &mut Burst, token: Token) -> Result<Status> {
+        let (from, key, len) = (self.channel.path().endpoint, self.key, to.len());
+        let whole = once((to.reborrow(), self.whole(len)));
+        if may_attach(self.interface, from, key, len)
+            && self.attach(Direction::Get, len, burst, |interface| interface.get_attached(from, key, whole))?
+        {
+            return Ok(Status::Done(()));
+        }
+        if moves_in_place(self.interface, from, to.into_view(), key, true) {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        self.interface.get_bcopy(from, len, |_| {}, key, self.offset, token).map(|_| Status::InProgress)
+    }
+
+    fn whole(&self, len: usize) -> [Block; 1] {
+        [Block { local: 0, remote: self.offset, len }]
+    }
+
+    /// Runs `copy` if the target is away, and tells whether that has moved the block. Part of a burst has to queue.
+    fn attach(
+        &mut self,
+        direction: Direction,
+        len: usize,
+        burst: &mut Burst,
+        copy: impl FnOnce(&mut uct::Operations) -> Result<bool>,
+    ) -> Result<bool> {
+        self.key.check(self.offset, len, direction.needs())?;
+        if !attaches_long(self.channel, self.interface, self.key, direction != Direction::Get)? {
+            return Ok(false);
+        }
+        if burst.on_first(len, Instant::now) {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        let is_copied = copy(self.interface).inspect_err(|error| direction.on_refused(self.channel, error))?;
+        burst.on_copied(1, Instant::now());
+        Ok(is_copied)
+    }
 }
 
 impl<'a> Direct<'a> {
@@ -90,14 +112,15 @@ impl<'a> Direct<'a> {
         Self { id, stats: net.transports[channel.path().transport].counters(), channel, interface }
     }
 
+    /// A put that can wait has a `request`: its token, and the worker's burst.
     #[inline(always)]
-    pub fn put(self, data: View<'_>, key: &RemoteKey, offset: u64, token: Option<Token>) -> Issued {
-        let endpoint = self.channel.path().endpoint;
+    pub fn put(self, data: View<'_>, key: &RemoteKey, offset: u64, request: Option<(Token, &mut Burst)>) -> Issued {
+        let (endpoint, (token, burst)) = (self.channel.path().endpoint, request.unzip());
         // A key may become mapped at any moment, and never ceases to be.
         let status = if key.is_mapped() {
             self.interface.put_short(endpoint, data, key, offset, token)?
         } else if may_attach(self.interface, endpoint, key, data.len())
-            && put_attached(self.channel, self.interface, data, key, offset, token.is_some())?
+            && (Unmapped { channel: self.channel, interface: self.interface, key, offset }).put(data, burst)?
         {
             Status::Done(())
         } else if token.is_some() && moves_in_place(self.interface, endpoint, data, key, false) {
@@ -110,18 +133,17 @@ impl<'a> Direct<'a> {
     }
 
     #[inline(always)]
-    pub fn get(self, mut to: ViewMut<'_>, key: &RemoteKey, offset: u64, token: Token) -> Issued {
-        let endpoint = self.channel.path().endpoint;
-        let status = match self.interface.mapped_source(endpoint, key, offset, to.len())? {
+    pub fn get(self, mut to: ViewMut<'_>, key: &RemoteKey, offset: u64, token: Token, burst: &mut Burst) -> Issued {
+        let (endpoint, len) = (self.channel.path().endpoint, to.len());
+        let status = match self.interface.mapped_source(endpoint, key, offset, len)? {
             Some(from) => {
                 to.copy_from(from);
-                Status::Done(0)
+                Status::Done(())
             }
-            None => ask(self.channel, self.interface, to.reborrow().into_view(), key, offset, token)
-                .map(|()| Status::InProgress)?,
+            None => Unmapped { channel: self.channel, interface: self.interface, key, offset }.get(to, burst, token)?,
         };
-        self.stats.gets.add(to.len());
-        Ok((self.id, status))
+        self.stats.gets.add(len);
+        Ok((self.id, without_value(status)))
     }
 
     #[inline(always)]

@@ -48,6 +48,7 @@ impl Rma {
         requests[request].set_op(Op::Rma(self.operations.insert((request, operation))));
     }
 
+    #[inline]
     pub fn burst(&mut self) -> &mut Burst {
         &mut self.burst
     }

@@ -3,6 +3,12 @@
 use std::arch::asm;
 use std::ptr;
 
+/// Sixteen bytes in one register. On x86-64 a `u128` may take two of the few general ones.
+#[cfg(target_arch = "x86_64")]
+type Wide = std::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Wide = u128;
+
 /// Copies between ranges that may overlap. Short messages are copied without a call.
 ///
 /// # Safety
@@ -28,8 +34,8 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned());
         } else if len > 8 {
             // Arrays would go through the stack.
-            let read = |at| from.add(at).cast::<u128>().read_unaligned();
-            let write = |at, part| to.add(at).cast::<u128>().write_unaligned(part);
+            let read = |at| from.add(at).cast::<Wide>().read_unaligned();
+            let write = |at, part| to.add(at).cast::<Wide>().write_unaligned(part);
             if len > 128 {
                 copy_long(from, to, len);
             } else if len > 64 {
@@ -41,7 +47,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
                 let parts = (read(0), read(16), read(len - 32), read(len - 16));
                 _ = (write(0, parts.0), write(16, parts.1), write(len - 32, parts.2), write(len - 16, parts.3));
             } else if len > 16 {
-                ends::<u128>(from, to, len);
+                ends::<Wide>(from, to, len);
             } else {
                 ends::<u64>(from, to, len);
             }
@@ -60,14 +66,14 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// [`copy`], with stores that go past the cache where the processor has them.
+/// [`copy`], with stores that go past the cache where the processor has fast ones.
 ///
 /// # Safety
 /// As for [`copy`].
 #[inline]
 pub(crate) unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= 64 && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") {
+    if len >= 64 && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") && !is_skylake_server() {
         // SAFETY: the caller's promise, and the ranges are apart. The barriers are those of `copy`.
         unsafe {
             asm!("", options(nostack, preserves_flags));

@@ -11,6 +11,9 @@ use super::{Buffer, Datatype, Kind, read_only};
 /// The bytes that pass through the stack at a time, between a datatype and memory that a peer may write.
 const CHUNK: usize = 4096;
 
+/// The end of a longer message would push its start out of the cache, so it is stored past that.
+const CACHED: usize = 8 << 20;
+
 /// Which way bytes go, with their other end.
 enum Transfer<'a> {
     Read(ViewMut<'a>),
@@ -144,6 +147,15 @@ impl Buffer {
         copy(self, offset, Transfer::Receive(bytes))
     }
 
+    /// [`receive`](Self::receive), for one frame of a message of `total` bytes.
+    pub(crate) fn receive_frame(&mut self, offset: usize, bytes: View<'_>, total: usize) -> Result<()> {
+        match self.view_mut().filter(|_| total > CACHED) {
+            Some(out) => _ = out.part(offset, usize::MAX).copy_uncached_from(bytes),
+            None => self.receive(offset, bytes)?,
+        }
+        Ok(())
+    }
+
     pub(super) fn read_back_into(&mut self, offset: usize, out: ViewMut<'_>) -> Result<()> {
         copy(self, offset, Transfer::ReadBack(out))
     }
@@ -172,6 +184,19 @@ mod tests {
         fn unpack(&mut self, _: usize, bytes: &[u8]) -> Result<()> {
             self.0 += bytes.iter().map(|&byte| u64::from(byte)).sum::<u64>();
             Ok(())
+        }
+    }
+
+    #[test]
+    fn frames_land_in_their_places_whether_or_not_they_pass_the_cache() {
+        let bytes = Vec::from_iter((0..1000).map(|at| (at % 251) as u8));
+        for total in [CACHED, CACHED + 1] {
+            for mut buffer in [vec![0; 1000].into(), Buffer::parts(vec![vec![0; 9].into(), vec![0; 991].into()])] {
+                for at in (0..1000).step_by(321) {
+                    buffer.receive_frame(at, View::from(&bytes).part(at, 321), total).unwrap();
+                }
+                assert_eq!(buffer.read_back(1000).unwrap(), bytes);
+            }
         }
     }
 

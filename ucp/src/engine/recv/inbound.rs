@@ -146,7 +146,8 @@ impl Inbounds {
         if let Owner::Request(request) = inbound.owner {
             let buffer = requests[request].buffer();
             let fits = data.len().min(buffer.len().saturating_sub(offset));
-            if let Err(error) = buffer.receive(offset.min(buffer.len()), (&data[..fits]).into()) {
+            let (offset, total) = (offset.min(buffer.len()), inbound.identity.len);
+            if let Err(error) = buffer.receive_frame(offset, (&data[..fits]).into(), total) {
                 self.discard(net, id, None);
                 requests.finish(request, Err(error));
                 return Ok(None);

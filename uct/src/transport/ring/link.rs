@@ -18,6 +18,7 @@ use super::run::Run;
 use super::segment::Half;
 use super::setup::End;
 use super::tuner::ReplyPathTuner;
+use crate::limits::AM_IDS;
 use crate::memory::{MemoryDomain, Span};
 use crate::sys;
 use crate::transport::frame_id::ANSWER;
@@ -26,8 +27,9 @@ use crate::types::{Status, Token};
 
 /// The most slots of a [`Run`].
 const RUN: u32 = 2 * BATCH;
-/// A stream of sends fetches its slots this far ahead, which hides the transfer between distant cores.
-const LOOK_AHEAD: u32 = 8;
+/// A stream of sends fetches its slots this many frames ahead. Any earlier, and the prefetcher of a consumer that keeps up
+/// would take them back before they are written.
+const LOOK_AHEAD: u32 = 2;
 /// From this length on, a frame for a distant core is written past the cache.
 const UNCACHED_FROM: usize = 2048;
 /// Slots between two looks at the clock, at least. A lap is longer.
@@ -295,9 +297,9 @@ impl Link {
     fn look_ahead(&mut self, is_pair: bool) {
         let frame = if is_pair { LastFrame::SentPair } else { LastFrame::Sent };
         if std::mem::replace(&mut self.last, frame) != LastFrame::Received {
-            self.producer.look_ahead(LOOK_AHEAD);
+            self.producer.look_ahead(LOOK_AHEAD << u32::from(is_pair));
             if is_pair {
-                self.producer.look_ahead(LOOK_AHEAD + 1);
+                self.producer.look_ahead(2 * LOOK_AHEAD + 1);
             }
         }
     }
@@ -399,6 +401,9 @@ impl Link {
             return None;
         }
         let (id, is_short, in_reply_buffer) = self.consumer.fetch_next()?;
+        if id >= AM_IDS {
+            return Some(0);
+        }
         self.begin_turn(in_reply_buffer);
         let before = self.consumer.count();
         reader(Run::new(&mut self.consumer, RUN, id, is_short));

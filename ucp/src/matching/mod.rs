@@ -17,7 +17,7 @@ use self::trie::Trie;
 /// A search may pass over this many listed entries and leave them listed.
 const TOLERATED: usize = 2;
 /// Longer searches may pass over an entry this often, which costs about what hashing it does.
-const PASSES: u8 = 32;
+const PASSES: u8 = 96;
 /// Unexpected messages are indexed under this many masks as soon as a receive uses one. Further masks share a trie, each
 /// until its searches there have cost as much as an index would.
 const EAGER_INDEXES: usize = 4;

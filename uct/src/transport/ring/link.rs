@@ -13,15 +13,16 @@ use ucs::{Error, ErrorKind, HandlerId, Interest, Result, View, ViewMut, error};
 
 use super::allowance::{Allowance, Review};
 use super::offers::Offers;
+use super::polling::{Polling, PollingEvent};
 use super::queue::{ALIGNED_FROM, Consumer, INLINE, LEAST_REACH, MAX_FRAME, Memory, Producer, ReplyBuffer};
+use super::reach::Demand;
 use super::run::Run;
 use super::segment::Half;
 use super::setup::End;
-use super::tuner::ReplyPathTuner;
+use super::tuner::LapTimer;
 use crate::limits::AM_IDS;
 use crate::memory::{MemoryDomain, Span};
 use crate::sys;
-use crate::transport::frame_id::ANSWER;
 use crate::transport::{BATCH, Notice, Notices, Offer, Payload, RequestLock, Taken};
 use crate::types::{Status, Token};
 
@@ -32,10 +33,6 @@ const RUN: u32 = 2 * BATCH;
 const LOOK_AHEAD: u32 = 2;
 /// From this length on, a frame for a distant core is written past the cache.
 const UNCACHED_FROM: usize = 2048;
-/// Slots between two looks at the clock, at least. A lap is longer.
-const TIMED_SLOTS: u32 = 128;
-/// A link asks for its whole data ring each time that this much has gone through it.
-const BUSY_AFTER: usize = 256 * 1024;
 
 /// Which end of its link a driver has.
 #[derive(Clone, Copy, PartialEq)]
@@ -62,24 +59,18 @@ enum LastFrame {
 pub(super) struct Link {
     producer: Producer<Half>,
     consumer: Consumer<Half>,
-    /// The caller's: with the time and the count of slots at which the lap began.
-    tuner: Option<(ReplyPathTuner, Instant, u32)>,
-    /// The bytes that have gone through its data ring since it last asked for all of that.
-    carried: usize,
-    /// The producer's count of data bytes at the last review.
-    reviewed_at: u32,
+    /// Only the caller has one.
+    lap_timer: Option<LapTimer>,
+    demand: Demand,
     peer_sleeps: bool,
     /// It is connected and its peer never sleeps, so a frame in a slot needs nothing more.
     takes_short: bool,
     last: LastFrame,
-    /// It has been polled by itself, just before a round.
-    was_empty: bool,
     /// The peer's end is closed, so the link ends once its queue is empty.
     gone: bool,
     /// The count of slots taken when a frame was last put back.
     put_back_at: Option<u32>,
-    /// Whether each round polls it.
-    hot: bool,
+    polling: Polling,
     /// The round in which it last had a frame.
     last_active: u32,
     /// The length of a frame that was refused, until a sleeper has been told of room for it.
@@ -106,16 +97,14 @@ impl Link {
         Self {
             producer,
             consumer: Consumer::new(inbound, if is_caller { ReplyBuffer::Held } else { ReplyBuffer::Away }),
-            tuner: is_caller.then(|| (ReplyPathTuner::default(), Instant::now(), 0)),
-            carried: 0,
-            reviewed_at: 0,
+            lap_timer: is_caller.then(LapTimer::default),
+            demand: Demand::default(),
             peer_sleeps: peer.sleeps,
             takes_short: false,
             last: LastFrame::Received,
-            was_empty: false,
             gone: false,
             put_back_at: None,
-            hot: true,
+            polling: Polling::Hot,
             last_active: round,
             refused: None,
             socket: end.socket,
@@ -246,7 +235,10 @@ impl Link {
     pub fn send(&mut self, allowance: &mut Allowance, id: u8, header: &[u8], payload: Payload<'_>) -> Result<()> {
         let len = header.len() + payload.len();
         let in_data_ring = len > INLINE && !self.producer.takes_reply_buffer(*self.consumer.reply_buffer(), len);
-        if in_data_ring && !self.producer.is_unlimited() && !self.make_room(allowance, id, len) {
+        if in_data_ring
+            && !self.producer.is_unlimited()
+            && !self.demand.make_room(&mut self.producer, allowance, id, len)
+        {
             self.note_refusal(len);
             return Err(ErrorKind::WouldBlock.into());
         }
@@ -275,15 +267,11 @@ impl Link {
         if is_streaming && !uncached && (len < ALIGNED_FROM || !self.producer.is_near()) {
             self.producer.claim_data(len);
         }
-        let (slots, _) = self.producer.counts();
         // Short frames come this way once in a lap, unless a longer one has read the credit first.
-        if let Some((tuner, began, first)) = self.tuner.as_mut().filter(|_| len <= INLINE)
-            && let count @ TIMED_SLOTS.. = slots.wrapping_sub(*first)
+        if let Some(timer) = self.lap_timer.as_mut().filter(|_| len <= INLINE)
+            && let Some(uses_reply_buffer) = timer.end_lap(self.producer.counts().0, Instant::now)
         {
-            let now = Instant::now();
-            let time = (now - *began).as_nanos() as u64 / u64::from(count);
-            self.producer.use_reply_buffer_for_short(tuner.end_lap(time));
-            (*began, *first) = (now, slots);
+            self.producer.use_reply_buffer_for_short(uses_reply_buffer);
         }
         Ok(())
     }
@@ -314,45 +302,9 @@ impl Link {
 
 /// How much of its data ring it uses.
 impl Link {
-    /// Tells whether a frame fits in the data ring, after extending the reach if that is due and allowed.
-    #[inline(never)]
-    fn make_room(&mut self, allowance: &mut Allowance, id: u8, len: usize) -> bool {
-        let size = self.producer.memory().data_size();
-        if !self.producer.is_in_reach(len) {
-            let wanted = size.min(2 * self.producer.reach());
-            // The peer asks for no more answers than the whole ring holds, and counts on room for those.
-            self.extend(allowance, if id == ANSWER { wanted } else { allowance.offer(self.producer.reach(), wanted) });
-        }
-        if !self.producer.fits(len) {
-            return false;
-        }
-        self.carried += len;
-        if self.carried >= BUSY_AFTER {
-            self.extend(allowance, allowance.offer(self.producer.reach(), size));
-            let carried = std::mem::take(&mut self.carried);
-            if self.producer.reach() == LEAST_REACH {
-                allowance.note_refusal(carried);
-            }
-        }
-        true
-    }
-
-    fn extend(&mut self, allowance: &mut Allowance, reach: u32) {
-        if reach > self.producer.reach() {
-            allowance.note_reach(self.producer.reach(), reach);
-            self.producer.extend_reach(reach);
-            self.producer.memory().populate(reach);
-        }
-    }
-
     /// Gives up the pages beyond the least reach, if the review asks for that and they hold no frame.
     pub fn review(&mut self, allowance: &mut Allowance, review: Review) {
-        let (reach, (_, sent)) = (self.producer.reach(), self.producer.counts());
-        let is_idle = std::mem::replace(&mut self.reviewed_at, sent) == sent;
-        if reach > LEAST_REACH && (is_idle || review == Review::All) && self.producer.reset_reach() {
-            allowance.note_reach(reach, LEAST_REACH);
-            self.producer.memory().free_pages(*self.consumer.reply_buffer() == ReplyBuffer::Held);
-        }
+        self.demand.review(&mut self.producer, *self.consumer.reply_buffer(), allowance, review);
     }
 
     pub fn reach(&self) -> u32 {
@@ -397,7 +349,8 @@ impl Link {
     /// A turn in which `reader` takes frames by itself. Gives the count of their slots, or `None` if none has come.
     #[inline(always)]
     pub fn take_run(&mut self, round: u32, reader: impl FnOnce(Run<'_>)) -> Option<u32> {
-        if std::mem::take(&mut self.was_empty) {
+        if self.polling == Polling::Spared {
+            self.on_polling(PollingEvent::Round);
             return None;
         }
         let (id, is_short, in_reply_buffer) = self.consumer.fetch_next()?;
@@ -432,7 +385,7 @@ impl Link {
         match is_taken {
             Some(true) => self.end_turn(round),
             Some(false) => {}
-            None => self.was_empty = true,
+            None => self.on_polling(PollingEvent::FoundEmpty),
         }
         is_taken
     }
@@ -477,17 +430,25 @@ impl Link {
 
     #[inline]
     pub fn is_hot(&self) -> bool {
-        self.hot
+        self.polling != Polling::Cold
+    }
+
+    #[inline(always)]
+    fn on_polling(&mut self, event: PollingEvent) {
+        self.polling = self.polling.after(event);
     }
 
     pub fn mark_hot(&mut self, round: u32) {
-        (self.hot, self.was_empty, self.last_active) = (true, false, round);
+        self.on_polling(PollingEvent::Woke);
+        self.last_active = round;
     }
 
     /// Marks it cold if it has had no frame in the last `quiet` rounds, and tells whether it did.
     pub fn cool(&mut self, round: u32, quiet: u32) -> bool {
-        self.hot = self.gone || round.wrapping_sub(self.last_active) < quiet;
-        !self.hot
+        if !self.gone && round.wrapping_sub(self.last_active) >= quiet {
+            self.on_polling(PollingEvent::WentQuiet);
+        }
+        !self.is_hot()
     }
 }
 
@@ -555,7 +516,7 @@ impl Link {
     }
 
     pub fn sent_frames(&self) -> Vec<(u8, View<'_>)> {
-        self.producer.unreturned().collect()
+        self.producer.unreturned()
     }
 
     pub fn inbound_size(&self) -> usize {

@@ -3,11 +3,36 @@
 //! The reply buffer wins between distant cores if each reply is written before the peer's polling takes the line back,
 //! and loses otherwise. That depends on the caller, so one side times both ways and the other follows it.
 
+use std::time::Instant;
+
+/// Slots between two looks at the clock, at least. A lap is longer.
+const TIMED_SLOTS: u32 = 128;
 /// One lap in this many tries the way that is not preferred.
 const PERIOD: u32 = 16;
 
+/// Times the laps of a producer for a [`ReplyPathTuner`].
 #[derive(Default)]
-pub(super) struct ReplyPathTuner {
+pub(super) struct LapTimer {
+    tuner: ReplyPathTuner,
+    /// The count of slots at which the lap began, and the time, which the first lap lacks.
+    first: u32,
+    began: Option<Instant>,
+}
+
+impl LapTimer {
+    /// Ends the lap at this count of `slots`, if it is long enough, and tells whether the next uses the reply buffer.
+    #[inline]
+    pub fn end_lap(&mut self, slots: u32, now: impl FnOnce() -> Instant) -> Option<bool> {
+        let count @ TIMED_SLOTS.. = slots.wrapping_sub(self.first) else { return None };
+        let now = now();
+        self.first = slots;
+        let time = now - self.began.replace(now)?;
+        Some(self.tuner.end_lap(time.as_nanos() as u64 / u64::from(count)))
+    }
+}
+
+#[derive(Default)]
+struct ReplyPathTuner {
     prefers_reply_buffer: bool,
     laps: u32,
     /// The time of a frame in the last two laps that went the preferred way. A lap can be slow by chance, but
@@ -19,7 +44,7 @@ pub(super) struct ReplyPathTuner {
 
 impl ReplyPathTuner {
     /// Takes the time of a frame in the lap that has ended, and tells whether the next uses the reply buffer.
-    pub fn end_lap(&mut self, time: u64) -> bool {
+    fn end_lap(&mut self, time: u64) -> bool {
         let (was_trying, usual) = (self.is_trying(), self.usual[0].min(self.usual[1]));
         self.laps = (self.laps + 1) % PERIOD;
         if !was_trying {

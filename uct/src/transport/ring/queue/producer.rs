@@ -253,12 +253,9 @@ impl<M: Memory> Producer<M> {
 
     /// The frames whose room has not come back, oldest first. Of those that the consumer is done with, some are left
     /// out and some have other bytes.
-    pub fn unreturned(&self) -> impl Iterator<Item = (u8, View<'_>)> {
-        let (mut at, slots) = (self.freed, u32::from(self.memory.last_slot()) + 1);
-        let frames = std::iter::from_fn(move || {
-            if !(1..=slots).contains(&self.sent.slots.wrapping_sub(at.slots)) {
-                return None;
-            }
+    pub fn unreturned(&self) -> Vec<(u8, View<'_>)> {
+        let (mut at, slots, mut frames) = (self.freed, u32::from(self.memory.last_slot()) + 1, Vec::new());
+        while (1..=slots).contains(&self.sent.slots.wrapping_sub(at.slots)) {
             // Relaxed: the headers that count are our own.
             let [slot, reply] =
                 [self.memory.header(at.slot(&self.memory)), self.memory.reply_buffer()].map(|word| word.load(Relaxed));
@@ -266,20 +263,21 @@ impl<M: Memory> Producer<M> {
             let (header, in_reply_buffer) = if slot >> 32 == count { (slot, false) } else { (reply, true) };
             if in_reply_buffer && header >> MARK != count << 1 | self.memory.mark() {
                 at.slots = count as u32;
-                return Some(None);
+                continue;
             }
             let len = (header as u32 & !(1 << MARK)) as usize >> 8;
             if len & REWOUND != 0 {
                 at = at.rewound(&self.memory);
             }
-            let (place, len, end) = at.locate::<false>(&self.memory, len & !REWOUND, in_reply_buffer)?;
-            at = end;
+            let Some((place, len, end)) = at.locate::<false>(&self.memory, len & !REWOUND, in_reply_buffer) else {
+                break;
+            };
             // SAFETY: `locate` keeps the frame in its place, which lives as long as `self`. A view allows other writers.
-            Some(Some((header as u8, unsafe {
-                View::from_raw(self.memory.bytes(place, Side::Producer).as_ptr(), len)
-            })))
-        });
-        frames.flatten()
+            let bytes = unsafe { View::from_raw(self.memory.bytes(place, Side::Producer).as_ptr(), len) };
+            frames.push((header as u8, bytes));
+            at = end;
+        }
+        frames
     }
 
     /// Fetches the first cache line of a reply buffer that has just come.

@@ -346,7 +346,7 @@ fn the_bytes_of_a_pair_never_pass_for_a_header() {
                 producer.push(consumer.reply_buffer(), 9, frame.len(), fill).unwrap();
             }
             pairs += producer.counts().0.wrapping_sub(before) / 2;
-            assert_eq!(producer.unreturned().last().map(|(id, bytes)| (id, bytes.to_vec())), Some((9, frame.clone())));
+            assert_eq!(producer.unreturned().pop().map(|(id, bytes)| (id, bytes.to_vec())), Some((9, frame.clone())));
             let taken = (turn % 2 == 0).then(|| receiving.take_while()).flatten().or_else(|| receiving.pop());
             assert_eq!(taken, Some((9, frame)), "in turn {turn}");
             receiving.consumer.return_room();
@@ -383,7 +383,8 @@ fn a_frame_that_is_put_back_comes_again_and_its_producer_can_still_read_it() {
             receiving.pop();
             receiving.consumer.put_back(frame.1.len());
             receiving.consumer.return_room();
-            let readable: Vec<_> = sending.producer.unreturned().map(|(id, bytes)| (id, bytes.to_vec())).collect();
+            let readable: Vec<_> =
+                sending.producer.unreturned().into_iter().map(|(id, bytes)| (id, bytes.to_vec())).collect();
             assert!(readable.ends_with(&frames[taken..]), "in turn {turn}");
             assert_eq!(receiving.pop().as_ref(), Some(frame));
         }
@@ -414,7 +415,8 @@ fn frames_keep_their_order_and_stay_within_the_reach() {
             _ => assert_eq!(receiving.pop(), waiting.pop_front()),
         }
         receiving.consumer.return_room();
-        let readable: Vec<_> = sending.producer.unreturned().map(|(id, bytes)| (id, bytes.to_vec())).collect();
+        let readable: Vec<_> =
+            sending.producer.unreturned().into_iter().map(|(id, bytes)| (id, bytes.to_vec())).collect();
         assert!(readable.ends_with(waiting.make_contiguous()), "in step {step}");
     }
     assert!(sent > 5000);

@@ -144,7 +144,7 @@ impl<'a> ViewMut<'a> {
         len
     }
 
-    /// [`copy_from`](Self::copy_from), with stores that go past the cache where the processor has them.
+    /// [`copy_from`](Self::copy_from), with stores that go past the cache where the processor has fast ones.
     #[doc(hidden)]
     pub fn copy_uncached_from(&mut self, source: View<'_>) -> usize {
         let len = self.len.min(source.len);

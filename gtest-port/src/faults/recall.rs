@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use ucp::{Access, Atomic, ErrorKind, Region, RemoteKey};
+use ucp::{Access, Atomic, Batch, ErrorKind, Region, RemoteKey};
 
 use super::traffic::*;
 use crate::harness::{Driven, Run, assert_bytes, assert_error, forbid_cross_memory_attach, pattern, suites};
@@ -27,6 +27,7 @@ suites! {
         an_abort_takes_back_what_is_unserved,
         a_target_that_comes_and_goes_sees_each_put_once,
         so_does_one_that_is_reached_by_self = |run| a_target_that_comes_and_goes_sees_each_put_once(&by_self(run)),
+        a_batch_may_overlap_its_target_in_this_process,
     }
 }
 
@@ -60,6 +61,16 @@ fn a_target_that_makes_no_call_is_not_needed(run: &Run) {
         }
         sides.assert_clean();
     }
+}
+
+fn a_batch_may_overlap_its_target_in_this_process(run: &Run) {
+    let (mut sides, data) = (Sides::new(&by_self(run)), pattern(1, 5000));
+    let region = sides.far.context().register(data.clone(), Access::all()).unwrap();
+    let (key, mut batch) = (sides.near.unpack_key(sides.forth, &region.pack_key()).unwrap(), Batch::new());
+    batch.push(0, 100, 4900);
+    let put = sides.near.put_batch(sides.forth, region.span(..).unwrap(), &key, batch);
+    sides.finish([put]);
+    assert_bytes(&contents(&region)[100..], &data[..4900], "the region");
 }
 
 fn a_target_that_polls_is_never_attached_to(run: &Run) {

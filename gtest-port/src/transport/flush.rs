@@ -19,7 +19,7 @@ suites! {
         am_flush_iface = |run| messages_will_arrive(run, interface),
         idle_flush_is_done_at_once,
         each_of_many_flushes_covers_what_came_before,
-        #[on(SOFTWARE)] flush_behind_a_get_asks_nothing_more,
+        #[on(MAPPING)] flush_behind_a_get_asks_nothing_more,
         #[on(SOFTWARE)] flush_behind_a_get_reports_its_refusal,
         #[on(SOFTWARE)] flush_behind_an_atomic_fails_with_the_connection,
         flush_iface_covers_every_endpoint,

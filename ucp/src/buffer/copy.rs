@@ -11,7 +11,7 @@ use super::{Buffer, Datatype, Kind, read_only};
 /// The bytes that pass through the stack at a time, between a datatype and memory that a peer may write.
 const CHUNK: usize = 4096;
 
-/// The end of a longer message would push its start out of the cache, so it is stored past that.
+/// The longest message whose frames are stored through the cache. The end of a longer one would push its start out.
 const CACHED: usize = 8 << 20;
 
 /// Which way bytes go, with their other end.

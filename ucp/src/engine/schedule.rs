@@ -59,7 +59,7 @@ pub fn enqueue(
     let is_first = parts.net.channels[channel].enqueue(queue, id);
     let is_held = |head| parts.rma.single(&parts.requests, head).is_some();
     let may_start = is_first || parts.net.channels[channel].head(queue).is_some_and(is_held);
-    if may_start && is_single && parts.rma.burst().holds(len) {
+    if may_start && is_single && parts.rma.burst().holds(len, is_first) {
         parts.net.channels.schedule_send(channel);
     } else if may_start {
         serve(parts, interfaces, channel, &mut 0);

@@ -42,6 +42,7 @@ pub(crate) struct Attached {
     description: Description,
     owner: Header,
     board: Arc<PeerRegion>,
+    is_in_this_process: bool,
 }
 
 impl Attached {
@@ -55,7 +56,8 @@ impl Attached {
         if owner.namespaces != threads::namespaces()? {
             return Err(io::Error::other("the owner is in another PID or time namespace"));
         }
-        Ok(Self { record, token, description, owner, board })
+        let is_in_this_process = owner.process.cast_unsigned() == std::process::id();
+        Ok(Self { record, token, description, owner, board, is_in_this_process })
     }
 
     /// Whether it is a file that may shrink, of which its owner would die in serving a message.
@@ -199,6 +201,11 @@ impl<'a> Copier<'a> {
             for Block { local, remote, len } in blocks {
                 check(remote, len, needed, size, access)?;
                 check(local as u64, len, Access::empty(), buffer.len as u64, Access::empty())?;
+                let (here, there) = (buffer.address + local, start.wrapping_add(remote) as usize);
+                // The kernel copies forwards, and would read what it has just written.
+                if self.region.is_in_this_process && here.abs_diff(there) < len {
+                    return Ok(false);
+                }
                 let mut done = 0;
                 while done < len {
                     let Ranges { local: ours, remote: theirs, bytes, .. } = &mut *self.ranges;
@@ -210,8 +217,8 @@ impl<'a> Copier<'a> {
                         continue;
                     }
                     let len = (len - done).min(limits::ATTACHED_CALL - *bytes);
-                    append(ours, Range { address: buffer.address + local + done, len });
-                    append(theirs, Range { address: (start.wrapping_add(remote) as usize).wrapping_add(done), len });
+                    append(ours, Range { address: here + done, len });
+                    append(theirs, Range { address: there.wrapping_add(done), len });
                     (*bytes, done) = (*bytes + len, done + len);
                 }
             }
@@ -277,38 +284,36 @@ impl<'a> Copier<'a> {
         }
     }
 
-    /// A read needs no claim: it counts only if the process and the region are still there afterwards.
+    /// A read needs no claim: it counts only if the region is still there afterwards.
     ///
     /// # Safety
     /// The local ranges lie in live [`ViewMut`]s.
     unsafe fn read_ranges(&mut self) -> Result<bool> {
-        let (region, local, remote) = (self.region, &self.ranges.local[2..], &self.ranges.remote[2..]);
+        let (region, Ranges { local, remote, bytes, .. }, mut secret) = (self.region, &mut *self.ranges, 0u64);
         // SAFETY: the caller's promise. Only one view is in use at a time.
         let view = |to: &Range| unsafe { ViewMut::from_raw(std::ptr::with_exposed_provenance_mut(to.address), to.len) };
         region.check_token()?;
-        let count = match (local, remote) {
-            ([to], [from]) if self.attachment.memory.read(&region.owner, from.address, view(to)) => Some(to.len),
-            // SAFETY: the caller's promise.
-            _ => match unsafe { sys::read_ranges(region.owner.process, local, remote) } {
-                Err(error) if Errno::from_io_error(&error) != Some(Errno::FAULT) => {
-                    self.attachment.lose(&error);
-                    None
-                }
-                read => self.attachment.prove(region).then(|| read.unwrap_or(0)),
-            },
+        let Header { process, area, secret: expected, .. } = region.owner;
+        let is_read = match (&local[2..], &remote[2..]) {
+            ([to], [from]) => self.attachment.memory.read(&region.owner, from.address, view(to)),
+            _ => false,
         };
+        // A recent proof would not do in place of the secret, since `execve` keeps the process id.
+        local[1] = Range::new((&raw mut secret).cast(), 8);
+        remote[1] = Range { address: area, len: 8 };
+        // SAFETY: the caller's promise, and `secret` is ours.
+        let attached = (!is_read).then(|| unsafe { sys::read_ranges(process, &local[1..], &remote[1..]) });
         // Pairs with the fence in `claims::exclude`: if we have read what the owner wrote after it, the token is gone.
         fence(Ordering::Acquire);
-        let checked = region.check_token().map(|()| count);
-        if !matches!(checked, Ok(Some(_))) {
-            // What has been read may be the owner's later data, or another process's.
-            // SAFETY: the caller's promise.
-            local.iter().for_each(|to| unsafe { view(to).as_ptr().write_bytes(0, to.len) });
-        }
-        match checked? {
-            Some(count) if count == self.ranges.bytes => Ok(true),
-            Some(_) => region.fault(),
-            None => Ok(false),
+        region.check_token().inspect_err(|_| {
+            // SAFETY: the caller's promise. What has been read may be the owner's later data.
+            local[2..].iter().for_each(|to| unsafe { view(to).as_ptr().write_bytes(0, to.len) });
+        })?;
+        match attached {
+            None => Ok(true),
+            Some(Ok(count)) if secret == expected && count == *bytes + 8 => Ok(true),
+            Some(Ok(_)) if secret == expected => region.fault(),
+            Some(other) => Ok(self.attachment.lose(&other.err().unwrap_or_else(|| Errno::SRCH.into()))),
         }
     }
 }

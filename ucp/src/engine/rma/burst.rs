@@ -88,13 +88,16 @@ pub struct Burst {
     copied: Option<Instant>,
     /// The blocks and bytes that have been held since.
     held: (usize, usize),
+    /// One that found its queue empty is on its way there, to be held.
+    expects_first: bool,
 }
 
 impl Burst {
     /// Notes one of `len` bytes that finds its queue empty, and tells whether it is to be queued.
     pub(super) fn on_first(&mut self, len: usize, now: impl FnOnce() -> Instant) -> bool {
         self.row = if self.copied.is_some_and(|copied| now() - copied < PAUSE) { self.row + 1 } else { 0 };
-        self.takes(len)
+        self.expects_first = self.takes(len);
+        self.expects_first
     }
 
     fn takes(&self, len: usize) -> bool {
@@ -102,7 +105,11 @@ impl Burst {
     }
 
     /// Whether one of `len` bytes that has just been queued is to wait there.
-    pub fn holds(&mut self, len: usize) -> bool {
+    pub fn holds(&mut self, len: usize, is_first: bool) -> bool {
+        // It has been queued for another reason, such as to go by message.
+        if is_first && !std::mem::take(&mut self.expects_first) {
+            self.row = 0;
+        }
         let (blocks, bytes) = (self.held.0 + 1, self.held.1.saturating_add(len));
         let holds = self.takes(len) && blocks < HELD && bytes < ATTACHED_CALL;
         self.held = if holds { (blocks, bytes) } else { (0, 0) };
@@ -127,12 +134,17 @@ mod tests {
         for _ in 0..count {
             (now, queued) = (now + pause, queued + 1);
             let is_queued = queued > 1 || burst.on_first(len, || now);
-            if !(is_queued && burst.holds(len)) || waits {
+            if !(is_queued && burst.holds(len, queued == 1)) || waits {
                 burst.on_copied(queued, now);
                 copies.push(std::mem::take(&mut queued));
             }
         }
         copies
+    }
+
+    #[test]
+    fn one_that_goes_by_message_is_not_held_for_an_earlier_burst() {
+        assert!(!Burst { row: BURST, ..Burst::default() }.holds(32 << 10, true));
     }
 
     #[test]

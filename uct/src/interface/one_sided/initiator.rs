@@ -42,7 +42,7 @@ pub(in crate::interface) struct Requests {
     absence: Absence,
     /// The count of the target's own requests that were done at the last look.
     peer_done: u64,
-    /// False once the target is known to have read the ring since the last recall.
+    /// There has been a recall, and the target is not known to have read the ring since.
     may_be_bypassed: bool,
 }
 
@@ -216,9 +216,11 @@ impl<'a> Initiator<'a> {
     }
 
     pub fn flush(&mut self, token: Token) -> Result<Status> {
+        // Only a ring holds no earlier message back, so that the last answer is all that is left to wait for.
+        let may_share = token != Token::IGNORED && self.backend.offering().is_some();
         match (self.requests.is_unflushed, self.requests.awaited.back_mut()) {
             (false, None) => return self.flush_answered(token),
-            (false, Some(Awaited { flush: flush @ None, .. })) if token != Token::IGNORED => *flush = Some(token),
+            (false, Some(Awaited { flush: flush @ None, .. })) if may_share => *flush = Some(token),
             _ => self.ask_to_flush(Purpose::Flush, token)?,
         }
         Ok(Status::InProgress)

@@ -31,6 +31,8 @@ const RUN: u32 = 2 * BATCH;
 /// A stream of sends fetches its slots this many frames ahead. Any earlier, and the prefetcher of a consumer that keeps up
 /// would take them back before they are written.
 const LOOK_AHEAD: u32 = 2;
+/// So many frames in a row are no stream yet. In a dialogue the peer would take back what is fetched for a later turn.
+const LONGEST_ANSWER: u64 = 3;
 /// From this length on, a frame for a distant core is written past the cache.
 const UNCACHED_FROM: usize = 2048;
 
@@ -48,7 +50,7 @@ pub(super) struct Peer {
     pub sleeps: bool,
 }
 
-/// It tells a stream from a dialogue, and so which cache lines to fetch.
+/// It tells whether a frame that comes is an answer, and so which cache lines to fetch.
 #[derive(Clone, Copy, PartialEq)]
 enum LastFrame {
     Received,
@@ -66,6 +68,7 @@ pub(super) struct Link {
     /// It is connected and its peer never sleeps, so a frame in a slot needs nothing more.
     takes_short: bool,
     last: LastFrame,
+    sent_in_a_row: u64,
     /// The peer's end is closed, so the link ends once its queue is empty.
     gone: bool,
     /// The count of slots taken when a frame was last put back.
@@ -102,6 +105,7 @@ impl Link {
             peer_sleeps: peer.sleeps,
             takes_short: false,
             last: LastFrame::Received,
+            sent_in_a_row: 0,
             gone: false,
             put_back_at: None,
             polling: Polling::Hot,
@@ -283,8 +287,9 @@ impl Link {
 
     #[inline(always)]
     fn look_ahead(&mut self, is_pair: bool) {
-        let frame = if is_pair { LastFrame::SentPair } else { LastFrame::Sent };
-        if std::mem::replace(&mut self.last, frame) != LastFrame::Received {
+        self.last = if is_pair { LastFrame::SentPair } else { LastFrame::Sent };
+        self.sent_in_a_row += 1;
+        if self.sent_in_a_row > LONGEST_ANSWER {
             self.producer.look_ahead(LOOK_AHEAD << u32::from(is_pair));
             if is_pair {
                 self.producer.look_ahead(2 * LOOK_AHEAD + 1);
@@ -418,7 +423,7 @@ impl Link {
             LastFrame::Sent => self.producer.look_ahead(0),
             LastFrame::SentPair => (0..2).for_each(|distance| self.producer.look_ahead(distance)),
         }
-        self.last_active = round;
+        (self.last_active, self.sent_in_a_row) = (round, 0);
         self.return_room();
     }
 

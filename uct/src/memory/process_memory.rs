@@ -1,7 +1,7 @@
 //! Short reads of a local peer through `/proc/PID/mem`.
 //!
 //! The kernel checks the right to attach only when that file is opened, and the file stays with its process whoever has
-//! the id later. A short read there is faster than cross-memory attach.
+//! the id later. So a read needs no secret beside it, and a short one is faster than cross-memory attach.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;

@@ -32,6 +32,7 @@ mod buffer;
 #[allow(unsafe_code)]
 mod context;
 mod engine;
+mod fifo;
 #[allow(unsafe_code)]
 mod gpu;
 mod ids;

@@ -7,21 +7,23 @@ use ucs::{AsyncContext, ErrorKind, Result, Settings, View, ViewMut};
 use uct::MemoryDomain;
 use uct::raw::RawMemoryDomain;
 
+pub use crate::buffer::RawDestination;
 use crate::engine::connection::{Queue, dial};
 pub use crate::engine::fast::Receipt;
 pub use crate::engine::recv::SpareMessage;
-use crate::engine::recv::store_with_care;
-use crate::engine::request::Op;
+use crate::engine::recv::{RawReceive, store_with_care};
+pub use crate::engine::request::Filled;
+use crate::engine::request::{Finish, Op};
 use crate::engine::schedule::Work;
 use crate::engine::send::Heading;
-use crate::engine::{Conventions, Parts, cancel, fast};
-use crate::ids::{RequestId, StreamId};
+use crate::engine::{Conventions, Parts, fast};
+use crate::ids::StreamId;
 use crate::matching::Pattern;
 use crate::operations::post;
 use crate::wire::{Control, Refusal};
 use crate::{
-    AmMessage, Buffer, Cancel, Context, Delivery, Endpoint, Envelope, GpuBuffer, Message, Operations, Outcome, Request,
-    Worker, WorkerBuilder, gpu, limits,
+    AmMessage, Buffer, Context, Delivery, Endpoint, Envelope, GpuBuffer, Message, Operations, Outcome, Request, Worker,
+    WorkerBuilder, gpu, limits,
 };
 
 /// The pinned host memory that a worker has for one GPU.
@@ -31,32 +33,13 @@ pub const GPU_OPERATIONS: usize = limits::GPU_OPERATIONS;
 /// The mappings of peers' GPU memory that a process keeps.
 pub const GPU_MAPPINGS: usize = limits::GPU_MAPPINGS;
 
-/// A receive that has no [`Request`], for a caller with handles of its own. It is also the receive's token for
-/// [`next_finished`](Operations::next_finished).
-#[derive(Clone, Copy, Debug)]
-pub struct Number(RequestId);
-
-impl Number {
-    /// Sets them apart from the caller's other tokens. No slot's index is that high.
-    const MARK: u64 = 1 << 31;
-
-    /// The number that a token stands for, if any.
-    #[inline]
-    pub fn from_token(token: u64) -> Option<Self> {
-        (token & Self::MARK != 0).then_some(Self(RequestId(token ^ Self::MARK)))
-    }
-
-    /// Its token.
-    #[inline]
-    pub fn token(self) -> u64 {
-        self.0.0 | Self::MARK
-    }
-
-    /// A small number that no other unfinished receive has.
-    #[inline]
-    pub fn index(self) -> usize {
-        self.0.index()
-    }
+/// What has finished.
+#[derive(Debug)]
+pub enum Finished {
+    /// A request that was [watched](Operations::watch) by this token.
+    Watched(u64),
+    /// A *raw* receive, which is one that has no [`Request`], for a caller with handles of its own.
+    Raw(Filled, Result<()>),
 }
 
 /// More of [`Context`].
@@ -125,9 +108,9 @@ impl RawWorkerBuilder for WorkerBuilder {
 
 /// More of [`Worker`]: the two halves of [`progress`](Worker::progress).
 pub trait RawWorker {
-    /// `Some(true)` means that it has ended a receive, whose token comes here in place of
-    /// [`next_finished`](Operations::next_finished). After `Some(false)` a try without `SHORT` may succeed.
-    fn progress_by_shortcut<const SHORT: bool>(&mut self, token: &mut Option<u64>) -> Option<bool>;
+    /// `Some(true)` means that it has ended a raw receive, which comes here in place of
+    /// [`next_end`](RawOperations::next_end). After `Some(false)` a try without `SHORT` may succeed.
+    fn progress_by_shortcut<const SHORT: bool>(&mut self, filled: &mut Option<Filled>) -> Option<bool>;
 
     /// The second half, which follows if the first has done nothing. It runs no handler.
     fn progress_in_full(&mut self) -> usize;
@@ -147,14 +130,9 @@ pub trait RawWorker {
 
 impl RawWorker for Worker {
     #[inline(always)]
-    fn progress_by_shortcut<const SHORT: bool>(&mut self, token: &mut Option<u64>) -> Option<bool> {
+    fn progress_by_shortcut<const SHORT: bool>(&mut self, filled: &mut Option<Filled>) -> Option<bool> {
         let (parts, interfaces) = self.engine().parts_mut();
-        fast::take_shortcut::<SHORT>(
-            parts,
-            interfaces,
-            #[inline(always)]
-            |finished, found| finished.is_empty() && token.replace(found).is_none(),
-        )
+        fast::take_raw_shortcut::<SHORT>(parts, interfaces, filled)
     }
 
     #[inline(always)]
@@ -202,30 +180,23 @@ pub trait RawOperations {
     /// It connects if need be.
     fn is_established(&mut self, endpoint: Endpoint) -> Result<bool>;
 
-    /// The number that the next [`post_numbered`](Self::post_numbered) gives its receive.
-    fn next_number(&self) -> Number;
+    /// Posts a [raw](Finished::Raw) receive, and gives the number that cancels it. It makes no call, and so declines
+    /// unless the receive has only to wait.
+    fn post_raw(&mut self, tag: u64, mask: u64, to: RawDestination, token: u64) -> Option<u64>;
 
-    /// Posts a receive and watches it. It makes no call, and so drops the buffer and gives false unless the receive
-    /// has only to wait.
-    fn post_numbered(&mut self, tag: u64, mask: u64, buffer: Buffer) -> bool;
-
-    /// Whether a tagged message may wait for a receive, so that `post_numbered` would decline.
+    /// Whether a tagged message may wait for a receive, so that `post_raw` would decline.
     fn has_unexpected(&self) -> bool;
 
-    /// `post_numbered`, which makes calls and so declines less. It copies a message that has all arrived at once.
-    fn receive_numbered(&mut self, tag: u64, mask: u64, buffer: Buffer) -> Receipt;
+    /// `post_raw`, which makes calls and so declines less. It copies a message that has all arrived at once.
+    fn receive_raw(&mut self, tag: u64, mask: u64, to: RawDestination, token: u64) -> Receipt;
 
-    /// Frees such a receive if it has finished, and gives its result, tag and length.
-    ///
-    /// # Safety
-    /// `post_numbered` or `receive_numbered` must have used the number. To free the slot of a [`Request`] would let that take the outcome,
-    /// and so the borrowed buffer, of the slot's next user.
-    unsafe fn test_numbered(&mut self, number: Number) -> Option<(Result<()>, u64, usize)>;
+    /// Ends a raw receive that has no message, and tells whether it did. That end is not reported.
+    fn cancel_raw(&mut self, number: u64) -> bool;
 
-    /// As [`cancel`](Operations::cancel).
-    fn cancel_numbered(&mut self, number: Number) -> Cancel;
+    /// Takes the place of [`next_finished`](Operations::next_finished), for a caller that posts raw receives.
+    fn next_end(&mut self) -> Option<Finished>;
 
-    /// Whether [`next_finished`](Operations::next_finished) would give a token.
+    /// Whether that would give one.
     fn has_finished(&self) -> bool;
 
     /// Whether all of a claimed message is here, so that [`receive`](Operations::receive) finishes at once.
@@ -302,46 +273,40 @@ impl RawOperations for Operations {
         })
     }
 
-    #[inline]
-    fn next_number(&self) -> Number {
-        Number(self.parts().requests.next_id())
-    }
-
     #[inline(always)]
-    fn post_numbered(&mut self, tag: u64, mask: u64, buffer: Buffer) -> bool {
-        let token = self.next_number().token();
-        fast::post_watched(self.engine().parts_mut().0, Pattern { tag, mask, source: 0 }, buffer, token)
+    fn post_raw(&mut self, tag: u64, mask: u64, to: RawDestination, token: u64) -> Option<u64> {
+        fast::post_raw(self.engine().parts_mut().0, Pattern { tag, mask, source: 0 }, RawReceive { to, token })
     }
 
     #[inline]
     fn has_unexpected(&self) -> bool {
-        self.parts().receives.unexpected() > 0 || self.parts().inbox.has_abandoned()
+        self.parts().receives.has_unexpected() || self.parts().inbox.has_abandoned()
     }
 
     #[inline(always)]
-    fn receive_numbered(&mut self, tag: u64, mask: u64, buffer: Buffer) -> Receipt {
-        let (token, pattern) = (self.next_number().token(), Pattern { tag, mask, source: 0 });
+    fn receive_raw(&mut self, tag: u64, mask: u64, to: RawDestination, token: u64) -> Receipt {
         self.engine().call(
             #[inline(always)]
-            |parts, _| fast::receive_watched(parts, pattern, buffer, token),
+            |parts, _| fast::receive_raw(parts, Pattern { tag, mask, source: 0 }, RawReceive { to, token }),
         )
     }
 
-    #[inline(always)]
-    unsafe fn test_numbered(&mut self, number: Number) -> Option<(Result<()>, u64, usize)> {
-        let requests = &mut self.engine().parts_mut().0.requests;
-        requests.get(number.0).filter(|slot| slot.is_finished())?;
-        let Outcome { result, tag, len, .. } = requests.remove(number.0);
-        Some((result, tag, len))
+    fn cancel_raw(&mut self, number: u64) -> bool {
+        let Parts { receives, requests, .. } = self.engine().parts_mut().0;
+        receives.posted().remove_raw(requests, number)
     }
 
-    fn cancel_numbered(&mut self, number: Number) -> Cancel {
-        match self.parts().requests.pending(number.0) {
-            Some(_) => self
-                .engine()
-                .call(|parts, interfaces| cancel::cancel(parts, interfaces, number.0, ErrorKind::Cancelled.into())),
-            None => Cancel::Finished,
-        }
+    #[inline(always)]
+    fn next_end(&mut self) -> Option<Finished> {
+        let requests = &mut self.engine().parts_mut().0.requests;
+        Some(match requests.tokens().pop()? {
+            Finish::Filled(filled) => Finished::Raw(filled, Ok(())),
+            Finish::Watched(token) => Finished::Watched(token),
+            Finish::Adopted(token, id) => {
+                let Outcome { result, tag, len, .. } = requests.remove(id);
+                Finished::Raw(Filled { token, tag, len }, result)
+            }
+        })
     }
 
     #[inline]

@@ -8,11 +8,12 @@ use ucp::Delivery;
 use ucp::raw::RawOperations;
 
 use crate::abi::*;
+use crate::state::callback::Callback;
 use crate::state::datatype::Data;
 use crate::state::endpoints::Endpoint;
 use crate::state::messages::{AmHandler, Descriptor, WANTS_REPLY};
 use crate::state::operations::Kind;
-use crate::state::options::{Callback, Options, immediately};
+use crate::state::options::{Options, immediately};
 use crate::state::request::Completion;
 use crate::status::{Result, invalid, or_default, to_pointer, to_status};
 use crate::worker::Worker;

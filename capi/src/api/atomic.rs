@@ -6,12 +6,13 @@ use std::ptr;
 use ucp::{Atomic, AtomicOp};
 
 use crate::abi::*;
+use crate::state::callback::Callback;
 use crate::state::datatype::BYTES;
 use crate::state::endpoints::Endpoint;
 use crate::state::gpu;
 use crate::state::key::Key;
 use crate::state::operations::Kind;
-use crate::state::options::{Callback, Options, immediately};
+use crate::state::options::{Options, immediately};
 use crate::status::{Failure, Result, invalid, pointer_status, to_pointer, to_status, unsupported};
 use crate::worker::Worker;
 use crate::worker::post::post;

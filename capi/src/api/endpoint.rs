@@ -10,9 +10,10 @@ use ucp::{ConnectionRequest, Destination, EndpointInfo, ErrorKind};
 
 use crate::abi::*;
 use crate::convert::{from_handle, print_comment, read_address, read_socket_address, socket_address, string};
+use crate::state::callback::Callback;
 use crate::state::endpoints::{Endpoint, Streams};
 use crate::state::operations::Kind;
-use crate::state::options::{Callback, Options};
+use crate::state::options::Options;
 use crate::status::{Failure, Result, invalid, or_default, to_pointer, to_status};
 use crate::worker::complete::deliver_completions;
 use crate::worker::post::{finish_empty, post, reserve_request};

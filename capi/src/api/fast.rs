@@ -10,16 +10,17 @@ use ucp::raw::{RawOperations, RawWorker};
 
 use super::tag::{receive, receive_plain, receiving, send};
 use crate::abi::*;
+use crate::state::callback::Callback;
 use crate::state::datatype::Data;
 use crate::state::endpoints::Endpoint;
 use crate::state::gpu;
-use crate::state::options::{Callback, Options};
+use crate::state::options::Options;
 use crate::state::request::{Completion, Request};
 use crate::status::{Result, guarded, or_default, pointer_status, to_pointer};
-use crate::worker::complete::{deliver, release};
-use crate::worker::post::begin_numbered;
+use crate::worker::Worker;
+use crate::worker::complete::{deliver_raw, release};
+use crate::worker::post::begin_raw;
 use crate::worker::progress::poll;
-use crate::worker::{Parts, Worker};
 
 /// The longest message that makes a short frame with its tag. Only a hint: the ring checks.
 const SHORT_MESSAGE: usize = 112;
@@ -154,20 +155,13 @@ gpu::twice!(
     }
 );
 
-/// Posts a short contiguous receive that has only to wait. Otherwise it does nothing.
+/// Posts a contiguous receive that has only to wait. Otherwise it does nothing.
 #[inline(always)]
-fn receive_numbered(worker: &Worker, data: Data, tag: u64, mask: u64, options: &Options) -> Option<Opaque> {
-    let (mut guard, buffer) = (worker.unlocked()?, data.short()?);
-    let Parts { engine, operations, requests, .. } = &mut **guard;
-    if options.only_immediate() || requests.is_empty() {
-        return None;
-    }
-    let number = engine.next_number();
-    let recipient = operations.numbered_slot(number)?;
-    if !engine.post_numbered(tag, mask, buffer) {
-        return None;
-    }
-    Some(begin_numbered(requests, worker.handle(), number, recipient, options))
+fn post_raw(worker: &Worker, data: Data, tag: u64, mask: u64, options: &Options) -> Option<Opaque> {
+    let (mut guard, to) = (worker.unlocked()?, data.raw_destination()?);
+    let request = guard.requests.peek(options.external).filter(|_| !options.only_immediate())?;
+    let number = guard.engine.post_raw(tag, mask, to, request.address())?;
+    Some(begin_raw(&mut guard, number, options))
 }
 
 #[unsafe(no_mangle)]
@@ -194,7 +188,7 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
                 receiving(worker, param, |options| {
                     let data = options.on_host_if(NO_GPU).data(start, count);
                     // With CUDA loaded, this is the first that is known of where the memory lies.
-                    let posted = (!NO_GPU).then(|| receive_numbered(worker, data, tag, mask, options)).flatten();
+                    let posted = (!NO_GPU).then(|| post_raw(worker, data, tag, mask, options)).flatten();
                     posted.map_or_else(|| receive(worker, data, tag, mask, *options), Ok)
                 })
             }
@@ -232,7 +226,7 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
         if let Some(options) = Options::read_common(param, Callback::TagNbx)
             && let Some(request) = or_default(
                 #[inline(always)]
-                || receive_numbered(worker, Data::if_no_gpu(start, count, options.datatype)?, tag, mask, &options),
+                || post_raw(worker, Data::if_no_gpu(start, count, options.datatype)?, tag, mask, &options),
             )
         {
             return request;
@@ -244,7 +238,7 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
 #[inline(always)]
 fn receive_legacy(worker: &Worker, data: Data, tag: u64, mask: u64, options: Options) -> Result<Opaque> {
     let options = options.never_immediate();
-    match receive_numbered(worker, data, tag, mask, &options) {
+    match post_raw(worker, data, tag, mask, &options) {
         Some(request) => Ok(request),
         None => receive(worker, data, tag, mask, options),
     }
@@ -296,14 +290,14 @@ gpu::twice!(
 extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
     #[inline(always)]
     fn by_shortcut<const SHORT: bool>(worker: &Worker) -> Option<bool> {
-        let (mut guard, mut token) = (worker.unlocked()?, None);
+        let (mut guard, mut filled) = (worker.unlocked()?, None);
         or_default(
             #[inline(always)]
             || {
-                let is_taken = guard.engine.progress_by_shortcut::<SHORT>(&mut token)?;
+                let is_taken = guard.engine.progress_by_shortcut::<SHORT>(&mut filled)?;
                 guard.polls.add_work(is_taken.into());
-                if let Some(token) = token {
-                    deliver(&mut guard, token);
+                if let Some(filled) = filled {
+                    deliver_raw(&mut guard, filled, UCS_OK);
                 }
                 Some(is_taken)
             },

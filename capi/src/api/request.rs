@@ -63,7 +63,7 @@ unsafe extern "C" fn ucp_request_cancel(worker: &Worker, request: Request) {
     or_default(|| unsafe {
         let mut worker = worker.lock();
         if request.status() == UCS_INPROGRESS {
-            cancel(&mut worker, request.token());
+            cancel(&mut worker, request);
         }
     });
 }

@@ -3,12 +3,13 @@
 use std::ffi::{c_uint, c_void};
 
 use crate::abi::*;
+use crate::state::callback::Callback;
 use crate::state::datatype::{BYTES, Data};
 use crate::state::endpoints::Endpoint;
 use crate::state::gpu;
 use crate::state::key::Key;
 use crate::state::operations::Kind;
-use crate::state::options::{Callback, Options, immediately};
+use crate::state::options::{Options, immediately};
 use crate::status::{Result, invalid, pointer_status, to_pointer, to_status};
 use crate::worker::Worker;
 use crate::worker::post::{finish_empty, post};

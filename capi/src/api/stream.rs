@@ -7,10 +7,11 @@ use ucp::raw::RawOperations;
 
 use crate::abi::*;
 use crate::convert::into_block;
+use crate::state::callback::Callback;
 use crate::state::datatype::{BYTES, Data};
 use crate::state::endpoints::{Endpoint, Streams};
 use crate::state::operations::Kind;
-use crate::state::options::{Callback, Options, immediately};
+use crate::state::options::{Options, immediately};
 use crate::status::{Result, guarded, to_pointer};
 use crate::worker::Worker;
 use crate::worker::post::{finish_empty, post};

@@ -8,14 +8,15 @@ use ucp::{Envelope, Message, Selector};
 
 use crate::abi::*;
 use crate::convert::{from_handle, into_handle};
+use crate::state::callback::Callback;
 use crate::state::datatype::Data;
 use crate::state::endpoints::Endpoint;
 use crate::state::operations::Kind;
-use crate::state::options::{Callback, Options, immediately};
+use crate::state::options::{Options, immediately};
 use crate::state::request::{Completion, Request};
 use crate::status::{Result, guarded, invalid, status_pointer, to_pointer};
-use crate::worker::post::{begin_numbered, finish_now, post, reserve_request};
-use crate::worker::{Guard, Parts, Worker};
+use crate::worker::post::{begin_raw, finish_now, post, reserve_request};
+use crate::worker::{Guard, Worker};
 
 /// What a probe that leaves the message returns. It is only ever compared with null.
 const PEEKED: *mut Message = ptr::dangling_mut();
@@ -64,16 +65,13 @@ unsafe fn send_sync(
     })
 }
 
-/// Starts a short contiguous receive, if it has only to wait or its message has all arrived. Otherwise it does nothing.
+/// Starts a contiguous receive, if it has only to wait or its message has all arrived. Otherwise it does nothing.
 #[inline(always)]
 pub(super) fn receive_plain(worker: &mut Guard, data: Data, tag: u64, mask: u64, options: &Options) -> Option<Opaque> {
-    let (handle, buffer) = (worker.worker().handle(), data.short()?);
-    let Parts { engine, operations, requests, .. } = &mut **worker;
-    let number = engine.next_number();
-    let recipient = operations.numbered_slot(number).filter(|_| !requests.is_empty())?;
-    match engine.receive_numbered(tag, mask, buffer) {
+    let (to, request) = (data.raw_destination()?, worker.requests.peek(options.external)?);
+    match worker.engine.receive_raw(tag, mask, to, request.address()) {
         Receipt::Declined => None,
-        Receipt::Posted => Some(begin_numbered(requests, handle, number, recipient, options)),
+        Receipt::Posted(number) => Some(begin_raw(worker, number, options)),
         Receipt::Received(Envelope { tag, len, .. }) => {
             Some(finish_now(worker, options, Kind::TagReceive, Completion { status: UCS_OK, tag, len }))
         }
@@ -86,13 +84,11 @@ pub(super) fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, options:
         return receive_if_arrived(worker, data, Selector::masked(tag, mask), &options);
     }
     let mut worker = worker.lock();
+    reserve_request(&mut worker)?;
     if let Some(returned) = receive_plain(&mut worker, data, tag, mask, &options) {
         return Ok(returned);
     }
     let (buffer, cursor) = data.destination(true)?;
-    // A later receive in the same slot of the engine can then take the shortcut.
-    let number = worker.engine.next_number();
-    worker.operations.reserve_numbered(number);
     post(
         &mut worker,
         &options,

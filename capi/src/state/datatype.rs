@@ -7,6 +7,7 @@ use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use ucp::Buffer;
+use ucp::raw::RawDestination;
 
 use super::gpu;
 use crate::abi::*;
@@ -173,10 +174,11 @@ impl Data {
         self.view().map(|view| unsafe { Buffer::from_raw(view.as_ptr().cast_mut(), view.len()) })
     }
 
-    /// The buffer, if it is contiguous and needs no allocation.
+    /// [`view`](Self::view), for a destination.
     #[inline]
-    pub(crate) fn short(self) -> Option<Buffer> {
-        self.view().filter(|view| view.len() < 1 << 20).and_then(|_| self.contiguous())
+    pub(crate) fn raw_destination(self) -> Option<RawDestination> {
+        // SAFETY: the promise of `new`.
+        self.view().map(|view| unsafe { RawDestination::new(view.as_ptr().cast_mut(), view.len()) })
     }
 
     /// The bytes, if they are contiguous, or an iov that fits `scratch`.

@@ -1,5 +1,6 @@
 //! The parts behind C's handles. A part that belongs to a worker holds it only as C's opaque handle.
 
+pub(crate) mod callback;
 pub(crate) mod context;
 pub(crate) mod datatype;
 pub(crate) mod endpoints;

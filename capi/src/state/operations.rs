@@ -1,12 +1,8 @@
-//! The operations in progress, and whom to tell when each completes.
+//! The operations in progress, but for raw receives, which the engine knows by their requests.
 
-use std::ptr;
-
-use ucp::raw::{Number, RawOperations};
 use ucp::{Cancel, Outcome};
 
 use super::datatype::Cursor;
-use super::options::Callback;
 use super::request::Request;
 use crate::abi::*;
 
@@ -30,25 +26,14 @@ pub(crate) enum Kind {
     Flush(Option<ucp::Endpoint>),
 }
 
-/// Who learns of a completion.
-#[derive(Clone, Copy)]
-pub(crate) struct Recipient {
-    pub request: Option<Request>,
-    pub callback: Callback,
-    pub user_data: Opaque,
-}
-
-impl Recipient {
-    const NOBODY: Self = Self { request: None, callback: Callback::None, user_data: ptr::null_mut() };
-}
-
 /// Its index in the table is its token in the engine.
 struct Entry {
     /// `None` while the entry is free.
     engine: Option<ucp::Request>,
     kind: Kind,
     cursor: Option<Box<Cursor>>,
-    recipient: Recipient,
+    /// `None` if it is left to a flush.
+    request: Option<Request>,
     /// While it is free: the next entry that is.
     next: usize,
 }
@@ -59,15 +44,13 @@ pub(crate) struct OperationTable {
     entries: Vec<Entry>,
     /// Heads the list of free entries, which ends with the one to be added.
     free: usize,
-    /// Of contiguous tagged receives that had only to wait. The engine knows each by a [`Number`], whose index this is.
-    numbered: Vec<Recipient>,
 }
 
 impl OperationTable {
     #[cold]
     fn grow(&mut self) {
         let next = self.entries.len() + 1;
-        self.entries.push(Entry { engine: None, kind: Kind::Send, cursor: None, recipient: Recipient::NOBODY, next });
+        self.entries.push(Entry { engine: None, kind: Kind::Send, cursor: None, request: None, next });
     }
 
     /// Starts an operation. Unless this gives its outcome, [`keep`](Self::keep) must come next.
@@ -95,9 +78,9 @@ impl OperationTable {
 
     /// Records the operation that has just started, and gives its token.
     #[inline]
-    pub(crate) fn keep(&mut self, kind: Kind, cursor: Option<Box<Cursor>>, recipient: Recipient) -> u64 {
+    pub(crate) fn keep(&mut self, kind: Kind, cursor: Option<Box<Cursor>>, request: Option<Request>) -> u64 {
         let entry = &mut self.entries[self.free];
-        (entry.kind, entry.recipient) = (kind, recipient);
+        (entry.kind, entry.request) = (kind, request);
         std::mem::forget(std::mem::replace(&mut entry.cursor, cursor));
         std::mem::replace(&mut self.free, entry.next) as u64
     }
@@ -108,45 +91,18 @@ impl OperationTable {
         &mut self,
         engine: &mut ucp::Worker,
         index: usize,
-    ) -> Option<(Outcome, Kind, Option<Box<Cursor>>, Recipient)> {
+    ) -> Option<(Outcome, Kind, Option<Box<Cursor>>, Option<Request>)> {
         let entry = &mut self.entries[index];
         let outcome = engine.test(entry.engine.as_mut()?)?;
         std::mem::forget(entry.engine.take());
         entry.next = std::mem::replace(&mut self.free, index);
-        Some((outcome, entry.kind, entry.cursor.take(), entry.recipient))
-    }
-
-    /// The place for the recipient of a numbered receive, if it has been reserved.
-    #[inline]
-    pub(crate) fn numbered_slot(&mut self, number: Number) -> Option<&mut Recipient> {
-        self.numbered.get_mut(number.index())
-    }
-
-    #[inline]
-    pub(crate) fn reserve_numbered(&mut self, number: Number) {
-        if self.numbered.len() <= number.index() {
-            self.numbered.resize(number.index() + 1, Recipient::NOBODY);
-        }
+        Some((outcome, entry.kind, entry.cursor.take(), entry.request))
     }
 
     /// Ends a tagged receive that has not matched. False for anything else.
     pub(crate) fn cancel(&self, engine: &mut ucp::Worker, token: u64) -> bool {
-        let answer = match (Number::from_token(token), self.entries.get(token as usize)) {
-            (Some(number), _) => engine.cancel_numbered(number),
-            (_, Some(Entry { engine: Some(request), kind: Kind::TagReceive, .. })) => engine.cancel(request),
-            _ => return false,
-        };
-        answer == Cancel::Cancelled
-    }
-
-    pub(crate) fn drop_callback(&mut self, token: u64) {
-        let recipient = match Number::from_token(token) {
-            Some(number) => self.numbered_slot(number),
-            None => self.entries.get_mut(token as usize).map(|entry| &mut entry.recipient),
-        };
-        if let Some(recipient) = recipient {
-            recipient.callback = Callback::None;
-        }
+        matches!(self.entries.get(token as usize), Some(Entry { engine: Some(request), kind: Kind::TagReceive, .. })
+            if engine.cancel(request) == Cancel::Cancelled)
     }
 
     /// Whether the operation is one that the engine may hold back to coalesce with others.

@@ -10,6 +10,7 @@ use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicI8, Ordering};
 
+use super::callback::Callback;
 use crate::abi::*;
 use crate::status::{Failure, Result, invalid, pointer_status};
 
@@ -23,7 +24,7 @@ enum Owner {
     External,
 }
 
-#[repr(C)]
+#[repr(C, align(16))]
 struct Header {
     /// Stored last and with `Release`, so that [`Request::status`] needs no lock.
     status: AtomicI8,
@@ -31,17 +32,22 @@ struct Header {
     /// Of its operation, while that is in progress.
     token: u64,
     worker: Opaque,
+    callback: Callback,
+    user_data: Opaque,
+    /// Written when it completes.
     info: ucp_tag_recv_info_t,
     /// While it is in the pool: the next request that is.
     next: Option<Request>,
 }
 
-/// Neither a key of the table, nor the number of a receive.
-const NO_TOKEN: u64 = 1 << 63;
+/// Neither a key of the table, nor the number of a raw receive.
+const NO_TOKEN: u64 = 1 << 62;
+/// In a token: the rest is the number of a raw receive.
+pub(crate) const RAW_RECEIVE: u64 = 1 << 63;
 
 /// Clients add the size to aligned addresses, so it is a multiple of 16.
 pub(crate) const HEADER_SIZE: usize = size_of::<Header>();
-const _: () = assert!(HEADER_SIZE == 48);
+const _: () = assert!(HEADER_SIZE == 80);
 
 /// An outcome in C's terms.
 #[derive(Clone, Copy)]
@@ -75,6 +81,20 @@ impl Request {
         self.0.as_ptr().cast()
     }
 
+    /// What the engine knows its raw receive by.
+    #[inline]
+    pub(crate) fn address(self) -> u64 {
+        self.0.expose_provenance().get() as u64
+    }
+
+    /// # Safety
+    /// It came from [`address`](Self::address).
+    #[inline]
+    pub(crate) unsafe fn from_address(address: u64) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { NonNull::new_unchecked(std::ptr::with_exposed_provenance_mut(address as usize)) })
+    }
+
     #[inline]
     fn header(self) -> *mut Header {
         self.0.as_ptr().wrapping_sub(1)
@@ -85,11 +105,28 @@ impl Request {
     /// # Safety
     /// The header is writable, and no operation uses it.
     #[inline]
-    unsafe fn begin(self, worker: Opaque, owner: Owner) {
-        let info = ucp_tag_recv_info_t { sender_tag: 0, length: 0 };
-        let header = Header { status: UCS_INPROGRESS.into(), owner, token: NO_TOKEN, worker, info, next: None };
+    unsafe fn begin(self, worker: Opaque, owner: Owner, callback: Callback, user_data: Opaque) {
+        let header = self.header();
+        // SAFETY: the caller's promise. No field has a destructor, so none is read.
+        unsafe {
+            ((*header).status, (*header).owner, (*header).token) = (UCS_INPROGRESS.into(), owner, NO_TOKEN);
+            ((*header).worker, (*header).callback, (*header).user_data) = (worker, callback, user_data);
+        }
+    }
+
+    /// # Safety
+    /// The request has begun, and its worker is locked.
+    #[inline]
+    pub(crate) unsafe fn callback(self) -> (Callback, Opaque) {
         // SAFETY: the caller's promise.
-        unsafe { self.header().write(header) }
+        unsafe { ((*self.header()).callback, (*self.header()).user_data) }
+    }
+
+    /// # Safety
+    /// The request has begun, and its worker is locked.
+    pub(crate) unsafe fn drop_callback(self) {
+        // SAFETY: the caller's promise.
+        unsafe { (*self.header()).callback = Callback::None }
     }
 
     /// Records the outcome. The client may reuse an external request from then on.
@@ -182,7 +219,7 @@ impl Request {
     pub(crate) unsafe fn complete_unstarted(self, worker: Opaque, completion: Completion) {
         // SAFETY: the caller's promise.
         unsafe {
-            self.begin(worker, Owner::External);
+            self.begin(worker, Owner::External, Callback::None, std::ptr::null_mut());
             self.complete(completion);
         }
     }
@@ -240,18 +277,30 @@ impl Pool {
         unsafe { self.put(request) };
     }
 
+    /// The request that [`begin`](Self::begin) would give, if it has one.
+    #[inline]
+    pub(crate) fn peek(&self, external: Option<Request>) -> Option<Request> {
+        external.or(self.free)
+    }
+
     /// The request for a new operation: the external one, or else one that has been reserved here.
     ///
     /// # Safety
     /// An external request's header is writable, and no operation uses it.
     #[inline(always)]
-    pub(crate) unsafe fn begin(&mut self, worker: Opaque, external: Option<Request>) -> Request {
+    pub(crate) unsafe fn begin(
+        &mut self,
+        worker: Opaque,
+        external: Option<Request>,
+        callback: Callback,
+        user_data: Opaque,
+    ) -> Request {
         let (request, owner) = match external {
             Some(request) => (request, Owner::External),
             None => (self.take().expect("a request was reserved"), Owner::Client),
         };
         // SAFETY: it is free, or the caller has promised.
-        unsafe { request.begin(worker, owner) };
+        unsafe { request.begin(worker, owner, callback, user_data) };
         request
     }
 

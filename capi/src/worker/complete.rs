@@ -1,14 +1,14 @@
 //! From an operation's outcome to its callback.
 
 use ucp::Outcome;
-use ucp::raw::{Number, RawOperations};
+use ucp::raw::{Filled, Finished, RawOperations};
 
 use super::lock::{Guard, Parts};
 use crate::abi::*;
+use crate::state::callback::Callback;
 use crate::state::datatype::Cursor;
-use crate::state::operations::{Kind, Recipient};
-use crate::state::options::Callback;
-use crate::state::request::{Completion, Request};
+use crate::state::operations::Kind;
+use crate::state::request::{Completion, RAW_RECEIVE, Request};
 use crate::status::status_of;
 
 /// Moves an outcome's results to where the client wants them.
@@ -51,18 +51,12 @@ fn unpack(worker: &mut Guard, cursor: Cursor, status: Status, staged: ucp::Buffe
 
 /// Completes a request and calls back. The callback may free it, and post it again.
 #[inline(always)]
-pub(super) fn complete(
-    worker: &mut Guard,
-    request: Request,
-    callback: Callback,
-    user_data: Opaque,
-    completion: Completion,
-) {
+pub(super) fn complete(worker: &mut Guard, request: Request, completion: Completion) {
     let Completion { status, tag, len } = completion;
     // SAFETY: the request is in progress, and the header is not touched once it is complete.
     // The callback is the client's, of the type that its posting call takes.
     unsafe {
-        let is_released = request.is_released();
+        let (is_released, (callback, user_data)) = (request.is_released(), request.callback());
         request.complete(completion);
         match callback {
             Callback::None => {}
@@ -77,51 +71,55 @@ pub(super) fn complete(
     }
 }
 
-/// Completes the operation with this token, if the engine has finished it.
+/// Completes a raw receive that the engine has ended.
 #[inline(always)]
-pub(crate) fn deliver(worker: &mut Guard, token: u64) {
-    let Some(number) = Number::from_token(token) else { return deliver_entry(worker, token as usize) };
-    // SAFETY: only a numbered receive has a token that is a number.
-    if let Some((result, tag, len)) = unsafe { worker.engine.test_numbered(number) }
-        && let Some(&mut Recipient { request: Some(request), callback, user_data }) =
-            worker.operations.numbered_slot(number)
-    {
-        complete(worker, request, callback, user_data, Completion { status: status_of(result), tag, len });
-    }
+pub(crate) fn deliver_raw(worker: &mut Guard, Filled { token, tag, len }: Filled, status: Status) {
+    // SAFETY: each raw receive is posted with the address of its request.
+    complete(worker, unsafe { Request::from_address(token) }, Completion { status, tag, len });
 }
 
+/// Completes an operation of the table, if the engine has finished it.
 #[inline(never)]
 fn deliver_entry(worker: &mut Guard, index: usize) {
     let Parts { engine, operations, .. } = &mut **worker;
-    let Some((outcome, kind, cursor, recipient)) = operations.take_finished(engine, index) else { return };
+    let Some((outcome, kind, cursor, request)) = operations.take_finished(engine, index) else { return };
     let completion = store_results(worker, kind, cursor, outcome);
     if completion.status != UCS_OK
         && let Kind::Transfer(endpoint) | Kind::Atomic(endpoint, ..) = kind
         // SAFETY: the request is still in progress.
-        && recipient.request.is_none_or(|request| unsafe { request.is_released() })
+        && request.is_none_or(|request| unsafe { request.is_released() })
     {
         worker.endpoints.note_unreported(endpoint, completion.status);
     }
-    if let Some(request) = recipient.request {
-        complete(worker, request, recipient.callback, recipient.user_data, completion);
+    if let Some(request) = request {
+        complete(worker, request, completion);
     }
 }
 
 #[inline(always)]
 pub(crate) fn deliver_completions(worker: &mut Guard) -> usize {
     let mut count = 0;
-    while let Some(token) = worker.engine.next_finished() {
-        deliver(worker, token);
+    while let Some(finished) = worker.engine.next_end() {
+        match finished {
+            Finished::Raw(filled, result) => deliver_raw(worker, filled, status_of(result)),
+            Finished::Watched(token) => deliver_entry(worker, token as usize),
+        }
         count += 1;
     }
     count
 }
 
 /// Ends a tagged receive that has not matched, and calls back at once.
-pub(crate) fn cancel(worker: &mut Guard, token: u64) {
-    let Parts { engine, operations, .. } = &mut **worker;
-    if operations.cancel(engine, token) {
-        deliver(worker, token);
+///
+/// # Safety
+/// The request is in progress on this worker.
+pub(crate) unsafe fn cancel(worker: &mut Guard, request: Request) {
+    // SAFETY: the caller's promise.
+    let (token, Parts { engine, operations, .. }) = (unsafe { request.token() }, &mut **worker);
+    if token & RAW_RECEIVE != 0 && engine.cancel_raw(token ^ RAW_RECEIVE) {
+        complete(worker, request, Completion::of(UCS_ERR_CANCELED));
+    } else if operations.cancel(engine, token) {
+        deliver_entry(worker, token as usize);
     }
 }
 
@@ -136,12 +134,11 @@ pub(crate) unsafe fn release(worker: &mut Guard, request: Request, keep_callback
         if worker.requests.take_back_completed(request) || !request.release() {
             return;
         }
-        let token = request.token();
         if !keep_callback {
-            worker.operations.drop_callback(token);
+            request.drop_callback();
         }
         // Nobody will make progress on its behalf, so it must not be held back.
-        if worker.operations.is_coalescing(token) {
+        if worker.operations.is_coalescing(request.token()) {
             worker.engine.transmit();
         }
     }

@@ -7,11 +7,12 @@ use std::ops::{Deref, DerefMut};
 
 use crate::abi::*;
 use crate::convert::into_handle;
+use crate::state::callback::Callback;
 use crate::state::endpoints::{Endpoint, Endpoints};
 use crate::state::listeners::Listeners;
 use crate::state::messages::ActiveMessages;
 use crate::state::operations::OperationTable;
-use crate::state::options::{Callback, Options};
+use crate::state::options::Options;
 use crate::state::polling::Polls;
 use crate::state::request::{ClientArea, Pool};
 use crate::status::Result;

@@ -1,14 +1,15 @@
 //! Starting an operation, and what the posting call returns.
 
-use ucp::raw::{Number, RawOperations};
+use ucp::raw::RawOperations;
 
 use super::complete::{complete, store_results};
 use super::lock::{Guard, Parts};
 use crate::abi::*;
+use crate::state::callback::Callback;
 use crate::state::datatype::Cursor;
-use crate::state::operations::{Kind, Recipient};
-use crate::state::options::{Callback, Options, immediately};
-use crate::state::request::{Completion, Pool, Request};
+use crate::state::operations::Kind;
+use crate::state::options::{Options, immediately};
+use crate::state::request::{Completion, RAW_RECEIVE, Request};
 use crate::status::{Result, status_pointer};
 
 /// Starts an operation, and gives what the posting call returns.
@@ -32,28 +33,19 @@ pub(crate) fn post(
         let completion = store_results(worker, kind, cursor, outcome);
         return Ok(finish_now(worker, options, kind, completion));
     }
-    let request = (!options.is_implicit()).then(|| begin_request(worker, options));
-    let recipient = Recipient { request, callback: options.callback, user_data: options.user_data };
-    let token = worker.operations.keep(kind, cursor, recipient);
+    let request = (!options.is_implicit()).then(|| begin_request(worker, options, options.callback));
+    let token = worker.operations.keep(kind, cursor, request);
     // SAFETY: it has just begun.
     request.inspect(|request| unsafe { request.set_token(token) });
     Ok(request.map_or(status_pointer(UCS_INPROGRESS), Request::pointer))
 }
 
-/// Gives a request to a numbered receive that has just been posted. One has been reserved.
+/// Begins the request whose address a raw receive has just been posted with.
 #[inline(always)]
-pub(crate) fn begin_numbered(
-    requests: &mut Pool,
-    worker: Opaque,
-    number: Number,
-    recipient: &mut Recipient,
-    options: &Options,
-) -> Opaque {
-    // SAFETY: by the C contract, the client has lent an external request for this operation.
-    let request = unsafe { requests.begin(worker, options.external) };
+pub(crate) fn begin_raw(worker: &mut Guard, number: u64, options: &Options) -> Opaque {
+    let request = begin_request(worker, options, options.callback);
     // SAFETY: it has just begun.
-    unsafe { request.set_token(number.token()) };
-    *recipient = Recipient { request: Some(request), callback: options.callback, user_data: options.user_data };
+    unsafe { request.set_token(number | RAW_RECEIVE) };
     request.pointer()
 }
 
@@ -72,11 +64,11 @@ fn add_request(worker: &mut Guard) -> Result<()> {
     Ok(())
 }
 
-#[inline]
-fn begin_request(worker: &mut Guard, options: &Options) -> Request {
+#[inline(always)]
+fn begin_request(worker: &mut Guard, options: &Options, callback: Callback) -> Request {
     let handle = worker.worker().handle();
     // SAFETY: by the C contract, the client has lent an external request for this operation.
-    unsafe { worker.requests.begin(handle, options.external) }
+    unsafe { worker.requests.begin(handle, options.external, callback, options.user_data) }
 }
 
 /// What a posting call returns for an operation that has ended already. A request has been reserved.
@@ -84,14 +76,14 @@ fn begin_request(worker: &mut Guard, options: &Options) -> Request {
 pub(crate) fn finish_now(worker: &mut Guard, options: &Options, kind: Kind, completion: Completion) -> Opaque {
     let is_receive = matches!(kind, Kind::TagReceive | Kind::MessageReceive | Kind::DataReceive | Kind::StreamReceive);
     if !options.may_skip_request() && (is_receive || completion.status == UCS_OK) {
-        let request = begin_request(worker, options);
-        complete(worker, request, options.callback, options.user_data, completion);
+        let request = begin_request(worker, options, options.callback);
+        complete(worker, request, completion);
         return request.pointer();
     }
     // Open MPI ignores what the call returns, and asks its own storage.
     if options.external.is_some() {
-        let request = begin_request(worker, options);
-        complete(worker, request, Callback::None, options.user_data, completion);
+        let request = begin_request(worker, options, Callback::None);
+        complete(worker, request, completion);
     }
     if is_receive && !options.recv_info.is_null() {
         // SAFETY: the C contract gives the member of the union by the kind of call.

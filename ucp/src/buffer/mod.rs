@@ -3,6 +3,7 @@
 mod copy;
 mod handle;
 mod owner;
+mod raw;
 mod staging;
 
 use std::any::{Any, TypeId};
@@ -14,6 +15,7 @@ use uct::Span;
 
 use self::handle::Handle;
 use self::owner::Owner;
+pub use self::raw::RawDestination;
 pub(crate) use self::staging::{COPIES, Layout, Staged, Staging, revoked};
 use crate::{GpuBuffer, Memory};
 

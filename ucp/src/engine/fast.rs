@@ -9,27 +9,27 @@ use uct::{Status, Token};
 
 use super::connection::{Channel, Connections, Interfaces, Prefix, Queue, Transports, cost, fill};
 use super::parts::Parts;
-use super::recv::{Cursor, Posted};
-use super::request::{Op, Requests, Tokens};
+use super::recv::{Cursor, Posted, RawReceive, Receive};
+use super::request::{Filled, Finish, Requests};
 use super::send::Heading;
 use crate::ids::{ChannelId, RequestId, StreamId, TransportId};
 use crate::limits::STREAM_WINDOW;
-use crate::matching::{Label, Pattern};
+use crate::matching::{Entry, Label, Pattern};
 use crate::wire::{Control, Start};
-use crate::{Buffer, Endpoint, Envelope, Traffic, wire};
+use crate::{Endpoint, Envelope, Traffic, wire};
 
 /// Calls of progress in a row that may end after one message.
 pub const SHORTCUTS: u32 = 7;
 /// A header and data of up to this many bytes are cheaper to join on the stack than in the ring.
 const JOINED: usize = 128;
 
-/// What has come of a receive that needs no [`Request`](crate::Request).
+/// What has come of posting a raw receive.
 #[derive(Clone, Copy, Debug)]
 pub enum Receipt {
     /// It has its message.
     Received(Envelope),
-    /// It waits for one.
-    Posted,
+    /// It waits for one, and is cancelled by this number.
+    Posted(u64),
     /// Nothing has been done.
     Declined,
 }
@@ -149,36 +149,64 @@ pub fn join_in_ring(
         || send_parts::<false>(net, interfaces, endpoint, heading, payload, data.len())
 }
 
-/// Posts a receive that is watched by `token`, if it has only to wait. Otherwise it drops the buffer.
+/// Posts a raw receive if it has only to wait, and that takes no call. Gives the number that cancels it.
 #[inline(always)]
-pub fn post_watched(parts: &mut Parts, pattern: Pattern, buffer: Buffer, token: u64) -> bool {
-    !parts.inbox.has_abandoned() && parts.receives.unexpected() == 0 && post_unmatched(parts, pattern, buffer, token)
+pub fn post_raw(parts: &mut Parts, pattern: Pattern, raw: RawReceive) -> Option<u64> {
+    if parts.inbox.has_abandoned() || parts.receives.has_unexpected() {
+        return None;
+    }
+    parts.receives.posted().try_push_raw(pattern, raw)
 }
 
-/// [`post_watched`], which also takes a message that has all arrived, and then needs no request.
+/// [`post_raw`], which also takes a message that has all arrived.
 #[inline(always)]
-pub fn receive_watched(parts: &mut Parts, pattern: Pattern, mut buffer: Buffer, token: u64) -> Receipt {
-    let Some(to) = buffer.short_mut().filter(|_| !parts.inbox.has_abandoned()) else { return Receipt::Declined };
-    match parts.receives.take_whole(&mut parts.net, &pattern, to) {
+pub fn receive_raw(parts: &mut Parts, pattern: Pattern, raw: RawReceive) -> Receipt {
+    if parts.inbox.has_abandoned() {
+        return Receipt::Declined;
+    }
+    match parts.receives.take_whole(&mut parts.net, &pattern, raw.to.view_mut()) {
         Some(taken) => taken.map_or(Receipt::Declined, Receipt::Received),
-        None if post_unmatched(parts, pattern, buffer, token) => Receipt::Posted,
-        None => Receipt::Declined,
+        None => Receipt::Posted(parts.receives.posted().push_raw(&mut parts.requests, pattern, raw)),
     }
 }
 
-/// Posts a receive that accepts no waiting message.
+/// Counts tagged messages that have stayed within their channel's allowance.
 #[inline(always)]
-fn post_unmatched(parts: &mut Parts, pattern: Pattern, buffer: Buffer, token: u64) -> bool {
-    let Parts { receives, requests, .. } = parts;
-    if !requests.has_free_slot() || buffer.check_writable().is_err() {
-        return false;
+fn charge(channel: &mut Channel, transports: &mut Transports, received: Traffic) {
+    channel.credit().charge_allowed(received.bytes as usize + received.count as usize * cost(0));
+    if let Some(transport) = transports.get_mut(channel.path().transport) {
+        transport.counters().received.merge(received);
     }
-    let slot = requests.insert(Op::Posted, buffer, 0);
-    receives.posted().prepare(slot, pattern);
-    slot.set_first_token(token);
-    let id = slot.id();
-    receives.posted().push(requests, id);
-    true
+}
+
+/// A run of deliveries to raw receives.
+struct Fills<'a> {
+    receives: &'a [Entry<Receive>],
+    source: u64,
+    allowance: usize,
+    received: Traffic,
+}
+
+impl<'a> Fills<'a> {
+    #[inline(always)]
+    fn begin(posted: &'a Posted, channel: &mut Channel) -> Self {
+        let (source, allowance) = (channel.source_id(), channel.credit().allowance());
+        Self { receives: posted.oldest(), source, allowance, received: Traffic::default() }
+    }
+
+    /// Gives a tagged frame to the oldest receive, if that is raw, needs no care, and `report` takes the result.
+    #[inline(always)]
+    fn fill(&mut self, bytes: &[u8], report: impl FnOnce(Filled) -> bool) -> bool {
+        let (Some((tag, data)), [receive, rest @ ..]) = (wire::split_word(bytes), self.receives) else { return false };
+        let is_filled = receive.pattern.accepts(Label { tag, source: self.source })
+            && cost(data.len()) <= self.allowance
+            && receive.fill(tag, data, report);
+        if is_filled {
+            (self.receives, self.allowance) = (rest, self.allowance - cost(data.len()));
+            self.received.add(data.len());
+        }
+        is_filled
+    }
 }
 
 /// What a run of deliveries to the head of the line of receives changes, kept in registers until its end.
@@ -193,7 +221,7 @@ impl Deliveries {
         Self { cursor: posted.cursor(), allowance: channel.credit().allowance() }
     }
 
-    /// Gives a tagged frame to the receive at the head of the line, if that needs no care and `report` takes its token.
+    /// Gives a tagged frame to the receive at the head of the line, if that needs no care.
     /// With `SHORT` all receives must be in line.
     #[inline(always)]
     fn deliver<const SHORT: bool>(
@@ -202,7 +230,6 @@ impl Deliveries {
         requests: &mut Requests,
         channel: &Channel,
         bytes: &[u8],
-        report: impl FnOnce(&mut Tokens, u64) -> bool,
     ) -> bool {
         let (Some((tag, data)), Some((slot, tokens))) = (wire::split_word(bytes), requests.listed(self.cursor.head))
         else {
@@ -215,7 +242,7 @@ impl Deliveries {
         {
             return false;
         }
-        if !slot.fill_at_once(data, |token| report(tokens, token)) {
+        if !slot.fill_at_once(data, |token| tokens.try_push(Finish::Watched(token))) {
             return false;
         }
         self.cursor = Cursor { head: slot.posting().next, match_seq: self.cursor.match_seq + 1 };
@@ -228,30 +255,64 @@ impl Deliveries {
     #[inline(always)]
     fn end(self, posted: &mut Posted, channel: &mut Channel, transports: &mut Transports) -> u64 {
         let (count, spent) = (posted.advance(self.cursor), channel.credit().allowance() - self.allowance);
-        channel.credit().charge_allowed(spent);
-        if let Some(transport) = transports.get_mut(channel.path().transport) {
-            transport.counters().received.merge(Traffic { count, bytes: spent as u64 - count * cost(0) as u64 });
-        }
+        charge(channel, transports, Traffic { count, bytes: spent as u64 - count * cost(0) as u64 });
         count
     }
 }
 
-/// In place of a round of progress: gives one message of the likely channel to the receive that waits for it.
-/// Tells whether it did, or gives `None` if there is no frame to try. The token of a receive that is watched
-/// goes to `report`, which may decline it.
+/// In place of a round of progress: gives one message of the likely channel to the receive at the head of the line.
+/// Tells whether it did, or gives `None` if there is no frame to try.
 #[inline(always)]
-pub fn take_shortcut<const SHORT: bool>(
+pub fn take_shortcut<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfaces) -> Option<bool> {
+    take_likely::<SHORT>(
+        parts,
+        interfaces,
+        #[inline(always)]
+        |posted, requests, channel, transports, bytes| {
+            let mut one = Deliveries::begin(posted, channel);
+            (!SHORT || posted.are_in_line())
+                && one.deliver::<SHORT>(posted, requests, channel, bytes)
+                && one.end(posted, channel, transports) > 0
+        },
+    )
+}
+
+/// [`take_shortcut`], for a raw receive. Its end comes to `filled`, and is not queued.
+#[inline(always)]
+pub fn take_raw_shortcut<const SHORT: bool>(
     parts: &mut Parts,
     interfaces: &mut Interfaces,
-    report: impl FnOnce(&mut Tokens, u64) -> bool,
+    filled: &mut Option<Filled>,
+) -> Option<bool> {
+    take_likely::<SHORT>(
+        parts,
+        interfaces,
+        #[inline(always)]
+        |posted, requests, channel, transports, bytes| {
+            // It must not overtake the ends that are queued.
+            let report = |it| !requests.has_tokens() && filled.replace(it).is_none();
+            let mut one = Fills::begin(posted, channel);
+            let is_filled = one.fill(bytes, report);
+            if is_filled {
+                charge(channel, transports, one.received);
+                posted.skip(1);
+            }
+            is_filled
+        },
+    )
+}
+
+/// Offers the likely channel's next frame to `deliver`, if that is a tagged message.
+#[inline(always)]
+fn take_likely<const SHORT: bool>(
+    parts: &mut Parts,
+    interfaces: &mut Interfaces,
+    deliver: impl FnOnce(&mut Posted, &mut Requests, &mut Channel, &mut Transports, &[u8]) -> bool,
 ) -> Option<bool> {
     let Parts { receives, requests, net, shortcut, inbox, .. } = parts;
-    let (channel, posted) = (net.channels.get_mut(shortcut.likely)?, receives.posted());
+    let channel = net.channels.get_mut(shortcut.likely)?;
     if shortcut.left == 0 || channel.counts_arrivals() || inbox.wants_attention() {
         return None;
-    }
-    if SHORT && !posted.are_in_line() {
-        return Some(false);
     }
     let (path, transports) = (channel.path(), &mut net.transports);
     let interface = interfaces.get_mut(path.transport)?;
@@ -261,11 +322,7 @@ pub fn take_shortcut<const SHORT: bool>(
             path.endpoint,
             wire::TAG,
             #[inline(always)]
-            |bytes| {
-                let mut one = Deliveries::begin(posted, channel);
-                one.deliver::<SHORT>(posted, requests, channel, bytes, report)
-                    && one.end(posted, channel, transports) > 0
-            },
+            |bytes| deliver(receives.posted(), requests, channel, transports, bytes),
         )
     }?;
     if is_taken {
@@ -284,6 +341,10 @@ pub fn on_run(parts: &mut Parts, transport: TransportId, endpoint: uct::Endpoint
     // Or each active message would first be tried, twice, as an awaited tagged one.
     parts.shortcut.likely = None;
     let took_any = match run.first() {
+        (wire::TAG, is_short) if !parts.receives.posted().oldest().is_empty() => match is_short {
+            true => deliver_raw::<true>(parts, channel, &mut run),
+            false => deliver_raw::<false>(parts, channel, &mut run),
+        },
         (wire::TAG, _) if !parts.receives.posted().has_line() => false,
         (wire::TAG, true) if parts.receives.posted().are_in_line() => {
             deliver_expected::<true>(parts, channel, &mut run)
@@ -309,7 +370,7 @@ fn deliver_expected<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &m
     let mut all = Deliveries::begin(posted, channel);
     let mut take = std::convert::identity(
         #[inline(always)]
-        |bytes: &[u8]| all.deliver::<SHORT>(posted, requests, channel, bytes, Tokens::try_push),
+        |bytes: &[u8]| all.deliver::<SHORT>(posted, requests, channel, bytes),
     );
     if SHORT {
         run.take_short_while(wire::TAG, take);
@@ -325,6 +386,34 @@ fn deliver_expected<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &m
         requests.note_finished();
     }
     count > 0
+}
+
+/// [`deliver_expected`], for raw receives.
+#[inline(never)]
+fn deliver_raw<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> bool {
+    let Parts { receives, requests, net, shortcut, .. } = parts;
+    let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    let (mut all, tokens) = (Fills::begin(receives.posted(), channel), requests.tokens());
+    let mut take = std::convert::identity(
+        #[inline(always)]
+        |bytes: &[u8]| all.fill(bytes, |filled| tokens.try_push(Finish::Filled(filled))),
+    );
+    if SHORT {
+        run.take_short_while(wire::TAG, take);
+    } else {
+        run.take_while(
+            #[inline(always)]
+            |id, bytes| id == wire::TAG && take(bytes),
+        );
+    }
+    let received = all.received;
+    receives.posted().skip(received.count as usize);
+    charge(channel, &mut net.transports, received);
+    shortcut.likely = (received.count == 1).then_some(id);
+    if received.count > 0 {
+        requests.note_finished();
+    }
+    received.count > 0
 }
 
 /// Queues short active messages, for as long as that needs no call. Tells whether it queued any.

@@ -84,12 +84,12 @@ impl Parts {
     pub fn stats(&self) -> Stats {
         let Self { requests, receives, net, .. } = self;
         let queued = net.channels.iter().flat_map(|(_, channel)| channel.queued());
-        let [gpu_staged, gpu_direct] = self.gpu.moved();
+        let ([gpu_staged, gpu_direct], raw) = (self.gpu.moved(), receives.raw_receives());
         Stats {
             transports: net.transports.iter().map(|transport| transport.stats().clone()).collect(),
             connections: net.channels.len(),
-            requests: requests.all().count(),
-            posted_receives: requests.all().filter(|slot| slot.op() == Op::Posted).count(),
+            requests: requests.all().count() + raw,
+            posted_receives: requests.all().filter(|slot| slot.op() == Op::Posted).count() + raw,
             // One that was cancelled stays in line until it reaches the head.
             queued_sends: queued.filter(|&id| requests.pending(id).is_some()).count(),
             unexpected_messages: receives.unexpected(),

@@ -13,6 +13,7 @@ use foldhash::HashMap;
 
 use self::index::Index;
 use self::trie::Trie;
+use crate::fifo::Fifo;
 
 /// A search may pass over this many listed entries and leave them listed.
 const TOLERATED: usize = 2;
@@ -76,10 +77,19 @@ impl Passes {
     }
 }
 
+/// A receive that waits for a message.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry<T> {
+    /// Rises with each receive.
+    pub order: u64,
+    pub pattern: Pattern,
+    pub item: T,
+}
+
 /// Receives that wait for a message.
 pub(crate) struct Posted<T> {
-    listed: VecDeque<(u64, Pattern, T)>,
-    hashed: HashMap<u64, (Pattern, T)>,
+    listed: Fifo<Entry<T>>,
+    hashed: HashMap<u64, Entry<T>>,
     /// One for each class that has hashed receives.
     indexes: Vec<Index>,
     passes: Passes,
@@ -87,11 +97,11 @@ pub(crate) struct Posted<T> {
 
 impl<T> Default for Posted<T> {
     fn default() -> Self {
-        Self { listed: VecDeque::new(), hashed: HashMap::default(), indexes: Vec::new(), passes: Passes::default() }
+        Self { listed: Fifo::default(), hashed: HashMap::default(), indexes: Vec::new(), passes: Passes::default() }
     }
 }
 
-impl<T> Posted<T> {
+impl<T: Copy> Posted<T> {
     #[inline]
     pub fn len(&self) -> usize {
         self.listed.len() + self.hashed.len()
@@ -99,89 +109,116 @@ impl<T> Posted<T> {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.listed.is_empty() && self.indexes.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.listed.iter().chain(self.hashed.values()).map(|entry| &entry.item)
     }
 
     /// False if no receive accepts the message, and that is quick to see.
     #[inline(never)]
     pub fn may_accept(&self, label: Label) -> bool {
-        !self.listed.is_empty() || self.indexes.iter().any(|index| index.first(label).is_some())
+        !self.listed.is_empty() || self.first_hashed(label).is_some()
+    }
+
+    /// The order number of the oldest hashed receive that accepts a message.
+    fn first_hashed(&self, label: Label) -> Option<u64> {
+        self.indexes.iter().filter_map(|index| index.first(label)).min()
+    }
+
+    /// [`push`](Self::push), if that takes no call.
+    #[inline(always)]
+    pub fn try_push(&mut self, entry: Entry<T>) -> bool {
+        self.listed.try_push(entry)
     }
 
     /// Adds a receive whose order number is the highest so far.
     #[inline]
-    pub fn push(&mut self, order: u64, pattern: Pattern, item: T) {
-        self.listed.push_back((order, pattern, item));
+    pub fn push(&mut self, entry: Entry<T>) {
+        self.listed.push(entry);
     }
 
     /// Puts a receive back in its old place.
-    pub fn restore(&mut self, order: u64, pattern: Pattern, item: T) {
+    pub fn restore(&mut self, entry: Entry<T>) {
         self.hash_oldest(self.listed.len());
-        self.hash(order, pattern, item);
+        self.hash(entry);
+    }
+
+    /// The receives, oldest first, unless some are hashed.
+    #[inline(always)]
+    pub fn in_order(&self) -> &[Entry<T>] {
+        if self.indexes.is_empty() { &self.listed } else { &[] }
+    }
+
+    /// Drops the first `count` of [those](Self::in_order).
+    #[inline(always)]
+    pub fn skip(&mut self, count: usize) {
+        self.listed.skip(count);
     }
 
     /// Takes the oldest receive that accepts a message.
     #[inline]
-    pub fn take_match(&mut self, label: Label) -> Option<T> {
-        match self.listed.front() {
-            Some((_, pattern, _)) if self.indexes.is_empty() && pattern.accepts(label) => {
-                self.listed.pop_front().map(|entry| entry.2)
-            }
-            None if self.indexes.is_empty() => None,
+    pub fn take_match(&mut self, label: Label) -> Option<Entry<T>> {
+        match self.listed.first() {
+            Some(first) if self.indexes.is_empty() && first.pattern.accepts(label) => self.listed.pop(),
+            _ if self.indexes.is_empty() && self.listed.len() <= 1 => None,
             _ => self.search(label),
         }
     }
 
-    fn search(&mut self, label: Label) -> Option<T> {
-        if let Some(order) = self.indexes.iter().filter_map(|index| index.first(label)).min() {
+    #[inline(never)]
+    fn search(&mut self, label: Label) -> Option<Entry<T>> {
+        if let Some(order) = self.first_hashed(label) {
             return self.remove(order);
         }
-        let passed = self.listed.iter().position(|(_, pattern, _)| pattern.accepts(label)).unwrap_or(self.listed.len());
-        if passed > TOLERATED && self.passes.are_too_many(self.listed[0].0, self.listed[passed - 1].0) {
+        let passed = self.listed.iter().position(|entry| entry.pattern.accepts(label)).unwrap_or(self.listed.len());
+        if passed > TOLERATED && self.passes.are_too_many(self.listed[0].order, self.listed[passed - 1].order) {
             self.hash_oldest(passed);
-            return self.listed.pop_front().map(|entry| entry.2);
+            return self.listed.pop();
         }
-        self.listed.remove(passed).map(|entry| entry.2)
+        self.listed.remove(passed)
     }
 
-    pub fn remove(&mut self, order: u64) -> Option<T> {
-        if let Ok(position) = self.listed.binary_search_by_key(&order, |entry| entry.0) {
+    pub fn remove(&mut self, order: u64) -> Option<Entry<T>> {
+        if let Ok(position) = self.listed.binary_search_by_key(&order, |entry| entry.order) {
             // To close a gap in the middle would cost as much as the list is long, each time.
             if position.min(self.listed.len() - 1 - position) <= TOLERATED {
-                return self.listed.remove(position).map(|entry| entry.2);
+                return self.listed.remove(position);
             }
             self.hash_oldest(position + 1);
         }
-        let (pattern, item) = self.hashed.remove(&order)?;
+        let entry = self.hashed.remove(&order)?;
         self.indexes.retain_mut(|index| {
-            if index.class() == pattern.class() {
-                index.remove(pattern.label(), order);
+            if index.class() == entry.pattern.class() {
+                index.remove(entry.pattern.label(), order);
             }
             !index.is_empty()
         });
-        Some(item)
+        Some(entry)
     }
 
     fn hash_oldest(&mut self, count: usize) {
         for _ in 0..count {
-            if let Some((order, pattern, item)) = self.listed.pop_front() {
-                self.hash(order, pattern, item);
+            if let Some(entry) = self.listed.pop() {
+                self.hash(entry);
             }
         }
     }
 
-    fn hash(&mut self, order: u64, pattern: Pattern, item: T) {
-        let position = self.indexes.iter().position(|index| index.class() == pattern.class()).unwrap_or_else(|| {
-            self.indexes.push(Index::new(pattern.class()));
+    fn hash(&mut self, entry: Entry<T>) {
+        let class = entry.pattern.class();
+        let position = self.indexes.iter().position(|index| index.class() == class).unwrap_or_else(|| {
+            self.indexes.push(Index::new(class));
             self.indexes.len() - 1
         });
-        self.indexes[position].insert(pattern.label(), order);
-        self.hashed.insert(order, (pattern, item));
+        self.indexes[position].insert(entry.pattern.label(), entry.order);
+        self.hashed.insert(entry.order, entry);
     }
 }
 
 /// A message that has no receive yet.
-pub(crate) trait Waiting {
+pub(crate) trait Waiting: Copy {
     /// Rises with each arrival.
     fn order(&self) -> u64;
     fn label(&self) -> Label;
@@ -189,7 +226,7 @@ pub(crate) trait Waiting {
 
 /// Messages that wait for a receive.
 pub(crate) struct Unexpected<T> {
-    listed: VecDeque<T>,
+    listed: Fifo<T>,
     hashed: HashMap<u64, T>,
     /// Each has every hashed message. They are built when a receive of their class first looks.
     indexes: VecDeque<Index>,
@@ -203,7 +240,7 @@ pub(crate) struct Unexpected<T> {
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
         Self {
-            listed: VecDeque::new(),
+            listed: Fifo::default(),
             hashed: HashMap::default(),
             indexes: VecDeque::new(),
             trie: None,
@@ -225,6 +262,11 @@ impl<T: Waiting> Unexpected<T> {
         self.listed.len() + self.hashed.len()
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.listed.is_empty() && self.hashed.is_empty()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.listed.iter().chain(self.hashed.values())
     }
@@ -232,7 +274,7 @@ impl<T: Waiting> Unexpected<T> {
     /// Adds a message whose order number is the highest so far.
     #[inline]
     pub fn push(&mut self, message: T) {
-        self.listed.push_back(message);
+        self.listed.push(message);
     }
 
     /// Puts a message back in its old place.
@@ -245,7 +287,7 @@ impl<T: Waiting> Unexpected<T> {
     #[inline]
     pub fn peek_match(&mut self, pattern: &Pattern) -> Option<&T> {
         if self.is_first(pattern)? {
-            return self.listed.front();
+            return self.listed.first();
         }
         self.search(pattern).and_then(|found| self.at(found))
     }
@@ -260,7 +302,7 @@ impl<T: Waiting> Unexpected<T> {
     #[inline(always)]
     pub fn take_match_if(&mut self, pattern: &Pattern, take: impl FnOnce(&T) -> bool) -> Option<Option<T>> {
         if self.is_first(pattern)? {
-            return Some(if take(self.listed.front()?) { self.listed.pop_front() } else { None });
+            return Some(if take(self.listed.first()?) { self.listed.pop() } else { None });
         }
         let found = self.search(pattern)?;
         Some(match found {
@@ -273,7 +315,7 @@ impl<T: Waiting> Unexpected<T> {
     /// Whether the head of the list is the match, or `None` if there are no messages.
     #[inline(always)]
     fn is_first(&self, pattern: &Pattern) -> Option<bool> {
-        Some(self.hashed.is_empty() && pattern.accepts(self.listed.front()?.label()))
+        Some(self.hashed.is_empty() && pattern.accepts(self.listed.first()?.label()))
     }
 
     fn at(&self, found: Found) -> Option<&T> {
@@ -345,7 +387,7 @@ impl<T: Waiting> Unexpected<T> {
 
     fn hash_oldest(&mut self, count: usize) {
         for _ in 0..count {
-            if let Some(message) = self.listed.pop_front() {
+            if let Some(message) = self.listed.pop() {
                 self.hash(message);
             }
         }
@@ -421,18 +463,20 @@ mod tests {
             for (order, (kind, pattern, label, pick)) in (0u64..).zip(steps) {
                 match kind {
                     0..5 => {
-                        posted.push(order, pattern, order);
+                        posted.push(Entry { order, pattern, item: order });
                         naive.push((order, pattern));
                     }
                     5..8 => {
                         let position = naive.iter().position(|&(_, pattern)| accepts(pattern, label));
-                        prop_assert_eq!(posted.take_match(label), take(&mut naive, &mut taken, position).map(|entry| entry.0));
+                        let first = posted.in_order().first().filter(|entry| kind == 5 && entry.pattern.accepts(label)).copied();
+                        let found = first.inspect(|_| posted.skip(1)).or_else(|| posted.take_match(label)).map(|entry| entry.item);
+                        prop_assert_eq!(found, take(&mut naive, &mut taken, position).map(|entry| entry.0));
                     }
                     8 => if let Some((order, _)) = pick.checked_rem(naive.len()).map(|position| naive.remove(position)) {
-                        prop_assert_eq!(posted.remove(order), Some(order));
+                        prop_assert_eq!(posted.remove(order).map(|entry| entry.item), Some(order));
                     },
                     _ => if let Some((order, pattern)) = taken.pop() {
-                        posted.restore(order, pattern, order);
+                        posted.restore(Entry { order, pattern, item: order });
                         naive.insert(naive.partition_point(|entry| entry.0 < order), (order, pattern));
                     },
                 }

@@ -12,7 +12,7 @@ use ucs::{Error, ErrorKind, Result, View, ViewMut, error};
 use uct::{Address, Atomic, Destination, Region, RemoteKey};
 
 use crate::engine::connection::{Queue, dial, fallback, listener};
-use crate::engine::request::{Notify, Op};
+use crate::engine::request::{Finish, Notify, Op};
 use crate::engine::rma::Direction;
 use crate::engine::schedule::{self, Work};
 use crate::engine::send::Heading;
@@ -553,14 +553,16 @@ impl Operations {
         let requests = &mut self.engine.parts_mut().0.requests;
         match requests.unfinished(request) {
             Some(id) => drop(requests.set_notify(id, Notify::Token(token))),
-            None => self.engine.call(|parts, _| parts.requests.tokens().push(token)),
+            None => self.engine.call(|parts, _| parts.requests.tokens().push(Finish::Watched(token))),
         }
     }
 
     /// The token of a watched request that has finished, in the order that they did.
     #[inline]
     pub fn next_finished(&mut self) -> Option<u64> {
-        self.engine.parts_mut().0.requests.tokens().pop()
+        // A caller that posts raw receives asks by another call.
+        let Finish::Watched(token) = self.engine.parts_mut().0.requests.tokens().pop()? else { return None };
+        Some(token)
     }
 
     /// Does what dropping the request does, at once and without a lock.

@@ -4,9 +4,10 @@ use ucs::error;
 
 use super::held::HeldId;
 use super::message::Envelope;
-use crate::engine::request::Requests;
+use super::posted::Receive;
+use crate::engine::request::{Finish, Requests};
 use crate::ids::{InboundId, RequestId};
-use crate::matching::{Label, Waiting};
+use crate::matching::{Entry, Label, Waiting};
 use crate::{Endpoint, Outcome};
 
 #[derive(Clone, Copy)]
@@ -54,6 +55,20 @@ impl Arrival {
 pub fn truncate(outcome: &mut Outcome, kept: usize) {
     outcome.value = kept as u64;
     outcome.result = Err(error!(Truncated, "the message has {} bytes, and the buffer took {kept}", outcome.len));
+}
+
+/// [`deliver`], for a receive that a whole message has just matched.
+#[inline(always)]
+pub fn deliver_matched(requests: &mut Requests, receive: Entry<Receive>, identity: Identity, data: &[u8]) {
+    let report = |filled| {
+        requests.tokens().push(Finish::Filled(filled));
+        true
+    };
+    if receive.fill(identity.label.tag, data, report) {
+        return requests.note_finished();
+    }
+    let id = receive.into_request(requests);
+    deliver(requests, id, identity, data);
 }
 
 /// Finishes a receive that uses no channel with the bytes of a message.

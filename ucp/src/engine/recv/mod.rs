@@ -17,14 +17,14 @@ use uct::raw::Reading;
 use zerocopy::FromBytes;
 
 pub use self::arrival::store_with_care;
-use self::arrival::{Arrival, Body, Identity, deliver};
+use self::arrival::{Arrival, Body, Identity, deliver, deliver_matched};
 use self::held::{Held, HeldId};
 pub use self::inbound::GpuFetch;
 use self::inbound::{Inbounds, Owner, Sender};
 use self::kept::Kept;
 pub use self::mailbox::{AmMessage, Mailbox, SpareMessage};
 pub use self::message::{Envelope, Message, Selector};
-pub use self::posted::{Cursor, Posted};
+pub use self::posted::{Cursor, Posted, RawReceive, Receive};
 use super::connection::{Connections, Interfaces, cost};
 use super::rendezvous::Method;
 use super::request::{Op, RequestList, Requests};
@@ -121,11 +121,19 @@ impl Receives {
         self.kept.resume(net);
     }
 
+    pub fn raw_receives(&self) -> usize {
+        self.posted.count_raw()
+    }
+
     pub fn unhandled(&self) -> u64 {
         self.mailbox.unhandled()
     }
 
     #[inline]
+    pub fn has_unexpected(&self) -> bool {
+        !self.unexpected.is_empty()
+    }
+
     pub fn unexpected(&self) -> usize {
         self.unexpected.len()
     }
@@ -142,7 +150,7 @@ impl Receives {
     ) {
         let identity = Identity { label, order: self.posted.next_seq(), source, len: data.len() };
         match self.posted.take_match(requests, label) {
-            Some(id) => deliver(requests, id, identity, data),
+            Some(receive) => deliver_matched(requests, receive, identity, data),
             None => {
                 net.budget.hold(cost(data.len()));
                 let body = Body::Whole(self.held.copy(&mut self.storage, data));
@@ -154,8 +162,9 @@ impl Receives {
     /// A synchronous message in one frame, if a receive waits for it. Tells whether one did.
     #[inline(always)]
     pub fn on_awaited(&mut self, requests: &mut Requests, source: Endpoint, label: Label, data: &[u8]) -> bool {
-        let Some(id) = self.posted.take_match(requests, label) else { return false };
-        deliver(requests, id, Identity { label, order: self.posted.next_seq(), source, len: data.len() }, data);
+        let Some(receive) = self.posted.take_match(requests, label) else { return false };
+        let identity = Identity { label, order: self.posted.next_seq(), source, len: data.len() };
+        deliver_matched(requests, receive, identity, data);
         true
     }
 
@@ -203,7 +212,7 @@ impl Receives {
             let message = self.claim(requests, arrival);
             self.mailbox.add_announced(&mut self.storage, key, header, message);
         } else if !is_am {
-            match self.posted.take_match(requests, label) {
+            match self.posted.take_request(requests, label) {
                 Some(receive) => self.inbound.attach(requests, net, id, receive),
                 None => self.unexpected.push(arrival),
             }
@@ -301,7 +310,7 @@ impl Receives {
         {
             return self.inbound.discard(net, id, None);
         }
-        match self.posted.take_match(requests, arrival.identity.label) {
+        match self.posted.take_request(requests, arrival.identity.label) {
             Some(id) => self.assign(requests, net, id, arrival),
             None => self.unexpected.restore(arrival),
         }
@@ -571,7 +580,8 @@ impl Receives {
         let count = |wanted: fn(Op) -> bool| requests.all().filter(|slot| wanted(slot.op())).count();
         assert_eq!(count(|op| matches!(op, Op::Claimed(_))), self.claimed.len(), "a claim has no handle");
         assert_eq!(count(|op| op == Op::Draining), self.draining.len(), "a read has no receive");
-        assert_eq!(count(|op| op == Op::Posted), self.posted.len(requests), "a posted receive is not in line");
+        let posted = count(|op| op == Op::Posted) + self.raw_receives();
+        assert_eq!(posted, self.posted.len(requests), "a posted receive is not in line");
         let arrivals = self.unexpected.iter().chain(self.claimed.iter().map(|(_, arrival)| arrival));
         let mut whole = 0;
         let held = arrivals.map(|arrival| match arrival.body {

@@ -2,16 +2,65 @@
 //!
 //! The newest stand in a line that is threaded through their slots, where traffic that matches in order finds
 //! them at the head. Anything else first moves the line into the matcher, whose entries are therefore older.
+//!
+//! A *raw* receive has no slot, and so goes straight to the matcher. It gets one only if its message needs more than
+//! a copy.
 
-use crate::engine::request::{Requests, Slot};
+use crate::buffer::RawDestination;
+use crate::engine::request::{Filled, Notify, Op, Posting, Requests, Slot};
 use crate::ids::RequestId;
-use crate::matching::{self, Label};
+use crate::matching::{self, Entry, Label, Pattern};
+
+/// A receive into memory whose lifetime the caller manages.
+#[derive(Clone, Copy)]
+pub struct RawReceive {
+    pub to: RawDestination,
+    /// What its end is reported by.
+    pub token: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Receive {
+    InSlot(RequestId),
+    Raw(RawReceive),
+}
+
+impl Entry<Receive> {
+    /// Copies a message to a raw receive that has room, if `report` takes the result. Tells whether it did.
+    #[inline(always)]
+    pub fn fill(&self, tag: u64, data: &[u8], report: impl FnOnce(Filled) -> bool) -> bool {
+        let Receive::Raw(RawReceive { to, token }) = self.item else { return false };
+        let fills = to.len() >= data.len() && report(Filled { token, tag, len: data.len() });
+        if fills {
+            to.view_mut().copy_from(data.into());
+        }
+        fills
+    }
+
+    /// Its request, which for a raw receive is made now.
+    #[inline]
+    pub(super) fn into_request(self, requests: &mut Requests) -> RequestId {
+        match self.item {
+            Receive::InSlot(id) => id,
+            Receive::Raw(raw) => adopt(requests, self.order, self.pattern, raw),
+        }
+    }
+}
+
+#[inline(never)]
+fn adopt(requests: &mut Requests, order: u64, pattern: Pattern, RawReceive { to, token }: RawReceive) -> RequestId {
+    let slot = requests.insert(Op::Posted, to.into_buffer(), 0);
+    (slot.posting().order, slot.posting().pattern) = (order, pattern);
+    let id = slot.id();
+    requests.set_notify(id, Notify::Raw(token));
+    id
+}
 
 pub struct Posted {
     head: RequestId,
     /// Meaningless while the line is empty, as the head's `previous` is.
     tail: RequestId,
-    matcher: matching::Posted<RequestId>,
+    matcher: matching::Posted<Receive>,
     /// Numbers receives and arrivals in order.
     match_seq: u64,
 }
@@ -66,7 +115,7 @@ impl Posted {
 
     /// Readies the slot of a new receive to be [pushed](Self::push), while it is at hand.
     #[inline]
-    pub fn prepare(&mut self, slot: &mut Slot, pattern: matching::Pattern) {
+    pub fn prepare(&mut self, slot: &mut Slot, pattern: Pattern) {
         let (order, posting) = (self.next_seq(), slot.posting());
         (posting.pattern, posting.order, posting.next, posting.previous) = (pattern, order, RequestId::END, self.tail);
     }
@@ -78,40 +127,91 @@ impl Posted {
         if self.head == RequestId::END { self.head = id } else { requests[tail].posting().next = id }
     }
 
-    /// Takes the oldest receive that accepts a message.
+    /// Adds a raw receive if that takes no call, and gives its order number.
+    #[inline(always)]
+    pub fn try_push_raw(&mut self, pattern: Pattern, raw: RawReceive) -> Option<u64> {
+        let order = self.match_seq + 1;
+        if self.has_line() || !self.matcher.try_push(Entry { order, pattern, item: Receive::Raw(raw) }) {
+            return None;
+        }
+        self.match_seq = order;
+        Some(order)
+    }
+
+    /// Adds a raw receive, and gives its order number.
     #[inline]
-    pub(super) fn take_match(&mut self, requests: &mut Requests, label: Label) -> Option<RequestId> {
+    pub fn push_raw(&mut self, requests: &mut Requests, pattern: Pattern, raw: RawReceive) -> u64 {
+        let order = self.next_seq();
+        self.matcher(requests).push(Entry { order, pattern, item: Receive::Raw(raw) });
+        order
+    }
+
+    /// Ends the raw receive with this order number, unless it has a message. Its end is not reported.
+    pub fn remove_raw(&mut self, requests: &mut Requests, order: u64) -> bool {
+        let removed = self.matcher.remove(order);
+        // It has had a message, which its sender withdrew.
+        if let Some(Entry { item: Receive::InSlot(id), .. }) = removed {
+            requests.set_notify(id, Notify::Nobody);
+            drop(requests.remove(id));
+        }
+        removed.is_some()
+    }
+
+    /// The oldest receives, as far as that is quick to see. Raw ones are among them.
+    #[inline(always)]
+    pub fn oldest(&self) -> &[Entry<Receive>] {
+        self.matcher.in_order()
+    }
+
+    /// Drops the first `count` of [those](Self::oldest), which were raw and have been filled.
+    #[inline(always)]
+    pub fn skip(&mut self, count: usize) {
+        self.matcher.skip(count);
+    }
+
+    /// Takes the oldest receive that accepts a message.
+    #[inline(always)]
+    pub(super) fn take_match(&mut self, requests: &mut Requests, label: Label) -> Option<Entry<Receive>> {
+        if !self.has_line() {
+            return self.matcher.take_match(label);
+        }
         if !self.has_prior_claim(label) {
-            let posting = requests.listed(self.head)?.0.posting();
-            if posting.pattern.accepts(label) {
-                return Some(std::mem::replace(&mut self.head, posting.next));
+            let Posting { pattern, order, next, .. } = *requests[self.head].posting();
+            if pattern.accepts(label) {
+                return Some(Entry { order, pattern, item: Receive::InSlot(std::mem::replace(&mut self.head, next)) });
             }
             // A lone receive, such as a barrier's, stays where its message finds it soonest.
-            if posting.next == RequestId::END {
+            if next == RequestId::END {
                 return None;
             }
         }
         self.search(requests, label)
     }
 
+    /// [`take_match`](Self::take_match), for a message that needs a request.
+    pub(super) fn take_request(&mut self, requests: &mut Requests, label: Label) -> Option<RequestId> {
+        self.take_match(requests, label).map(|entry| entry.into_request(requests))
+    }
+
     #[inline(never)]
-    fn search(&mut self, requests: &mut Requests, label: Label) -> Option<RequestId> {
+    fn search(&mut self, requests: &mut Requests, label: Label) -> Option<Entry<Receive>> {
         self.matcher(requests).take_match(label)
     }
 
     /// The matcher, with every posted receive in it.
-    fn matcher(&mut self, requests: &mut Requests) -> &mut matching::Posted<RequestId> {
+    #[inline]
+    fn matcher(&mut self, requests: &mut Requests) -> &mut matching::Posted<Receive> {
         while let Some((slot, _)) = requests.listed(self.head) {
-            let posting = *slot.posting();
-            self.matcher.push(posting.order, posting.pattern, std::mem::replace(&mut self.head, posting.next));
+            let Posting { pattern, order, next, .. } = *slot.posting();
+            self.matcher.push(Entry { order, pattern, item: Receive::InSlot(std::mem::replace(&mut self.head, next)) });
         }
         &mut self.matcher
     }
 
     /// Puts a receive back in its old place.
     pub(super) fn restore(&mut self, requests: &mut Requests, id: RequestId) {
-        let posting = *requests[id].posting();
-        self.matcher(requests).restore(posting.order, posting.pattern, id);
+        let Posting { pattern, order, .. } = *requests[id].posting();
+        self.matcher(requests).restore(Entry { order, pattern, item: Receive::InSlot(id) });
     }
 
     pub(super) fn remove(&mut self, requests: &mut Requests, id: RequestId) {
@@ -132,6 +232,11 @@ impl Posted {
         }
     }
 
+    /// Looks at every receive in the matcher, so it is for counters and checks.
+    pub fn count_raw(&self) -> usize {
+        self.matcher.iter().filter(|receive| matches!(receive, Receive::Raw(_))).count()
+    }
+
     pub(super) fn len(&self, requests: &mut Requests) -> usize {
         let first = Some(self.head).filter(|&id| id != RequestId::END);
         let line =
@@ -144,9 +249,7 @@ impl Posted {
 mod tests {
     use super::*;
     use crate::Buffer;
-    use crate::engine::request::Op;
     use crate::inbox::WorkerInbox;
-    use crate::matching::Pattern;
 
     #[test]
     fn it_matches_as_a_naive_list_does_while_receives_are_cancelled_anywhere() {
@@ -164,7 +267,7 @@ mod tests {
                 }
                 2 => {
                     let expected = naive.iter().position(|&(_, other)| other == tag).map(|at| naive.remove(at).0);
-                    assert_eq!(posted.take_match(&mut requests, Label { tag, source: 1 }), expected);
+                    assert_eq!(posted.take_request(&mut requests, Label { tag, source: 1 }), expected);
                     expected
                 }
                 _ => random

@@ -15,8 +15,8 @@ use foldhash::HashMap;
 use ucs::{Error, Result, error};
 
 pub use self::list::RequestList;
-pub use self::slot::{Barrier, Notify, Op, Slot};
-pub use self::tokens::Tokens;
+pub use self::slot::{Barrier, Notify, Op, Posting, Slot};
+pub use self::tokens::{Filled, Finish, Tokens};
 use crate::ids::{ChannelId, RequestId};
 use crate::inbox::WorkerInbox;
 use crate::request::{HandlePool, RequestHandle};
@@ -227,7 +227,7 @@ impl Requests {
     #[inline(never)]
     pub fn report_to_waiter(&mut self, id: RequestId) {
         match self[id].take_token() {
-            Some(token) => self.tokens.push(token),
+            Some(token) => self.tokens.push(Finish::Watched(token)),
             None => self.report_with_care(id),
         }
     }
@@ -237,7 +237,8 @@ impl Requests {
         self.set_deadline(id, None);
         match self.set_notify(id, Notify::Nobody) {
             Notify::Nobody => {}
-            Notify::Token(token) => self.tokens.push(token),
+            Notify::Token(token) => self.tokens.push(Finish::Watched(token)),
+            Notify::Raw(token) => self.tokens.push(Finish::Adopted(token, id)),
             Notify::Waker(waker) => self.woken.push(waker),
             Notify::Detached => drop(self.remove(id)),
             Notify::Group(group) => {

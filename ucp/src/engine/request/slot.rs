@@ -67,6 +67,8 @@ pub enum Barrier {
 pub enum Notify {
     Nobody,
     Token(u64),
+    /// It stands for a raw receive with this token.
+    Raw(u64),
     Waker(Waker),
     /// It has no handle any more, so its slot is freed.
     Detached,
@@ -152,13 +154,6 @@ impl Slot {
     /// Whether its buffer is this borrowed memory.
     pub fn borrows(&self, memory: ucs::View<'_>) -> bool {
         self.outcome.buffer.borrows(memory)
-    }
-
-    /// Watches a request that has just been made.
-    #[inline]
-    pub fn set_first_token(&mut self, token: u64) {
-        // A new request notifies nobody, so there is nothing to drop.
-        forget(replace(&mut self.notify, Notify::Token(token)));
     }
 
     /// Takes its token, if its end needs nothing more than to report that.

@@ -1,0 +1,38 @@
+//! Memory whose lifetime the caller manages.
+
+use ucs::ViewMut;
+
+use super::Buffer;
+
+/// A destination that owns nothing, and so is cheaper to keep than a [`Buffer`].
+#[derive(Clone, Copy, Debug)]
+pub struct RawDestination(*mut u8, usize);
+
+// SAFETY: the promise of `new` holds on any thread.
+unsafe impl Send for RawDestination {}
+
+impl RawDestination {
+    /// # Safety
+    /// As for [`Buffer::from_raw`], of a destination.
+    #[inline]
+    pub unsafe fn new(start: *mut u8, len: usize) -> Self {
+        Self(start, len)
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.1
+    }
+
+    #[inline]
+    pub(crate) fn view_mut(&self) -> ViewMut<'_> {
+        // SAFETY: the promise of `new`. A view allows other writers.
+        unsafe { ViewMut::from_raw(self.0, self.1) }
+    }
+
+    #[inline]
+    pub(crate) fn into_buffer(self) -> Buffer {
+        // SAFETY: the promise of `new`.
+        unsafe { Buffer::from_raw(self.0, self.1) }
+    }
+}

@@ -16,7 +16,7 @@ pub use crate::engine::request::Filled;
 use crate::engine::request::{Finish, Op};
 use crate::engine::schedule::Work;
 use crate::engine::send::Heading;
-use crate::engine::{Conventions, Parts, fast};
+use crate::engine::{Conventions, Likely, Parts, fast};
 use crate::ids::StreamId;
 use crate::matching::Pattern;
 use crate::operations::post;
@@ -106,13 +106,28 @@ impl RawWorkerBuilder for WorkerBuilder {
     }
 }
 
-/// More of [`Worker`]: the two halves of [`progress`](Worker::progress).
+/// What progress may find without a whole round.
+#[derive(Clone, Copy, Debug)]
+pub enum Shortcut {
+    /// A tagged message for which a receive waits.
+    Expected,
+    /// An active message.
+    Active,
+}
+
+/// More of [`Worker`]: the parts of [`progress`](Worker::progress).
 pub trait RawWorker {
+    /// Which of the next two calls is worth a try.
+    fn shortcut(&self) -> Option<Shortcut>;
+
     /// `Some(true)` means that it has ended a raw receive, which comes here in place of
     /// [`next_end`](RawOperations::next_end). After `Some(false)` a try without `SHORT` may succeed.
     fn progress_by_shortcut<const SHORT: bool>(&mut self, filled: &mut Option<Filled>) -> Option<bool>;
 
-    /// The second half, which follows if the first has done nothing. It runs no handler.
+    /// Takes a short active message into the box of `spare`.
+    fn active_by_shortcut(&mut self, spare: &mut Option<SpareMessage>) -> Option<Box<AmMessage>>;
+
+    /// What follows if a shortcut has done nothing. It runs no handler.
     fn progress_in_full(&mut self) -> usize;
 
     /// Whether an active message waits for a handler.
@@ -132,7 +147,23 @@ impl RawWorker for Worker {
     #[inline(always)]
     fn progress_by_shortcut<const SHORT: bool>(&mut self, filled: &mut Option<Filled>) -> Option<bool> {
         let (parts, interfaces) = self.engine().parts_mut();
-        fast::take_raw_shortcut::<SHORT>(parts, interfaces, filled)
+        fast::take_raw::<SHORT>(parts, interfaces, filled)
+    }
+
+    #[inline(always)]
+    fn active_by_shortcut(&mut self, spare: &mut Option<SpareMessage>) -> Option<Box<AmMessage>> {
+        let (parts, interfaces) = self.engine().parts_mut();
+        let is_filled = fast::take_active(parts, interfaces, spare.as_mut()?);
+        spare.take_if(|_| is_filled).map(SpareMessage::into_message)
+    }
+
+    #[inline]
+    fn shortcut(&self) -> Option<Shortcut> {
+        match self.parts().shortcut.likely()? {
+            Likely::Expected(_) => Some(Shortcut::Expected),
+            Likely::Active(_) => Some(Shortcut::Active),
+            Likely::Other(_) => None,
+        }
     }
 
     #[inline(always)]
@@ -167,6 +198,9 @@ pub trait RawOperations {
     /// no call, and so declines more.
     fn tag_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool;
 
+    /// The same for an active message with no header, which has to be short.
+    fn am_in_ring(&mut self, endpoint: Endpoint, id: u32, data: View<'_>) -> bool;
+
     /// [`tag_send`](Operations::tag_send), with a choice of how the data goes.
     fn tag_send_with(&mut self, endpoint: Endpoint, tag: u64, buffer: Buffer, delivery: Delivery) -> Request;
 
@@ -186,6 +220,12 @@ pub trait RawOperations {
 
     /// Whether a tagged message may wait for a receive, so that `post_raw` would decline.
     fn has_unexpected(&self) -> bool;
+
+    /// Whether a receive would accept the oldest waiting message, or `None` if there is none. It is only a hint.
+    fn accepts_first(&self, tag: u64, mask: u64) -> Option<bool>;
+
+    /// Copies that message, if it is accepted and short, and fits.
+    fn receive_first(&mut self, tag: u64, mask: u64, to: RawDestination) -> Option<Envelope>;
 
     /// `post_raw`, which makes calls and so declines less. It copies a message that has all arrived at once.
     fn receive_raw(&mut self, tag: u64, mask: u64, to: RawDestination, token: u64) -> Receipt;
@@ -251,6 +291,12 @@ impl RawOperations for Operations {
     }
 
     #[inline(always)]
+    fn am_in_ring(&mut self, endpoint: Endpoint, id: u32, data: View<'_>) -> bool {
+        let (parts, interfaces) = self.engine().parts_mut();
+        fast::send_in_ring::<true>(&mut parts.net, interfaces, endpoint, Heading::active(id, &[]), data)
+    }
+
+    #[inline(always)]
     fn tag_send_with(&mut self, endpoint: Endpoint, tag: u64, buffer: Buffer, delivery: Delivery) -> Request {
         post::send(self.engine(), endpoint, Heading::tagged(tag), buffer, delivery)
     }
@@ -281,6 +327,19 @@ impl RawOperations for Operations {
     #[inline]
     fn has_unexpected(&self) -> bool {
         self.parts().receives.has_unexpected() || self.parts().inbox.has_abandoned()
+    }
+
+    #[inline(always)]
+    fn accepts_first(&self, tag: u64, mask: u64) -> Option<bool> {
+        self.parts().receives.accepts_first(&Pattern { tag, mask, source: 0 })
+    }
+
+    #[inline(always)]
+    fn receive_first(&mut self, tag: u64, mask: u64, to: RawDestination) -> Option<Envelope> {
+        self.engine().call(
+            #[inline(always)]
+            |parts, _| fast::receive_first(parts, Pattern { tag, mask, source: 0 }, to),
+        )
     }
 
     #[inline(always)]

@@ -43,7 +43,7 @@ pub trait RawOperations {
     /// makes no call, and so declines more. The caller sees to it that the endpoint is open and has no pending sends.
     fn am_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, id: u8, header: u64, payload: View<'_>) -> bool;
 
-    /// The quickest way to receive: shows the next message of an open endpoint's ring to `take`, if it has this id.
+    /// The quickest way to receive: shows the next message of an open endpoint's ring to `take`, with its id.
     /// Tells whether that took it, or gives `None` if there is none. Unless it did, a round of progress should follow.
     ///
     /// # Safety
@@ -54,14 +54,13 @@ pub trait RawOperations {
     /// use uct::raw::RawOperations;
     ///
     /// fn in_a_handler(operations: &mut uct::Operations, endpoint: uct::Endpoint) {
-    ///     operations.take_from_ring::<true>(endpoint, 0, |_| true);
+    ///     operations.take_from_ring::<true>(endpoint, |_, _| true);
     /// }
     /// ```
     unsafe fn take_from_ring<const SHORT: bool>(
         &mut self,
         endpoint: Endpoint,
-        id: u8,
-        take: impl FnOnce(&[u8]) -> bool,
+        take: impl FnOnce(u8, &[u8]) -> bool,
     ) -> Option<bool>;
 
     /// Lets the peer [`take`](Self::take) `bytes`, which should stay as they are until the offer is
@@ -232,11 +231,10 @@ impl RawOperations for Operations {
     unsafe fn take_from_ring<const SHORT: bool>(
         &mut self,
         endpoint: Endpoint,
-        id: u8,
-        take: impl FnOnce(&[u8]) -> bool,
+        take: impl FnOnce(u8, &[u8]) -> bool,
     ) -> Option<bool> {
         // SAFETY: the caller's promise.
-        unsafe { self.take_from_ring::<SHORT>(endpoint, id, take) }
+        unsafe { self.take_from_ring::<SHORT>(endpoint, take) }
     }
 
     fn offer(&mut self, endpoint: Endpoint, bytes: View<'_>, span: Option<&Span>) -> Option<Offer> {

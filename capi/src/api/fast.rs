@@ -6,7 +6,8 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
-use ucp::raw::{RawOperations, RawWorker};
+use ucp::Envelope;
+use ucp::raw::{RawOperations, RawWorker, Shortcut};
 
 use super::tag::{receive, receive_plain, receiving, send};
 use crate::abi::*;
@@ -14,13 +15,14 @@ use crate::state::callback::Callback;
 use crate::state::datatype::Data;
 use crate::state::endpoints::Endpoint;
 use crate::state::gpu;
+use crate::state::operations::Kind;
 use crate::state::options::Options;
 use crate::state::request::{Completion, Request};
 use crate::status::{Result, guarded, or_default, pointer_status, to_pointer};
 use crate::worker::Worker;
 use crate::worker::complete::{deliver_raw, release};
-use crate::worker::post::begin_raw;
-use crate::worker::progress::poll;
+use crate::worker::post::{begin_raw, finish_now};
+use crate::worker::progress::{poll, poll_active};
 
 /// The longest message that makes a short frame with its tag. Only a hint: the ring checks.
 const SHORT_MESSAGE: usize = 112;
@@ -218,20 +220,60 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
         }
     }
 
+    #[inline(never)]
+    unsafe extern "C" fn first_unexpected(
+        worker: &Worker,
+        start: Opaque,
+        count: usize,
+        tag: u64,
+        mask: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            or_default(
+                #[inline(always)]
+                || {
+                    let options = Options::read_common(param, Callback::TagNbx)?;
+                    let to = Data::if_no_gpu(start, count, options.datatype)?.raw_destination()?;
+                    let mut guard = worker.unlocked().filter(|guard| !guard.requests.is_empty())?;
+                    let Envelope { tag, len, .. } = guard.engine.receive_first(tag, mask, to)?;
+                    Some(finish_now(&mut guard, &options, Kind::TagReceive, Completion { status: UCS_OK, tag, len }))
+                },
+            )
+            .unwrap_or_else(|| among_unexpected(worker, start, count, tag, mask, param))
+        }
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn waiting(
+        worker: &Worker,
+        start: Opaque,
+        count: usize,
+        tag: u64,
+        mask: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            or_default(
+                #[inline(always)]
+                || {
+                    let options = Options::read_common(param, Callback::TagNbx)?;
+                    post_raw(worker, Data::if_no_gpu(start, count, options.datatype)?, tag, mask, &options)
+                },
+            )
+            .unwrap_or_else(|| in_full(worker, start, count, tag, mask, param))
+        }
+    }
+
     // SAFETY: the C contract.
     unsafe {
-        if worker.unlocked().is_some_and(|guard| guard.engine.has_unexpected()) {
-            return among_unexpected(worker, start, count, tag, mask, param);
+        match worker.unlocked().and_then(|guard| guard.engine.accepts_first(tag, mask)) {
+            None => waiting(worker, start, count, tag, mask, param),
+            Some(true) => first_unexpected(worker, start, count, tag, mask, param),
+            Some(false) => among_unexpected(worker, start, count, tag, mask, param),
         }
-        if let Some(options) = Options::read_common(param, Callback::TagNbx)
-            && let Some(request) = or_default(
-                #[inline(always)]
-                || post_raw(worker, Data::if_no_gpu(start, count, options.datatype)?, tag, mask, &options),
-            )
-        {
-            return request;
-        }
-        in_full(worker, start, count, tag, mask, param)
     }
 }
 
@@ -317,9 +359,27 @@ extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
         )
     }
 
-    match by_shortcut::<true>(worker) {
-        Some(true) => 1,
-        Some(false) => longer(worker),
+    #[inline(never)]
+    extern "C" fn active(worker: &Worker) -> c_uint {
+        let is_handled = or_default(
+            #[inline(always)]
+            || worker.unlocked().is_some_and(|mut guard| poll_active(&mut guard)),
+        );
+        if is_handled { 1 } else { in_full(worker) }
+    }
+
+    #[inline(never)]
+    extern "C" fn expected(worker: &Worker) -> c_uint {
+        match by_shortcut::<true>(worker) {
+            Some(true) => 1,
+            Some(false) => longer(worker),
+            None => in_full(worker),
+        }
+    }
+
+    match worker.unlocked().and_then(|guard| guard.engine.shortcut()) {
+        Some(Shortcut::Expected) => expected(worker),
+        Some(Shortcut::Active) => active(worker),
         None => in_full(worker),
     }
 }

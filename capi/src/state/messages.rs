@@ -63,13 +63,19 @@ impl ActiveMessages {
         RawWorker::has_active_messages(engine).then(|| engine.take_active_message(self.spare.take()))
     }
 
+    /// [`next`](Self::next), straight from a ring.
+    #[inline(always)]
+    pub(crate) fn next_by_shortcut(&mut self, engine: &mut ucp::Worker) -> Option<Box<AmMessage>> {
+        engine.active_by_shortcut(&mut self.spare)
+    }
+
     #[inline(always)]
     pub(crate) fn recycle(&mut self, engine: &mut ucp::Worker, message: Box<AmMessage>) {
         self.spare = Some(engine.recycle_active_message(message));
     }
 
     /// Notes that a handler is about to run. Gives its `data` and `length`, and whether they stand for a rendezvous.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enter(&mut self, message: &mut AmMessage, copy: &mut Vec<u8>) -> (Opaque, usize, bool) {
         let rendezvous = message.take_rendezvous();
         let bytes = message.data();

@@ -120,6 +120,14 @@ impl Options {
         }
     }
 
+    /// # Safety
+    /// `param` is valid as the C contract says.
+    #[inline]
+    pub(crate) unsafe fn flags(param: *const ucp_request_param_t) -> u32 {
+        // SAFETY: the caller's promise; the field is read only if its bit is set.
+        unsafe { if (*param).op_attr_mask & UCP_OP_ATTR_FIELD_FLAGS != 0 { (*param).flags } else { 0 } }
+    }
+
     #[inline]
     pub(crate) fn legacy<F>(datatype: u64, flags: u32, callback: Option<F>, wrap: fn(F) -> Callback) -> Self {
         Self { datatype, flags, callback: callback.map_or(Callback::None, wrap), ..Self::PLAIN }

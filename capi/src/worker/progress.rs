@@ -106,6 +106,18 @@ fn run_am_handlers(worker: &mut Guard) -> usize {
     count
 }
 
+/// In place of [`poll`]: runs the handler of an active message that has come by the shortcut, if one has.
+#[inline(always)]
+pub(crate) fn poll_active(worker: &mut Guard) -> bool {
+    let Parts { engine, active_messages, polls, .. } = &mut **worker;
+    let Some(message) = active_messages.next_by_shortcut(engine) else { return false };
+    polls.add_work(1);
+    run_am_handler(worker, message);
+    worker.engine.transmit();
+    true
+}
+
+#[inline(always)]
 fn run_am_handler(worker: &mut Guard, mut message: Box<AmMessage>) {
     let (id, handle) = (message.id() & !WANTS_REPLY, worker.worker().handle());
     let Parts { engine, endpoints, active_messages, .. } = &mut **worker;

@@ -25,13 +25,52 @@ pub enum Conventions {
     Ucx,
 }
 
-/// Lets progress end after one message, while requests and replies alternate.
+/// Calls of progress in a row that may end after one frame.
+const SHORTCUTS: u32 = 7;
+
+/// The channel whose last run was one frame, by what that was. Progress looks there first, for another such.
+#[derive(Clone, Copy)]
+pub enum Likely {
+    /// A tagged message for which a receive was waiting.
+    Expected(ChannelId),
+    /// An active message.
+    Active(ChannelId),
+    Other(ChannelId),
+}
+
+/// Lets progress end after one frame, while requests and replies alternate.
 #[derive(Default)]
 pub struct Shortcut {
-    /// The channel whose last run was one expected message. Progress looks there first.
-    pub likely: Option<ChannelId>,
+    likely: Option<Likely>,
     /// How many more calls may do so, before a whole round is due.
-    pub left: u32,
+    left: u32,
+}
+
+impl Shortcut {
+    #[inline]
+    pub fn likely(&self) -> Option<Likely> {
+        self.likely.filter(|_| self.left > 0)
+    }
+
+    #[inline]
+    pub fn expect(&mut self, likely: Option<Likely>) {
+        self.likely = likely;
+    }
+
+    #[inline]
+    pub fn note_use(&mut self) {
+        self.left -= 1;
+    }
+
+    #[inline]
+    pub fn note_round(&mut self) {
+        self.left = SHORTCUTS;
+    }
+
+    /// Has the next call make a whole round.
+    pub fn suspend(&mut self) {
+        self.left = 0;
+    }
 }
 
 /// The protocols are dropped before the requests, whose buffers they may have registered.
@@ -115,9 +154,7 @@ impl Parts {
         let held = self.receives.check_invariants(&mut self.requests, &self.net) + self.streams.check_invariants();
         assert_eq!(held, self.net.budget.held(), "the budget is miscounted");
         let channels = self.requests.all().filter_map(|slot| slot.channel());
-        assert!(
-            channels.chain(self.shortcut.likely).all(|id| self.net.channels.get(id).is_some()),
-            "a channel has gone"
-        );
+        let likely = self.shortcut.likely.map(|(Likely::Expected(id) | Likely::Active(id) | Likely::Other(id))| id);
+        assert!(channels.chain(likely).all(|id| self.net.channels.get(id).is_some()), "a channel has gone");
     }
 }

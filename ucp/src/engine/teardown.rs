@@ -56,7 +56,7 @@ pub fn remove_channel(parts: &mut Parts, interface: &mut uct::Operations, id: Ch
     parts.gpu.forget_channel(id);
     parts.net.closes.end(&mut parts.requests, id, error, lost_puts);
     parts.net.remove_channel(id, error, orderly);
-    parts.shortcut.likely = None;
+    parts.shortcut.expect(None);
     if parts.net.peers[peer].channels().is_empty() && parts.net.peers[peer].address().is_none() {
         // There is no way to reach it again.
         parts.net.peers[peer].on(PeerEvent::Lost(error.clone()));

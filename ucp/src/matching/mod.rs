@@ -158,7 +158,7 @@ impl<T: Copy> Posted<T> {
     }
 
     /// Takes the oldest receive that accepts a message.
-    #[inline]
+    #[inline(always)]
     pub fn take_match(&mut self, label: Label) -> Option<Entry<T>> {
         match self.listed.first() {
             Some(first) if self.indexes.is_empty() && first.pattern.accepts(label) => self.listed.pop(),
@@ -312,9 +312,16 @@ impl<T: Waiting> Unexpected<T> {
         })
     }
 
+    /// Shows the oldest message to `take`, if `pattern` accepts it and none is hashed, and takes it unless that declines.
+    #[inline(always)]
+    pub fn take_first_if(&mut self, pattern: &Pattern, take: impl FnOnce(&T) -> bool) -> Option<T> {
+        let first = *self.listed.first().filter(|first| self.hashed.is_empty() && pattern.accepts(first.label()))?;
+        take(&first).then(|| self.listed.skip(1)).map(|()| first)
+    }
+
     /// Whether the head of the list is the match, or `None` if there are no messages.
     #[inline(always)]
-    fn is_first(&self, pattern: &Pattern) -> Option<bool> {
+    pub fn is_first(&self, pattern: &Pattern) -> Option<bool> {
         Some(self.hashed.is_empty() && pattern.accepts(self.listed.first()?.label()))
     }
 

@@ -130,6 +130,7 @@ impl Refusal {
 }
 
 impl Control {
+    #[inline]
     pub fn pack(self) -> (u8, [u8; 16]) {
         let (id, words) = match self {
             Self::ClearToSend { request, len } => (16, [request.0, len]),

@@ -92,7 +92,10 @@ impl Backend {
 
     #[inline]
     pub fn transmit(&mut self) {
-        self.end_round();
+        // A ring holds nothing back.
+        if self.rings().is_none() {
+            self.end_round();
+        }
         if self.has_notices() {
             self.keep_armed();
         }

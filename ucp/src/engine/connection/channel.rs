@@ -369,15 +369,28 @@ impl Channel {
         if self.has_control() { self.send_queued_control(interface, count) } else { Ok(()) }
     }
 
+    /// Sends a control frame, if the path is a ring that takes it at once.
+    #[inline]
+    pub(super) fn control_in_ring(&mut self, interface: &mut uct::Operations, frame: Control) -> bool {
+        let (id, bytes) = frame.pack();
+        self.is_up() && self.send_in_ring(interface, id, &bytes)
+    }
+
+    /// Sends a short frame of a word or more, if the path is a ring that takes it at once.
+    #[inline(always)]
+    pub fn send_in_ring(&mut self, interface: &mut uct::Operations, id: u8, bytes: &[u8]) -> bool {
+        let sent = wire::split_word(bytes)
+            .is_some_and(|(word, rest)| interface.am_in_ring::<true>(self.path.endpoint, id, word, rest.into()));
+        self.frames_sent += u64::from(sent);
+        sent
+    }
+
     fn send_queued_control(&mut self, interface: &mut uct::Operations, count: &mut usize) -> Result<()> {
-        while let Some((id, bytes)) = self.control.front().filter(|_| self.is_up()).map(|frame| frame.pack()) {
-            // With no token the frame leaves at once, though the call that made it may be the last for long.
-            let token = (self.control.len() > 1).then_some(Token::IGNORED);
-            match wire::split_word(&bytes) {
-                Some((word, rest)) if interface.am_in_ring::<true>(self.path.endpoint, id, word, rest.into()) => {
-                    self.count_frame()
-                }
-                _ => _ = self.send_bytes(interface, id, &bytes, View::EMPTY, token)?,
+        while let Some(&frame) = self.control.front().filter(|_| self.is_up()) {
+            if !self.control_in_ring(interface, frame) {
+                // With no token the frame leaves at once, though the call that made it may be the last for long.
+                let ((id, bytes), token) = (frame.pack(), (self.control.len() > 1).then_some(Token::IGNORED));
+                self.send_bytes(interface, id, &bytes, View::EMPTY, token)?;
             }
             self.control.pop_front();
             *count += 1;

@@ -89,10 +89,14 @@ impl Channels {
     }
 
     /// [`notify`](Self::notify), and sends it now if there is room.
+    #[inline]
     pub fn notify_now(&mut self, interfaces: &mut Interfaces, id: ChannelId, frame: Control) {
-        self.notify(id, frame);
         let channel = &mut self[id];
-        _ = channel.send_control(&mut interfaces[channel.path().transport], &mut 0);
+        let interface = &mut interfaces[channel.path().transport];
+        if channel.has_control() || !channel.control_in_ring(interface, frame) {
+            self.notify(id, frame);
+            _ = self[id].send_control(interface, &mut 0);
+        }
     }
 
     pub fn ask_for_credit(&mut self, id: ChannelId, len: usize) {

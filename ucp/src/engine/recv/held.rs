@@ -1,5 +1,7 @@
 //! The bytes of whole messages that no receive has. They stay in place, so that a message is cheap to queue.
 
+use ucs::ViewMut;
+
 use crate::storage::{Bytes, Storage};
 
 /// A message up to this long takes no block from a pool.
@@ -49,6 +51,16 @@ impl Held {
     pub fn release(&mut self, storage: &mut Storage, id: HeldId) {
         storage.clear(&mut self.places[id.0 as usize]);
         self.free.push(id);
+    }
+
+    /// Copies and releases bytes, if they take no block, are `len` many, and fit. Tells whether it did.
+    #[inline(always)]
+    pub fn take_inline(&mut self, id: HeldId, len: usize, mut to: ViewMut<'_>) -> bool {
+        let Some(Bytes::Inline(bytes, held)) = self.places.get(id.0 as usize) else { return false };
+        let Some(bytes) = bytes.get(..len).filter(|_| *held == len && len <= to.len()) else { return false };
+        to.copy_from(bytes.into());
+        self.free.push(id);
+        true
     }
 
     pub fn len(&self) -> usize {

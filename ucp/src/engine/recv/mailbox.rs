@@ -38,6 +38,18 @@ impl SpareMessage {
         }
         Self(message)
     }
+
+    /// Copies a short message into it, and gives the length of the data. Otherwise it does nothing.
+    #[inline(always)]
+    pub(crate) fn try_fill(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
+        self.0.try_fill(source, word, bytes)
+    }
+
+    /// The message that it has been filled with.
+    #[inline]
+    pub(crate) fn into_message(self) -> Box<AmMessage> {
+        self.0
+    }
 }
 
 impl AmMessage {
@@ -71,6 +83,17 @@ impl AmMessage {
     #[inline]
     pub fn take_rendezvous(&mut self) -> Option<Message> {
         self.rare.as_mut()?.announced.take()
+    }
+
+    /// Fills one that owns nothing, if that needs no memory, and gives the length of the data.
+    #[inline(always)]
+    fn try_fill(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
+        let len = bytes.len().checked_sub(split_am_word(word).1)?;
+        if !self.bytes.try_store(bytes) {
+            return None;
+        }
+        (self.source, self.word) = (source, word);
+        Some(len)
     }
 
     pub(super) fn set_charge(&mut self, charge: Option<Charge>) {
@@ -119,10 +142,7 @@ impl Filler<'_> {
     /// Gives the length of the data, or does nothing.
     #[inline(always)]
     pub fn add(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
-        let message = self.places.get_mut(self.filled)?;
-        let len = bytes.len().checked_sub(split_am_word(word).1).filter(|_| message.bytes.try_store(bytes))?;
-        (message.source, message.word, self.filled) = (source, word, self.filled + 1);
-        Some(len)
+        self.places.get_mut(self.filled)?.try_fill(source, word, bytes).inspect(|_| self.filled += 1)
     }
 
     /// Gives the count added.

@@ -138,7 +138,7 @@ impl Receives {
         self.unexpected.len()
     }
 
-    /// A tagged message in one frame, which has been paid for.
+    /// A tagged message in one frame, which has been paid for. Tells whether a receive was waiting for it.
     #[inline(always)]
     pub fn on_tagged(
         &mut self,
@@ -147,16 +147,16 @@ impl Receives {
         source: Endpoint,
         label: Label,
         data: &[u8],
-    ) {
+    ) -> bool {
         let identity = Identity { label, order: self.posted.next_seq(), source, len: data.len() };
-        match self.posted.take_match(requests, label) {
-            Some(receive) => deliver_matched(requests, receive, identity, data),
-            None => {
-                net.budget.hold(cost(data.len()));
-                let body = Body::Whole(self.held.copy(&mut self.storage, data));
-                self.unexpected.push(Arrival { identity, body });
-            }
+        if let Some(receive) = self.posted.take_match(requests, label) {
+            deliver_matched(requests, receive, identity, data);
+            return true;
         }
+        net.budget.hold(cost(data.len()));
+        let body = Body::Whole(self.held.copy(&mut self.storage, data));
+        self.unexpected.push(Arrival { identity, body });
+        false
     }
 
     /// A synchronous message in one frame, if a receive waits for it. Tells whether one did.
@@ -276,6 +276,24 @@ impl Receives {
             |arrival| take_held(held, storage, net, arrival, &mut to),
         )?;
         Some(taken.map(|arrival| arrival.envelope()))
+    }
+
+    #[inline(always)]
+    pub fn accepts_first(&self, pattern: &Pattern) -> Option<bool> {
+        self.unexpected.is_first(pattern)
+    }
+
+    /// [`take_whole`](Self::take_whole), for the oldest message if it is short.
+    #[inline(always)]
+    pub fn take_first(&mut self, net: &mut Connections, pattern: &Pattern, to: ViewMut<'_>) -> Option<Envelope> {
+        let Self { unexpected, held, .. } = self;
+        let taken = unexpected.take_first_if(
+            pattern,
+            #[inline(always)]
+            |arrival| matches!(arrival.body, Body::Whole(id) if held.take_inline(id, arrival.identity.len, to)),
+        )?;
+        net.budget.release(cost(taken.identity.len));
+        Some(taken.envelope())
     }
 
     /// Gives a new receive the oldest waiting message that it accepts, if there is one.

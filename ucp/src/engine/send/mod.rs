@@ -13,14 +13,14 @@
 mod message;
 mod numbers;
 
-use ucs::{Error, Result, error};
+use ucs::{Error, Result, ViewMut, error};
 use uct::raw::{Offer, RawOperations};
 use uct::{Capabilities, Status, Token};
 use zerocopy::IntoBytes;
 
 pub use self::message::{Awaits, Delivery, Heading};
 use self::numbers::Reserved;
-use super::connection::{Connections, Interfaces, Path, Queue, Step, Way, cost};
+use super::connection::{Connections, Interfaces, Path, Queue, Step, Way, cost, fill};
 use super::rendezvous::Method;
 use super::rendezvous::pipeline::{Outflow, Sent};
 use super::rendezvous::rdma_read::{Source, memory_of};
@@ -30,6 +30,9 @@ use crate::ids::{ChannelId, MessageNumber, RequestId, SendId};
 use crate::table::Table;
 use crate::wire::{self, Control, Refusal, Start, malformed};
 use crate::{Buffer, Context, Memory, Protocol};
+
+/// The longest frame that a ring takes by its short path. Only a hint: the ring checks.
+const SHORT_FRAME: usize = 120;
 
 enum Phase {
     Queued,
@@ -118,10 +121,16 @@ impl Sends {
             flags,
         };
         let interface = &mut interfaces[channel.path().transport];
-        let Ok(status) = channel.send_bytes(interface, wire::START, start.as_bytes(), data, Some(request.token()))
-        else {
-            return Err(buffer);
+        let mut room = [0; SHORT_FRAME];
+        let is_in_ring = room.get_mut(..size_of::<Start>() + len).is_some_and(|frame| {
+            ViewMut::from(fill(frame, start.as_bytes())).copy_from(data);
+            channel.send_in_ring(interface, wire::START, frame)
+        });
+        let sent = match is_in_ring {
+            true => Ok(Status::Done(())),
+            false => channel.send_bytes(interface, wire::START, start.as_bytes(), data, Some(request.token())),
         };
+        let Ok(status) = sent else { return Err(buffer) };
         channel.spend(false, len);
         net.transport_of(id).count_whole(len, len);
         let send = self.table.insert(SendState {
@@ -206,6 +215,7 @@ impl Sends {
         Ok(self.on_last_frame(requests, id, status))
     }
 
+    #[inline]
     fn next_number(&mut self, net: &mut Connections, channel: ChannelId) -> MessageNumber {
         let in_use = || self.table.iter().filter(|(_, send)| send.channel == channel).map(|(_, send)| send.number);
         loop {

@@ -12,7 +12,16 @@ pub struct Reserved(HashSet<(ChannelId, MessageNumber)>);
 
 impl Reserved {
     /// Whether a channel's next number may be used. `in_use` gives those of its unfinished sends.
+    #[inline]
     pub fn admits<I>(&mut self, channel: ChannelId, number: MessageNumber, in_use: impl FnOnce() -> I) -> bool
+    where
+        I: Iterator<Item = MessageNumber>,
+    {
+        (self.0.is_empty() && !number.0.is_multiple_of(HALF)) || self.admits_with_care(channel, number, in_use)
+    }
+
+    #[cold]
+    fn admits_with_care<I>(&mut self, channel: ChannelId, number: MessageNumber, in_use: impl FnOnce() -> I) -> bool
     where
         I: Iterator<Item = MessageNumber>,
     {
@@ -20,7 +29,7 @@ impl Reserved {
             self.0.retain(|&(other, _)| other != channel);
             self.0.extend(in_use().map(|number| (channel, number)));
         }
-        self.0.is_empty() || !self.0.contains(&(channel, number))
+        !self.0.contains(&(channel, number))
     }
 }
 

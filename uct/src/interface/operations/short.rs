@@ -26,13 +26,12 @@ impl Operations {
     pub(crate) unsafe fn take_from_ring<const SHORT: bool>(
         &mut self,
         endpoint: Endpoint,
-        id: u8,
-        take: impl FnOnce(&[u8]) -> bool,
+        take: impl FnOnce(u8, &[u8]) -> bool,
     ) -> Option<bool> {
         self.backend.rings()?.0.take_one::<SHORT>(
             endpoint.link,
             #[inline(always)]
-            |found, bytes| found == id && id < limits::AM_IDS && take(bytes),
+            |id, bytes| id < limits::AM_IDS && take(id, bytes),
         )
     }
 

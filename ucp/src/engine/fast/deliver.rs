@@ -1,0 +1,154 @@
+//! Giving one frame to whoever waits for it.
+
+use crate::engine::connection::{Channel, Transports, cost};
+use crate::engine::parts::Parts;
+use crate::engine::recv::{Cursor, Posted, Receive};
+use crate::engine::request::{Filled, Finish, Requests};
+use crate::ids::{ChannelId, RequestId, StreamId};
+use crate::limits::STREAM_WINDOW;
+use crate::matching::{Entry, Label};
+use crate::wire::{Control, Start};
+use crate::{Traffic, wire};
+
+/// Counts tagged messages that have stayed within their channel's allowance.
+#[inline(always)]
+pub fn charge(channel: &mut Channel, transports: &mut Transports, received: Traffic) {
+    channel.credit().charge_allowed(received.bytes as usize + received.count as usize * cost(0));
+    if let Some(transport) = transports.get_mut(channel.path().transport) {
+        transport.counters().received.merge(received);
+    }
+}
+
+/// A run of deliveries to raw receives.
+pub struct Fills<'a> {
+    receives: &'a [Entry<Receive>],
+    source: u64,
+    allowance: usize,
+    received: Traffic,
+}
+
+impl<'a> Fills<'a> {
+    #[inline(always)]
+    pub fn begin(posted: &'a Posted, channel: &mut Channel) -> Self {
+        let (source, allowance) = (channel.source_id(), channel.credit().allowance());
+        Self { receives: posted.oldest(), source, allowance, received: Traffic::default() }
+    }
+
+    /// Gives a tagged frame to the oldest receive, if that is raw, needs no care, and `report` takes the result.
+    #[inline(always)]
+    pub fn fill(&mut self, bytes: &[u8], report: impl FnOnce(Filled) -> bool) -> bool {
+        let (Some((tag, data)), [receive, rest @ ..]) = (wire::split_word(bytes), self.receives) else { return false };
+        let is_filled = receive.pattern.accepts(Label { tag, source: self.source })
+            && cost(data.len()) <= self.allowance
+            && receive.fill(tag, data, report);
+        if is_filled {
+            (self.receives, self.allowance) = (rest, self.allowance - cost(data.len()));
+            self.received.add(data.len());
+        }
+        is_filled
+    }
+
+    /// What has been delivered. [`Posted::skip`] and [`charge`] have to follow.
+    #[inline(always)]
+    pub fn end(self) -> Traffic {
+        self.received
+    }
+}
+
+/// What a run of deliveries to the head of the line of receives changes, kept in registers until its end.
+pub struct Deliveries {
+    cursor: Cursor,
+    allowance: usize,
+}
+
+impl Deliveries {
+    #[inline(always)]
+    pub fn begin(posted: &Posted, channel: &mut Channel) -> Self {
+        Self { cursor: posted.cursor(), allowance: channel.credit().allowance() }
+    }
+
+    /// Gives a tagged frame to the receive at the head of the line, if that needs no care.
+    /// With `SHORT` all receives must be in line.
+    #[inline(always)]
+    pub fn deliver<const SHORT: bool>(
+        &mut self,
+        posted: &Posted,
+        requests: &mut Requests,
+        channel: &Channel,
+        bytes: &[u8],
+    ) -> bool {
+        let (Some((tag, data)), Some((slot, tokens))) = (wire::split_word(bytes), requests.listed(self.cursor.head))
+        else {
+            return false;
+        };
+        let label = Label { tag, source: channel.source_id() };
+        if !slot.posting().pattern.accepts(label)
+            || self.allowance < cost(data.len())
+            || (!SHORT && posted.has_prior_claim(label))
+        {
+            return false;
+        }
+        if !slot.fill_at_once(data, |token| tokens.try_push(Finish::Watched(token))) {
+            return false;
+        }
+        self.cursor = Cursor { head: slot.posting().next, match_seq: self.cursor.match_seq + 1 };
+        self.allowance -= cost(data.len());
+        slot.set_received(channel.source(), label, self.cursor.match_seq, data.len());
+        true
+    }
+
+    /// Gives the count of messages.
+    #[inline(always)]
+    pub fn end(self, posted: &mut Posted, channel: &mut Channel, transports: &mut Transports) -> u64 {
+        let (count, spent) = (posted.advance(self.cursor), channel.credit().allowance() - self.allowance);
+        charge(channel, transports, Traffic { count, bytes: spent as u64 - count * cost(0) as u64 });
+        count
+    }
+}
+
+/// What [`take_frame`] has taken.
+#[derive(Clone, Copy)]
+pub enum Taken {
+    /// A tagged message for which a receive was waiting.
+    Expected,
+    /// The same, whose sender is owed this answer.
+    Synchronous(Control),
+    Active,
+    Other,
+}
+
+/// Takes a frame that is a whole message, a stream's bytes, or the answer to a synchronous message, if that needs no
+/// care. The channel does not count its arrivals.
+#[inline(always)]
+pub fn take_frame(parts: &mut Parts, id: ChannelId, frame: u8, bytes: &[u8]) -> Option<Taken> {
+    let Parts { sends, receives, streams, requests, net, .. } = parts;
+    let (channel, (key, rest)) = (net.channels.get_mut(id)?, wire::split_word(bytes)?);
+    let (source, label) = (channel.source(), Label { tag: key, source: channel.source_id() });
+    let (allowance, transports) = (channel.credit().allowance(), &mut net.transports);
+    match frame {
+        wire::TAG if cost(rest.len()) <= allowance => {
+            charge(channel, transports, Traffic { count: 1, bytes: rest.len() as u64 });
+            Some(if receives.on_tagged(requests, net, source, label, rest) { Taken::Expected } else { Taken::Other })
+        }
+        wire::AM => {
+            transports[channel.path().transport].counters().received.add(receives.on_active(source, key, rest)?);
+            Some(Taken::Active)
+        }
+        wire::STREAM if channel.stream_owed() + rest.len() <= STREAM_WINDOW => {
+            streams.on_bytes(requests, net, id, StreamId(key), rest).ok().map(|()| Taken::Other)
+        }
+        wire::START => {
+            let (start, data) = Start::of_synchronous(bytes).filter(|(_, data)| cost(data.len()) <= allowance)?;
+            receives.on_awaited(requests, source, label, data).then(|| {
+                charge(channel, transports, Traffic { count: 1, bytes: data.len() as u64 });
+                Taken::Synchronous(Control::Matched { request: RequestId(start.request.get()) })
+            })
+        }
+        wire::MATCHED => {
+            let Control::Matched { request } = Control::unpack(wire::MATCHED, bytes)? else { return None };
+            sends.on_acknowledged(requests, net, id, request, None);
+            Some(Taken::Other)
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,14 @@
+//! The short send and the short receive. Whatever a function here declines, it has not touched, and the general
+//! paths deal with it. With `SHORT` a function makes no call, and so declines more.
+
+mod deliver;
+mod post;
+mod run;
+mod send;
+#[allow(unsafe_code)]
+mod shortcut;
+
+pub use self::post::{Receipt, post_raw, receive_first, receive_raw};
+pub use self::run::on_run;
+pub use self::send::{join_in_ring, send_frame, send_in_ring, stream_in_ring};
+pub use self::shortcut::{take_active, take_expected, take_other, take_raw};

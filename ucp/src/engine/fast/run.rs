@@ -1,0 +1,151 @@
+//! A *run* is the frames that wait in one ring, which are taken in one loop.
+
+use uct::raw::Run;
+
+use super::deliver::{Deliveries, Fills, Taken, charge, take_frame};
+use crate::engine::connection::cost;
+use crate::engine::parts::{Likely, Parts};
+use crate::engine::request::Finish;
+use crate::ids::{ChannelId, TransportId};
+use crate::matching::Label;
+use crate::{Traffic, wire};
+
+/// Takes the whole messages at the head of a ring. Any that needs more care is left to become an event.
+#[inline(always)]
+pub fn on_run(parts: &mut Parts, transport: TransportId, endpoint: uct::Endpoint, mut run: Run<'_>) {
+    let Some(channel) = parts.net.channel_at(transport, endpoint) else { return };
+    parts.shortcut.expect(None);
+    let took_any = match run.first() {
+        (wire::TAG, is_short) if !parts.receives.posted().oldest().is_empty() => match is_short {
+            true => deliver_raw::<true>(parts, channel, &mut run),
+            false => deliver_raw::<false>(parts, channel, &mut run),
+        },
+        (wire::TAG, _) if !parts.receives.posted().has_line() => false,
+        (wire::TAG, true) if parts.receives.posted().are_in_line() => {
+            deliver_expected::<true>(parts, channel, &mut run)
+        }
+        (wire::TAG, _) => deliver_expected::<false>(parts, channel, &mut run),
+        (wire::AM, true) => queue_short_messages(parts, channel, &mut run),
+        (wire::AM, false) => false,
+        (wire::STREAM | wire::START | wire::MATCHED, _) => return take_singly(parts, channel, &mut run),
+        _ => return,
+    };
+    if !took_any {
+        take_mixed(parts, channel, &mut run);
+    }
+}
+
+/// Gives messages to the receives at the head of the line, for as long as that needs no care. Tells whether it gave any.
+#[inline(never)]
+fn deliver_expected<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> bool {
+    let Parts { receives, requests, net, shortcut, .. } = parts;
+    let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    let posted = receives.posted();
+    let mut all = Deliveries::begin(posted, channel);
+    let mut take = std::convert::identity(
+        #[inline(always)]
+        |bytes: &[u8]| all.deliver::<SHORT>(posted, requests, channel, bytes),
+    );
+    if SHORT {
+        run.take_short_while(wire::TAG, take);
+    } else {
+        run.take_while(
+            #[inline(always)]
+            |id, bytes| id == wire::TAG && take(bytes),
+        );
+    }
+    let count = all.end(posted, channel, &mut net.transports);
+    shortcut.expect((count == 1).then_some(Likely::Expected(id)));
+    if count > 0 {
+        requests.note_finished();
+    }
+    count > 0
+}
+
+/// [`deliver_expected`], for raw receives.
+#[inline(never)]
+fn deliver_raw<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> bool {
+    let Parts { receives, requests, net, shortcut, .. } = parts;
+    let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    let (mut all, tokens) = (Fills::begin(receives.posted(), channel), requests.tokens());
+    let mut take = std::convert::identity(
+        #[inline(always)]
+        |bytes: &[u8]| all.fill(bytes, |filled| tokens.try_push(Finish::Filled(filled))),
+    );
+    if SHORT {
+        run.take_short_while(wire::TAG, take);
+    } else {
+        run.take_while(
+            #[inline(always)]
+            |id, bytes| id == wire::TAG && take(bytes),
+        );
+    }
+    let received = all.end();
+    receives.posted().skip(received.count as usize);
+    charge(channel, &mut net.transports, received);
+    shortcut.expect((received.count == 1).then_some(Likely::Expected(id)));
+    if received.count > 0 {
+        requests.note_finished();
+    }
+    received.count > 0
+}
+
+/// Queues short active messages, for as long as that needs no call. Tells whether it queued any.
+#[inline(never)]
+fn queue_short_messages(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> bool {
+    let Some(channel) = parts.net.channels.get(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    let Some(transport) = parts.net.transports.get_mut(channel.path().transport) else { return false };
+    let (mut filler, mut bytes) = (parts.receives.mailbox().filler(), 0);
+    run.take_short_while(
+        wire::AM,
+        #[inline(always)]
+        |frame| {
+            let Some((word, rest)) = wire::split_word(frame) else { return false };
+            filler.add(channel.source(), word, rest).map(|len| bytes += len as u64).is_some()
+        },
+    );
+    let count = filler.end() as u64;
+    transport.counters().received.merge(Traffic { count, bytes });
+    parts.shortcut.expect((count == 1).then_some(Likely::Active(id)));
+    count > 0
+}
+
+#[inline(never)]
+fn take_singly(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) {
+    let mut count = 0;
+    if parts.net.channels.get(id).is_some_and(|channel| !channel.counts_arrivals()) {
+        run.take_while(|frame, bytes| {
+            let taken = take_frame(parts, id, frame, bytes);
+            if let Some(Taken::Synchronous(answer)) = taken {
+                parts.net.channels.notify(id, answer);
+            }
+            taken.inspect(|_| count += 1).is_some()
+        });
+    }
+    // The answer to a synchronous message often has another such message behind it.
+    parts.shortcut.expect(matches!(count, 1 | 2).then_some(Likely::Other(id)));
+}
+
+#[inline(never)]
+fn take_mixed(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) {
+    let Parts { receives, requests, net, .. } = parts;
+    let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return };
+    let (source, source_id, allowance) = (channel.source(), channel.source_id(), channel.credit().allowance());
+    let (mut spent, mut received) = (0, Traffic::default());
+    run.take_while(
+        #[inline(always)]
+        |frame, bytes| {
+            let Some((key, rest)) = wire::split_word(bytes) else { return false };
+            if frame == wire::TAG && spent + cost(rest.len()) <= allowance {
+                spent += cost(rest.len());
+                received.add(rest.len());
+                receives.on_tagged(requests, net, source, Label { tag: key, source: source_id }, rest);
+                return true;
+            }
+            frame == wire::AM && receives.on_active(source, key, rest).map(|len| received.add(len)).is_some()
+        },
+    );
+    net.channels[id].credit().charge_allowed(spent);
+    net.transport_of(id).counters().received.merge(received);
+    parts.shortcut.expect((received.count == 1).then_some(Likely::Other(id)));
+}

@@ -1,0 +1,128 @@
+//! Sending what takes one frame and no request.
+
+use ucs::{View, ViewMut};
+use uct::raw::RawOperations;
+use uct::{Status, Token};
+
+use crate::engine::connection::{Connections, Interfaces, Prefix, Queue, fill};
+use crate::engine::send::Heading;
+use crate::ids::{ChannelId, StreamId};
+use crate::{Endpoint, wire};
+
+/// A header and data of up to this many bytes are cheaper to join on the stack than in the ring.
+const JOINED: usize = 128;
+
+/// Sends a message in one frame of a ring, if nothing is in the way.
+#[inline(always)]
+pub fn send_in_ring<const SHORT: bool>(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    endpoint: Endpoint,
+    heading: Heading<'_>,
+    data: View<'_>,
+) -> bool {
+    heading.header.is_empty() && send_parts::<SHORT>(net, interfaces, endpoint, heading, data, data.len())
+}
+
+/// `payload` is the header, and then `data_len` bytes of data.
+#[inline(always)]
+fn send_parts<const SHORT: bool>(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    endpoint: Endpoint,
+    heading: Heading<'_>,
+    payload: View<'_>,
+    data_len: usize,
+) -> bool {
+    let Some(channel) = net.channels.get_mut(net.peers.sending(endpoint)) else { return false };
+    let path = channel.path();
+    let sent = payload.len() < channel.fast_below()
+        && channel.admits(heading.is_am, payload.len())
+        && interfaces.get_mut(path.transport).is_some_and(
+            #[inline(always)]
+            |interface| interface.am_in_ring::<SHORT>(path.endpoint, heading.frame(), heading.key, payload),
+        );
+    if sent {
+        channel.spend(heading.is_am, payload.len());
+        channel.count_frame();
+        if let Some(transport) = net.transports.get_mut(path.transport) {
+            transport.count_whole(payload.len(), data_len);
+        }
+    }
+    sent
+}
+
+/// Sends bytes of a stream in one frame of a ring, if nothing is in the way.
+#[inline]
+pub fn stream_in_ring(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    endpoint: Endpoint,
+    stream: StreamId,
+    data: View<'_>,
+) -> bool {
+    let Some(channel) = net.channels.get_mut(net.peers.sending(endpoint)) else { return false };
+    let (path, interface) = (channel.path(), &mut interfaces[channel.path().transport]);
+    let sent = channel.is_up()
+        && channel.head(Queue::Stream).is_none()
+        && data.len() <= channel.stream_room()
+        && (interface.am_in_ring::<true>(path.endpoint, wire::STREAM, stream.0, data)
+            || interface.am_in_ring::<false>(path.endpoint, wire::STREAM, stream.0, data));
+    if sent {
+        channel.stream_window().spend(data.len());
+        channel.count_frame();
+        net.transports[path.transport].counters().streamed.add(data.len());
+    }
+    sent
+}
+
+/// Sends a message in one frame of any transport, if nothing is in the way.
+#[inline(always)]
+pub fn send_frame(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    id: ChannelId,
+    heading: Heading<'_>,
+    data: View<'_>,
+    token: Option<Token>,
+) -> Option<Status> {
+    let (channel, len) = (net.channels.get_mut(id)?, heading.header.len() + data.len());
+    let (path, word) = (channel.path(), heading.key.to_le_bytes());
+    if len >= channel.fast_below() || !channel.admits(heading.is_am, len) {
+        return None;
+    }
+    let interface = &mut interfaces[path.transport];
+    let sent = if heading.header.is_empty() {
+        interface.am_zcopy(path.endpoint, heading.frame(), &word, data, token)
+    } else if let Some(prefix) = Prefix::join(&[&word, heading.header], data.len()) {
+        interface.am_zcopy(path.endpoint, heading.frame(), prefix.bytes(), data, token)
+    } else {
+        let pack = |out: &mut [u8]| {
+            ViewMut::from(fill(fill(out, &word), heading.header)).copy_from(data);
+            Ok(())
+        };
+        interface.am_bcopy(path.endpoint, heading.frame(), word.len() + len, pack, token)
+    };
+    let status = sent.ok()?;
+    channel.spend(heading.is_am, len);
+    channel.count_frame();
+    net.transports[path.transport].count_whole(len, data.len());
+    Some(status)
+}
+
+/// [`send_in_ring`], for an active message with a header.
+#[inline]
+pub fn join_in_ring(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    endpoint: Endpoint,
+    heading: Heading<'_>,
+    data: View<'_>,
+) -> bool {
+    let mut room = [0; JOINED];
+    let Some(joined) = room.get_mut(..heading.header.len() + data.len()) else { return false };
+    ViewMut::from(fill(joined, heading.header)).copy_from(data);
+    let payload = View::from(&*joined);
+    send_parts::<true>(net, interfaces, endpoint, heading, payload, data.len())
+        || send_parts::<false>(net, interfaces, endpoint, heading, payload, data.len())
+}

@@ -1,0 +1,144 @@
+//! Progress that ends after one frame of the [likely](Likely) channel.
+//!
+//! It saves more than instructions. A look for a second frame would wait for a cache line that the sender holds.
+
+use uct::raw::RawOperations;
+
+use super::deliver::{Deliveries, Fills, Taken, charge, take_frame};
+use crate::engine::connection::{Channel, Interfaces, Transports};
+use crate::engine::parts::{Likely, Parts};
+use crate::engine::recv::{Posted, SpareMessage};
+use crate::engine::request::{Filled, Requests};
+use crate::wire;
+
+/// Gives a message to the receive at the head of the line.
+/// Tells whether it did, or gives `None` if there is no frame to try.
+#[inline(always)]
+pub fn take_expected<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfaces) -> Option<bool> {
+    take_likely::<SHORT>(
+        parts,
+        interfaces,
+        #[inline(always)]
+        |posted, requests, channel, transports, bytes| {
+            let mut one = Deliveries::begin(posted, channel);
+            (!SHORT || posted.are_in_line())
+                && one.deliver::<SHORT>(posted, requests, channel, bytes)
+                && one.end(posted, channel, transports) > 0
+        },
+    )
+}
+
+/// [`take_expected`], for a raw receive. Its end comes to `filled`, and is not queued.
+#[inline(always)]
+pub fn take_raw<const SHORT: bool>(
+    parts: &mut Parts,
+    interfaces: &mut Interfaces,
+    filled: &mut Option<Filled>,
+) -> Option<bool> {
+    take_likely::<SHORT>(
+        parts,
+        interfaces,
+        #[inline(always)]
+        |posted, requests, channel, transports, bytes| {
+            // It must not overtake the ends that are queued.
+            let report = |it| !requests.has_tokens() && filled.replace(it).is_none();
+            let mut one = Fills::begin(posted, channel);
+            let is_filled = one.fill(bytes, report);
+            if is_filled {
+                charge(channel, transports, one.end());
+                posted.skip(1);
+            }
+            is_filled
+        },
+    )
+}
+
+/// Offers the likely channel's next frame to `deliver`, if that is a tagged message.
+#[inline(always)]
+fn take_likely<const SHORT: bool>(
+    parts: &mut Parts,
+    interfaces: &mut Interfaces,
+    deliver: impl FnOnce(&mut Posted, &mut Requests, &mut Channel, &mut Transports, &[u8]) -> bool,
+) -> Option<bool> {
+    let Parts { receives, requests, net, shortcut, inbox, .. } = parts;
+    let Likely::Expected(id) = shortcut.likely()? else { return None };
+    let channel = net.channels.get_mut(id)?;
+    if channel.counts_arrivals() || inbox.wants_attention() {
+        return None;
+    }
+    let (path, transports) = (channel.path(), &mut net.transports);
+    let interface = interfaces.get_mut(path.transport)?;
+    // SAFETY: a handler of an interface's progress does not get `Interfaces`, so none is running.
+    let is_taken = unsafe {
+        interface.take_from_ring::<SHORT>(
+            path.endpoint,
+            #[inline(always)]
+            |frame, bytes| frame == wire::TAG && deliver(receives.posted(), requests, channel, transports, bytes),
+        )
+    }?;
+    if is_taken {
+        shortcut.note_use();
+        requests.note_finished();
+    } else if !SHORT {
+        shortcut.expect(Some(Likely::Other(id)));
+    }
+    Some(is_taken)
+}
+
+/// Copies a short active message into `spare`, past the mailbox. Tells whether it did.
+#[inline(always)]
+pub fn take_active(parts: &mut Parts, interfaces: &mut Interfaces, spare: &mut SpareMessage) -> bool {
+    let Parts { receives, requests, net, shortcut, inbox, .. } = parts;
+    let Some(Likely::Active(id)) = shortcut.likely() else { return false };
+    let Some(channel) = net.channels.get(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    // It must not overtake what is queued.
+    if receives.active_messages() > 0 || requests.has_tokens() || inbox.wants_attention() {
+        return false;
+    }
+    let (path, mut len) = (channel.path(), None);
+    // SAFETY: as in `take_likely`.
+    let is_taken = unsafe {
+        interfaces[path.transport].take_from_ring::<true>(
+            path.endpoint,
+            #[inline(always)]
+            |frame, bytes| {
+                let whole = wire::split_word(bytes).filter(|_| frame == wire::AM);
+                len = whole.and_then(|(word, rest)| spare.try_fill(channel.source(), word, rest));
+                len.is_some()
+            },
+        )
+    };
+    if let Some(len) = len {
+        net.transports[path.transport].counters().received.add(len);
+        shortcut.note_use();
+    }
+    is_taken == Some(true)
+}
+
+/// Takes a short frame of any other kind, and tells whether it did. It may leave work for the rest of a round.
+#[inline(always)]
+pub fn take_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
+    let Some(Likely::Active(id) | Likely::Other(id)) = parts.shortcut.likely() else { return false };
+    let Some(channel) = parts.net.channels.get(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    let (path, mut taken) = (channel.path(), None);
+    // SAFETY: as in `take_likely`.
+    let is_taken = unsafe {
+        interfaces[path.transport].take_from_ring::<true>(
+            path.endpoint,
+            #[inline(always)]
+            |frame, bytes| {
+                taken = take_frame(parts, id, frame, bytes);
+                taken.is_some()
+            },
+        )
+    };
+    match taken {
+        Some(Taken::Expected) => parts.shortcut.expect(Some(Likely::Expected(id))),
+        Some(Taken::Synchronous(answer)) => parts.net.channels.notify_now(interfaces, id, answer),
+        Some(Taken::Active) => parts.shortcut.expect(Some(Likely::Active(id))),
+        Some(Taken::Other) => parts.shortcut.expect(Some(Likely::Other(id))),
+        None if is_taken.is_none() => return false,
+        None => parts.shortcut.expect(None),
+    }
+    taken.inspect(|_| parts.shortcut.note_use()).is_some()
+}

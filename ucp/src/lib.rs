@@ -46,6 +46,7 @@ mod protocol;
 pub mod raw;
 mod request;
 mod shared;
+mod spares;
 mod stats;
 mod storage;
 mod table;

@@ -4,6 +4,9 @@ use std::ops::Deref;
 
 use ucs::{Block, Pool, Result, ViewMut};
 
+use crate::limits::SPARE_BYTES;
+use crate::spares::Spares;
+
 /// The block sizes. What a pool wastes on rounding is bounded by its cap, so the budget can ignore it.
 const CLASSES: [usize; 5] = [128, 512, 2048, 8192, 16 * 1024 + 64];
 const BYTES_PER_POOL: usize = 1 << 20;
@@ -50,7 +53,11 @@ impl<const INLINE: usize> Deref for Bytes<INLINE> {
     }
 }
 
-pub(crate) struct Storage(Vec<Pool>);
+pub(crate) struct Storage {
+    pools: Vec<Pool>,
+    /// For what the pools have no room for.
+    spares: Spares<SPARE_BYTES>,
+}
 
 impl Storage {
     pub fn new() -> Result<Self> {
@@ -58,12 +65,12 @@ impl Storage {
             .iter()
             .map(|&size| Ok(Pool::new(size, 64)?.max_blocks(BYTES_PER_POOL / size)))
             .collect::<Result<_>>()
-            .map(Self)
+            .map(|pools| Self { pools, spares: Spares::default() })
     }
 
     #[inline]
     fn pool(&mut self, len: usize) -> Option<&mut Pool> {
-        self.0.get_mut(CLASSES.iter().position(|&size| len <= size)?)
+        self.pools.get_mut(CLASSES.iter().position(|&size| len <= size)?)
     }
 
     /// Stores bytes where they will stay, in place of [`Bytes::EMPTY`]. To move them just after would stall.
@@ -81,7 +88,11 @@ impl Storage {
                 block[..bytes.len()].copy_from_slice(bytes);
                 Bytes::Pooled(block, bytes.len())
             }
-            None => Bytes::Heap(bytes.to_vec()),
+            None => {
+                let mut room = self.spares.take(bytes.len()).unwrap_or_default();
+                room.extend_from_slice(bytes);
+                Bytes::Heap(room)
+            }
         };
     }
 
@@ -95,10 +106,10 @@ impl Storage {
 
     #[inline(never)]
     fn clear_long<const INLINE: usize>(&mut self, place: &mut Bytes<INLINE>) {
-        if let Bytes::Pooled(block, len) = std::mem::replace(place, Bytes::EMPTY)
-            && let Some(pool) = self.pool(len)
-        {
-            pool.put(block);
+        match std::mem::replace(place, Bytes::EMPTY) {
+            Bytes::Pooled(block, len) => _ = self.pool(len).map(|pool| pool.put(block)),
+            Bytes::Heap(bytes) => self.spares.put(bytes),
+            Bytes::Inline(..) => {}
         }
     }
 }

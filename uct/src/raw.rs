@@ -63,6 +63,9 @@ pub trait RawOperations {
         take: impl FnOnce(u8, &[u8]) -> bool,
     ) -> Option<bool>;
 
+    /// For a handler of a message that has come by a ring: leaves that ring's later messages to the next round.
+    fn cut_turn_short(&mut self);
+
     /// Lets the peer [`take`](Self::take) `bytes`, which should stay as they are until the offer is
     /// [withdrawn](Self::withdraw). If they are a span's, pass it too, so that the peer can map them.
     /// Gives `None` if the transport has no offers, or the endpoint too many.
@@ -235,6 +238,10 @@ impl RawOperations for Operations {
     ) -> Option<bool> {
         // SAFETY: the caller's promise.
         unsafe { self.take_from_ring::<SHORT>(endpoint, take) }
+    }
+
+    fn cut_turn_short(&mut self) {
+        self.cut_turn_short();
     }
 
     fn offer(&mut self, endpoint: Endpoint, bytes: View<'_>, span: Option<&Span>) -> Option<Offer> {

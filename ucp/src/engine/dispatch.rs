@@ -1,6 +1,7 @@
 //! What a transport reports, sorted to the part that deals with it.
 
 use ucs::Result;
+use uct::raw::RawOperations;
 use uct::{Event, Reply};
 
 use super::connection::{PacingEvent, Path, Queue, dial, listener, merge};
@@ -72,8 +73,13 @@ fn on_other_frame(
     match (id, wire::split_word(bytes)) {
         (wire::START, _) => receives.on_start(requests, net, channel, bytes),
         (wire::DATA, Some((word, data))) => {
-            let (number, offset) = wire::split_data_word(word);
-            receives.on_data(requests, net, channel, number, offset, data)
+            let ((number, offset), before) = (wire::split_data_word(word), requests.finishes());
+            receives.on_data(requests, net, channel, number, offset, data)?;
+            // The user may now post the next message's receive, which saves a copy of it.
+            if requests.finishes() != before {
+                interface.cut_turn_short();
+            }
+            Ok(())
         }
         (wire::STREAM, Some((stream, data))) => streams.on_bytes(requests, net, channel, StreamId(stream), data),
         (wire::KEY, Some((word, key))) => {

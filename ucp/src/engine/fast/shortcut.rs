@@ -80,7 +80,7 @@ fn take_likely<const SHORT: bool>(
         shortcut.note_use();
         requests.note_finished();
     } else if !SHORT {
-        shortcut.expect(Some(Likely::Other(id)));
+        shortcut.expect(None);
     }
     Some(is_taken)
 }

@@ -23,6 +23,8 @@ use crate::engine::rendezvous::pipeline::Inflow;
 use crate::engine::rendezvous::rdma_read::{Read, Reader, Target};
 use crate::engine::request::{Op, Requests};
 use crate::ids::{ChannelId, InboundId, MessageNumber, RequestId};
+use crate::limits::SPARE_BYTES;
+use crate::spares::Spares;
 use crate::table::{PerId, Table};
 use crate::wire::{Control, Refusal, malformed};
 
@@ -92,6 +94,7 @@ pub struct Inbounds {
     /// has since ended or lost its receive.
     fetches: VecDeque<InboundId>,
     tail_pulls: VecDeque<InboundId>,
+    spares: Spares<SPARE_BYTES>,
     gpu_fetches: Vec<GpuFetch>,
     /// Those whose RDMA read waits for earlier work on their receive's GPU memory.
     held: Vec<InboundId>,
@@ -156,6 +159,7 @@ impl Inbounds {
             // What was paid for in credit can be reserved whole. Anything else grows only as it comes.
             let room = match inbound.charged {
                 0 => inbound.staged.try_reserve(data.len()),
+                _ if offset == 0 => self.spares.take(flow.missing().end).map(|room| inbound.staged = room),
                 _ => inbound.staged.try_reserve_exact(flow.missing().end - offset),
             };
             room.map_err(|_| error!(Exhausted, "no memory for a message of {} bytes", inbound.identity.len))?;
@@ -240,6 +244,7 @@ impl Inbounds {
             Flow::Failed(error) => Err(error.clone()),
             _ => buffer.prepare(len).and_then(|fits| buffer.receive(0, (&staged[..fits.min(staged.len())]).into())),
         };
+        self.spares.put(staged);
         if let Err(error) = prepared {
             self.discard(net, id, None);
             return requests.finish(request, Err(error));

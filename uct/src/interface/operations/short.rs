@@ -35,6 +35,10 @@ impl Operations {
         )
     }
 
+    pub(crate) fn cut_turn_short(&mut self) {
+        self.backend.rings().into_iter().for_each(|(rings, _)| rings.cut_turn_short());
+    }
+
     /// In place of a round of progress, if it would find nothing, or first of all the answer in a dialogue, after which
     /// the rest can wait. Gives the count of events. The caller has `chores` things to do that need a round.
     #[inline(always)]

@@ -12,6 +12,7 @@ use rustix::net::{self, RecvFlags, Shutdown};
 use ucs::{Error, ErrorKind, HandlerId, Interest, Result, View, ViewMut, error};
 
 use super::allowance::{Allowance, Review};
+use super::bursts::Bursts;
 use super::offers::Offers;
 use super::polling::{Polling, PollingEvent};
 use super::queue::{ALIGNED_FROM, Consumer, INLINE, LEAST_REACH, MAX_FRAME, Memory, Producer, ReplyBuffer};
@@ -32,7 +33,7 @@ const RUN: u32 = 2 * BATCH;
 /// would take them back before they are written.
 const LOOK_AHEAD: u32 = 2;
 /// So many frames in a row are no stream yet. In a dialogue the peer would take back what is fetched for a later turn.
-const LONGEST_ANSWER: u64 = 3;
+const LONGEST_ANSWER: u32 = 3;
 /// From this length on, a frame for a distant core is written past the cache.
 const UNCACHED_FROM: usize = 2048;
 
@@ -50,14 +51,6 @@ pub(super) struct Peer {
     pub sleeps: bool,
 }
 
-/// It tells whether a frame that comes is an answer, and so which cache lines to fetch.
-#[derive(Clone, Copy, PartialEq)]
-enum LastFrame {
-    Received,
-    Sent,
-    SentPair,
-}
-
 pub(super) struct Link {
     producer: Producer<Half>,
     consumer: Consumer<Half>,
@@ -67,8 +60,7 @@ pub(super) struct Link {
     peer_sleeps: bool,
     /// It is connected and its peer never sleeps, so a frame in a slot needs nothing more.
     takes_short: bool,
-    last: LastFrame,
-    sent_in_a_row: u64,
+    bursts: Bursts,
     /// The peer's end is closed, so the link ends once its queue is empty.
     gone: bool,
     /// The count of slots taken when a frame was last put back.
@@ -104,8 +96,7 @@ impl Link {
             demand: Demand::default(),
             peer_sleeps: peer.sleeps,
             takes_short: false,
-            last: LastFrame::Received,
-            sent_in_a_row: 0,
+            bursts: Bursts::default(),
             gone: false,
             put_back_at: None,
             polling: Polling::Hot,
@@ -269,7 +260,7 @@ impl Link {
         let is_streaming = in_data_ring && self.producer.reach() > LEAST_REACH;
         // A long frame's lines come from a near core faster unasked.
         if is_streaming && !uncached && (len < ALIGNED_FROM || !self.producer.is_near()) {
-            self.producer.claim_data(len);
+            self.producer.claim_data(len, self.bursts.sent() > LONGEST_ANSWER);
         }
         // Short frames come this way once in a lap, unless a longer one has read the credit first.
         if let Some(timer) = self.lap_timer.as_mut().filter(|_| len <= INLINE)
@@ -287,9 +278,9 @@ impl Link {
 
     #[inline(always)]
     fn look_ahead(&mut self, is_pair: bool) {
-        self.last = if is_pair { LastFrame::SentPair } else { LastFrame::Sent };
-        self.sent_in_a_row += 1;
-        if self.sent_in_a_row > LONGEST_ANSWER {
+        let (slots, taken) = (1 + u32::from(is_pair), self.consumer.count());
+        (0..self.bursts.on_sent(slots, taken)).for_each(|distance| self.producer.look_ahead(distance));
+        if self.bursts.sent() > LONGEST_ANSWER * slots {
             self.producer.look_ahead(LOOK_AHEAD << u32::from(is_pair));
             if is_pair {
                 self.producer.look_ahead(2 * LOOK_AHEAD + 1);
@@ -342,7 +333,7 @@ impl Link {
     #[inline(always)]
     pub fn pop_answer(&mut self) -> Option<(u8, NonNull<[u8]>)> {
         // Now and then the other links must have their turn.
-        if self.last == LastFrame::Received || self.consumer.count().is_multiple_of(BATCH) {
+        if !self.bursts.awaits_answer() || self.consumer.count().is_multiple_of(BATCH) {
             return None;
         }
         let frame = self.consumer.pop_short()?;
@@ -362,6 +353,7 @@ impl Link {
         if id >= AM_IDS {
             return Some(0);
         }
+        self.consumer.look_ahead(self.bursts.expected());
         self.begin_turn(in_reply_buffer);
         let before = self.consumer.count();
         reader(Run::new(&mut self.consumer, RUN, id, is_short));
@@ -377,11 +369,13 @@ impl Link {
     /// [`take_run`](Self::take_run) does not look again.
     #[inline(always)]
     pub fn take_one<const SHORT: bool>(&mut self, round: u32, take: impl FnOnce(u8, &[u8]) -> bool) -> Option<bool> {
-        let Self { producer, consumer, last, .. } = self;
+        let Self { producer, consumer, bursts, .. } = self;
         let is_taken = consumer.take_one::<SHORT>(
             #[inline(always)]
+            || bursts.expected(),
+            #[inline(always)]
             |id, bytes, in_reply_buffer| {
-                if *last != LastFrame::Received && !in_reply_buffer && producer.is_far() {
+                if bursts.lone() > 0 && !in_reply_buffer && producer.is_far() {
                     producer.look_ahead(0);
                 }
                 take(id, bytes)
@@ -406,7 +400,7 @@ impl Link {
     /// A frame has come. In a dialogue a reply is likely, and its slot can travel meanwhile.
     #[inline]
     fn begin_turn(&mut self, in_reply_buffer: bool) {
-        if self.last != LastFrame::Received && !in_reply_buffer && self.producer.is_far() {
+        if self.bursts.lone() > 0 && !in_reply_buffer && self.producer.is_far() {
             self.producer.look_ahead(0);
         }
     }
@@ -415,15 +409,14 @@ impl Link {
     #[inline(always)]
     pub fn end_turn(&mut self, round: u32) {
         // Any earlier, and a near peer's polling would take the line back before the reply is written.
-        match std::mem::replace(&mut self.last, LastFrame::Received) {
-            LastFrame::Received => {}
-            LastFrame::Sent if *self.consumer.reply_buffer() == ReplyBuffer::InUse => {
-                self.producer.claim_reply_buffer()
-            }
-            LastFrame::Sent => self.producer.look_ahead(0),
-            LastFrame::SentPair => (0..2).for_each(|distance| self.producer.look_ahead(distance)),
+        match self.bursts.lone() {
+            0 => {}
+            1 if *self.consumer.reply_buffer() == ReplyBuffer::InUse => self.producer.claim_reply_buffer(),
+            1 => self.producer.look_ahead(0),
+            _ => (0..2).for_each(|distance| self.producer.look_ahead(distance)),
         }
-        (self.last_active, self.sent_in_a_row) = (round, 0);
+        self.bursts.on_taken();
+        self.last_active = round;
         self.return_room();
     }
 

@@ -136,6 +136,7 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// Fetches the next slots, in which frames are likely to wait.
+    #[inline(always)]
     pub fn look_ahead(&self, count: u32) {
         let slots = (0..count).map(|ahead| Position { slots: self.taken.slots.wrapping_add(ahead), data: 0 });
         slots.for_each(|at| self.memory.fetch(Place::Slot(at.slot(&self.memory)), Side::Consumer));
@@ -184,10 +185,15 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// Shows the next frame to `take`, with whether it lies in the reply buffer, and takes it unless that declines.
-    /// With `SHORT` it must be short. Gives `None` if there is no frame.
+    /// With `SHORT` it must be short. Gives `None` if there is no frame, and otherwise fetches `expected` slots.
     #[inline(always)]
-    pub fn take_one<const SHORT: bool>(&mut self, take: impl FnOnce(u8, &[u8], bool) -> bool) -> Option<bool> {
+    pub fn take_one<const SHORT: bool>(
+        &mut self,
+        expected: impl FnOnce() -> u32,
+        take: impl FnOnce(u8, &[u8], bool) -> bool,
+    ) -> Option<bool> {
         let (id, len, in_reply_buffer) = self.poll_header()?;
+        self.look_ahead(expected());
         let Some((place, len, end)) = self.taken.locate::<SHORT>(&self.memory, len, in_reply_buffer) else {
             self.fetch_frame(len, in_reply_buffer);
             return Some(false);

@@ -295,10 +295,10 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Fetches the part of the data ring that another frame of `len` bytes would take, if it is free. For a short
-    /// one that is some frames ahead, since the next comes too soon.
+    /// one in a stream that is some frames ahead, since the next comes too soon.
     #[inline(always)]
-    pub fn claim_data(&mut self, len: usize) {
-        if len < ALIGNED_FROM {
+    pub fn claim_data(&mut self, len: usize, is_stream: bool) {
+        if is_stream && len < ALIGNED_FROM {
             let start = self.sent.data as usize + ALIGNED_FROM;
             return (0..len.div_ceil(64))
                 .for_each(|line| self.memory.fetch(Place::Data(start + 64 * line), Side::Producer));

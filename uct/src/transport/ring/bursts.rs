@@ -1,0 +1,94 @@
+//! What a link expects next, and so which cache lines it fetches.
+//!
+//! A *burst* is the slots that one side fills before it takes a frame of the other's. Programs repeat themselves, so
+//! each burst is taken to be as long as the last in its direction. Unless they are fetched together, its slots cross
+//! one after the other.
+
+/// A burst of up to this many slots may be one frame.
+const ANSWER: u32 = 2;
+/// A longer burst is a stream, whose slots would be taken back before they are used.
+const LONGEST: u32 = 16;
+
+#[derive(Default)]
+pub(super) struct Bursts {
+    /// The slots of our burst so far. It wraps.
+    sent: u32,
+    last_sent: u32,
+    /// The consumer's count of slots when our burst began, and how far that had come since the one before.
+    taken: u32,
+    last_taken: u32,
+}
+
+impl Bursts {
+    /// Whether the last frame was ours, so that the next one to come may answer it.
+    #[inline]
+    pub fn awaits_answer(&self) -> bool {
+        self.sent != 0
+    }
+
+    /// The slots of our burst so far.
+    #[inline]
+    pub fn sent(&self) -> u32 {
+        self.sent
+    }
+
+    /// Notes a frame of so many `slots`, at the consumer's count `taken`. Gives how many more slots to fetch now.
+    #[inline(always)]
+    pub fn on_sent(&mut self, slots: u32, taken: u32) -> u32 {
+        let is_first = !self.awaits_answer();
+        self.sent = self.sent.wrapping_add(slots);
+        if !is_first {
+            return 0;
+        }
+        self.last_taken = taken.wrapping_sub(std::mem::replace(&mut self.taken, taken));
+        if is_several(self.last_sent) { self.last_sent - slots } else { 0 }
+    }
+
+    /// How many slots to fetch when a frame has come.
+    #[inline]
+    pub fn expected(&self) -> u32 {
+        if self.awaits_answer() && is_several(self.last_taken) { self.last_taken } else { 0 }
+    }
+
+    /// The slots of the frame that we have sent, if it was the only one, and otherwise zero.
+    #[inline]
+    pub fn lone(&self) -> u32 {
+        if self.sent <= ANSWER { self.sent } else { 0 }
+    }
+
+    /// Ends our burst, since frames have been taken.
+    #[inline]
+    pub fn on_taken(&mut self) {
+        if self.awaits_answer() {
+            self.last_sent = std::mem::take(&mut self.sent);
+        }
+    }
+}
+
+#[inline]
+fn is_several(slots: u32) -> bool {
+    (ANSWER + 1..=LONGEST).contains(&slots)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What is fetched in the third of three equal turns: with each frame sent, and with the first two that come.
+    fn fetched(sent: u32, slots: u32, taken: u32) -> (Vec<u32>, [u32; 2]) {
+        let mut bursts = Bursts::default();
+        let turns = (0..3).map(|turn| {
+            let ahead = (0..sent).map(|_| bursts.on_sent(slots, turn * taken)).collect();
+            (ahead, [(); 2].map(|()| (bursts.expected(), bursts.on_taken()).0))
+        });
+        turns.collect::<Vec<_>>().remove(2)
+    }
+
+    #[test]
+    fn a_burst_is_fetched_once_and_whole_unless_it_is_an_answer_or_a_stream() {
+        assert_eq!(fetched(4, 1, 6), (vec![3, 0, 0, 0], [6, 0]));
+        assert_eq!(fetched(2, 2, LONGEST), (vec![2, 0], [LONGEST, 0]));
+        assert_eq!(fetched(1, 2, ANSWER), (vec![0], [0, 0]));
+        assert_eq!(fetched(9, 2, LONGEST + 1), (vec![0; 9], [0, 0]));
+    }
+}

@@ -113,12 +113,17 @@ pub enum Shortcut {
     Expected,
     /// An active message.
     Active,
+    /// What has [finished](RawOperations::next_end) outside progress.
+    Finished,
 }
 
 /// More of [`Worker`]: the parts of [`progress`](Worker::progress).
 pub trait RawWorker {
-    /// Which of the next two calls is worth a try.
+    /// What is worth a try in place of a round.
     fn shortcut(&self) -> Option<Shortcut>;
+
+    /// Counts a call that has taken [`Shortcut::Finished`], so that whole rounds still come.
+    fn note_shortcut(&mut self);
 
     /// `Some(true)` means that it has ended a raw receive, which comes here in place of
     /// [`next_end`](RawOperations::next_end). After `Some(false)` a try without `SHORT` may succeed.
@@ -159,11 +164,20 @@ impl RawWorker for Worker {
 
     #[inline]
     fn shortcut(&self) -> Option<Shortcut> {
-        match self.parts().shortcut.likely()? {
+        let Parts { shortcut, requests, .. } = self.parts();
+        if requests.has_tokens() {
+            return shortcut.is_allowed().then_some(Shortcut::Finished);
+        }
+        match shortcut.likely()? {
             Likely::Expected(_) => Some(Shortcut::Expected),
             Likely::Active(_) => Some(Shortcut::Active),
             Likely::Other(_) => None,
         }
+    }
+
+    #[inline]
+    fn note_shortcut(&mut self) {
+        self.engine().parts_mut().0.shortcut.note_use();
     }
 
     #[inline(always)]
@@ -198,7 +212,16 @@ pub trait RawOperations {
     /// no call, and so declines more.
     fn tag_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool;
 
-    /// The same for an active message with no header, which has to be short.
+    /// Whether operations wait in an endpoint's queue, so that no `try_` call would succeed.
+    fn has_queue(&self, endpoint: Endpoint) -> bool;
+
+    /// Whether an endpoint leads to this worker itself.
+    fn is_to_self(&mut self, endpoint: Endpoint) -> bool;
+
+    /// For such an endpoint: ends the raw receive that waits for a message, if nothing is in the way.
+    fn tag_to_self(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool;
+
+    /// [`tag_in_ring`](Self::tag_in_ring), for an active message with no header, which has to be short.
     fn am_in_ring(&mut self, endpoint: Endpoint, id: u32, data: View<'_>) -> bool;
 
     /// [`tag_send`](Operations::tag_send), with a choice of how the data goes.
@@ -288,6 +311,24 @@ impl RawOperations for Operations {
     fn tag_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool {
         let (parts, interfaces) = self.engine().parts_mut();
         fast::send_in_ring::<SHORT>(&mut parts.net, interfaces, endpoint, Heading::tagged(tag), data)
+    }
+
+    #[inline]
+    fn has_queue(&self, endpoint: Endpoint) -> bool {
+        let net = &self.parts().net;
+        net.channels.get(net.peers.sending(endpoint)).is_some_and(|channel| channel.head(Queue::Ordered).is_some())
+    }
+
+    fn is_to_self(&mut self, endpoint: Endpoint) -> bool {
+        self.engine().parts_mut().0.net.is_own(endpoint)
+    }
+
+    #[inline(always)]
+    fn tag_to_self(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool {
+        self.engine().call(
+            #[inline(always)]
+            |parts, interfaces| fast::send_to_self(parts, interfaces, endpoint, tag, data),
+        )
     }
 
     #[inline(always)]

@@ -7,6 +7,9 @@ use std::collections::TryReserveError;
 
 use foldhash::HashMap;
 
+/// The allocator's own lists are quicker for anything shorter.
+const SHORTEST: usize = 512;
+
 /// It keeps at most `LIMIT` bytes.
 #[derive(Default)]
 pub(crate) struct Spares<const LIMIT: usize> {
@@ -24,7 +27,9 @@ impl<const LIMIT: usize> Spares<LIMIT> {
     /// An empty vector with room for `len` bytes.
     pub fn take(&mut self, len: usize) -> Result<Vec<u8>, TryReserveError> {
         let (capacity, mut new) = (capacity_for(len), Vec::new());
-        if let Some(spare) = self.lists.get_mut(&capacity).and_then(Vec::pop) {
+        if capacity >= SHORTEST
+            && let Some(spare) = self.lists.get_mut(&capacity).and_then(Vec::pop)
+        {
             self.bytes -= capacity;
             return Ok(spare);
         }
@@ -38,7 +43,7 @@ impl<const LIMIT: usize> Spares<LIMIT> {
     /// Keeps a vector, or frees it.
     pub fn put(&mut self, mut spare: Vec<u8>) {
         let capacity = spare.capacity();
-        if capacity > 0 && capacity == capacity_for(capacity) && self.bytes + capacity <= LIMIT {
+        if capacity >= SHORTEST && capacity == capacity_for(capacity) && self.bytes + capacity <= LIMIT {
             spare.clear();
             self.lists.entry(capacity).or_default().push(spare);
             self.bytes += capacity;

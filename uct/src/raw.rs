@@ -63,6 +63,9 @@ pub trait RawOperations {
         take: impl FnOnce(u8, &[u8]) -> bool,
     ) -> Option<bool>;
 
+    /// Whether every message that has been sent to this interface is known to have been delivered.
+    fn is_drained(&mut self) -> bool;
+
     /// For a handler of a message that has come by a ring: leaves that ring's later messages to the next round.
     fn cut_turn_short(&mut self);
 
@@ -238,6 +241,11 @@ impl RawOperations for Operations {
     ) -> Option<bool> {
         // SAFETY: the caller's promise.
         unsafe { self.take_from_ring::<SHORT>(endpoint, take) }
+    }
+
+    #[inline]
+    fn is_drained(&mut self) -> bool {
+        self.is_drained()
     }
 
     fn cut_turn_short(&mut self) {

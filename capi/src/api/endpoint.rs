@@ -105,6 +105,7 @@ unsafe extern "C" fn ucp_ep_create(worker: &Worker, params: *const ucp_ep_params
             None => connect(&mut guard, params)?,
         };
         let endpoint = guard.endpoints.add(worker.handle(), id, remote, streams);
+        (*endpoint).set_to_self(guard.engine.is_to_self(id));
         if let Some(name) = get!(params.name if UCP_EP_PARAM_FIELD_NAME).and_then(|text| string(text)) {
             (*endpoint).set_name(&name);
         }

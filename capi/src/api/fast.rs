@@ -19,10 +19,10 @@ use crate::state::operations::Kind;
 use crate::state::options::Options;
 use crate::state::request::{Completion, Request};
 use crate::status::{Result, guarded, or_default, pointer_status, to_pointer};
-use crate::worker::Worker;
-use crate::worker::complete::{deliver_raw, release};
+use crate::worker::complete::release;
 use crate::worker::post::{begin_raw, finish_now};
-use crate::worker::progress::{poll, poll_active};
+use crate::worker::progress::{poll, poll_active, poll_expected, poll_finished, poll_shared};
+use crate::worker::{Guard, Worker};
 
 /// The longest message that makes a short frame with its tag. Only a hint: the ring checks.
 const SHORT_MESSAGE: usize = 112;
@@ -42,7 +42,9 @@ unsafe fn send_directly(
     // SAFETY: the caller's promise.
     let data = unsafe { options.data(start, count) };
     if let Some(bytes) = data.view().filter(|bytes| bytes.len() < endpoint.direct_below() && options.may_skip_request())
-        && Worker::of(endpoint).lock().engine.try_tag_send(endpoint.id(), tag, bytes).is_ok()
+        && let mut worker = Worker::of(endpoint).lock()
+        && !worker.engine.has_queue(endpoint.id())
+        && worker.engine.try_tag_send(endpoint.id(), tag, bytes).is_ok()
     {
         return Ok(ptr::null_mut());
     }
@@ -116,12 +118,50 @@ unsafe extern "C" fn ucp_tag_send_nbx(
         })
     }
 
+    #[inline(never)]
+    unsafe extern "C" fn to_self(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            let is_received = or_default(
+                #[inline(always)]
+                || {
+                    let bytes = Data::if_no_gpu(start, count, Options::plain_datatype(param)?)?.view()?;
+                    Some(Worker::of(endpoint).lock().engine.tag_to_self(endpoint.id(), tag, bytes))
+                },
+            );
+            if is_received == Some(true) { ptr::null_mut() } else { longer(endpoint, start, count, tag, param) }
+        }
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn short(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            if count <= SHORT_MESSAGE && send_in_ring::<true>(endpoint, start, count, tag, param) {
+                return ptr::null_mut();
+            }
+            longer(endpoint, start, count, tag, param)
+        }
+    }
+
     // SAFETY: the C contract.
     unsafe {
-        if count <= SHORT_MESSAGE && send_in_ring::<true>(endpoint, start, count, tag, param) {
-            return ptr::null_mut();
+        match endpoint.is_to_self() {
+            true => to_self(endpoint, start, count, tag, param),
+            false => short(endpoint, start, count, tag, param),
         }
-        longer(endpoint, start, count, tag, param)
     }
 }
 
@@ -330,25 +370,13 @@ gpu::twice!(
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
+    /// Runs a shortcut on a worker that needs no lock.
     #[inline(always)]
-    fn by_shortcut<const SHORT: bool>(worker: &Worker) -> Option<bool> {
-        let (mut guard, mut filled) = (worker.unlocked()?, None);
+    fn unlocked<T: Default>(worker: &Worker, shortcut: impl FnOnce(&mut Guard) -> T) -> T {
         or_default(
             #[inline(always)]
-            || {
-                let is_taken = guard.engine.progress_by_shortcut::<SHORT>(&mut filled)?;
-                guard.polls.add_work(is_taken.into());
-                if let Some(filled) = filled {
-                    deliver_raw(&mut guard, filled, UCS_OK);
-                }
-                Some(is_taken)
-            },
+            || worker.unlocked().map_or_else(T::default, |mut guard| shortcut(&mut guard)),
         )
-    }
-
-    #[inline(never)]
-    extern "C" fn longer(worker: &Worker) -> c_uint {
-        if by_shortcut::<false>(worker) == Some(true) { 1 } else { in_full(worker) }
     }
 
     #[inline(never)]
@@ -360,26 +388,42 @@ extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
     }
 
     #[inline(never)]
-    extern "C" fn active(worker: &Worker) -> c_uint {
-        let is_handled = or_default(
-            #[inline(always)]
-            || worker.unlocked().is_some_and(|mut guard| poll_active(&mut guard)),
-        );
-        if is_handled { 1 } else { in_full(worker) }
+    extern "C" fn longer(worker: &Worker) -> c_uint {
+        if unlocked(worker, poll_expected::<false>) == Some(true) { 1 } else { in_full(worker) }
     }
 
     #[inline(never)]
     extern "C" fn expected(worker: &Worker) -> c_uint {
-        match by_shortcut::<true>(worker) {
+        match unlocked(worker, poll_expected::<true>) {
             Some(true) => 1,
             Some(false) => longer(worker),
             None => in_full(worker),
         }
     }
 
-    match worker.unlocked().and_then(|guard| guard.engine.shortcut()) {
+    #[inline(never)]
+    extern "C" fn active(worker: &Worker) -> c_uint {
+        if unlocked(worker, poll_active) { 1 } else { in_full(worker) }
+    }
+
+    #[inline(never)]
+    extern "C" fn finished(worker: &Worker) -> c_uint {
+        unlocked(worker, poll_finished) as c_uint
+    }
+
+    #[inline(never)]
+    extern "C" fn locked(worker: &Worker) -> c_uint {
+        or_default(
+            #[inline(always)]
+            || poll_shared(worker) as c_uint,
+        )
+    }
+
+    let Some(guard) = worker.unlocked() else { return locked(worker) };
+    match guard.engine.shortcut() {
         Some(Shortcut::Expected) => expected(worker),
         Some(Shortcut::Active) => active(worker),
+        Some(Shortcut::Finished) => finished(worker),
         None => in_full(worker),
     }
 }

@@ -6,7 +6,7 @@ use std::cell::{Cell, OnceCell};
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::CString;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use ucp::EndpointInfo;
 use ucp::raw::RawOperations;
@@ -57,6 +57,7 @@ pub(crate) struct Endpoint {
     failure: Cell<u64>,
     /// One more than [`Endpoint::direct_below`], or zero until that is known.
     direct_limit: AtomicUsize,
+    is_to_self: AtomicBool,
     /// The transport's name and the device's, which C borrows.
     names: OnceCell<[CString; 2]>,
 }
@@ -122,6 +123,16 @@ impl Endpoint {
         self.direct_limit.load(Ordering::Relaxed).saturating_sub(1)
     }
 
+    #[inline]
+    pub(crate) fn is_to_self(&self) -> bool {
+        // Relaxed, here and below: as above.
+        self.is_to_self.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_to_self(&self, is_to_self: bool) {
+        self.is_to_self.store(is_to_self, Ordering::Relaxed);
+    }
+
     /// False while a send that finished at once would not have left this process, since its connection is being made.
     pub(crate) fn may_finish_at_once(&self, engine: &mut ucp::Worker) -> bool {
         engine.is_established(self.id) != Ok(false)
@@ -180,7 +191,7 @@ fn allocate(
     role: Role,
     position: usize,
 ) -> *mut Endpoint {
-    let (user_data, handler, name, failure, direct_limit, names) = Default::default();
+    let (user_data, handler, name, failure, direct_limit, is_to_self, names) = Default::default();
     let (role, position) = (role.into(), position.into());
     into_handle(Endpoint {
         worker,
@@ -194,6 +205,7 @@ fn allocate(
         position,
         failure,
         direct_limit,
+        is_to_self,
         names,
     })
 }

@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
+use super::mutex::Mutex;
 use crate::abi::*;
 use crate::convert::into_handle;
 use crate::state::callback::Callback;
@@ -33,7 +34,7 @@ pub(crate) struct WorkerSettings {
 pub(crate) struct Worker {
     parts: UnsafeCell<Parts>,
     /// Only in the multi-threaded mode. It is recursive, and held while callbacks run.
-    mutex: Option<UnsafeCell<libc::pthread_mutex_t>>,
+    mutex: Option<Mutex>,
     signal: ucp::Signal,
     settings: WorkerSettings,
 }
@@ -63,7 +64,7 @@ impl Worker {
     ) -> *mut Self {
         let is_shared = settings.thread_mode == UCS_THREAD_MODE_MULTI;
         into_handle(Self {
-            mutex: is_shared.then(|| libc::PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP.into()),
+            mutex: is_shared.then(Mutex::default),
             signal: engine.signal(),
             settings,
             parts: UnsafeCell::new(Parts {
@@ -126,8 +127,7 @@ impl Worker {
     pub(crate) fn lock(&self) -> Guard<'_> {
         let mut guard = Guard(self);
         if let Some(mutex) = &self.mutex {
-            // SAFETY: the mutex is initialised, and stays in its box.
-            unsafe { libc::pthread_mutex_lock(mutex.get()) };
+            mutex.lock(this_thread() as usize);
             if guard.sleeper.is_some() {
                 guard.wake_sleeper();
             }
@@ -171,8 +171,7 @@ impl Drop for Guard<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(mutex) = &self.0.mutex {
-            // SAFETY: `lock` locked it on this thread.
-            unsafe { libc::pthread_mutex_unlock(mutex.get()) };
+            mutex.unlock();
         }
     }
 }

@@ -5,6 +5,8 @@
 
 pub(crate) mod complete;
 mod lock;
+#[deny(unsafe_code)]
+mod mutex;
 pub(crate) mod post;
 pub(crate) mod progress;
 

@@ -2,10 +2,10 @@
 
 use std::ptr;
 
-use ucp::raw::{RawOperations, RawWorker};
+use ucp::raw::{RawOperations, RawWorker, Shortcut};
 use ucp::{AmMessage, ErrorKind, Message};
 
-use super::complete::{deliver_completions, release};
+use super::complete::{deliver_completions, deliver_raw, release};
 use super::lock::{Guard, Parts, Worker};
 use crate::abi::*;
 use crate::convert::into_handle;
@@ -18,7 +18,44 @@ use crate::status::{Failure, Result, guarded, pointer_status};
 /// Lets the engine work, then tells the client what came of it.
 #[inline(always)]
 pub(crate) fn poll(worker: &Worker) -> usize {
+    poll_in_full(worker.lock())
+}
+
+/// [`poll`], with the shortcuts, for a worker that has a lock.
+#[inline(always)]
+pub(crate) fn poll_shared(worker: &Worker) -> usize {
     let mut guard = worker.lock();
+    let count = match guard.engine.shortcut() {
+        Some(Shortcut::Expected) => (poll_expected::<false>(&mut guard) == Some(true)).into(),
+        Some(Shortcut::Active) => poll_active(&mut guard).into(),
+        Some(Shortcut::Finished) => poll_finished(&mut guard),
+        None => 0,
+    };
+    if count > 0 { count } else { poll_in_full(guard) }
+}
+
+/// In place of [`poll`]: completes a receive whose message has come by the shortcut. It gives what the engine does.
+#[inline(always)]
+pub(crate) fn poll_expected<const SHORT: bool>(worker: &mut Guard) -> Option<bool> {
+    let mut filled = None;
+    let is_taken = worker.engine.progress_by_shortcut::<SHORT>(&mut filled)?;
+    if let Some(filled) = filled {
+        worker.polls.add_work(1);
+        deliver_raw(worker, filled, UCS_OK);
+    }
+    Some(is_taken)
+}
+
+/// In place of [`poll`]: completes what other calls have ended.
+#[inline(always)]
+pub(crate) fn poll_finished(worker: &mut Guard) -> usize {
+    worker.engine.note_shortcut();
+    worker.polls.add_work(1);
+    deliver_completions(worker)
+}
+
+#[inline(always)]
+fn poll_in_full(mut guard: Guard) -> usize {
     let mut count = guard.engine.progress_in_full();
     // A connection request counts as the engine's work.
     if count > 0 && !guard.listeners.is_empty() {

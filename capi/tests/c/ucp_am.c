@@ -194,6 +194,45 @@ static void the_largest_header_arrives(void)
     free(header);
 }
 
+#define TURNS 300
+static void *retained[TURNS];
+
+static size_t length_in_turn(size_t turn)
+{
+    return turn % 7 == 6 ? 100 : 1 + turn % 48;
+}
+
+static ucs_status_t on_turn(void *arg, const void *header, size_t header_length, void *data, size_t length,
+                            const ucp_am_recv_param_t *param)
+{
+    (void)arg, (void)header;
+    EQUAL(header_length, 0);
+    EQUAL(length, length_in_turn(handled));
+    CHECK(holds(data, length, handled));
+    EQUAL(!!(param->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP), handled % 2);
+    retained[handled] = handled % 5 ? NULL : data;
+    return retained[handled++] ? UCS_INPROGRESS : UCS_OK;
+}
+
+/* Lone short messages take a path of their own. */
+static void data_that_is_kept_outlives_a_dialogue(void)
+{
+    set_handler(1, on_turn, UCP_AM_FLAG_PERSISTENT_DATA);
+    barrier();
+    for (size_t turn = 0; turn < TURNS; turn++) {
+        uint8_t *out = filled(length_in_turn(turn), turn);
+        ucp_request_param_t param = flagged(turn % 2 ? UCP_AM_SEND_FLAG_REPLY : 0);
+        UNTIL(handled >= turn + rank);
+        OK(finish(ucp_am_send_nbx(peer, 1, NULL, 0, out, length_in_turn(turn), &param)));
+        free(out);
+    }
+    UNTIL(handled == TURNS);
+    for (size_t turn = 0; turn < TURNS; turn += 5) {
+        CHECK(holds(retained[turn], length_in_turn(turn), turn));
+        ucp_am_data_release(worker, retained[turn]);
+    }
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -202,6 +241,7 @@ int main(int argc, char **argv)
         CASE(a_rendezvous_can_be_fetched_released_or_dropped),
         CASE(eager_data_can_outlive_its_handler),
         CASE(a_handler_can_reply),
+        CASE(data_that_is_kept_outlives_a_dialogue),
         CASE(the_largest_header_arrives),
     };
     return run_pairs(cases, COUNT(cases), argc, argv);

@@ -304,6 +304,71 @@ static void a_truncated_generic_receive_finishes_once(void)
     ucp_dt_destroy(param.datatype);
 }
 
+/* Posts, cancels, sends and polls in a seeded order. The nth receive of a tag has to get the nth message with it. */
+static void post_and_send_at_random(ucp_ep_h to)
+{
+    enum { TAGS = 3, EACH = 400, ROOM = 20000 };
+    static const size_t lengths[] = {8, 8, 8, 60, 200, ROOM};
+    static ucp_dt_iov_t parts[TAGS][EACH][2];
+    static struct outcome outcomes[TAGS][EACH];
+    static void *receives[TAGS][EACH], *sends[TAGS][EACH];
+    uint8_t(*in)[EACH][ROOM] = calloc(TAGS * EACH, ROOM), *out[EACH];
+    unsigned posted[TAGS] = {0}, sent[TAGS] = {0}, seed = 1;
+    for (unsigned nth = 0; nth < EACH; nth++)
+        out[nth] = filled(ROOM, nth);
+    for (int left = 2 * TAGS * EACH; left;) {
+        unsigned tag = rand_r(&seed) % TAGS, choice = rand_r(&seed) % 16, nth = choice < 7 ? posted[tag] : sent[tag];
+        if (choice < 7 && nth < EACH) {
+            ucp_request_param_t param = reporting_to(&outcomes[tag][nth]);
+            parts[tag][nth][0] = (ucp_dt_iov_t){in[tag][nth], 3};
+            parts[tag][nth][1] = (ucp_dt_iov_t){in[tag][nth] + 3, ROOM - 3};
+            param.op_attr_mask |= choice ? 0 : UCP_OP_ATTR_FIELD_DATATYPE;
+            param.datatype = ucp_dt_make_iov();
+            receives[tag][nth] = choice ? ucp_tag_recv_nbx(worker, in[tag][nth], ROOM, tag, ALL_BITS, &param)
+                                        : ucp_tag_recv_nbx(worker, parts[tag][nth], 2, tag, ALL_BITS, &param);
+            posted[tag]++, left--;
+        } else if (choice < 14 && nth < EACH) {
+            size_t length = lengths[(tag + nth) % COUNT(lengths)];
+            sends[tag][nth] = (choice == 7 ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx)(to, out[nth], length, tag, &plain);
+            sent[tag]++, left--;
+        } else if (choice == 14) {
+            void *unwanted = ucp_tag_recv_nbx(worker, &seed, sizeof seed, TAGS, ALL_BITS, &plain);
+            ucp_request_cancel(worker, unwanted);
+            EQUAL(finish(unwanted), UCS_ERR_CANCELED);
+        } else {
+            for (int polls = rand_r(&seed) % 8; polls; polls--)
+                step();
+        }
+    }
+    for (unsigned nth = 0; nth < EACH; nth++) {
+        for (unsigned tag = 0; tag < TAGS; tag++) {
+            OK(finish(receives[tag][nth]));
+            OK(finish(sends[tag][nth]));
+            EQUAL(outcomes[tag][nth].calls, 1);
+            EQUAL(outcomes[tag][nth].info.length, lengths[(tag + nth) % COUNT(lengths)]);
+            CHECK(holds(in[tag][nth], outcomes[tag][nth].info.length, nth));
+        }
+        free(out[nth]);
+    }
+    free(in);
+}
+
+static void receives_of_any_kind_match_in_order(void)
+{
+    post_and_send_at_random(peer);
+}
+
+static void messages_to_itself_do_not_overtake_each_other(void)
+{
+    ucp_address_t *address;
+    size_t length;
+    OK(ucp_worker_get_address(worker, &address, &length));
+    ucp_ep_h itself = connect_to(address);
+    ucp_worker_release_address(worker, address);
+    post_and_send_at_random(itself);
+    OK(finish(ucp_ep_close_nbx(itself, &plain)));
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -318,6 +383,8 @@ int main(int argc, char **argv)
         CASE(a_callback_can_free_its_request_and_post_again),
         CASE(datatypes_may_differ_between_the_sides),
         CASE(a_truncated_generic_receive_finishes_once),
+        CASE(receives_of_any_kind_match_in_order),
+        CASE(messages_to_itself_do_not_overtake_each_other),
     };
     return run_pairs(cases, COUNT(cases), argc, argv);
 }

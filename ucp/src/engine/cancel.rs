@@ -18,7 +18,7 @@ pub fn cancel(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId, err
     let (channel, has_sent) = (requests[id].channel(), requests[id].outcome().len > 0);
     match requests[id].op() {
         Op::Posted => receives.withdraw(requests, id, error),
-        Op::AwaitingEnd => requests.finish(id, Err(error)),
+        Op::AwaitingEnd | Op::Whole(_) => requests.finish(id, Err(error)),
         Op::StreamReading => streams.withdraw(requests, net, id, error),
         Op::Send(send) => match sends.withdraw(requests, net, interfaces, send, error, false) {
             Withdrawal::Withdrawn => {}

@@ -48,8 +48,13 @@ pub struct Shortcut {
 
 impl Shortcut {
     #[inline]
+    pub fn is_allowed(&self) -> bool {
+        self.left > 0
+    }
+
+    #[inline]
     pub fn likely(&self) -> Option<Likely> {
-        self.likely.filter(|_| self.left > 0)
+        self.likely.filter(|_| self.is_allowed())
     }
 
     #[inline]

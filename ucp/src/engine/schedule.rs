@@ -7,7 +7,7 @@ use super::connection::{Interfaces, Queue, Step, dial, fallback};
 use super::parts::Parts;
 use super::request::Op;
 use super::rma::{Direct, Notification, Queued};
-use super::send::{Awaits, Delivery, Heading};
+use super::send::{Awaits, Delivery, Heading, whole};
 use super::stream;
 use crate::buffer::Staged;
 use crate::ids::{ChannelId, RequestId};
@@ -33,7 +33,7 @@ pub fn enqueue(
     parts: &mut Parts,
     interfaces: &mut Interfaces,
     endpoint: Endpoint,
-    work: Work<'_>,
+    mut work: Work<'_>,
     buffer: Buffer,
 ) -> Request {
     let channel = match dial::sending_channel(&mut parts.net, interfaces, endpoint) {
@@ -44,8 +44,14 @@ pub fn enqueue(
         Ok(buffer) => buffer,
         Err((error, buffer)) => return Request::failed(error, buffer),
     };
+    if let Work::Send(Heading { is_am: false, key, .. }, Delivery::Auto | Delivery::Eager, Awaits::Write) = work
+        && buffer.short().is_some_and(|data| parts.net.channels[channel].takes_whole(data.len()))
+    {
+        work = Work::Plain(Op::Whole(key), Queue::Ordered);
+    }
     let (op, queue, len) = match work {
         Work::Send(..) => (Op::Awaiting, Queue::Ordered, buffer.len()),
+        Work::Plain(op @ Op::Whole(_), queue) => (op, queue, buffer.len()),
         Work::Rma(_, len) => (Op::Awaiting, Queue::Ordered, len),
         Work::Plain(op, queue) => (op, queue, 0),
     };
@@ -217,6 +223,10 @@ fn step(parts: &mut Parts, interfaces: &mut Interfaces, channel: ChannelId, requ
     let (interface, op) = (&mut interfaces[net.channels[channel].path().transport], requests.pending(request));
     let result = match op {
         Some(Op::Send(id)) => sends.step(requests, net, interface, context, id),
+        Some(Op::Whole(tag)) => whole::step(requests, net, interface, channel, (request, tag)).unwrap_or_else(|| {
+            sends.begin(requests, request, Heading::tagged(tag), Delivery::Auto, Awaits::Write);
+            Ok(Step::Again)
+        }),
         // A get from mapped memory would outrun the device.
         Some(Op::Rma(_)) if requests[request].buffer().staged().is_some_and(Staged::has_backlog) => {
             Err(ErrorKind::WouldBlock.into())

@@ -157,6 +157,12 @@ impl<T: Copy> Posted<T> {
         self.listed.skip(count);
     }
 
+    /// Drops one of them.
+    #[inline(always)]
+    pub fn remove_listed(&mut self, position: usize) {
+        if position == 0 { self.skip(1) } else { _ = self.listed.remove(position) }
+    }
+
     /// Takes the oldest receive that accepts a message.
     #[inline(always)]
     pub fn take_match(&mut self, label: Label) -> Option<Entry<T>> {

@@ -28,7 +28,7 @@ pub enum Queue {
 
 /// What came of trying to move the request at the head of a queue.
 pub enum Step {
-    /// A frame went, and more are to come.
+    /// It has moved on, and has more frames to send.
     Again,
     /// It has left the queue.
     Next,
@@ -315,6 +315,12 @@ impl Channel {
         self.fast_below
     }
 
+    /// Whether a message of `len` bytes takes one frame, once nothing is in the way.
+    #[inline]
+    pub fn takes_whole(&self, len: usize) -> bool {
+        self.is_up() && len < self.single_frame_limit
+    }
+
     pub(super) fn set_single_frame_limit(&mut self, limit: usize) {
         self.single_frame_limit = limit;
         self.update_gate();
@@ -338,6 +344,7 @@ impl Channel {
     }
 
     /// One that has been cancelled stays in line until it reaches the head.
+    #[inline]
     pub fn head(&self, queue: Queue) -> Option<RequestId> {
         self.queues[queue as usize].front().copied()
     }

@@ -39,6 +39,7 @@ pub use self::peer::{PeerEvent, Peers};
 pub use self::states::Usage;
 pub use self::timers::{Timer, Timers};
 pub use self::transport::{TransportState, Transports};
+use crate::Endpoint;
 use crate::engine::request::Requests;
 use crate::ids::{ChannelId, PeerId, RequestId, TransportId};
 use crate::wire::{Control, Origin};
@@ -177,7 +178,14 @@ impl Connections {
         }
     }
 
-    /// Whether a channel leads from this worker to itself.
+    /// Whether an endpoint leads from this worker to itself.
+    #[inline]
+    pub fn is_own(&mut self, endpoint: Endpoint) -> bool {
+        self.peers.get(endpoint).is_ok_and(|peer| peer.source_id() == self.own_id)
+    }
+
+    /// The same for a channel.
+    #[inline]
     pub fn is_to_self(&self, id: ChannelId) -> bool {
         self.channels[id].source_id() == self.own_id
     }

@@ -40,7 +40,7 @@ impl<'a> Fills<'a> {
         let (Some((tag, data)), [receive, rest @ ..]) = (wire::split_word(bytes), self.receives) else { return false };
         let is_filled = receive.pattern.accepts(Label { tag, source: self.source })
             && cost(data.len()) <= self.allowance
-            && receive.fill(tag, data, report);
+            && receive.fill(tag, data.into(), report);
         if is_filled {
             (self.receives, self.allowance) = (rest, self.allowance - cost(data.len()));
             self.received.add(data.len());

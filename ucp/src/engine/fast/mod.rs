@@ -2,12 +2,14 @@
 //! paths deal with it. With `SHORT` a function makes no call, and so declines more.
 
 mod deliver;
+mod own;
 mod post;
 mod run;
 mod send;
 #[allow(unsafe_code)]
 mod shortcut;
 
+pub use self::own::send_to_self;
 pub use self::post::{Receipt, post_raw, receive_first, receive_raw};
 pub use self::run::on_run;
 pub use self::send::{join_in_ring, send_frame, send_in_ring, stream_in_ring};

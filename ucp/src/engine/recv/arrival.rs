@@ -64,7 +64,7 @@ pub fn deliver_matched(requests: &mut Requests, receive: Entry<Receive>, identit
         requests.tokens().push(Finish::Filled(filled));
         true
     };
-    if receive.fill(identity.label.tag, data, report) {
+    if receive.fill(identity.label.tag, data.into(), report) {
         return requests.note_finished();
     }
     let id = receive.into_request(requests);

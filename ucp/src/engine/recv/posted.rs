@@ -6,6 +6,8 @@
 //! A *raw* receive has no slot, and so goes straight to the matcher. It gets one only if its message needs more than
 //! a copy.
 
+use ucs::View;
+
 use crate::buffer::RawDestination;
 use crate::engine::request::{Filled, Notify, Op, Posting, Requests, Slot};
 use crate::ids::RequestId;
@@ -28,11 +30,11 @@ pub enum Receive {
 impl Entry<Receive> {
     /// Copies a message to a raw receive that has room, if `report` takes the result. Tells whether it did.
     #[inline(always)]
-    pub fn fill(&self, tag: u64, data: &[u8], report: impl FnOnce(Filled) -> bool) -> bool {
+    pub fn fill(&self, tag: u64, data: View<'_>, report: impl FnOnce(Filled) -> bool) -> bool {
         let Receive::Raw(RawReceive { to, token }) = self.item else { return false };
         let fills = to.len() >= data.len() && report(Filled { token, tag, len: data.len() });
         if fills {
-            to.view_mut().copy_from(data.into());
+            to.view_mut().copy_from(data);
         }
         fills
     }
@@ -167,6 +169,12 @@ impl Posted {
     #[inline(always)]
     pub fn skip(&mut self, count: usize) {
         self.matcher.skip(count);
+    }
+
+    /// Drops one of them, likewise.
+    #[inline(always)]
+    pub fn remove_oldest(&mut self, position: usize) {
+        self.matcher.remove_listed(position);
     }
 
     /// Takes the oldest receive that accepts a message.

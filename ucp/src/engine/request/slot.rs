@@ -4,7 +4,7 @@ use std::mem::{forget, replace};
 use std::task::Waker;
 use std::time::Instant;
 
-use crate::ids::{ChannelId, ClaimId, InboundId, RequestId, RmaId, SendId, StreamId};
+use crate::ids::{ChannelId, ClaimId, InboundId, MessageNumber, RequestId, RmaId, SendId, StreamId};
 use crate::matching::{Label, Pattern};
 use crate::{Buffer, Endpoint, Outcome};
 
@@ -27,6 +27,10 @@ pub enum Op {
     Draining,
     Claimed(ClaimId),
     Send(SendId),
+    /// A queued message with this tag, which takes one frame.
+    Whole(u64),
+    /// A synchronous message that has gone in one frame.
+    AwaitingMatch(MessageNumber),
     /// Only the transport's report is awaited. A get's bytes come with it.
     Awaiting,
     Rma(RmaId),

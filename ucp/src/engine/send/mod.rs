@@ -12,15 +12,16 @@
 
 mod message;
 mod numbers;
+pub mod whole;
 
-use ucs::{Error, Result, ViewMut, error};
+use ucs::{Error, Result, error};
 use uct::raw::{Offer, RawOperations};
 use uct::{Capabilities, Status, Token};
 use zerocopy::IntoBytes;
 
 pub use self::message::{Awaits, Delivery, Heading};
 use self::numbers::Reserved;
-use super::connection::{Connections, Interfaces, Path, Queue, Step, Way, cost, fill};
+use super::connection::{Connections, Interfaces, Path, Queue, Step, Way, cost};
 use super::rendezvous::Method;
 use super::rendezvous::pipeline::{Outflow, Sent};
 use super::rendezvous::rdma_read::{Source, memory_of};
@@ -30,9 +31,6 @@ use crate::ids::{ChannelId, MessageNumber, RequestId, SendId};
 use crate::table::Table;
 use crate::wire::{self, Control, Refusal, Start, malformed};
 use crate::{Buffer, Context, Memory, Protocol};
-
-/// The longest frame that a ring takes by its short path. Only a hint: the ring checks.
-const SHORT_FRAME: usize = 120;
 
 enum Phase {
     Queued,
@@ -111,7 +109,7 @@ impl Sends {
         let (request, channel) = (requests.next_id(), &net.channels[id]);
         let fits = |len: usize| size_of::<Start>() + len < channel.fast_below() && channel.admits(false, len);
         let Some(data) = buffer.short().filter(|data| fits(data.len())) else { return Err(buffer) };
-        let (len, number) = (data.len(), self.next_number(net, id));
+        let (len, number) = (data.len(), self.next_number(requests, net, id));
         let (channel, flags) = (&mut net.channels[id], Start::SYNCHRONOUS);
         let start = Start {
             key: tag.into(),
@@ -121,18 +119,12 @@ impl Sends {
             flags,
         };
         let interface = &mut interfaces[channel.path().transport];
-        let mut room = [0; SHORT_FRAME];
-        let is_in_ring = room.get_mut(..size_of::<Start>() + len).is_some_and(|frame| {
-            ViewMut::from(fill(frame, start.as_bytes())).copy_from(data);
-            channel.send_in_ring(interface, wire::START, frame)
-        });
-        let sent = match is_in_ring {
-            true => Ok(Status::Done(())),
-            false => channel.send_bytes(interface, wire::START, start.as_bytes(), data, Some(request.token())),
-        };
-        let Ok(status) = sent else { return Err(buffer) };
+        let Ok(status) = whole::send_synchronous(channel, interface, &start, data) else { return Err(buffer) };
         channel.spend(false, len);
         net.transport_of(id).count_whole(len, len);
+        if status == Status::Done(()) {
+            return Ok(requests.begin(id, Op::AwaitingMatch(number), buffer, len));
+        }
         let send = self.table.insert(SendState {
             request,
             channel: id,
@@ -141,7 +133,7 @@ impl Sends {
             header: Vec::new(),
             len: Some(len),
             delivery: Delivery::Auto,
-            awaits: if status == Status::InProgress { Awaits::Both } else { Awaits::Match },
+            awaits: Awaits::Both,
             phase: Phase::Sent,
             number,
             offer: None,
@@ -216,8 +208,14 @@ impl Sends {
     }
 
     #[inline]
-    fn next_number(&mut self, net: &mut Connections, channel: ChannelId) -> MessageNumber {
-        let in_use = || self.table.iter().filter(|(_, send)| send.channel == channel).map(|(_, send)| send.number);
+    fn next_number(&mut self, requests: &Requests, net: &mut Connections, channel: ChannelId) -> MessageNumber {
+        let in_use = || {
+            requests.on_channel(channel).into_iter().filter_map(|request| match requests[request].op() {
+                Op::Send(id) => Some(self.table[id].number),
+                Op::AwaitingMatch(number) => Some(number),
+                _ => None,
+            })
+        };
         loop {
             let number = net.channels[channel].next_message_number();
             if self.reserved.admits(channel, number, in_use) {
@@ -268,7 +266,7 @@ impl Sends {
         if is_am && !net.channels.admit_active(channel) {
             return Ok(Step::Wait);
         }
-        let number = self.next_number(net, channel);
+        let number = self.next_number(requests, net, channel);
         let send = &mut self.table[id];
         let (channel, buffer, len) =
             (&mut net.channels[send.channel], requests[send.request].buffer(), send.len.unwrap_or(0));
@@ -431,6 +429,9 @@ impl Sends {
         request: RequestId,
         copied: Option<Protocol>,
     ) {
+        if awaits_match(requests, channel, request) {
+            return requests.finish(request, Ok(()));
+        }
         let Some(id) = self.named(requests, channel, request) else { return };
         let send = &mut self.table[id];
         match (&send.phase, copied) {
@@ -457,10 +458,15 @@ impl Sends {
         request: RequestId,
         refusal: Refusal,
     ) {
-        let Some(id) = self.named(requests, channel, request) else { return };
+        let id = self.named(requests, channel, request);
+        if id.is_none() && !awaits_match(requests, channel, request) {
+            return;
+        }
         requests[request].outcome().value = refusal.code.cast_unsigned().into();
+        let refused = Err(Error::new(refusal.kind, "the receiver refused the message"));
+        let Some(id) = id else { return requests.finish(request, refused) };
         self.retire_offer(net, id);
-        self.finish(requests, id, Err(Error::new(refusal.kind, "the receiver refused the message")));
+        self.finish(requests, id, refused);
     }
 
     fn finish_copied(&mut self, requests: &mut Requests, net: &mut Connections, id: SendId, protocol: Protocol) {
@@ -529,4 +535,10 @@ impl Sends {
             assert!(send.offer.is_none() || matches!(send.phase, Phase::Announced | Phase::Frames(_)), "a stray offer");
         }
     }
+}
+
+/// Whether a receiver's answer names a synchronous send that has no state.
+#[inline]
+fn awaits_match(requests: &Requests, channel: ChannelId, request: RequestId) -> bool {
+    matches!(requests.pending(request), Some(Op::AwaitingMatch(_))) && requests[request].channel() == Some(channel)
 }

@@ -35,6 +35,11 @@ impl Operations {
         )
     }
 
+    #[inline]
+    pub(crate) fn is_drained(&mut self) -> bool {
+        self.backend.rings().is_some_and(|(rings, _)| rings.is_drained())
+    }
+
     pub(crate) fn cut_turn_short(&mut self) {
         self.backend.rings().into_iter().for_each(|(rings, _)| rings.cut_turn_short());
     }

@@ -1,0 +1,108 @@
+//! What the short paths promise and no other suite can see: raw receives, and sends and frames that keep little state.
+
+use std::time::Duration;
+
+use ucp::raw::{Filled, Finished, RawDestination, RawOperations, Receipt};
+use ucp::{Cancel, Context, Delivery, Endpoint, ErrorKind, Settings, Worker};
+
+/// A sender, its endpoint, and the receiver. They have met.
+fn pair() -> (Worker, Endpoint, Worker) {
+    let context = Context::new(Settings::default().with("UCX_TLS", "self").unwrap()).unwrap();
+    let [mut sender, mut receiver] = [(); 2].map(|()| context.worker().build().unwrap());
+    let endpoint = sender.connect(&receiver.address()).unwrap();
+    sender.try_tag_send(endpoint, 0, b"").unwrap();
+    wait(&mut receiver, &mut sender, |receiver| receiver.tag_probe(0));
+    let first = receiver.tag_recv(0, Vec::new());
+    receiver.wait(first).result.unwrap();
+    (sender, endpoint, receiver)
+}
+
+fn wait<T>(worker: &mut Worker, other: &mut Worker, mut look: impl FnMut(&mut Worker) -> Option<T>) -> T {
+    let found = worker.wait_until(Some(Duration::from_secs(60)), |worker| {
+        other.progress();
+        worker.check_invariants();
+        look(worker)
+    });
+    found.unwrap()
+}
+
+/// Gives the number that cancels it.
+///
+/// # Safety
+/// `to` is not used until the receive has ended.
+#[allow(unsafe_code)]
+unsafe fn post_raw(receiver: &mut Worker, tag: u64, to: &mut [u8]) -> u64 {
+    // SAFETY: the caller's promise.
+    let to = unsafe { RawDestination::new(to.as_mut_ptr(), to.len()) };
+    let Receipt::Posted(number) = receiver.receive_raw(tag, u64::MAX, to, 100 + tag) else { panic!("it has to wait") };
+    number
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_raw_receive_ends_once_whatever_its_message_needs() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    for (len, room, kind) in [(8, 8, None), (9, 8, Some(ErrorKind::Truncated)), (1 << 20, 1 << 20, None)] {
+        let mut to = vec![0; room];
+        // SAFETY: it is read after the end.
+        let number = unsafe { post_raw(&mut receiver, 1, &mut to) };
+        assert_eq!(receiver.stats().posted_receives, 1);
+        let _send = sender.tag_send(endpoint, 1, vec![7; len]);
+        let Finished::Raw(filled, result) = wait(&mut receiver, &mut sender, |it| it.next_end()) else { panic!() };
+        assert_eq!((filled, result.err().map(|error| error.kind())), (Filled { token: 101, tag: 1, len }, kind));
+        assert_eq!((to, receiver.cancel_raw(number), receiver.stats().requests), (vec![7; room], false, 0));
+    }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_raw_receive_whose_message_was_withdrawn_waits_again_and_can_be_cancelled() {
+    let ((mut sender, endpoint, mut receiver), mut to) = (pair(), [0; 8]);
+    // SAFETY: it is not used again.
+    let number = unsafe { post_raw(&mut receiver, 1, &mut to) };
+    let send = sender.tag_send_with(endpoint, 1, vec![7; 8].into(), Delivery::Rendezvous);
+    assert_eq!(sender.cancel(&send), Cancel::Cancelled);
+    sender.try_tag_send(endpoint, 2, b"").unwrap();
+    wait(&mut receiver, &mut sender, |receiver| receiver.tag_probe(2));
+    assert_eq!([(); 2].map(|()| receiver.cancel_raw(number)), [true, false]);
+    receiver.check_invariants();
+    assert!(receiver.next_end().is_none() && receiver.stats().requests == 0);
+}
+
+#[test]
+fn short_sends_that_wait_for_room_or_credit_keep_their_order_and_can_be_cancelled() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    let sends = Vec::from_iter((0..2000).map(|tag| sender.tag_send(endpoint, tag, vec![tag as u8; 8])));
+    assert_eq!(sender.cancel(&sends[1500]), Cancel::Cancelled);
+    for tag in (0..2000).filter(|&tag| tag != 1500) {
+        let mut receive = receiver.tag_recv(ucp::Selector::masked(0, 0), vec![0; 8]);
+        let outcome = wait(&mut receiver, &mut sender, |receiver| receiver.test(&mut receive));
+        assert_eq!((outcome.tag, outcome.buffer.into_vec().unwrap()), (tag, vec![tag as u8; 8]));
+    }
+    sender.check_invariants();
+    let lengths = sends.into_iter().filter_map(|send| sender.wait(send).into_result().ok().map(|outcome| outcome.len));
+    assert_eq!(lengths.sum::<usize>(), 1999 * 8);
+}
+
+#[test]
+fn a_short_synchronous_send_hears_of_its_refusal() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    let mut send = sender.tag_send_sync(endpoint, 1, vec![7; 8]);
+    let message = wait(&mut receiver, &mut sender, |receiver| receiver.tag_claim(1));
+    receiver.refuse_with_code(message, ErrorKind::Rejected, 5);
+    let outcome = wait(&mut sender, &mut receiver, |sender| sender.test(&mut send));
+    assert_eq!((outcome.result.unwrap_err().kind(), outcome.value), (ErrorKind::Rejected, 5));
+}
+
+#[test]
+fn the_message_behind_a_long_one_stays_in_the_ring_for_its_receive() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    let mut receive = receiver.tag_recv(1, vec![0; 20_000]);
+    let _sends = [1, 2].map(|tag| sender.tag_send_with(endpoint, tag, vec![7; 20_000].into(), Delivery::Eager));
+    while receiver.test(&mut receive).is_none() {
+        assert!(receiver.progress() > 0);
+    }
+    assert_eq!(receiver.stats().unexpected_messages, 0);
+    receiver.progress();
+    assert_eq!(receiver.stats().unexpected_messages, 1);
+}

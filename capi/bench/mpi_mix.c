@@ -1,9 +1,12 @@
 /* What MPI programs commonly do, between two ranks, with the results checked.
- * Prints: name, bytes, microseconds for an operation. */
+ * Prints: name, bytes, microseconds for an operation, and how far apart the ranks' cores were. */
 #include "../tests/c/check.h"
+#include "distance.h"
 #include <mpi.h>
 
 #define WINDOW 64
+#define LONG_WINDOW 1024
+#define NEIGHBOURS 4
 #define LARGEST (1 << 20)
 #define LARGEST_EXCHANGE (16 << 20)
 #define SECONDS_PER_FIGURE 0.04
@@ -16,23 +19,29 @@ static int rank;
 static uint64_t *out, *in, *exposed, counted;
 static MPI_Win window;
 
-/* Rank 0 sends WINDOW messages at once, and rank 1 confirms them. */
-static void messages(int words, uint64_t call)
+typedef int (*start_call)(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *);
+
+/* Rank 0 sends `count` messages at once, and rank 1 confirms them. */
+static inline void send_at_once(int words, uint64_t call, int count, start_call start)
 {
-    MPI_Request requests[WINDOW];
-    MPI_Status statuses[WINDOW];
-    for (int i = 0; i < WINDOW; i++) {
+    MPI_Request requests[LONG_WINDOW];
+    MPI_Status statuses[LONG_WINDOW];
+    for (int i = 0; i < count; i++) {
         out[i * words] = call + i;
         if (rank)
             MPI_Irecv(in + i * words, words, MPI_UINT64_T, 0, 0, MPI_COMM_WORLD, &requests[i]);
         else
-            MPI_Isend(out + i * words, words, MPI_UINT64_T, 1, 0, MPI_COMM_WORLD, &requests[i]);
+            start(out + i * words, words, MPI_UINT64_T, 1, 0, MPI_COMM_WORLD, &requests[i]);
     }
-    MPI_Waitall(WINDOW, requests, statuses);
-    for (int i = 0; rank && i < WINDOW; i++)
+    MPI_Waitall(count, requests, statuses);
+    for (int i = 0; rank && i < count; i++)
         EQUAL(in[i * words], call + i);
     MPI_Bcast(in, 1, MPI_UINT64_T, 1, MPI_COMM_WORLD);
 }
+
+static void messages(int words, uint64_t call) { send_at_once(words, call, WINDOW, MPI_Isend); }
+static void many_messages(int words, uint64_t call) { send_at_once(words, call, LONG_WINDOW, MPI_Isend); }
+static void synchronous_messages(int words, uint64_t call) { send_at_once(words, call, WINDOW, MPI_Issend); }
 
 /* Short messages with different tags arrive, a barrier passes over them, and they are then received in order. */
 static void early_messages(int words, uint64_t call)
@@ -105,6 +114,40 @@ static void round_trip(int words, uint64_t call) { there_and_back(words, call, M
 static void synchronous_round_trip(int words, uint64_t call) { there_and_back(words, call, MPI_Ssend, 0); }
 static void probed_round_trip(int words, uint64_t call) { there_and_back(words, call, MPI_Send, 1); }
 
+/* Rank 0 sends one message after another, and may get ahead of rank 1's receives. */
+static void stream(int words, uint64_t call)
+{
+    if (!rank) {
+        write_whole(words, call);
+        MPI_Send(out, words, MPI_UINT64_T, 1, 0, MPI_COMM_WORLD);
+    } else {
+        MPI_Recv(in, words, MPI_UINT64_T, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        EQUAL(wrong_bits(in, words, call), 0);
+    }
+}
+
+/* Both ranks send a few messages at once, as to the neighbours in a grid. They come in the opposite order. */
+static void halo(int words, uint64_t call)
+{
+    MPI_Request requests[2 * NEIGHBOURS];
+    MPI_Status statuses[2 * NEIGHBOURS];
+    for (int i = NEIGHBOURS - 1; i >= 0; i--)
+        MPI_Irecv(in + i * words, words, MPI_UINT64_T, !rank, i, MPI_COMM_WORLD, &requests[i]);
+    write_whole(NEIGHBOURS * words, call + rank);
+    for (int i = 0; i < NEIGHBOURS; i++)
+        MPI_Isend(out + i * words, words, MPI_UINT64_T, !rank, i, MPI_COMM_WORLD, &requests[NEIGHBOURS + i]);
+    MPI_Waitall(2 * NEIGHBOURS, requests, statuses);
+    EQUAL(wrong_bits(in, NEIGHBOURS * words, call + !rank), 0);
+}
+
+static void probe_in_vain(int words, uint64_t call)
+{
+    int found;
+    (void)words, (void)call;
+    MPI_Iprobe(!rank, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    EQUAL(found, 0);
+}
+
 static void to_itself(int words, uint64_t call)
 {
     write_whole(words, call);
@@ -135,6 +178,16 @@ static void fenced_puts(int words, uint64_t call)
     MPI_Put(out, words, MPI_UINT64_T, !rank, DATA_AT, words, MPI_UINT64_T, window);
     MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
     EQUAL(wrong_bits(exposed + DATA_AT, words, call + !rank), 0);
+}
+
+/* Each rank gets, between two fences, data of which the other has changed only the last word. */
+static void fenced_gets(int words, uint64_t call)
+{
+    exposed[DATA_AT + words - 1] = call + rank;
+    MPI_Win_fence(0, window);
+    MPI_Get(in, words, MPI_UINT64_T, !rank, DATA_AT, words, MPI_UINT64_T, window);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
+    EQUAL(in[words - 1], call + !rank);
 }
 
 /* In the other one-sided loops rank 1 is a passive target, which waits in the next collective. */
@@ -199,6 +252,7 @@ static void measure(const char *name, void (*operation)(int, uint64_t), int byte
 {
     double time = 0;
     uint64_t calls = 2;
+    int was_far = is_far(rank);
     while (time < SECONDS_PER_FIGURE) {
         calls *= 2;
         MPI_Barrier(MPI_COMM_WORLD);
@@ -208,8 +262,9 @@ static void measure(const char *name, void (*operation)(int, uint64_t), int byte
         time = MPI_Wtime() - began;
         MPI_Bcast(&time, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
     }
+    const char *distance = is_far(rank) != was_far ? "both" : was_far ? "far" : "near";
     if (!rank)
-        printf("%s %d %.4f\n", name, bytes, time * 1e6 / calls / per_call);
+        printf("%s %d %.4f %s\n", name, bytes, time * 1e6 / calls / per_call, distance);
 }
 
 int main(int argc, char **argv)
@@ -225,13 +280,20 @@ int main(int argc, char **argv)
     for (int bytes = 8; bytes <= 4096; bytes *= 8)
         measure("window", messages, bytes, WINDOW);
     measure("window", messages, 128, WINDOW);
+    measure("long-window", many_messages, 8, LONG_WINDOW);
+    measure("sync-window", synchronous_messages, 8, WINDOW);
+    measure("stream", stream, 65536, 1);
     for (int bytes = 8; bytes <= 512; bytes *= 8)
         measure("early", early_messages, bytes, WINDOW);
+    measure("early", early_messages, 65536, WINDOW);
     measure("reversed", reversed_messages, 8, WINDOW);
     for (int bytes = 8; bytes <= 32768; bytes *= 8)
         measure("round-trip", round_trip, bytes, 1);
     measure("synchronous", synchronous_round_trip, 8, 1);
     measure("probed", probed_round_trip, 8, 1);
+    measure("idle-probe", probe_in_vain, 0, 1);
+    for (int bytes = 8; bytes <= 8192; bytes *= 32)
+        measure("halo", halo, bytes, 1);
     measure("self", to_itself, 8, 1);
     measure("self", to_itself, LARGEST, 1);
     for (int bytes = 1 << 20; bytes <= LARGEST_EXCHANGE; bytes *= 4)
@@ -240,6 +302,7 @@ int main(int argc, char **argv)
         measure("allreduce", allreduce, bytes, 1);
     for (int bytes = 8; bytes <= LARGEST; bytes *= 32)
         measure("fenced", fenced_puts, bytes, 1);
+    measure("fenced-get", fenced_gets, 256 << 10, 1);
     MPI_Win_lock_all(0, window);
     for (int bytes = 8; bytes <= LARGEST; bytes *= 32)
         measure("put-get", put_and_get, bytes, 1);

@@ -132,7 +132,7 @@ pub trait RawWorker {
     /// Takes a short active message into the box of `spare`.
     fn active_by_shortcut(&mut self, spare: &mut Option<SpareMessage>) -> Option<Box<AmMessage>>;
 
-    /// What follows if a shortcut has done nothing. It runs no handler.
+    /// What follows if neither has done anything: a round, unless one frame of another kind ends it. It runs no handler.
     fn progress_in_full(&mut self) -> usize;
 
     /// Whether an active message waits for a handler.
@@ -261,6 +261,9 @@ pub trait RawOperations {
 
     /// Whether that would give one.
     fn has_finished(&self) -> bool;
+
+    /// How many it would give.
+    fn count_finished(&mut self) -> usize;
 
     /// Whether all of a claimed message is here, so that [`receive`](Operations::receive) finishes at once.
     fn has_arrived(&self, message: &Message) -> bool;
@@ -412,6 +415,11 @@ impl RawOperations for Operations {
     #[inline]
     fn has_finished(&self) -> bool {
         self.parts().requests.has_tokens()
+    }
+
+    #[inline]
+    fn count_finished(&mut self) -> usize {
+        self.engine().parts_mut().0.requests.tokens().len()
     }
 
     fn has_arrived(&self, message: &Message) -> bool {

@@ -34,7 +34,7 @@ impl<const LIMIT: usize> Spares<LIMIT> {
             return Ok(spare);
         }
         // Those of other lengths would leave no room for this one.
-        if self.bytes + capacity > LIMIT {
+        if capacity >= SHORTEST && self.bytes + capacity > LIMIT {
             *self = Self::default();
         }
         new.try_reserve_exact(capacity).map(|()| new)
@@ -67,6 +67,7 @@ mod tests {
         assert_eq!((again.as_ptr(), again.len(), spares.bytes), (second, 0, 1024));
         let other = spares.take(2500).unwrap();
         spares.put(other);
+        spares.take(SHORTEST - 64).unwrap();
         assert_eq!(spares.bytes, 2560);
     }
 

@@ -1,14 +1,21 @@
 //! What the short paths promise and no other suite can see: raw receives, and sends and frames that keep little state.
 
-use std::time::Duration;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use ucp::raw::{Filled, Finished, RawDestination, RawOperations, Receipt};
 use ucp::{Cancel, Context, Delivery, Endpoint, ErrorKind, Settings, Worker};
 
+const PATIENCE: Duration = Duration::from_secs(60);
+
 /// A sender, its endpoint, and the receiver. They have met.
 fn pair() -> (Worker, Endpoint, Worker) {
+    pair_with(false)
+}
+
+fn pair_with(wakeup: bool) -> (Worker, Endpoint, Worker) {
     let context = Context::new(Settings::default().with("UCX_TLS", "self").unwrap()).unwrap();
-    let [mut sender, mut receiver] = [(); 2].map(|()| context.worker().build().unwrap());
+    let [mut sender, mut receiver] = [(); 2].map(|()| context.worker().wakeup(wakeup).build().unwrap());
     let endpoint = sender.connect(&receiver.address()).unwrap();
     sender.try_tag_send(endpoint, 0, b"").unwrap();
     wait(&mut receiver, &mut sender, |receiver| receiver.tag_probe(0));
@@ -18,7 +25,7 @@ fn pair() -> (Worker, Endpoint, Worker) {
 }
 
 fn wait<T>(worker: &mut Worker, other: &mut Worker, mut look: impl FnMut(&mut Worker) -> Option<T>) -> T {
-    let found = worker.wait_until(Some(Duration::from_secs(60)), |worker| {
+    let found = worker.wait_until(Some(PATIENCE), |worker| {
         other.progress();
         worker.check_invariants();
         look(worker)
@@ -105,4 +112,50 @@ fn the_message_behind_a_long_one_stays_in_the_ring_for_its_receive() {
     assert_eq!(receiver.stats().unexpected_messages, 0);
     receiver.progress();
     assert_eq!(receiver.stats().unexpected_messages, 1);
+}
+
+#[test]
+fn such_a_message_is_not_left_there_past_its_deadline() {
+    let (mut sender, endpoint, mut receiver) = pair_with(true);
+    let [_first, mut second] = [1, 2].map(|tag| receiver.tag_recv(tag, vec![0; 20_000]));
+    receiver.set_deadline(&second, Instant::now());
+    // Until the alarm has rung.
+    let began = Instant::now();
+    while receiver.arm().unwrap() {
+        assert!(began.elapsed() < PATIENCE);
+        receiver.sleep(Some(PATIENCE)).unwrap();
+    }
+    let _sends = [1, 2].map(|tag| sender.tag_send_with(endpoint, tag, vec![7; 20_000].into(), Delivery::Eager));
+    assert_eq!(wait(&mut receiver, &mut sender, |receiver| receiver.test(&mut second)).result, Ok(()));
+}
+
+/// A window of active messages opens after a round, in which its receiver's word to pause would have been read.
+#[test]
+fn a_sender_whose_window_is_due_reads_every_peer() {
+    let ((mut talker, to_sender, mut sender), (heard, sources)) = (pair(), mpsc::channel());
+    let mut target = sender.context().worker().build().unwrap();
+    let (forth, back) = (sender.connect(&target.address()).unwrap(), target.connect(&sender.address()).unwrap());
+    sender.set_fallback_am_handler(move |_, message| heard.send(message.id()).unwrap());
+    target.try_am_send(back, 2, b"", b"").unwrap();
+    sender.try_am_send(forth, 0, b"", b"").unwrap();
+    (0..100).for_each(|_| _ = (sender.progress(), target.progress()));
+    talker.try_am_send(to_sender, 1, b"", b"").unwrap();
+    sender.progress();
+    assert_eq!(Vec::from_iter(sources.try_iter()), [2, 1]);
+
+    let _flood = Vec::from_iter((0..150).map(|_| sender.am_send(forth, 0, b"", vec![0; 8000])));
+    talker.try_am_send(to_sender, 1, b"", b"").unwrap();
+    target.try_am_send(back, 2, b"", b"").unwrap();
+    sender.progress();
+    assert_eq!(sources.try_iter().count(), 2);
+}
+
+#[test]
+fn a_forced_close_leaves_no_ended_send_in_the_way_of_a_later_one() {
+    let (mut sender, endpoint, _receiver) = pair();
+    // They run out of credit, and so wait with no turn.
+    let _sends = Vec::from_iter((0..200).map(|tag| sender.tag_send(endpoint, tag, Vec::new())));
+    sender.progress();
+    sender.abort(endpoint).unwrap();
+    sender.check_invariants();
 }

@@ -102,7 +102,7 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     }
     let ahead = to.addr().wrapping_sub(from.addr());
     #[cfg(target_arch = "x86_64")]
-    if len >= UNCACHED && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") {
+    if len >= PAST_CACHES && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") {
         // SAFETY: the caller's promise, and the ranges are apart.
         return unsafe {
             if is_skylake_server() { copy_fetching(from, to, len) } else { copy_uncached(from, to, len) }
@@ -134,9 +134,8 @@ fn fetch_page_starts(from: *const u8, len: usize) {
     }
 }
 
-/// A copy this long would only push itself out of the cache.
-#[cfg(target_arch = "x86_64")]
-const UNCACHED: usize = 8 << 20;
+/// Data of about this length no longer stays in a processor's caches: a copy's end pushes its start out.
+pub const PAST_CACHES: usize = 8 << 20;
 
 /// Copies with stores that do not first read the destination.
 ///

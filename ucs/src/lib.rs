@@ -33,6 +33,8 @@ mod view;
 pub use async_context::{AsyncContext, HandlerId, Interest};
 pub use clock::Ticks;
 pub use completion::Completion;
+#[doc(hidden)]
+pub use copy::PAST_CACHES;
 pub use error::{Error, ErrorKind, Result};
 pub use pool::{Block, Pool};
 #[doc(hidden)]

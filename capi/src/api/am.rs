@@ -54,7 +54,7 @@ unsafe extern "C" fn ucp_worker_set_am_recv_handler(worker: &Worker, param: *con
 }
 
 #[inline]
-fn engine_id(id: u16, flags: u32) -> u32 {
+pub(super) fn engine_id(id: u16, flags: u32) -> u32 {
     u32::from(id) | if flags & UCP_AM_SEND_FLAG_REPLY != 0 { WANTS_REPLY } else { 0 }
 }
 
@@ -90,8 +90,12 @@ fn send(endpoint: &Endpoint, id: u16, header: &[u8], data: Data, options: &Optio
     })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_am_send_nbx(
+/// The body of `ucp_am_send_nbx`, which is in `fast`.
+///
+/// # Safety
+/// The C contract of that call.
+#[inline(never)]
+pub(super) unsafe extern "C" fn send_in_full(
     endpoint: &Endpoint,
     id: c_uint,
     header: *const u8,
@@ -100,40 +104,12 @@ unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> Opaque {
-    #[inline(never)]
-    unsafe extern "C" fn in_full(
-        endpoint: &Endpoint,
-        id: c_uint,
-        header: *const u8,
-        header_len: usize,
-        start: *const c_void,
-        count: usize,
-        param: *const ucp_request_param_t,
-    ) -> Opaque {
-        // SAFETY: the C contract.
-        to_pointer(|| unsafe {
-            let options = Worker::of(endpoint).read_options(param, Callback::SendNbx)?;
-            let header = if header_len == 0 { &[] } else { slice::from_raw_parts(header, header_len) };
-            send(endpoint, checked_id(id)?, header, options.data(start, count), &options)
-        })
-    }
-
-    // SAFETY: the C contract.
-    unsafe {
-        let is_sent = or_default(
-            #[inline(always)]
-            || {
-                let (id, flags) = (u16::try_from(id).ok().filter(|_| header_len == 0)?, Options::flags(param));
-                let datatype = Options::plain_datatype(param).filter(|_| flags & UCP_AM_SEND_FLAG_RNDV == 0)?;
-                let bytes = Data::if_no_gpu(start, count, datatype)?.view()?;
-                Some(Worker::of(endpoint).unlocked()?.engine.am_in_ring(endpoint.id(), engine_id(id, flags), bytes))
-            },
-        );
-        if is_sent == Some(true) {
-            return ptr::null_mut();
-        }
-        in_full(endpoint, id, header, header_len, start, count, param)
-    }
+    // SAFETY: the caller's promise.
+    to_pointer(|| unsafe {
+        let options = Worker::of(endpoint).read_options(param, Callback::SendNbx)?;
+        let header = if header_len == 0 { &[] } else { slice::from_raw_parts(header, header_len) };
+        send(endpoint, checked_id(id)?, header, options.data(start, count), &options)
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -26,6 +26,9 @@ pub(crate) enum Kind {
     Flush(Option<ucp::Endpoint>),
 }
 
+/// An operation that has left the table.
+pub(crate) type Ended = (Outcome, Kind, Option<Box<Cursor>>, Option<Request>);
+
 /// Its index in the table is its token in the engine.
 struct Entry {
     /// `None` while the entry is free.
@@ -87,11 +90,7 @@ impl OperationTable {
 
     /// Frees an entry, if its operation has finished. A cancelled one leaves a stale token behind.
     #[inline(always)]
-    pub(crate) fn take_finished(
-        &mut self,
-        engine: &mut ucp::Worker,
-        index: usize,
-    ) -> Option<(Outcome, Kind, Option<Box<Cursor>>, Option<Request>)> {
+    pub(crate) fn take_finished(&mut self, engine: &mut ucp::Worker, index: usize) -> Option<Ended> {
         let entry = &mut self.entries[index];
         let outcome = engine.test(entry.engine.as_mut()?)?;
         std::mem::forget(entry.engine.take());

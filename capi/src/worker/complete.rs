@@ -96,10 +96,13 @@ fn deliver_entry(worker: &mut Guard, index: usize) {
     }
 }
 
+/// Those that its callbacks cause wait for the next call, or a worker that sends to itself could stay here for ever.
 #[inline(always)]
 pub(crate) fn deliver_completions(worker: &mut Guard) -> usize {
-    let mut count = 0;
-    while let Some(finished) = worker.engine.next_end() {
+    let (queued, mut count) = (worker.engine.count_finished(), 0);
+    while count < queued
+        && let Some(finished) = worker.engine.next_end()
+    {
         match finished {
             Finished::Raw(filled, result) => deliver_raw(worker, filled, status_of(result)),
             Finished::Watched(token) => deliver_entry(worker, token as usize),

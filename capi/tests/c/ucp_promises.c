@@ -254,6 +254,45 @@ static void the_failover_mode_reaches_the_connection(void)
     free(text);
 }
 
+static ucp_ep_h itself;
+static int links, last_link;
+static void add_link(void);
+
+static void on_link(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *user)
+{
+    (void)info, (void)user;
+    OK(status);
+    ucp_request_free(request);
+    if (++links < last_link)
+        add_link();
+}
+
+static void add_link(void)
+{
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK, .cb.recv = on_link};
+    CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(worker, NULL, 0, 1, ALL_BITS, &param)));
+    void *send = ucp_tag_send_nbx(itself, NULL, 0, 1, &plain);
+    if (UCS_PTR_IS_PTR(send))
+        ucp_request_free(send);
+}
+
+static void progress_returns_while_callbacks_send_to_their_own_worker(void)
+{
+    ucp_address_t *address;
+    size_t length;
+    OK(ucp_worker_get_address(worker, &address, &length));
+    itself = connect_to(address);
+    ucp_worker_release_address(worker, address);
+    last_link = 1000;
+    add_link();
+    while (links < last_link) {
+        int before = links;
+        step();
+        CHECK(links - before < 100);
+    }
+    OK(finish(ucp_ep_close_nbx(itself, &plain)));
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -271,6 +310,7 @@ int main(int argc, char **argv)
         CASE(closing_an_idle_endpoint_needs_no_progress_by_the_peer),
         CASE(a_forced_receive_leaves_a_rendezvous_in_its_place),
         CASE(the_failover_mode_reaches_the_connection),
+        CASE(progress_returns_while_callbacks_send_to_their_own_worker),
         CASE(the_process_is_left_alone),
     };
     return run_pairs(cases, COUNT(cases), argc, argv);

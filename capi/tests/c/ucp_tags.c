@@ -358,13 +358,19 @@ static void receives_of_any_kind_match_in_order(void)
     post_and_send_at_random(peer);
 }
 
-static void messages_to_itself_do_not_overtake_each_other(void)
+static ucp_ep_h connect_to_itself(void)
 {
     ucp_address_t *address;
     size_t length;
     OK(ucp_worker_get_address(worker, &address, &length));
     ucp_ep_h itself = connect_to(address);
     ucp_worker_release_address(worker, address);
+    return itself;
+}
+
+static void messages_to_itself_do_not_overtake_each_other(void)
+{
+    ucp_ep_h itself = connect_to_itself();
     post_and_send_at_random(itself);
     OK(finish(ucp_ep_close_nbx(itself, &plain)));
 }

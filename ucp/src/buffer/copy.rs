@@ -4,15 +4,12 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use ucs::{Result, View, ViewMut, error};
+use ucs::{PAST_CACHES, Result, View, ViewMut, error};
 
 use super::{Buffer, Datatype, Kind, read_only};
 
 /// The bytes that pass through the stack at a time, between a datatype and memory that a peer may write.
 const CHUNK: usize = 4096;
-
-/// The longest message whose frames are stored through the cache. The end of a longer one would push its start out.
-const CACHED: usize = 8 << 20;
 
 /// Which way bytes go, with their other end.
 enum Transfer<'a> {
@@ -149,7 +146,7 @@ impl Buffer {
 
     /// [`receive`](Self::receive), for one frame of a message of `total` bytes.
     pub(crate) fn receive_frame(&mut self, offset: usize, bytes: View<'_>, total: usize) -> Result<()> {
-        match self.view_mut().filter(|_| total > CACHED) {
+        match self.view_mut().filter(|_| total > PAST_CACHES) {
             Some(out) => _ = out.part(offset, usize::MAX).copy_uncached_from(bytes),
             None => self.receive(offset, bytes)?,
         }
@@ -190,7 +187,7 @@ mod tests {
     #[test]
     fn frames_land_in_their_places_whether_or_not_they_pass_the_cache() {
         let bytes = Vec::from_iter((0..1000).map(|at| (at % 251) as u8));
-        for total in [CACHED, CACHED + 1] {
+        for total in [PAST_CACHES, PAST_CACHES + 1] {
             for mut buffer in [vec![0; 1000].into(), Buffer::parts(vec![vec![0; 9].into(), vec![0; 991].into()])] {
                 for at in (0..1000).step_by(321) {
                     buffer.receive_frame(at, View::from(&bytes).part(at, 321), total).unwrap();

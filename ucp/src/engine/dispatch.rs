@@ -75,8 +75,9 @@ fn on_other_frame(
         (wire::DATA, Some((word, data))) => {
             let ((number, offset), before) = (wire::split_data_word(word), requests.finishes());
             receives.on_data(requests, net, channel, number, offset, data)?;
-            // The user may now post the next message's receive, which saves a copy of it.
-            if requests.finishes() != before {
+            // The user may now post the next message's receive, which saves a copy of it. But what has arrived must
+            // not wait while a deadline is judged.
+            if requests.finishes() != before && requests.next_deadline().is_none() {
                 interface.cut_turn_short();
             }
             Ok(())

@@ -126,6 +126,8 @@ pub fn force_close(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId
     let dials = net.closes.end(&mut parts.requests, id, error, true).unwrap_or(net.peers.dials());
     let frame = close::release(&mut net.peers, &mut net.channels, id, dials, true);
     net.channels.notify_now(interfaces, id, frame);
+    // The requests that have ended leave its queues in its next turn.
+    net.channels.schedule_send(id);
     net.channels.review(id);
     // A peer that answers none of them has stopped, and can be sending only on the oldest.
     let mut unanswered = net.peers[net.channels[id].peer()].channels().to_vec();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ucs::Result;
 
-use super::connection::{Budget, Connections, Interfaces, Transports};
+use super::connection::{Budget, Connections, Interfaces, Queue, Transports};
 use super::gpu::{GpuPart, Others};
 use super::recv::Receives;
 use super::request::{Op, Requests};
@@ -158,6 +158,11 @@ impl Parts {
         self.rma.check_invariants(&self.requests);
         let held = self.receives.check_invariants(&mut self.requests, &self.net) + self.streams.check_invariants();
         assert_eq!(held, self.net.budget.held(), "the budget is miscounted");
+        for (id, channel) in self.net.channels.iter().filter(|(_, channel)| channel.is_up()) {
+            let is_stale = channel.head(Queue::Ordered).is_some_and(|head| self.requests.pending(head).is_none());
+            let has_turn = self.net.channels.sending().contains(&id) || self.receives.is_draining(&self.requests, id);
+            assert!(!is_stale || has_turn, "an ended request holds up the queue of {id:?}");
+        }
         let channels = self.requests.all().filter_map(|slot| slot.channel());
         let likely = self.shortcut.likely.map(|(Likely::Expected(id) | Likely::Active(id) | Likely::Other(id))| id);
         assert!(channels.chain(likely).all(|id| self.net.channels.get(id).is_some()), "a channel has gone");

@@ -132,7 +132,7 @@ impl Backend {
 
     /// Runs `action` if the driver connects by socket address.
     pub fn with_sockets<T>(&mut self, action: impl FnOnce(&mut dyn Sockets) -> T) -> Option<T> {
-        dispatch!(&mut self.driver, driver => driver.sockets()).map(action).inspect(|_| self.keep_armed())
+        self.driver.sockets().map(action).inspect(|_| self.keep_armed())
     }
 
     /// Begins a round of receiving.

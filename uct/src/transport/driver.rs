@@ -3,7 +3,6 @@
 //! The interface builds everything else on that, alike for all of them.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
@@ -12,7 +11,6 @@ use ucs::{Error, Result};
 use super::offer::Offering;
 use super::payload::{Payload, Series};
 use super::rdma::Rdma;
-use super::tcp::{ConnectionRequest, Destination};
 use crate::address::Address;
 use crate::attributes::{Attributes, DeviceCounters, Rail};
 use crate::types::{Endpoint, Status, Token};
@@ -141,11 +139,6 @@ pub(crate) trait Driver {
         None
     }
 
-    /// Present if it connects by socket address.
-    fn sockets(&mut self) -> Option<&mut dyn Sockets> {
-        None
-    }
-
     /// Present if a link can have several rails, and outlast their failures.
     fn bonding(&mut self) -> Option<&mut dyn Bonding> {
         None
@@ -161,16 +154,4 @@ pub(crate) trait Bonding {
 
     /// A link's rails, the best first.
     fn rails(&mut self, link: u32) -> Vec<Rail>;
-}
-
-/// Links to and from a [`Listener`](crate::Listener).
-pub(crate) trait Sockets {
-    /// Starts a link to a listener.
-    fn connect_to(&mut self, listener: Destination, introduction: &[u8]) -> Result<u32>;
-
-    /// Takes up a listener's caller, and gives its link and domain.
-    fn accept(&mut self, request: ConnectionRequest) -> (u32, u64);
-
-    /// Our address and the peer's, once the link's handshake has finished.
-    fn socket_addresses(&mut self, link: u32) -> Option<(SocketAddr, SocketAddr)>;
 }

@@ -66,6 +66,13 @@ drivers! { $
     Verbs(Box<verbs::Verbs>): Verbs => (verbs::Verbs::open, verbs::device_names);
 }
 
+impl AnyDriver {
+    /// Present if it connects by socket address. Listeners are TCP's, so the contract has no word of them.
+    pub fn sockets(&mut self) -> Option<&mut dyn tcp::Sockets> {
+        if let Self::Tcp(tcp) = self { Some(&mut **tcp) } else { None }
+    }
+}
+
 /// TCP, whose links with failover also use the RDMA ports that the settings allow.
 fn open_tcp(domain: &MemoryDomain, identity: Identity, devices: &[String]) -> Result<tcp::Tcp> {
     tcp::Tcp::open(domain, identity, devices, |domain, identity| {

@@ -7,13 +7,13 @@
 
 use std::time::Instant;
 
+use ucs::PAST_CACHES;
+
 use crate::ids::RequestId;
 
 /// The messages between two trials of the other way. Each trial that changes nothing doubles that, up to the longest.
 const SHORTEST_PERIOD: u32 = 16;
 const LONGEST_PERIOD: u32 = 256;
-/// A message this long finds the caches cold every time, so one is enough for a trial.
-const PAST_CACHES: usize = 8 << 20;
 /// A pull leaves the source in the reader's cache, which slows its owner's next write. That is in no timing.
 const PULL_SURCHARGE: f32 = 1.1;
 
@@ -110,6 +110,7 @@ impl Exchanges {
         let began = self.last_end.replace(now).map_or(began, |last_end| last_end.max(began));
         let (time, tuner) = ((now - began).as_secs_f32() / len.max(1) as f32, self.tuner(len));
         if way == tuner.way() {
+            // A longer message finds the caches cold every time, so one is enough.
             let trial_len = if len < PAST_CACHES { 2 } else { 1 };
             tuner.record(if way == Way::Pull { PULL_SURCHARGE * time } else { time }, trial_len);
         }

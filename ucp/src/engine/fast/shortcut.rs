@@ -118,7 +118,9 @@ pub fn take_active(parts: &mut Parts, interfaces: &mut Interfaces, spare: &mut S
 /// Takes a short frame of any other kind, and tells whether it did. It may leave work for the rest of a round.
 #[inline(always)]
 pub fn take_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
-    let Some(Likely::Active(id) | Likely::Other(id)) = parts.shortcut.likely() else { return false };
+    // The rest of a round reviews channels, and takes all of them to have been read.
+    let likely = parts.shortcut.likely().filter(|_| parts.net.channels.under_review().is_empty());
+    let Some(Likely::Active(id) | Likely::Other(id)) = likely else { return false };
     let Some(channel) = parts.net.channels.get(id).filter(|channel| !channel.counts_arrivals()) else { return false };
     let (path, mut taken) = (channel.path(), None);
     // SAFETY: as in `take_likely`.

@@ -135,9 +135,10 @@ impl<M: Memory> End<M> {
 
     /// Takes one frame, after declining it once.
     fn take_one(&mut self) -> Option<Frame> {
-        assert!(!self.consumer.take_one::<true>(|_, _, _| false)?);
+        assert!(!self.consumer.take_one::<true>(|| 2, |_, _, _| false)?);
         let mut frame = None;
-        let is_taken = self.consumer.take_one::<false>(|id, bytes, _| frame.replace((id, bytes.to_vec())).is_none());
+        let is_taken =
+            self.consumer.take_one::<false>(|| 0, |id, bytes, _| frame.replace((id, bytes.to_vec())).is_none());
         assert_eq!(is_taken, Some(true));
         frame
     }
@@ -167,6 +168,30 @@ fn the_same_holds_for_short_pushes_and_runs() {
 #[test]
 fn the_same_holds_for_frames_taken_singly() {
     pass_frames(End::push_short, End::take_one);
+}
+
+/// A pair takes both slots, so each waits for the room of the one before.
+#[test]
+fn a_pair_is_seen_whole_and_its_second_slot_is_no_frame() {
+    check(|| {
+        let [mut sending, mut receiving] = modelled();
+        let sender = loom::thread::spawn(move || {
+            for value in 1..=2 {
+                while !sending.producer.push_pair(value, u64::from_le_bytes([value; 8]), (&[value; 100]).into()) {
+                    loom::thread::yield_now();
+                }
+            }
+        });
+        for value in 1..=2 {
+            while receiving.consumer.is_empty() {
+                loom::thread::yield_now();
+            }
+            assert_eq!(receiving.take_while(), Some((value, vec![value; 108])));
+            assert!(receiving.consumer.is_empty());
+            receiving.consumer.return_room();
+        }
+        sender.join().unwrap();
+    });
 }
 
 /// The two frames of each turn have equal headers in both directions, and the first takes the reply buffer.
@@ -366,7 +391,7 @@ fn a_damaged_header_is_an_error() {
             pack_header(1, len, 0),
             Relaxed,
         );
-        assert_eq!(receiving.consumer.take_one::<false>(|_, _, _| true), Some(false));
+        assert_eq!(receiving.consumer.take_one::<false>(|| 0, |_, _, _| true), Some(false));
         assert_eq!(receiving.consumer.pop_short(), None);
         assert_eq!(receiving.consumer.pop().unwrap_err().kind(), ErrorKind::Protocol);
     }

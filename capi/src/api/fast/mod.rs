@@ -1,0 +1,9 @@
+//! The calls that a short message makes, with their shortcuts.
+//!
+//! Each tries its commonest case first, in a function that makes no call and takes no lock. What that declines goes to
+//! an `in_full` function, out of line, which behaves the same.
+
+mod free;
+mod progress;
+mod receive;
+mod send;

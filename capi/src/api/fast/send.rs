@@ -1,0 +1,219 @@
+//! Sending tagged and active messages.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr;
+
+use ucp::raw::RawOperations;
+
+use crate::abi::*;
+use crate::api::am;
+use crate::api::tag::send;
+use crate::state::callback::Callback;
+use crate::state::datatype::Data;
+use crate::state::endpoints::Endpoint;
+use crate::state::gpu;
+use crate::state::options::Options;
+use crate::state::request::Request;
+use crate::status::{Result, or_default, pointer_status, to_pointer};
+use crate::worker::Worker;
+
+/// The longest message that makes a short frame with its tag. Only a hint: the ring checks.
+const SHORT_MESSAGE: usize = 112;
+
+/// Sends without a request if the engine can, and in full otherwise.
+///
+/// # Safety
+/// As for [`Data::new`].
+#[inline(always)]
+unsafe fn send_directly(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    tag: u64,
+    options: &Options,
+) -> Result<Opaque> {
+    // SAFETY: the caller's promise.
+    let data = unsafe { options.data(start, count) };
+    if let Some(bytes) = data.view().filter(|bytes| bytes.len() < endpoint.direct_below() && options.may_skip_request())
+        && let mut worker = Worker::of(endpoint).lock()
+        && !worker.engine.has_queue(endpoint.id())
+        && worker.engine.try_tag_send(endpoint.id(), tag, bytes).is_ok()
+    {
+        return Ok(ptr::null_mut());
+    }
+    send(endpoint, data, tag, *options)
+}
+
+/// Tries a ring, and keeps nothing of `param` in registers.
+///
+/// # Safety
+/// The C contract of `ucp_tag_send_nbx`.
+#[inline(always)]
+unsafe fn send_in_ring<const SHORT: bool>(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    tag: u64,
+    param: *const ucp_request_param_t,
+) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let Some(bytes) =
+            Options::plain_datatype(param).and_then(|datatype| Data::if_no_gpu(start, count, datatype)?.view())
+            && let Some(mut worker) = Worker::of(endpoint).unlocked()
+        {
+            return or_default(
+                #[inline(always)]
+                || worker.engine.tag_in_ring::<SHORT>(endpoint.id(), tag, bytes),
+            );
+        }
+    }
+    false
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbx(
+    endpoint: &Endpoint,
+    start: *const c_void,
+    count: usize,
+    tag: u64,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    #[inline(never)]
+    unsafe extern "C" fn longer(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            if send_in_ring::<false>(endpoint, start, count, tag, param) {
+                ptr::null_mut()
+            } else {
+                in_full(endpoint, start, count, tag, param)
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn in_full(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        to_pointer(|| unsafe {
+            send_directly(endpoint, start, count, tag, &Worker::of(endpoint).read_options(param, Callback::SendNbx)?)
+        })
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn to_self(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            let is_received = or_default(
+                #[inline(always)]
+                || {
+                    let bytes = Data::if_no_gpu(start, count, Options::plain_datatype(param)?)?.view()?;
+                    Some(Worker::of(endpoint).lock().engine.tag_to_self(endpoint.id(), tag, bytes))
+                },
+            );
+            if is_received == Some(true) { ptr::null_mut() } else { longer(endpoint, start, count, tag, param) }
+        }
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn short(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            if count <= SHORT_MESSAGE && send_in_ring::<true>(endpoint, start, count, tag, param) {
+                return ptr::null_mut();
+            }
+            longer(endpoint, start, count, tag, param)
+        }
+    }
+
+    // SAFETY: the C contract.
+    unsafe {
+        match endpoint.is_to_self() {
+            true => to_self(endpoint, start, count, tag, param),
+            false => short(endpoint, start, count, tag, param),
+        }
+    }
+}
+
+gpu::twice!(
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn ucp_tag_send_nb<const NO_GPU: bool>(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        datatype: u64,
+        tag: u64,
+        callback: Option<SendCallback>,
+    ) -> Opaque {
+        let options = Options::legacy(datatype, 0, callback, Callback::Send).on_host_if(NO_GPU);
+        // SAFETY: the C contract.
+        to_pointer(|| unsafe { send_directly(endpoint, start, count, tag, &options) })
+    }
+);
+
+gpu::twice!(
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn ucp_tag_send_nbr<const NO_GPU: bool>(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        datatype: u64,
+        tag: u64,
+        request: Request,
+    ) -> Status {
+        let options = Options::external(datatype, request).on_host_if(NO_GPU);
+        // SAFETY: the C contract.
+        pointer_status(to_pointer(|| unsafe { send_directly(endpoint, start, count, tag, &options) }))
+    }
+);
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_am_send_nbx(
+    endpoint: &Endpoint,
+    id: c_uint,
+    header: *const u8,
+    header_len: usize,
+    start: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> Opaque {
+    // SAFETY: the C contract.
+    unsafe {
+        let is_sent = or_default(
+            #[inline(always)]
+            || {
+                let (id, flags) = (u16::try_from(id).ok().filter(|_| header_len == 0)?, Options::flags(param));
+                let datatype = Options::plain_datatype(param).filter(|_| flags & UCP_AM_SEND_FLAG_RNDV == 0)?;
+                let bytes = Data::if_no_gpu(start, count, datatype)?.view()?;
+                Some(Worker::of(endpoint).unlocked()?.engine.am_in_ring(endpoint.id(), am::engine_id(id, flags), bytes))
+            },
+        );
+        if is_sent == Some(true) {
+            return ptr::null_mut();
+        }
+        am::send_in_full(endpoint, id, header, header_len, start, count, param)
+    }
+}

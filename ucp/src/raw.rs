@@ -119,6 +119,9 @@ pub enum Shortcut {
 
 /// More of [`Worker`]: the parts of [`progress`](Worker::progress).
 pub trait RawWorker {
+    /// True only if progress would find nothing to do, and nothing waits to be reported.
+    fn is_idle(&mut self) -> bool;
+
     /// What is worth a try in place of a round.
     fn shortcut(&self) -> Option<Shortcut>;
 
@@ -173,6 +176,11 @@ impl RawWorker for Worker {
             Likely::Active(_) => Some(Shortcut::Active),
             Likely::Other(_) => None,
         }
+    }
+
+    #[inline(always)]
+    fn is_idle(&mut self) -> bool {
+        self.engine().is_idle()
     }
 
     #[inline]

@@ -452,6 +452,9 @@ pub trait RawInterface {
 
     /// A quick guess that it is time to call [`Interface::arm`], for a sleeper that polls a little first.
     fn is_ready(&mut self) -> bool;
+
+    /// True only if a round would find nothing to do. It makes no system call, and looks only if links are few.
+    fn is_idle(&mut self) -> bool;
 }
 
 impl RawInterface for Interface {
@@ -472,6 +475,11 @@ impl RawInterface for Interface {
 
     fn is_ready(&mut self) -> bool {
         self.is_ready()
+    }
+
+    #[inline(always)]
+    fn is_idle(&mut self) -> bool {
+        self.is_idle()
     }
 }
 

@@ -28,6 +28,8 @@ const _: () = assert!(MAX_IDLE_LIMIT.as_nanos() * (BUSY_FACTOR as u128) < TIME_S
 pub(crate) struct Polls {
     made: usize,
     work: usize,
+    /// The last round did nothing, and no poll has found work since.
+    is_quiet: bool,
 }
 
 impl Polls {
@@ -42,7 +44,22 @@ impl Polls {
     pub(crate) fn record(&mut self, count: usize) -> Option<bool> {
         self.made += 1;
         self.add_work(count);
-        (self.made == ROUND).then(|| std::mem::take(self).work != 0)
+        (self.made == ROUND).then(|| {
+            let was_busy = self.work != 0;
+            *self = Self { is_quiet: !was_busy, ..Self::default() };
+            was_busy
+        })
+    }
+
+    /// Whether the next poll is likely to find nothing.
+    #[inline]
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.is_quiet
+    }
+
+    #[inline]
+    pub(crate) fn end_quiet(&mut self) {
+        self.is_quiet = false;
     }
 }
 

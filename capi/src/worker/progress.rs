@@ -46,6 +46,18 @@ pub(crate) fn poll_expected<const SHORT: bool>(worker: &mut Guard) -> Option<boo
     Some(is_taken)
 }
 
+/// In place of [`poll`], on a worker with no lock: tells whether there is nothing to do.
+#[inline(always)]
+pub(crate) fn poll_idle(worker: &mut Guard) -> bool {
+    let is_idle = !worker.endpoints.has_failed() && worker.engine.is_idle();
+    if !is_idle {
+        worker.polls.end_quiet();
+    } else if let Some(was_busy) = worker.polls.record(0) {
+        end_round(was_busy);
+    }
+    is_idle
+}
+
 /// In place of [`poll`]: completes what other calls have ended.
 #[inline(always)]
 pub(crate) fn poll_finished(worker: &mut Guard) -> usize {

@@ -108,6 +108,12 @@ impl Interface {
         Ok(operations.arm(backlog.is_empty()))
     }
 
+    #[inline(always)]
+    pub(crate) fn is_idle(&mut self) -> bool {
+        let (operations, backlog) = self.parts();
+        backlog.is_empty() && operations.is_idle()
+    }
+
     pub(crate) fn is_ready(&mut self) -> bool {
         self.has_work()
     }

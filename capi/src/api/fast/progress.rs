@@ -5,7 +5,7 @@ use std::ffi::c_uint;
 use ucp::raw::{RawWorker, Shortcut};
 
 use crate::status::or_default;
-use crate::worker::progress::{poll, poll_active, poll_expected, poll_finished, poll_shared};
+use crate::worker::progress::{poll, poll_active, poll_expected, poll_finished, poll_idle, poll_shared};
 use crate::worker::{Guard, Worker};
 
 #[unsafe(no_mangle)]
@@ -59,7 +59,15 @@ extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
         )
     }
 
+    #[inline(never)]
+    extern "C" fn idle(worker: &Worker) -> c_uint {
+        if unlocked(worker, poll_idle) { 0 } else { in_full(worker) }
+    }
+
     let Some(guard) = worker.unlocked() else { return locked(worker) };
+    if guard.polls.is_quiet() {
+        return idle(worker);
+    }
     match guard.engine.shortcut() {
         Some(Shortcut::Expected) => expected(worker),
         Some(Shortcut::Active) => active(worker),

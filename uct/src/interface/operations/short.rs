@@ -40,6 +40,16 @@ impl Operations {
         self.backend.rings().is_some_and(|(rings, _)| rings.is_drained())
     }
 
+    /// Whether a round would find nothing to do. It may not be able to tell.
+    #[inline(always)]
+    pub(in crate::interface) fn is_idle(&mut self) -> bool {
+        !self.connections.has_retries()
+            && match self.backend.rings() {
+                Some((rings, notices)) => notices.is_empty() && rings.peek_ready().is_none(),
+                None => self.backend.is_at_rest(),
+            }
+    }
+
     pub(crate) fn cut_turn_short(&mut self) {
         self.backend.rings().into_iter().for_each(|(rings, _)| rings.cut_turn_short());
     }

@@ -20,6 +20,7 @@ use crate::engine::{Conventions, Likely, Parts, fast};
 use crate::ids::StreamId;
 use crate::matching::Pattern;
 use crate::operations::post;
+pub use crate::spares::Spares;
 use crate::wire::{Control, Refusal};
 use crate::{
     AmMessage, Buffer, Context, Delivery, Endpoint, Envelope, GpuBuffer, Message, Operations, Outcome, Request, Worker,
@@ -128,7 +129,7 @@ pub trait RawWorker {
     /// Counts a call that has taken [`Shortcut::Finished`], so that whole rounds still come.
     fn note_shortcut(&mut self);
 
-    /// `Some(true)` means that it has ended a raw receive, which comes here in place of
+    /// `Some(true)` means that it has ended a receive. A raw one comes here in place of
     /// [`next_end`](RawOperations::next_end). After `Some(false)` a try without `SHORT` may succeed.
     fn progress_by_shortcut<const SHORT: bool>(&mut self, filled: &mut Option<Filled>) -> Option<bool>;
 

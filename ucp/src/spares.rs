@@ -1,49 +1,57 @@
-//! Vectors that have held early messages, kept for later ones.
+//! Vectors that have held messages, kept for later ones.
 //!
 //! An allocator gives the pages of many freed blocks back to the system, and to fault them in again costs several times
 //! the copy.
 
-use std::collections::TryReserveError;
-
-use foldhash::HashMap;
+use std::collections::{BTreeMap, TryReserveError};
 
 /// The allocator's own lists are quicker for anything shorter.
 const SHORTEST: usize = 512;
 
-/// It keeps at most `LIMIT` bytes.
-#[derive(Default)]
-pub(crate) struct Spares<const LIMIT: usize> {
-    /// By capacity.
-    lists: HashMap<usize, Vec<Vec<u8>>>,
+/// Freed vectors, of at most `LIMIT` bytes in all.
+#[derive(Debug, Default)]
+pub struct Spares<const LIMIT: usize> {
+    /// By capacity. No list is empty.
+    lists: BTreeMap<usize, Vec<Vec<u8>>>,
     bytes: usize,
 }
 
-/// Rounds up by less than an eighth, so that lengths share few lists.
-fn capacity_for(len: usize) -> usize {
-    len.next_multiple_of(1 << len.max(8).ilog2() >> 3)
-}
-
 impl<const LIMIT: usize> Spares<LIMIT> {
-    /// An empty vector with room for `len` bytes.
+    /// None yet.
+    pub const fn new() -> Self {
+        Self { lists: BTreeMap::new(), bytes: 0 }
+    }
+
+    /// An empty vector with room for `len` bytes and at most an eighth more, if one has been kept.
+    pub fn reuse(&mut self, len: usize) -> Option<Vec<u8>> {
+        if !(SHORTEST..=LIMIT).contains(&len) {
+            return None;
+        }
+        let Some((&capacity, list)) = self.lists.range_mut(len..=len + len / 8).next() else {
+            // Those of other lengths would leave no room for this one.
+            if self.bytes + len > LIMIT {
+                *self = Self::new();
+            }
+            return None;
+        };
+        let spare = list.pop();
+        if list.is_empty() {
+            self.lists.remove(&capacity);
+        }
+        self.bytes -= capacity;
+        spare
+    }
+
+    /// [`reuse`](Self::reuse), or else a new one.
     pub fn take(&mut self, len: usize) -> Result<Vec<u8>, TryReserveError> {
-        let (capacity, mut new) = (capacity_for(len), Vec::new());
-        if capacity >= SHORTEST
-            && let Some(spare) = self.lists.get_mut(&capacity).and_then(Vec::pop)
-        {
-            self.bytes -= capacity;
-            return Ok(spare);
-        }
-        // Those of other lengths would leave no room for this one.
-        if capacity >= SHORTEST && self.bytes + capacity > LIMIT {
-            *self = Self::default();
-        }
-        new.try_reserve_exact(capacity).map(|()| new)
+        let mut vector = self.reuse(len).unwrap_or_default();
+        vector.try_reserve_exact(len).map(|()| vector)
     }
 
     /// Keeps a vector, or frees it.
     pub fn put(&mut self, mut spare: Vec<u8>) {
         let capacity = spare.capacity();
-        if capacity >= SHORTEST && capacity == capacity_for(capacity) && self.bytes + capacity <= LIMIT {
+        if capacity >= SHORTEST && capacity <= LIMIT - self.bytes {
             spare.clear();
             self.lists.entry(capacity).or_default().push(spare);
             self.bytes += capacity;
@@ -57,25 +65,17 @@ mod tests {
 
     #[test]
     fn vectors_come_back_empty_up_to_the_limit_and_give_way_to_other_lengths() {
-        let mut spares = Spares::<3000>::default();
+        let mut spares = Spares::<2800>::new();
         let mut used = [1000; 3].map(|len| spares.take(len).unwrap());
         used.iter_mut().for_each(|bytes| bytes.push(7));
         let second = used[1].as_ptr();
         used.into_iter().for_each(|bytes| spares.put(bytes));
-        assert_eq!(spares.bytes, 2048);
-        let again = spares.take(1010).unwrap();
-        assert_eq!((again.as_ptr(), again.len(), spares.bytes), (second, 0, 1024));
+        assert_eq!((spares.reuse(800), spares.bytes), (None, 2000));
+        let again = spares.take(900).unwrap();
+        assert_eq!((again.as_ptr(), again.len(), spares.bytes), (second, 0, 1000));
         let other = spares.take(2500).unwrap();
         spares.put(other);
-        spares.take(SHORTEST - 64).unwrap();
-        assert_eq!(spares.bytes, 2560);
-    }
-
-    #[test]
-    fn a_capacity_holds_its_length_and_wastes_little() {
-        for len in (0..5000).chain([(1 << 20) + 1]) {
-            let capacity = capacity_for(len);
-            assert!((len..=len + len / 8).contains(&capacity) && capacity_for(capacity) == capacity, "{len}");
-        }
+        // Neither would be kept.
+        assert_eq!((spares.reuse(SHORTEST - 1), spares.reuse(2801), spares.bytes), (None, None, 2500));
     }
 }

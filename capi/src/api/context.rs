@@ -10,6 +10,7 @@ use crate::convert::{from_handle, into_handle, name, print, string};
 use crate::state::context::Context;
 use crate::state::gpu;
 use crate::state::request::{ClientArea, HEADER_SIZE};
+use crate::state::staging;
 use crate::status::{invalid, or_default, to_status, unsupported};
 
 #[unsafe(no_mangle)]
@@ -66,6 +67,7 @@ unsafe extern "C" fn ucp_init_version(
 unsafe extern "C" fn ucp_cleanup(context: *mut Context) {
     // SAFETY: the C contract.
     or_default(|| drop(unsafe { from_handle(context) }));
+    staging::clear();
 }
 
 #[unsafe(no_mangle)]

@@ -9,10 +9,10 @@ use std::{ptr, slice};
 use ucp::Buffer;
 use ucp::raw::RawDestination;
 
-use super::gpu;
+use super::{gpu, staging};
 use crate::abi::*;
 use crate::convert::{from_handle, into_handle};
-use crate::status::{Failure, Result, invalid, unsupported};
+use crate::status::{Result, invalid, unsupported};
 
 /// `ucp_dt_make_contig(1)`, which applies when a call names no datatype.
 pub(crate) const BYTES: u64 = 1 << UCP_DATATYPE_SHIFT;
@@ -53,8 +53,8 @@ impl Cursor {
     }
 
     fn pack(&self) -> Result<Vec<u8>> {
-        let (pack, len, mut bytes) = (provided(self.ops.pack, "pack")?, self.len()?, Vec::<u8>::new());
-        bytes.try_reserve_exact(len).map_err(|_| Failure::new(UCS_ERR_NO_MEMORY))?;
+        let (pack, len) = (provided(self.ops.pack, "pack")?, self.len()?);
+        let mut bytes = staging::take(len)?;
         while bytes.len() < len {
             let (offset, room) = (bytes.len(), len - bytes.len());
             // SAFETY: the vector has `room` spare bytes, of which the callback fills `packed`.
@@ -72,7 +72,9 @@ impl Cursor {
     /// Delivers the first `len` bytes of a buffer from [`Data::destination`], and finishes.
     pub(crate) fn unpack(self, staged: Buffer, len: usize) -> Status {
         let bytes = staged.into_vec().unwrap_or_default();
-        self.unpack_bytes(&bytes[..len.min(bytes.len())])
+        let status = self.unpack_bytes(&bytes[..len.min(bytes.len())]);
+        staging::put(bytes);
+        status
     }
 
     fn unpack_bytes(&self, bytes: &[u8]) -> Status {
@@ -233,10 +235,9 @@ impl Data {
         };
         let len = cursor.len()?;
         let buffer = if growing && len > STAGED_WHOLE {
-            Buffer::growing(Vec::new(), len)
+            Buffer::growing(staging::reuse(len), len)
         } else {
-            let mut bytes = Vec::new();
-            bytes.try_reserve_exact(len).map_err(|_| Failure::new(UCS_ERR_NO_MEMORY))?;
+            let mut bytes = staging::take(len)?;
             bytes.resize(len, 0);
             bytes.into()
         };

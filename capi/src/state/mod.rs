@@ -14,3 +14,5 @@ pub(crate) mod options;
 pub(crate) mod polling;
 pub(crate) mod region;
 pub(crate) mod request;
+#[deny(unsafe_code)]
+pub(crate) mod staging;

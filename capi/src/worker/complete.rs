@@ -9,6 +9,7 @@ use crate::state::callback::Callback;
 use crate::state::datatype::Cursor;
 use crate::state::operations::Kind;
 use crate::state::request::{Completion, RAW_RECEIVE, Request};
+use crate::state::staging;
 use crate::status::status_of;
 
 /// Moves an outcome's results to where the client wants them.
@@ -21,8 +22,9 @@ pub(super) fn store_results(
 ) -> Completion {
     let Outcome { result, buffer, len, tag, value, .. } = outcome;
     let mut status = status_of(result);
-    if let Some(cursor) = cursor {
-        status = unpack(worker, *cursor, status, buffer, len);
+    match cursor {
+        Some(cursor) => status = unpack(worker, *cursor, status, buffer, len),
+        None => staging::recycle(buffer),
     }
     match kind {
         // A handler that refuses a message gives its own status.

@@ -42,6 +42,9 @@ pub(crate) fn poll_expected<const SHORT: bool>(worker: &mut Guard) -> Option<boo
     if let Some(filled) = filled {
         worker.polls.add_work(1);
         deliver_raw(worker, filled, UCS_OK);
+    } else if !SHORT && is_taken {
+        worker.polls.add_work(1);
+        deliver_completions(worker);
     }
     Some(is_taken)
 }

@@ -358,6 +358,28 @@ static void receives_of_any_kind_match_in_order(void)
     post_and_send_at_random(peer);
 }
 
+/* Receives that many messages pass over are kept apart, and still come first. */
+static void a_receive_that_has_long_waited_is_not_overtaken(void)
+{
+    int old[4] = {0}, got = 0, sent = 1;
+    void *waiting[COUNT(old)];
+    for (size_t i = 0; i < COUNT(old); i++)
+        waiting[i] = ucp_tag_recv_nbx(worker, &old[i], sizeof old[i], 2000, ALL_BITS, &plain);
+    for (size_t i = 0; i < COUNT(old); i++) {
+        for (int turn = 0; turn < 200; turn++)
+            exchange(peer, 8);
+        void *newer = ucp_tag_recv_nbx(worker, &got, sizeof got, 0, 0, &plain);
+        barrier();
+        OK(finish(ucp_tag_send_nbx(peer, &sent, sizeof sent, 2000, &plain)));
+        UNTIL(old[i] || got);
+        EQUAL(got, 0);
+        OK(finish(waiting[i]));
+        ucp_request_cancel(worker, newer);
+        EQUAL(finish(newer), UCS_ERR_CANCELED);
+        barrier();
+    }
+}
+
 static ucp_ep_h connect_to_itself(void)
 {
     ucp_address_t *address;
@@ -390,6 +412,7 @@ int main(int argc, char **argv)
         CASE(datatypes_may_differ_between_the_sides),
         CASE(a_truncated_generic_receive_finishes_once),
         CASE(receives_of_any_kind_match_in_order),
+        CASE(a_receive_that_has_long_waited_is_not_overtaken),
         CASE(messages_to_itself_do_not_overtake_each_other),
     };
     return run_pairs(cases, COUNT(cases), argc, argv);

@@ -31,7 +31,7 @@ const SHORTCUTS: u32 = 7;
 /// The channel whose last run was one frame, by what that was. Progress looks there first, for another such.
 #[derive(Clone, Copy)]
 pub enum Likely {
-    /// A tagged message for which a receive was waiting.
+    /// A tagged message for the first receive that waits.
     Expected(ChannelId),
     /// An active message.
     Active(ChannelId),

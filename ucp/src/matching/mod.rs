@@ -117,9 +117,9 @@ impl<T: Copy> Posted<T> {
     }
 
     /// False if no receive accepts the message, and that is quick to see.
-    #[inline(never)]
+    #[inline]
     pub fn may_accept(&self, label: Label) -> bool {
-        !self.listed.is_empty() || self.first_hashed(label).is_some()
+        !self.listed.is_empty() || self.accepts_hashed(label)
     }
 
     /// The order number of the oldest hashed receive that accepts a message.
@@ -145,13 +145,23 @@ impl<T: Copy> Posted<T> {
         self.hash(entry);
     }
 
-    /// The receives, oldest first, unless some are hashed.
+    /// The receives that are not hashed, oldest first.
     #[inline(always)]
-    pub fn in_order(&self) -> &[Entry<T>] {
-        if self.indexes.is_empty() { &self.listed } else { &[] }
+    pub fn listed(&self) -> &[Entry<T>] {
+        &self.listed
     }
 
-    /// Drops the first `count` of [those](Self::in_order).
+    #[inline(always)]
+    pub fn has_hashed(&self) -> bool {
+        !self.indexes.is_empty()
+    }
+
+    #[inline(never)]
+    pub fn accepts_hashed(&self, label: Label) -> bool {
+        self.first_hashed(label).is_some()
+    }
+
+    /// Drops the first `count` of [those](Self::listed).
     #[inline(always)]
     pub fn skip(&mut self, count: usize) {
         self.listed.skip(count);
@@ -481,7 +491,7 @@ mod tests {
                     }
                     5..8 => {
                         let position = naive.iter().position(|&(_, pattern)| accepts(pattern, label));
-                        let first = posted.in_order().first().filter(|entry| kind == 5 && entry.pattern.accepts(label)).copied();
+                        let first = posted.listed().first().filter(|entry| kind == 5 && !posted.accepts_hashed(label) && entry.pattern.accepts(label)).copied();
                         let found = first.inspect(|_| posted.skip(1)).or_else(|| posted.take_match(label)).map(|entry| entry.item);
                         prop_assert_eq!(found, take(&mut naive, &mut taken, position).map(|entry| entry.0));
                     }

@@ -21,6 +21,7 @@ pub fn charge(channel: &mut Channel, transports: &mut Transports, received: Traf
 
 /// A run of deliveries to raw receives.
 pub struct Fills<'a> {
+    posted: &'a Posted,
     receives: &'a [Entry<Receive>],
     source: u64,
     allowance: usize,
@@ -31,14 +32,17 @@ impl<'a> Fills<'a> {
     #[inline(always)]
     pub fn begin(posted: &'a Posted, channel: &mut Channel) -> Self {
         let (source, allowance) = (channel.source_id(), channel.credit().allowance());
-        Self { receives: posted.oldest(), source, allowance, received: Traffic::default() }
+        Self { posted, receives: posted.listed(), source, allowance, received: Traffic::default() }
     }
 
-    /// Gives a tagged frame to the oldest receive, if that is raw, needs no care, and `report` takes the result.
+    /// Gives a tagged frame to the first listed receive, if that is raw, needs no care, and `report` takes the result.
+    /// With `SHORT` no receive may be hashed.
     #[inline(always)]
-    pub fn fill(&mut self, bytes: &[u8], report: impl FnOnce(Filled) -> bool) -> bool {
+    pub fn fill<const SHORT: bool>(&mut self, bytes: &[u8], report: impl FnOnce(Filled) -> bool) -> bool {
         let (Some((tag, data)), [receive, rest @ ..]) = (wire::split_word(bytes), self.receives) else { return false };
-        let is_filled = receive.pattern.accepts(Label { tag, source: self.source })
+        let label = Label { tag, source: self.source };
+        let is_filled = receive.pattern.accepts(label)
+            && (SHORT || !self.posted.is_for_hashed(label))
             && cost(data.len()) <= self.allowance
             && receive.fill(tag, data.into(), report);
         if is_filled {
@@ -109,9 +113,9 @@ impl Deliveries {
 /// What [`take_frame`] has taken.
 #[derive(Clone, Copy)]
 pub enum Taken {
-    /// A tagged message for which a receive was waiting.
+    /// A tagged message for the receive at which a shortcut looks.
     Expected,
-    /// The same, whose sender is owed this answer.
+    /// A synchronous message, whose sender is owed this answer.
     Synchronous(Control),
     Active,
     Other,
@@ -128,7 +132,9 @@ pub fn take_frame(parts: &mut Parts, id: ChannelId, frame: u8, bytes: &[u8]) -> 
     match frame {
         wire::TAG if cost(rest.len()) <= allowance => {
             charge(channel, transports, Traffic { count: 1, bytes: rest.len() as u64 });
-            Some(if receives.on_tagged(requests, net, source, label, rest) { Taken::Expected } else { Taken::Other })
+            let taken = if receives.posted().is_for_first(requests, label) { Taken::Expected } else { Taken::Other };
+            receives.on_tagged(requests, net, source, label, rest);
+            Some(taken)
         }
         wire::AM => {
             transports[channel.path().transport].counters().received.add(receives.on_active(source, key, rest)?);

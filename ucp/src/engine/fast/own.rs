@@ -24,15 +24,18 @@ pub fn send_to_self(parts: &mut Parts, interfaces: &mut Interfaces, to: Endpoint
         return false;
     }
     let (posted, tokens) = (receives.posted(), requests.tokens());
-    let (oldest, mut position) = (posted.oldest(), 0);
-    while position < SEARCHED && oldest.get(position).is_some_and(|receive| !receive.pattern.accepts(label)) {
+    if posted.is_for_hashed(label) {
+        return false;
+    }
+    let (listed, mut position) = (posted.listed(), 0);
+    while position < SEARCHED && listed.get(position).is_some_and(|receive| !receive.pattern.accepts(label)) {
         position += 1;
     }
-    let Some(receive) = oldest.get(position).filter(|_| position < SEARCHED) else { return false };
+    let Some(receive) = listed.get(position).filter(|_| position < SEARCHED) else { return false };
     if !receive.fill(tag, data, |filled| tokens.try_push(Finish::Filled(filled))) {
         return false;
     }
-    posted.remove_oldest(position);
+    posted.remove_listed(position);
     requests.note_finished();
     let transport = &mut net.transports[transport];
     transport.counters().received.add(data.len());

@@ -16,10 +16,12 @@ pub fn on_run(parts: &mut Parts, transport: TransportId, endpoint: uct::Endpoint
     let Some(channel) = parts.net.channel_at(transport, endpoint) else { return };
     parts.shortcut.expect(None);
     let took_any = match run.first() {
-        (wire::TAG, is_short) if !parts.receives.posted().oldest().is_empty() => match is_short {
-            true => deliver_raw::<true>(parts, channel, &mut run),
-            false => deliver_raw::<false>(parts, channel, &mut run),
-        },
+        (wire::TAG, is_short) if !parts.receives.posted().listed().is_empty() => {
+            match is_short && !parts.receives.posted().has_hashed() {
+                true => deliver_raw::<true>(parts, channel, &mut run),
+                false => deliver_raw::<false>(parts, channel, &mut run),
+            }
+        }
         (wire::TAG, _) if !parts.receives.posted().has_line() => false,
         (wire::TAG, true) if parts.receives.posted().are_in_line() => {
             deliver_expected::<true>(parts, channel, &mut run)
@@ -70,7 +72,7 @@ fn deliver_raw<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &mut Ru
     let (mut all, tokens) = (Fills::begin(receives.posted(), channel), requests.tokens());
     let mut take = std::convert::identity(
         #[inline(always)]
-        |bytes: &[u8]| all.fill(bytes, |filled| tokens.try_push(Finish::Filled(filled))),
+        |bytes: &[u8]| all.fill::<SHORT>(bytes, |filled| tokens.try_push(Finish::Filled(filled))),
     );
     if SHORT {
         run.take_short_while(wire::TAG, take);

@@ -15,26 +15,35 @@ use crate::wire;
 /// Tells whether it did, or gives `None` if there is no frame to try.
 #[inline(always)]
 pub fn take_expected<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfaces) -> Option<bool> {
+    if SHORT && !parts.receives.posted().are_in_line() {
+        return parts.shortcut.likely().map(|_| false);
+    }
     take_likely::<SHORT>(
         parts,
         interfaces,
         #[inline(always)]
         |posted, requests, channel, transports, bytes| {
             let mut one = Deliveries::begin(posted, channel);
-            (!SHORT || posted.are_in_line())
-                && one.deliver::<SHORT>(posted, requests, channel, bytes)
-                && one.end(posted, channel, transports) > 0
+            one.deliver::<SHORT>(posted, requests, channel, bytes) && one.end(posted, channel, transports) > 0
         },
     )
 }
 
-/// [`take_expected`], for a raw receive. Its end comes to `filled`, and is not queued.
+/// [`take_expected`], for a raw receive. Its end comes to `filled`, and is not queued. Without
+/// `SHORT` it also takes a message for the line, if no raw receive waits.
 #[inline(always)]
 pub fn take_raw<const SHORT: bool>(
     parts: &mut Parts,
     interfaces: &mut Interfaces,
     filled: &mut Option<Filled>,
 ) -> Option<bool> {
+    let posted = parts.receives.posted();
+    if SHORT && posted.has_hashed() {
+        return Some(false);
+    }
+    if !SHORT && posted.listed().is_empty() {
+        return take_expected::<false>(parts, interfaces);
+    }
     take_likely::<SHORT>(
         parts,
         interfaces,
@@ -43,7 +52,7 @@ pub fn take_raw<const SHORT: bool>(
             // It must not overtake the ends that are queued.
             let report = |it| !requests.has_tokens() && filled.replace(it).is_none();
             let mut one = Fills::begin(posted, channel);
-            let is_filled = one.fill(bytes, report);
+            let is_filled = one.fill::<SHORT>(bytes, report);
             if is_filled {
                 charge(channel, transports, one.end());
                 posted.skip(1);

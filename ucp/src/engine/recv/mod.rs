@@ -138,7 +138,7 @@ impl Receives {
         self.unexpected.len()
     }
 
-    /// A tagged message in one frame, which has been paid for. Tells whether a receive was waiting for it.
+    /// A tagged message in one frame, which has been paid for.
     #[inline(always)]
     pub fn on_tagged(
         &mut self,
@@ -147,16 +147,14 @@ impl Receives {
         source: Endpoint,
         label: Label,
         data: &[u8],
-    ) -> bool {
+    ) {
         let identity = Identity { label, order: self.posted.next_seq(), source, len: data.len() };
         if let Some(receive) = self.posted.take_match(requests, label) {
-            deliver_matched(requests, receive, identity, data);
-            return true;
+            return deliver_matched(requests, receive, identity, data);
         }
         net.budget.hold(cost(data.len()));
         let body = Body::Whole(self.held.copy(&mut self.storage, data));
         self.unexpected.push(Arrival { identity, body });
-        false
     }
 
     /// A synchronous message in one frame, if a receive waits for it. Tells whether one did.

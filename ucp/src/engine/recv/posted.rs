@@ -159,13 +159,34 @@ impl Posted {
         removed.is_some()
     }
 
-    /// The oldest receives, as far as that is quick to see. Raw ones are among them.
+    /// The receives in the matcher's list, oldest first. Raw ones are among them.
     #[inline(always)]
-    pub fn oldest(&self) -> &[Entry<Receive>] {
-        self.matcher.in_order()
+    pub fn listed(&self) -> &[Entry<Receive>] {
+        self.matcher.listed()
     }
 
-    /// Drops the first `count` of [those](Self::oldest), which were raw and have been filled.
+    /// Whether some receives have waited so long that they are hashed. They are older than the listed ones.
+    #[inline(always)]
+    pub fn has_hashed(&self) -> bool {
+        self.matcher.has_hashed()
+    }
+
+    /// Whether one of those accepts a message. If there are none, it makes no call.
+    #[inline(always)]
+    pub fn is_for_hashed(&self, label: Label) -> bool {
+        self.has_hashed() && self.matcher.accepts_hashed(label)
+    }
+
+    /// Whether the receive at which a shortcut looks accepts a message. It is only a hint.
+    #[inline(always)]
+    pub fn is_for_first(&self, requests: &mut Requests, label: Label) -> bool {
+        match self.listed() {
+            [first, ..] => matches!(first.item, Receive::Raw(_)) && first.pattern.accepts(label),
+            [] => requests.listed(self.head).is_some_and(|(head, _)| head.posting().pattern.accepts(label)),
+        }
+    }
+
+    /// Drops the first `count` of the [`listed`](Self::listed), which were raw and have been filled.
     #[inline(always)]
     pub fn skip(&mut self, count: usize) {
         self.matcher.skip(count);
@@ -173,7 +194,7 @@ impl Posted {
 
     /// Drops one of them, likewise.
     #[inline(always)]
-    pub fn remove_oldest(&mut self, position: usize) {
+    pub fn remove_listed(&mut self, position: usize) {
         self.matcher.remove_listed(position);
     }
 

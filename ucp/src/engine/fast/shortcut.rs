@@ -124,9 +124,20 @@ pub fn take_active(parts: &mut Parts, interfaces: &mut Interfaces, spare: &mut S
     is_taken == Some(true)
 }
 
-/// Takes a short frame of any other kind, and tells whether it did. It may leave work for the rest of a round.
+/// Takes a frame of any other kind, and tells whether it did. It may leave work for the rest of a round.
 #[inline(always)]
 pub fn take_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
+    take_other_if::<true>(parts, interfaces)
+}
+
+/// The first try has had the frame's cache lines fetched.
+#[inline(never)]
+fn take_longer_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
+    take_other_if::<false>(parts, interfaces)
+}
+
+#[inline(always)]
+fn take_other_if<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
     // The rest of a round reviews channels, and takes all of them to have been read.
     let likely = parts.shortcut.likely().filter(|_| parts.net.channels.under_review().is_empty());
     let Some(Likely::Active(id) | Likely::Other(id)) = likely else { return false };
@@ -134,7 +145,7 @@ pub fn take_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
     let (path, mut taken) = (channel.path(), None);
     // SAFETY: as in `take_likely`.
     let is_taken = unsafe {
-        interfaces[path.transport].take_from_ring::<true>(
+        interfaces[path.transport].take_from_ring::<SHORT>(
             path.endpoint,
             #[inline(always)]
             |frame, bytes| {
@@ -149,6 +160,7 @@ pub fn take_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
         Some(Taken::Active) => parts.shortcut.expect(Some(Likely::Active(id))),
         Some(Taken::Other) => parts.shortcut.expect(Some(Likely::Other(id))),
         None if is_taken.is_none() => return false,
+        None if SHORT => return take_longer_other(parts, interfaces),
         None => parts.shortcut.expect(None),
     }
     taken.inspect(|_| parts.shortcut.note_use()).is_some()

@@ -1,4 +1,4 @@
-//! Which of a link's transfers go over its [rails](super::rails), and how its requests keep their order meanwhile.
+//! Which of a link's transfers go over its rails, and how its requests keep their order meanwhile.
 //!
 //! A put or a get that is striped begins when the link's earlier requests have reached the target's memory, and nothing
 //! follows it until it has ended. The read of a message is in no order with anything, unless its receiver abandons it.

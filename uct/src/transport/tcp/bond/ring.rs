@@ -9,7 +9,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 const SMALLEST: usize = 4096;
 const PAGE: u64 = 4096;
 /// A ring of this size has pages of its own, and each byte lies as far into a page as its offset in the stream says. The
-/// kernel may copy from the sender's ring straight to the receiver's, and [some distances](super::super::frame::padding)
+/// kernel may copy from the sender's ring straight to the receiver's, and some distances
 /// would make that slow.
 const LARGE: usize = 256 << 10;
 

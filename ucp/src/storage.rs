@@ -10,6 +10,8 @@ use crate::spares::Spares;
 /// The block sizes. What a pool wastes on rounding is bounded by its cap, so the budget can ignore it.
 const CLASSES: [usize; 5] = [128, 512, 2048, 8192, 16 * 1024 + 64];
 const BYTES_PER_POOL: usize = 1 << 20;
+/// Until a worker has needed more than this beyond its pools, it keeps none of that: a host has many such workers.
+const LITTLE_OVERFLOW: usize = 2 << 20;
 
 /// Up to `INLINE` bytes need no memory. By default those are what a ring's slot brings.
 #[repr(u64)] // Whole words, which move without stalls.
@@ -57,6 +59,8 @@ pub(crate) struct Storage {
     pools: Vec<Pool>,
     /// For what the pools have no room for.
     spares: Spares<SPARE_BYTES>,
+    /// How many such bytes are out, until that passes [`LITTLE_OVERFLOW`].
+    overflow: Option<usize>,
 }
 
 impl Storage {
@@ -65,7 +69,7 @@ impl Storage {
             .iter()
             .map(|&size| Ok(Pool::new(size, 64)?.max_blocks(BYTES_PER_POOL / size)))
             .collect::<Result<_>>()
-            .map(|pools| Self { pools, spares: Spares::default() })
+            .map(|pools| Self { pools, spares: Spares::default(), overflow: Some(0) })
     }
 
     #[inline]
@@ -91,6 +95,7 @@ impl Storage {
             None => {
                 let mut room = self.spares.take(bytes.len()).unwrap_or_default();
                 room.extend_from_slice(bytes);
+                self.overflow = self.overflow.map(|out| out + bytes.len()).filter(|&out| out <= LITTLE_OVERFLOW);
                 Bytes::Heap(room)
             }
         };
@@ -108,8 +113,29 @@ impl Storage {
     fn clear_long<const INLINE: usize>(&mut self, place: &mut Bytes<INLINE>) {
         match std::mem::replace(place, Bytes::EMPTY) {
             Bytes::Pooled(block, len) => _ = self.pool(len).map(|pool| pool.put(block)),
-            Bytes::Heap(bytes) => self.spares.put(bytes),
+            Bytes::Heap(bytes) => match &mut self.overflow {
+                Some(out) => *out = out.saturating_sub(bytes.len()),
+                None => self.spares.put(bytes),
+            },
             Bytes::Inline(..) => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_beyond_the_pools_is_kept_only_after_much_was_needed() {
+        const LEN: usize = 8192;
+        let mut storage = Storage::new().unwrap();
+        let mut keeps_after = |overflow: usize| {
+            let mut places = Vec::from_iter((0..(BYTES_PER_POOL + overflow) / LEN).map(|_| Bytes::<0>::EMPTY));
+            places.iter_mut().for_each(|place| storage.store_in(place, &[7; LEN]));
+            places.iter_mut().for_each(|place| storage.clear(place));
+            storage.spares.reuse(LEN).is_some()
+        };
+        assert_eq!([0, 0, LEN].map(|more| keeps_after(LITTLE_OVERFLOW + more)), [false, false, true]);
     }
 }

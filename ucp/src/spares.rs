@@ -22,16 +22,14 @@ impl<const LIMIT: usize> Spares<LIMIT> {
         Self { lists: BTreeMap::new(), bytes: 0 }
     }
 
-    /// An empty vector with room for `len` bytes and at most an eighth more, if one has been kept.
+    /// An empty vector with room for `len` bytes and at most an eighth more, if one has been kept. If none has, all
+    /// are freed: lengths that do not repeat would only pile up.
     pub fn reuse(&mut self, len: usize) -> Option<Vec<u8>> {
         if !(SHORTEST..=LIMIT).contains(&len) {
             return None;
         }
         let Some((&capacity, list)) = self.lists.range_mut(len..=len + len / 8).next() else {
-            // Those of other lengths would leave no room for this one.
-            if self.bytes + len > LIMIT {
-                *self = Self::new();
-            }
+            *self = Self::new();
             return None;
         };
         let spare = list.pop();
@@ -70,12 +68,12 @@ mod tests {
         used.iter_mut().for_each(|bytes| bytes.push(7));
         let second = used[1].as_ptr();
         used.into_iter().for_each(|bytes| spares.put(bytes));
-        assert_eq!((spares.reuse(800), spares.bytes), (None, 2000));
+        assert_eq!(spares.bytes, 2000);
         let again = spares.take(900).unwrap();
         assert_eq!((again.as_ptr(), again.len(), spares.bytes), (second, 0, 1000));
-        let other = spares.take(2500).unwrap();
+        let other = spares.take(800).unwrap();
         spares.put(other);
         // Neither would be kept.
-        assert_eq!((spares.reuse(SHORTEST - 1), spares.reuse(2801), spares.bytes), (None, None, 2500));
+        assert_eq!((spares.reuse(SHORTEST - 1), spares.reuse(2801), spares.bytes), (None, None, 800));
     }
 }

@@ -18,6 +18,8 @@ use crate::{Buffer, Endpoint, Request};
 const FRAMES_PER_ROUND: usize = 1024;
 /// An operation longer than this sends only one sixteenth as many.
 const SHORT: usize = 1024;
+/// A queue is tried again each time it has grown by so many. Once it is empty, a run of sends needs no requests.
+const RETRY_EVERY: usize = 16;
 
 /// An operation that is to be queued.
 pub enum Work<'a> {
@@ -62,12 +64,13 @@ pub fn enqueue(
         Work::Rma(operation, _) => parts.rma.begin(&mut parts.requests, id, operation),
         Work::Plain(..) => {}
     }
-    let is_first = parts.net.channels[channel].enqueue(queue, id);
+    let queued = parts.net.channels[channel].enqueue(queue, id);
+    let is_first = queued == 1;
     let is_held = |head| parts.rma.single(&parts.requests, head).is_some();
     let may_start = is_first || parts.net.channels[channel].head(queue).is_some_and(is_held);
     if may_start && is_single && parts.rma.burst().holds(len, is_first) {
         parts.net.channels.schedule_send(channel);
-    } else if may_start {
+    } else if may_start || queued.is_multiple_of(RETRY_EVERY) {
         serve(parts, interfaces, channel, &mut 0);
     }
     Request::pending(parts.requests.handle(id, false))

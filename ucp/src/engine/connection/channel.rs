@@ -336,11 +336,11 @@ impl Channel {
         self.fast_below = if self.is_clear() { self.single_frame_limit } else { 0 };
     }
 
-    /// Tells whether it is the only one in that queue.
-    pub fn enqueue(&mut self, queue: Queue, id: RequestId) -> bool {
+    /// Gives the length of that queue.
+    pub fn enqueue(&mut self, queue: Queue, id: RequestId) -> usize {
         self.queues[queue as usize].push_back(id);
         self.update_gate();
-        self.queues[queue as usize].len() == 1
+        self.queues[queue as usize].len()
     }
 
     /// One that has been cancelled stays in line until it reaches the head.

@@ -40,6 +40,8 @@ ids! {
     SendId,
     /// A message on its way in.
     InboundId,
+    /// A synchronous message in one frame, whose sender awaits its match.
+    OwedId,
     /// A message that the user has taken out of matching.
     ClaimId,
     /// A one-sided operation that is queued, or takes several steps.

@@ -399,7 +399,9 @@ impl RawOperations for Operations {
     fn receive_raw(&mut self, tag: u64, mask: u64, to: RawDestination, token: u64) -> Receipt {
         self.engine().call(
             #[inline(always)]
-            |parts, _| fast::receive_raw(parts, Pattern { tag, mask, source: 0 }, RawReceive { to, token }),
+            |parts, interfaces| {
+                fast::receive_raw(parts, interfaces, Pattern { tag, mask, source: 0 }, RawReceive { to, token })
+            },
         )
     }
 

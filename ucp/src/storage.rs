@@ -19,6 +19,8 @@ pub(crate) enum Bytes<const INLINE: usize = 48> {
     Inline([u8; INLINE], usize),
     Pooled(Block, usize),
     Heap(Vec<u8>),
+    /// Put together elsewhere, in memory that is not the storage's.
+    Assembled(Vec<u8>),
 }
 
 impl<const INLINE: usize> Bytes<INLINE> {
@@ -50,7 +52,7 @@ impl<const INLINE: usize> Deref for Bytes<INLINE> {
         match self {
             Self::Inline(bytes, len) => &bytes[..*len],
             Self::Pooled(block, len) => &block[..*len],
-            Self::Heap(bytes) => bytes,
+            Self::Heap(bytes) | Self::Assembled(bytes) => bytes,
         }
     }
 }
@@ -117,7 +119,7 @@ impl Storage {
                 Some(out) => *out = out.saturating_sub(bytes.len()),
                 None => self.spares.put(bytes),
             },
-            Bytes::Inline(..) => {}
+            Bytes::Inline(..) | Bytes::Assembled(_) => {}
         }
     }
 }

@@ -209,8 +209,9 @@ impl Operations {
     }
 
     /// [`tag_send`](Self::tag_send), which finishes only after a receive has matched.
+    #[inline]
     pub fn tag_send_sync(&mut self, endpoint: Endpoint, tag: u64, buffer: impl Into<Buffer>) -> Request {
-        post::send_synchronous(&mut self.engine, endpoint, tag, buffer.into())
+        Request::pending(post::send_synchronous(&mut self.engine, endpoint, tag, buffer.into()))
     }
 
     /// Sends a short tagged message that is finished on return, with no request, or does nothing.

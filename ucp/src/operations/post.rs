@@ -122,7 +122,8 @@ pub fn send(
     }
 }
 
-pub fn send_synchronous(engine: &mut Engine, endpoint: Endpoint, tag: u64, buffer: Buffer) -> Request {
+/// It gives a handle, which returns in registers. A copy of a request would stall until the frame had left.
+pub fn send_synchronous(engine: &mut Engine, endpoint: Endpoint, tag: u64, buffer: Buffer) -> RequestHandle {
     let sent = engine.call(|Parts { sends, requests, net, .. }, interfaces| match net.peers.sending(endpoint) {
         Some(channel) => {
             sends.try_synchronous(requests, net, interfaces, channel, tag, buffer).map(|id| requests.handle(id, false))
@@ -130,7 +131,7 @@ pub fn send_synchronous(engine: &mut Engine, endpoint: Endpoint, tag: u64, buffe
         None => Err(buffer),
     });
     let work = Work::Send(Heading::tagged(tag), Delivery::Auto, Awaits::Both);
-    sent.map_or_else(|buffer| enqueue(engine, endpoint, work, buffer), Request::pending)
+    sent.unwrap_or_else(|buffer| out_of_line(engine, |engine| enqueue(engine, endpoint, work, buffer)))
 }
 
 /// Tries a ring, for a message that the short path has declined.

@@ -130,6 +130,11 @@ impl Refusal {
 }
 
 impl Control {
+    /// What ends a send whose data is wanted no more: with an error if there is a `refusal`.
+    pub fn answer(request: RequestId, refusal: Option<Refusal>) -> Self {
+        refusal.map_or(Self::Matched { request }, |refusal| Self::Refused { request, refusal })
+    }
+
     #[inline]
     pub fn pack(self) -> (u8, [u8; 16]) {
         let (id, words) = match self {

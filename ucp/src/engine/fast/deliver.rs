@@ -4,7 +4,7 @@ use crate::engine::connection::{Channel, Transports, cost};
 use crate::engine::parts::Parts;
 use crate::engine::recv::{Cursor, Posted, Receive};
 use crate::engine::request::{Filled, Finish, Requests};
-use crate::ids::{ChannelId, RequestId, StreamId};
+use crate::ids::{ChannelId, StreamId};
 use crate::limits::STREAM_WINDOW;
 use crate::matching::{Entry, Label};
 use crate::wire::{Control, Start};
@@ -145,10 +145,8 @@ pub fn take_frame(parts: &mut Parts, id: ChannelId, frame: u8, bytes: &[u8]) -> 
         }
         wire::START => {
             let (start, data) = Start::of_synchronous(bytes).filter(|(_, data)| cost(data.len()) <= allowance)?;
-            receives.on_awaited(requests, source, label, data).then(|| {
-                charge(channel, transports, Traffic { count: 1, bytes: data.len() as u64 });
-                Taken::Synchronous(Control::Matched { request: RequestId(start.request.get()) })
-            })
+            charge(channel, transports, Traffic { count: 1, bytes: data.len() as u64 });
+            Some(receives.on_synchronous(requests, net, id, start, data).map_or(Taken::Other, Taken::Synchronous))
         }
         wire::MATCHED => {
             let Control::Matched { request } = Control::unpack(wire::MATCHED, bytes)? else { return None };

@@ -2,6 +2,7 @@
 
 use crate::Envelope;
 use crate::buffer::RawDestination;
+use crate::engine::connection::Interfaces;
 use crate::engine::parts::Parts;
 use crate::engine::recv::RawReceive;
 use crate::matching::Pattern;
@@ -37,11 +38,11 @@ pub fn receive_first(parts: &mut Parts, pattern: Pattern, to: RawDestination) ->
 
 /// [`post_raw`], which also takes a message that has all arrived.
 #[inline(always)]
-pub fn receive_raw(parts: &mut Parts, pattern: Pattern, raw: RawReceive) -> Receipt {
+pub fn receive_raw(parts: &mut Parts, interfaces: &mut Interfaces, pattern: Pattern, raw: RawReceive) -> Receipt {
     if parts.inbox.has_abandoned() {
         return Receipt::Declined;
     }
-    match parts.receives.take_whole(&mut parts.net, &pattern, raw.to.view_mut()) {
+    match parts.receives.take_whole(&mut parts.net, interfaces, &pattern, raw.to.view_mut()) {
         Some(taken) => taken.map_or(Receipt::Declined, Receipt::Received),
         None => Receipt::Posted(parts.receives.posted().push_raw(&mut parts.requests, pattern, raw)),
     }

@@ -6,7 +6,7 @@ use super::held::HeldId;
 use super::message::Envelope;
 use super::posted::Receive;
 use crate::engine::request::{Finish, Requests};
-use crate::ids::{InboundId, RequestId};
+use crate::ids::{InboundId, OwedId, RequestId};
 use crate::matching::{Entry, Label, Waiting};
 use crate::{Endpoint, Outcome};
 
@@ -29,6 +29,8 @@ pub struct Arrival {
 pub enum Body {
     /// All that there is: less than its length only if a receive that was too small has been dropped.
     Whole(HeldId),
+    /// It is whole too, and its sender is to hear of the match.
+    Synchronous(OwedId),
     Coming(InboundId),
 }
 

@@ -38,7 +38,7 @@ impl Held {
 
     pub fn keep(&mut self, bytes: Vec<u8>) -> HeldId {
         let id = self.vacant();
-        self.places[id.0 as usize] = Bytes::Heap(bytes);
+        self.places[id.0 as usize] = Bytes::Assembled(bytes);
         id
     }
 

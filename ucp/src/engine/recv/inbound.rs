@@ -28,6 +28,9 @@ use crate::spares::Spares;
 use crate::table::{PerId, Table};
 use crate::wire::{Control, Refusal, malformed};
 
+/// The memory of a message that no credit has paid for is extended by this many times what has come of it.
+const GROWTH: usize = 4;
+
 enum Flow {
     Announced(Method),
     RemoteRead(Box<Reader>),
@@ -101,21 +104,32 @@ pub struct Inbounds {
 }
 
 impl Inbounds {
-    /// Takes up a message. One with no `method` is eager, and its bytes go behind `staged`.
+    /// Takes up a message. One with no `method` is eager, and its bytes go behind `header`.
     pub fn insert(
         &mut self,
         identity: Identity,
         sender: Sender,
         method: Option<Method>,
-        staged: Vec<u8>,
+        header: &[u8],
         charged: usize,
     ) -> InboundId {
         let owner = if identity.order == 0 && method.is_none() { Owner::Handler } else { Owner::Waiting };
         let flow = method.map_or_else(|| Flow::Frames(Inflow::new(identity.len), None), Flow::Announced);
+        let mut staged = Vec::new();
+        if owner == Owner::Handler {
+            staged = self.spares.reuse(header.len() + identity.len).unwrap_or_default();
+            staged.extend_from_slice(header);
+        }
         let id =
             self.table.insert(Inbound { identity, sender: Some(sender), flow, staged, charged, owner, timing: None });
         self.by_channel.at(sender.channel).messages.insert(sender.number, id);
         id
+    }
+
+    /// Keeps the memory of an active message that [`feed`](Self::feed) gave, for a later one.
+    #[inline(never)]
+    pub fn recycle(&mut self, bytes: Vec<u8>) {
+        self.spares.put(bytes);
     }
 
     /// `None` if the message has been given up.
@@ -158,7 +172,11 @@ impl Inbounds {
         } else {
             // What was paid for in credit can be reserved whole. Anything else grows only as it comes.
             let room = match inbound.charged {
-                0 => inbound.staged.try_reserve(data.len()),
+                0 if inbound.staged.capacity() - inbound.staged.len() >= data.len() => Ok(()),
+                0 => {
+                    let more = (GROWTH * (inbound.staged.len() + data.len())).min(flow.missing().end - offset);
+                    inbound.staged.try_reserve_exact(more)
+                }
                 _ if offset == 0 => self.spares.take(flow.missing().end).map(|room| inbound.staged = room),
                 _ => inbound.staged.try_reserve_exact(flow.missing().end - offset),
             };
@@ -226,10 +244,7 @@ impl Inbounds {
         let Inbound { sender, ref flow, .. } = self.table[id];
         let keeps_data = matches!(flow, Flow::Announced(_) | Flow::RemoteRead(_));
         if let Some(Sender { channel, request, .. }) = sender.filter(|sender| sender.awaits_match || keeps_data) {
-            net.channels.notify(
-                channel,
-                refusal.map_or(Control::Matched { request }, |refusal| Control::Refused { request, refusal }),
-            );
+            net.channels.notify(channel, Control::answer(request, refusal));
         }
         self.remove(net, id);
     }

@@ -96,6 +96,12 @@ impl AmMessage {
         Some(len)
     }
 
+    /// Takes the memory of one that came in several frames.
+    #[inline(always)]
+    pub(super) fn take_assembled(&mut self) -> Option<Vec<u8>> {
+        if let Bytes::Assembled(bytes) = &mut self.bytes { Some(std::mem::take(bytes)) } else { None }
+    }
+
     pub(super) fn set_charge(&mut self, charge: Option<Charge>) {
         self.rare.get_or_insert_default()._charge = charge;
     }
@@ -191,7 +197,7 @@ impl Mailbox {
     }
 
     pub(super) fn add_assembled(&mut self, source: Endpoint, word: u64, bytes: Vec<u8>) {
-        self.add(source, word).bytes = Bytes::Heap(bytes);
+        self.add(source, word).bytes = Bytes::Assembled(bytes);
     }
 
     pub(super) fn add_announced(&mut self, storage: &mut Storage, word: u64, header: &[u8], data: Message) {

@@ -6,6 +6,7 @@ mod inbound;
 mod kept;
 mod mailbox;
 mod message;
+mod owed;
 mod posted;
 
 use std::sync::Arc;
@@ -24,16 +25,17 @@ use self::inbound::{Inbounds, Owner, Sender};
 use self::kept::Kept;
 pub use self::mailbox::{AmMessage, Mailbox, SpareMessage};
 pub use self::message::{Envelope, Message, Selector};
+use self::owed::Owed;
 pub use self::posted::{Cursor, Posted, RawReceive, Receive};
 use super::connection::{Connections, Interfaces, cost};
 use super::rendezvous::Method;
 use super::request::{Op, RequestList, Requests};
-use crate::ids::{ChannelId, ClaimId, InboundId, MessageNumber, PeerId, RequestId};
+use crate::ids::{ChannelId, ClaimId, InboundId, MessageNumber, OwedId, PeerId, RequestId};
 use crate::inbox::WorkerInbox;
 use crate::matching::{Label, Pattern, Unexpected};
 use crate::storage::Storage;
 use crate::table::{PerId, Table};
-use crate::wire::{self, Refusal, Start, malformed};
+use crate::wire::{self, Control, Refusal, Start, malformed};
 use crate::{Buffer, Endpoint};
 
 /// A receive that has lost its message, while a device still fills its buffer.
@@ -47,6 +49,7 @@ pub struct Receives {
     posted: Posted,
     unexpected: Unexpected<Arrival>,
     held: Held,
+    owed: Owed,
     inbound: Inbounds,
     claimed: Table<ClaimId, Arrival>,
     mailbox: Mailbox,
@@ -59,11 +62,12 @@ pub struct Receives {
 
 impl Receives {
     pub fn new() -> Result<Self> {
-        let (posted, unexpected, held, inbound, claimed, mailbox, kept, named, draining) = Default::default();
+        let (posted, unexpected, held, owed, inbound, claimed, mailbox, kept, named, draining) = Default::default();
         Ok(Self {
             posted,
             unexpected,
             held,
+            owed,
             inbound,
             claimed,
             mailbox,
@@ -85,7 +89,10 @@ impl Receives {
     }
 
     #[inline(always)]
-    pub fn recycle(&mut self, message: Box<AmMessage>) -> SpareMessage {
+    pub fn recycle(&mut self, mut message: Box<AmMessage>) -> SpareMessage {
+        if let Some(bytes) = message.take_assembled() {
+            self.inbound.recycle(bytes);
+        }
         SpareMessage::new(&mut self.storage, message)
     }
 
@@ -157,13 +164,27 @@ impl Receives {
         self.unexpected.push(Arrival { identity, body });
     }
 
-    /// A synchronous message in one frame, if a receive waits for it. Tells whether one did.
+    /// A synchronous message in one frame, which has been paid for. Gives the answer, if a receive waited for it.
     #[inline(always)]
-    pub fn on_awaited(&mut self, requests: &mut Requests, source: Endpoint, label: Label, data: &[u8]) -> bool {
-        let Some(receive) = self.posted.take_match(requests, label) else { return false };
-        let identity = Identity { label, order: self.posted.next_seq(), source, len: data.len() };
-        deliver_matched(requests, receive, identity, data);
-        true
+    pub fn on_synchronous(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        channel: ChannelId,
+        start: &Start,
+        data: &[u8],
+    ) -> Option<Control> {
+        let (from, request) = (&net.channels[channel], RequestId(start.request.get()));
+        let label = Label { tag: start.key.get(), source: from.source_id() };
+        let identity = Identity { label, order: self.posted.next_seq(), source: from.source(), len: data.len() };
+        if let Some(receive) = self.posted.take_match(requests, label) {
+            deliver_matched(requests, receive, identity, data);
+            return Some(Control::Matched { request });
+        }
+        net.budget.hold(cost(data.len()));
+        let body = Body::Synchronous(self.owed.insert(self.held.copy(&mut self.storage, data), channel, request));
+        self.unexpected.push(Arrival { identity, body });
+        None
     }
 
     /// An active message in one frame. Gives the length of its data, or `None` if it is malformed.
@@ -181,6 +202,13 @@ impl Receives {
         channel: ChannelId,
         bytes: &[u8],
     ) -> Result<()> {
+        if let Some((start, data)) = Start::of_synchronous(bytes) {
+            net.charge(channel, data.len())?;
+            net.transport_of(channel).counters().received.add(data.len());
+            let answer = self.on_synchronous(requests, net, channel, start, data);
+            answer.into_iter().for_each(|answer| net.channels.notify(channel, answer));
+            return Ok(());
+        }
         let (start, rest) = Start::read_from_prefix(bytes).map_err(|_| malformed())?;
         let [is_am, is_rts, is_synchronous] =
             [Start::IS_AM, Start::RTS, Start::SYNCHRONOUS].map(|flag| start.flags & flag != 0);
@@ -203,8 +231,7 @@ impl Receives {
             request: RequestId(start.request.get()),
             awaits_match: is_synchronous && !is_rts,
         };
-        let staged = if is_rts { Vec::new() } else { header.to_vec() };
-        let id = self.inbound.insert(identity, sender, is_rts.then_some(method), staged, charged);
+        let id = self.inbound.insert(identity, sender, is_rts.then_some(method), header, charged);
         let arrival = Arrival { identity, body: Body::Coming(id) };
         if is_am && is_rts {
             let message = self.claim(requests, arrival);
@@ -264,15 +291,28 @@ impl Receives {
     pub fn take_whole(
         &mut self,
         net: &mut Connections,
+        interfaces: &mut Interfaces,
         pattern: &Pattern,
         mut to: ViewMut<'_>,
     ) -> Option<Option<Envelope>> {
-        let Self { unexpected, held, storage, .. } = self;
+        let Self { unexpected, held, owed, storage, .. } = self;
         let taken = unexpected.take_match_if(
             pattern,
             #[inline(always)]
-            |arrival| take_held(held, storage, net, arrival, &mut to),
+            |arrival| {
+                let bytes = match arrival.body {
+                    Body::Whole(bytes) => bytes,
+                    Body::Synchronous(id) => owed.bytes(id),
+                    Body::Coming(_) => return false,
+                };
+                take_held(held, storage, net, bytes, arrival.identity.len, &mut to)
+            },
         )?;
+        if let Some(Arrival { body: Body::Synchronous(id), .. }) = taken
+            && let Some((channel, request)) = owed.remove(id)
+        {
+            net.channels.notify_now(interfaces, channel, Control::Matched { request });
+        }
         Some(taken.map(|arrival| arrival.envelope()))
     }
 
@@ -309,7 +349,19 @@ impl Receives {
                 deliver(requests, id, arrival.identity, self.held.get(bytes));
                 self.release_held(net, bytes);
             }
+            Body::Synchronous(owed) => {
+                deliver(requests, id, arrival.identity, self.held.get(self.owed.bytes(owed)));
+                self.answer(net, owed, None);
+            }
             Body::Coming(inbound) => self.inbound.attach(requests, net, inbound, id),
+        }
+    }
+
+    /// Frees a synchronous message, and lets its sender finish: with an error if there is a `refusal`.
+    fn answer(&mut self, net: &mut Connections, id: OwedId, refusal: Option<Refusal>) {
+        self.release_held(net, self.owed.bytes(id));
+        if let Some((channel, request)) = self.owed.remove(id) {
+            net.channels.notify(channel, Control::answer(request, refusal));
         }
     }
 
@@ -368,7 +420,8 @@ impl Receives {
         mut to: ViewMut<'_>,
     ) -> bool {
         let Op::Claimed(claim) = requests[id].op() else { return false };
-        let is_taken = take_held(&mut self.held, &mut self.storage, net, &self.claimed[claim], &mut to);
+        let Arrival { body: Body::Whole(bytes), identity } = self.claimed[claim] else { return false };
+        let is_taken = take_held(&mut self.held, &mut self.storage, net, bytes, identity.len, &mut to);
         if is_taken {
             self.claimed.remove(claim);
             drop(requests.remove(id));
@@ -393,6 +446,7 @@ impl Receives {
         match (self.take_claimed(requests, id), refusal) {
             (arrival, None) => self.rematch(requests, net, arrival),
             (Arrival { body: Body::Coming(inbound), .. }, _) => self.inbound.discard(net, inbound, refusal),
+            (Arrival { body: Body::Synchronous(owed), .. }, _) => self.answer(net, owed, refusal),
             (Arrival { body: Body::Whole(bytes), .. }, _) => self.release_held(net, bytes),
         }
         requests.finish(id, Ok(()));
@@ -530,6 +584,7 @@ impl Receives {
 
     /// No more will come of the messages that have begun on a channel.
     pub fn fail_channel(&mut self, requests: &mut Requests, net: &mut Connections, channel: ChannelId, error: &Error) {
+        self.owed.on_channel_end(channel);
         for id in self.inbound.on_channel(channel) {
             match (self.inbound.owner(id), self.inbound.interrupt(id)) {
                 (Owner::Request(receive), reading @ Some(_)) => {
@@ -599,11 +654,15 @@ impl Receives {
         let posted = count(|op| op == Op::Posted) + self.raw_receives();
         assert_eq!(posted, self.posted.len(requests), "a posted receive is not in line");
         let arrivals = self.unexpected.iter().chain(self.claimed.iter().map(|(_, arrival)| arrival));
-        let mut whole = 0;
+        let (mut whole, mut synchronous) = (0, 0);
         let held = arrivals.map(|arrival| match arrival.body {
             Body::Whole(bytes) => {
                 whole += 1;
                 cost(self.held.get(bytes).len())
+            }
+            Body::Synchronous(id) => {
+                synchronous += 1;
+                cost(self.held.get(self.owed.bytes(id)).len())
             }
             Body::Coming(id) => {
                 assert_eq!(self.inbound.owner(id), Owner::Waiting, "{id:?} has two owners");
@@ -611,21 +670,22 @@ impl Receives {
             }
         });
         let held = held.sum::<usize>();
-        assert_eq!(whole, self.held.len(), "bytes are held for no message");
+        assert_eq!(whole + synchronous, self.held.len(), "bytes are held for no message");
+        assert_eq!(synchronous, self.owed.len(), "an answer is owed for no message");
         held + self.inbound.check_invariants(requests, net)
     }
 }
 
-/// Copies a message and frees its bytes, if they are all here and fit. Tells whether it did.
+/// Copies a message of `len` bytes and frees them, if they are all here and fit. Tells whether it did.
 #[inline(always)]
 fn take_held(
     held: &mut Held,
     storage: &mut Storage,
     net: &mut Connections,
-    arrival: &Arrival,
+    id: HeldId,
+    len: usize,
     to: &mut ViewMut<'_>,
 ) -> bool {
-    let (Body::Whole(id), len) = (arrival.body, arrival.identity.len) else { return false };
     let data = held.get(id);
     let fits = data.len() == len && len <= to.len();
     if fits {

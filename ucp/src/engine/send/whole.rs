@@ -3,15 +3,15 @@
 use ucs::{Result, View, ViewMut};
 use uct::Status;
 use uct::raw::RawOperations;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
-use crate::engine::connection::{Channel, Connections, Step, fill};
+use crate::engine::connection::{Channel, Connections, Step};
 use crate::engine::request::{Op, Requests};
 use crate::ids::{ChannelId, RequestId};
 use crate::wire::{self, Start};
 
-/// The longest frame that a ring takes by its short path. Only a hint: the ring checks.
-const SHORT_FRAME: usize = 120;
+/// Up to this much data, a frame is written in place. To copy a header that has just been built would stall.
+const PACKED: usize = 1024;
 
 /// Sends an [`Op::Whole`], or gives `None` if it lacks credit, and so has to become a send with a state.
 #[inline]
@@ -50,12 +50,19 @@ pub(super) fn send_synchronous(
     start: &Start,
     data: View<'_>,
 ) -> Result<Status> {
-    let mut room = [0; SHORT_FRAME];
-    if let Some(frame) = room.get_mut(..size_of::<Start>() + data.len()) {
-        ViewMut::from(fill(frame, start.as_bytes())).copy_from(data);
-        if channel.send_in_ring(interface, wire::START, frame) {
-            return Ok(Status::Done(()));
-        }
+    let token = Some(RequestId(start.request.get()).token());
+    if data.len() > PACKED {
+        return channel.send_bytes(interface, wire::START, start.as_bytes(), data, token);
     }
-    channel.send_bytes(interface, wire::START, start.as_bytes(), data, Some(RequestId(start.request.get()).token()))
+    let pack = std::convert::identity(
+        #[inline(always)]
+        |out: &mut [u8]| {
+            let (head, rest) = Start::mut_from_prefix(out).expect("the frame has room for it");
+            *head = Start { ..*start };
+            ViewMut::from(rest).copy_from(data);
+            Ok(())
+        },
+    );
+    let len = size_of::<Start>() + data.len();
+    interface.am_bcopy(channel.path().endpoint, wire::START, len, pack, token).inspect(|_| channel.count_frame())
 }

@@ -18,7 +18,7 @@ use super::arrival::{Identity, truncate};
 use crate::buffer::Staged;
 use crate::engine::connection::{Connections, Interfaces, Way};
 use crate::engine::rendezvous::Method;
-use crate::engine::rendezvous::peer_copy::{self, Pulled, TailPull};
+use crate::engine::rendezvous::peer_copy::{self, Arrivals, Pulled, TailPull};
 use crate::engine::rendezvous::pipeline::Inflow;
 use crate::engine::rendezvous::rdma_read::{Read, Reader, Target};
 use crate::engine::request::{Op, Requests};
@@ -86,7 +86,7 @@ struct Inbound {
 #[derive(Default)]
 struct FromChannel {
     messages: HashMap<MessageNumber, InboundId>,
-    data_frames: u64,
+    arrivals: Arrivals,
 }
 
 #[derive(Default)]
@@ -158,7 +158,7 @@ impl Inbounds {
         let (Flow::Frames(flow, tail), Some(sender)) = (&mut inbound.flow, inbound.sender) else {
             return Err(malformed());
         };
-        self.by_channel.at(sender.channel).data_frames += 1;
+        self.by_channel.at(sender.channel).arrivals.count_frame();
         let offset = flow.accept(offset, data.len())?;
         if let Owner::Request(request) = inbound.owner {
             let buffer = requests[request].buffer();
@@ -374,11 +374,11 @@ impl Inbounds {
         };
         let (receive, channel, request, path) =
             (*request, sender.channel, sender.request, net.channels[sender.channel].path());
-        if let Flow::Announced(Method::Pipeline(Some(offer))) = *flow
-            && let Some(way) = net.exchanges(channel).and_then(|all| all.on_fetch(|send| requests.get(send).is_some()))
-        {
-            *timing = Some((way, Instant::now()));
-            if way == Way::Pull {
+        if let Flow::Announced(Method::Pipeline(Some(offer))) = *flow {
+            let way = net.exchanges(channel).and_then(|all| all.on_fetch(|send| requests.get(send).is_some()));
+            let bypasses = self.by_channel.at(channel).arrivals.take_bypass();
+            *timing = way.filter(|_| !bypasses).map(|way| (way, Instant::now()));
+            if bypasses || way == Some(Way::Pull) {
                 *flow = Flow::Announced(Method::PeerCopy(offer));
             }
         }
@@ -506,8 +506,8 @@ impl Inbounds {
                 && let Some(to) = requests[*receive].buffer().view_mut().filter(|to| to.len() >= flow.missing().end)
             {
                 let (Sender { channel, request, .. }, missing) = (*sender, flow.missing());
-                let (path, frames) = (net.channels[channel].path(), self.by_channel.at(channel).data_frames);
-                match tail.step(&mut interfaces[path.transport], path.endpoint, frames, missing.clone(), to, now) {
+                let (path, from) = (net.channels[channel].path(), &mut self.by_channel.at(channel).arrivals);
+                match tail.step(&mut interfaces[path.transport], path.endpoint, from, missing.clone(), to, now) {
                     Pulled::Partly => return 1,
                     Pulled::TheRest => {
                         net.channels.notify(channel, Control::Copied { request, mapped: false });

@@ -28,6 +28,38 @@ const ROUND: u64 = 16;
 const FIRST_PIECE: usize = 64 * 1024;
 const LARGEST_PIECE: usize = 4 << 20;
 
+/// The most messages that are pulled whole before the pipeline is tried again.
+const LONGEST_BYPASS: u8 = 32;
+
+/// What a receiver knows of the frames from one sender.
+///
+/// A sender that computes, or has no core, is late with them. Programs repeat themselves, so the next messages then
+/// *bypass* the pipeline: they are pulled whole, with no wait.
+#[derive(Default)]
+pub struct Arrivals {
+    frames: u64,
+    /// The length of the last bypass, which each late message doubles and each prompt one halves; and what is left of it.
+    bypass: u8,
+    left: u8,
+}
+
+impl Arrivals {
+    #[inline]
+    pub fn count_frame(&mut self) {
+        self.frames += 1;
+    }
+
+    /// Tells whether a message bypasses the pipeline, and counts it.
+    pub fn take_bypass(&mut self) -> bool {
+        self.left.checked_sub(1).inspect(|&left| self.left = left).is_some()
+    }
+
+    fn on_first_frame(&mut self, is_late: bool) {
+        self.bypass = if is_late { (2 * self.bypass).clamp(1, LONGEST_BYPASS) } else { self.bypass / 2 };
+        self.left = if is_late { self.bypass } else { 0 };
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Pace {
     /// No frame has come for so many rounds, since about this time.
@@ -64,8 +96,10 @@ pub struct TailPull {
     offer: Offer,
     /// The bytes at the end of the message that have been copied.
     pulled: usize,
-    /// The data frames that the channel had brought at the last look.
-    frames: u64,
+    /// The data frames that the channel had brought at the last look, if there has been one.
+    frames: Option<u64>,
+    /// Its sender has been found prompt or late.
+    is_judged: bool,
     pace: Pace,
 }
 
@@ -101,7 +135,7 @@ pub fn copy_own(requests: &mut Requests, send: RequestId, receive: RequestId) ->
 
 impl TailPull {
     pub fn new(offer: Offer) -> Self {
-        Self { offer, pulled: 0, frames: 0, pace: Pace::PATIENT }
+        Self { offer, pulled: 0, frames: None, is_judged: false, pace: Pace::PATIENT }
     }
 
     pub fn pulled(&self) -> usize {
@@ -113,22 +147,29 @@ impl TailPull {
         *self = Self::new(self.offer);
     }
 
-    /// Notes a round by which the channel has brought `frames` in all, and copies a piece of `missing` if it is time.
+    /// Notes a round, and gives the length of the piece to copy if it is time for one.
+    fn next_piece(&mut self, from: &mut Arrivals, missing: usize, now: impl FnOnce() -> Instant) -> Option<usize> {
+        let has_frames = self.frames.replace(from.frames).is_some_and(|frames| frames != from.frames);
+        self.pace = if has_frames { Pace::PATIENT } else { self.pace }.after_silence(missing, now);
+        let piece = if let Pace::Pulling { piece } = self.pace { Some(piece) } else { None };
+        if (has_frames || piece.is_some()) && !std::mem::replace(&mut self.is_judged, true) {
+            from.on_first_frame(!has_frames);
+        }
+        piece
+    }
+
+    /// Notes a round, and copies a piece of `missing` if it is time.
     pub fn step(
         &mut self,
         interface: &mut uct::Operations,
         endpoint: uct::Endpoint,
-        frames: u64,
+        from: &mut Arrivals,
         missing: Range<usize>,
         to: ViewMut<'_>,
         now: impl FnOnce() -> Instant,
     ) -> Pulled {
-        if std::mem::replace(&mut self.frames, frames) != frames {
-            self.pace = Pace::PATIENT;
-        }
         let end = missing.end - self.pulled;
-        self.pace = self.pace.after_silence(end - missing.start, now);
-        let Pace::Pulling { piece } = self.pace else { return Pulled::Partly };
+        let Some(piece) = self.next_piece(from, end - missing.start, now) else { return Pulled::Partly };
         let start = end.saturating_sub(piece).max(missing.start);
         let (offer, to, is_last) = (self.offer.skip(start), to.part(start, end - start), start == missing.start);
         // Until a frame has come the sender may still cancel, so the last piece must win the offer.
@@ -156,6 +197,21 @@ mod tests {
             pace == Pace::Pulling { piece: FIRST_PIECE }
         };
         (1..).find(|_| is_pulling()).unwrap()
+    }
+
+    #[test]
+    fn a_late_sender_is_bypassed_for_ever_longer_and_a_prompt_one_is_not() {
+        let (mut from, now) = (Arrivals::default(), Instant::now());
+        let mut bypassed_after = |silent_rounds| {
+            let mut pull = TailPull::new(Offer::from_bytes([0; Offer::LEN]));
+            (0..silent_rounds).for_each(|_| _ = pull.next_piece(&mut from, 12 * 1024, || now));
+            from.count_frame();
+            (0..100).for_each(|_| _ = pull.next_piece(&mut from, 12 * 1024, || now));
+            std::iter::from_fn(|| from.take_bypass().then_some(())).count()
+        };
+        let (prompt, late) = (63, 64);
+        assert_eq!([prompt, late, late, late, prompt, prompt, late].map(&mut bypassed_after), [0, 1, 2, 4, 0, 0, 2]);
+        assert_eq!([late; 5].map(&mut bypassed_after), [4, 8, 16, 32, 32]);
     }
 
     #[test]

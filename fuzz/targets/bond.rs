@@ -195,7 +195,7 @@ impl Rig {
                 _ = path.set_nonblocking(true).and_then(|()| path.read(&mut [0; 1 << 16]));
             }
         }
-        std::hint::black_box(self.interface.rails(endpoint));
+        std::hint::black_box(self.interface.rails().list(endpoint));
         self.interface.abort(endpoint).unwrap();
         self.interface.progress(|_, _| {});
     }

@@ -363,7 +363,7 @@ impl Chain {
 
     /// The rails of all the senders.
     pub fn rails(&mut self) -> Vec<Rail> {
-        self.senders.iter_mut().flat_map(|Sender { to, .. }| to.node.interface.rails(to.endpoint)).collect()
+        self.senders.iter_mut().flat_map(|Sender { to, .. }| to.node.interface.rails().list(to.endpoint)).collect()
     }
 }
 

@@ -137,16 +137,16 @@ fn offer_is_taken_or_withdrawn(run: &Run) {
     for memory in Memory::BOTH {
         let span = memory.region(owner.domain(), &bytes, Access::empty()).span(7..).unwrap();
         let mut copy = vec![0; span.len()];
-        let offer = owner.offer(endpoint, span.view().into_view(), Some(&span)).unwrap();
-        let taken = taker.take(back, &offer, (&mut copy[..]).into()).unwrap();
+        let offer = owner.offers().offer(endpoint, span.view().into_view(), Some(&span)).unwrap();
+        let taken = taker.offers().take(back, &offer, (&mut copy[..]).into()).unwrap();
         // The system may forbid cross-memory attach; then the owner still has the bytes.
-        assert_eq!(owner.withdraw(endpoint, offer), taken == Taken::Unavailable, "{taken:?}");
+        assert_eq!(owner.offers().withdraw(endpoint, offer), taken == Taken::Unavailable, "{taken:?}");
         if taken != Taken::Unavailable {
             assert_bytes(&copy, &bytes[7..], format_args!("{taken:?}"));
         }
-        let offer = owner.offer(endpoint, span.view().into_view(), Some(&span)).unwrap();
-        assert!(owner.withdraw(endpoint, offer));
-        let taken = taker.take(back, &offer, (&mut copy[..]).into()).unwrap();
+        let offer = owner.offers().offer(endpoint, span.view().into_view(), Some(&span)).unwrap();
+        assert!(owner.offers().withdraw(endpoint, offer));
+        let taken = taker.offers().take(back, &offer, (&mut copy[..]).into()).unwrap();
         assert!(matches!(taken, Taken::Withdrawn | Taken::Unavailable), "{taken:?}");
     }
 }

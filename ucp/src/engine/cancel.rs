@@ -83,7 +83,7 @@ pub fn expire_now(parts: &mut Parts, interfaces: &mut Interfaces, id: RequestId)
         (parts.requests.pending(id), parts.requests.get(id).and_then(|slot| slot.channel()))
     {
         let path = parts.net.channels[channel].path();
-        interfaces[path.transport].take_back(path.endpoint);
+        interfaces[path.transport].device().take_back(path.endpoint);
         teardown::fail_request(parts, id, &ErrorKind::Cancelled.into());
     }
 }

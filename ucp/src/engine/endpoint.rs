@@ -112,7 +112,7 @@ pub fn force_close(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId
         match parts.requests.pending(request) {
             Some(Op::Send(send)) => _ = parts.sends.withdraw_offer(&parts.net, interfaces, send),
             Some(Op::Rma(operation)) if parts.rma.is_in_place(operation) => {
-                interfaces[transport].take_back(parts.net.channels[id].path().endpoint);
+                interfaces[transport].device().take_back(parts.net.channels[id].path().endpoint);
             }
             // Its reader has no other way to learn of it.
             Some(Op::StreamEnding(stream)) if parts.conventions == Conventions::Ucx => {

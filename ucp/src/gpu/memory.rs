@@ -210,7 +210,8 @@ impl GpuBuffer {
         let Memory { gpu, start, len, dmabufs, .. } = &*self.memory;
         // SAFETY: the handle keeps the memory.
         let export = || unsafe { gpu.driver.export_dmabuf(gpu.context, *start, *len, is_filled) };
-        let whole = interface.register_dmabuf(if self.is_lasting() { dmabufs } else { own }, is_filled, &export)?;
+        let whole =
+            interface.device().register_dmabuf(if self.is_lasting() { dmabufs } else { own }, is_filled, &export)?;
         Ok(whole.skip(self.address - start))
     }
 

@@ -171,6 +171,11 @@ impl<P> Connections<P> {
         self.records.get(endpoint.index()).is_some_and(is_direct)
     }
 
+    /// Gives the error that ended the endpoint's connection, if one has.
+    pub fn status(&mut self, endpoint: Endpoint) -> Result<()> {
+        self.find(endpoint)?.failure().cloned().map_or(Ok(()), Err)
+    }
+
     /// The connection of an endpoint that may send now.
     #[inline(always)]
     pub fn admit(&mut self, endpoint: Endpoint) -> Result<&mut Connection<P>> {

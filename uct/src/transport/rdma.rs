@@ -186,7 +186,7 @@ pub(crate) trait Rdma {
     /// Reads or writes as many blocks as there is room for, at offsets from `region`. It is done if all were empty.
     ///
     /// # Safety
-    /// As for [`RawOperations::move_in_place`](crate::raw::RawOperations::move_in_place).
+    /// As for [`DeviceOperations::move_in_place`](crate::raw::DeviceOperations::move_in_place).
     unsafe fn move_in_place(
         &mut self,
         link: u32,

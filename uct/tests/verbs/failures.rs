@@ -135,11 +135,13 @@ fn the_key_of_a_loan_ends_with_its_regions_revocation() {
     let (mut reader, endpoint, mut lender) = pair();
     let (back, region) = (lender.drive(&mut [], |own| own.accepted.pop()), lender.allocate(8));
     region.write(0, b"not for ").unwrap();
-    let loan = Readable::Loan(lender.interface.lend(back, region.view().into_view()).unwrap().loan());
+    let loan = Readable::Loan(lender.interface.device().lend(back, region.view().into_view()).unwrap().loan());
     region.revoke();
     let mut to = [0; 8];
     // SAFETY: the bytes are not touched until the token is reported.
-    unsafe { reader.interface.read_in_place(endpoint, (&mut to).into(), &loan, 0, Token(1)) }.unwrap().unwrap();
+    unsafe { reader.interface.device().read_in_place(endpoint, (&mut to).into(), &loan, 0, Token(1)) }
+        .unwrap()
+        .unwrap();
     assert_eq!(reader.finish(&mut [], Token(1)).unwrap_err().kind(), ErrorKind::InvalidKey);
     assert_eq!(to, [0; 8]);
 }

@@ -235,7 +235,7 @@ fn a_flush_and_an_orderly_close_wait_for_the_slices_of_a_span() {
     let (key, span) = (initiator.key(endpoint, &region), source.span(..).unwrap());
     initiator.interface.get_zcopy(endpoint, &span, &key, 0, Token(1)).unwrap();
     initiator.finish(&mut [], Token(1)).unwrap();
-    initiator.drive(&mut [], |own| (own.interface.rails(endpoint)[1].state == RailState::Up).then_some(()));
+    initiator.drive(&mut [], |own| (own.interface.rails().list(endpoint)[1].state == RailState::Up).then_some(()));
 
     source.write(0, &pattern(LEN, 1)).unwrap();
     tell("ib_second", "down");

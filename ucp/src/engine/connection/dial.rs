@@ -172,7 +172,7 @@ pub(super) fn dial_worker(
     drop(fallbacks);
     let passed_over = net.peers[id].passed_over();
     for (_, interface) in interfaces.iter_mut() {
-        interface.set_failover(wants_failover);
+        interface.rails().set_failover(wants_failover);
         if wants_failover && can_fail_over && is_rdma(interface.attributes()) {
             let why = error!(Unsupported, "with failover, its ports are rails of a TCP connection");
             passed_over.push((interface.attributes().transport, why));
@@ -256,7 +256,8 @@ pub fn on_accepted(
     dead.into_iter()
         .for_each(|id| net.suspect(id, error!(PeerFailed, "it has lost this connection, and made another")));
     let channel = net.add_channel(id, path, Origin::Accepted(serial), PathState::Up);
-    net.channels[channel].set_fragile(!interface.attributes().is_intra_node() && !interface.fails_over(path.endpoint));
+    net.channels[channel]
+        .set_fragile(!interface.attributes().is_intra_node() && !interface.rails().fails_over(path.endpoint));
     if net.is_too_fragile(channel) && net.peers[id].sending() == Some(channel) {
         net.peers[id].set_sending(None);
     }
@@ -275,9 +276,11 @@ pub fn endpoint_info(net: &mut Connections, interfaces: &mut Interfaces, endpoin
         return Err(ErrorKind::WouldBlock.into());
     }
     let used = channel.path().transport;
-    let attach_lost = interfaces[used].attach_refusal(channel.path().endpoint);
-    let (rails, fails_over) =
-        (interfaces[used].rails(channel.path().endpoint), interfaces[used].fails_over(channel.path().endpoint));
+    let attach_lost = interfaces[used].attach().attach_refusal(channel.path().endpoint);
+    let (rails, fails_over) = (
+        interfaces[used].rails().list(channel.path().endpoint),
+        interfaces[used].rails().fails_over(channel.path().endpoint),
+    );
     let (attributes, protocols) = (interfaces[used].attributes(), net.transports[used].table().clone());
     let cheaper = interfaces.iter().filter(|&(id, _)| id < used).map(|(_, interface)| interface.attributes().transport);
     let reason = |transport| {

@@ -130,7 +130,7 @@ pub fn connect_to(
         &dial::own_address(&net.transports, interfaces).filtered(|transport| transport != Transport::Tcp).to_bytes();
     let (cookie, uses_tcp) = (random()?, net.transports[tcp].carries_data());
     let introduction = Introduction::Client { cookie, address, uses_tcp, private_data }.pack();
-    interfaces[tcp].set_failover(net.failover);
+    interfaces[tcp].rails().set_failover(net.failover);
     let path = Path { transport: tcp, endpoint: interfaces[tcp].connect_to(listener, &introduction)? };
     let peer = net.peers.add_from_listener(cookie);
     net.add_channel(peer, path, Origin::Listener, PathState::Requested);

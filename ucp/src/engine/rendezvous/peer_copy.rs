@@ -119,7 +119,7 @@ pub fn copy(
     offer: Offer,
     to: Option<ViewMut<'_>>,
 ) -> Result<Taken> {
-    to.map_or(Ok(Taken::Unavailable), |to| interface.take(endpoint, &offer, to))
+    to.map_or(Ok(Taken::Unavailable), |to| interface.offers().take(endpoint, &offer, to))
 }
 
 /// Copies a message that a worker has sent to itself, which needs no system call. Tells whether it could.
@@ -173,7 +173,11 @@ impl TailPull {
         let start = end.saturating_sub(piece).max(missing.start);
         let (offer, to, is_last) = (self.offer.skip(start), to.part(start, end - start), start == missing.start);
         // Until a frame has come the sender may still cancel, so the last piece must win the offer.
-        let taken = if is_last { interface.take(endpoint, &offer, to) } else { interface.sample(endpoint, &offer, to) };
+        let taken = if is_last {
+            interface.offers().take(endpoint, &offer, to)
+        } else {
+            interface.offers().sample(endpoint, &offer, to)
+        };
         if !matches!(taken, Ok(Taken::Pulled | Taken::Mapped)) {
             return Pulled::Impossible;
         }

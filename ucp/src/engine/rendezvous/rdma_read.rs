@@ -27,7 +27,9 @@ use crate::{Buffer, Context, Memory};
 /// The kind of a send's buffer. To an RDMA device, what it can lend is what an allocated region is to a peer that maps it.
 pub fn memory_of(interface: &mut uct::Operations, buffer: &Buffer) -> Memory {
     match buffer.view().filter(|_| interface.attributes().read.is_some()) {
-        Some(bytes) if bytes.len() > interface.attributes().am.bcopy && interface.can_lend(bytes) => Memory::Allocated,
+        Some(bytes) if bytes.len() > interface.attributes().am.bcopy && interface.device().can_lend(bytes) => {
+            Memory::Allocated
+        }
         Some(_) => Memory::Ordinary,
         None => buffer.memory(),
     }
@@ -78,7 +80,9 @@ impl Source {
                 return Err(ErrorKind::WouldBlock.into());
             }
             let (range, endpoint) = (job.register(interface, id, false), channel.path().endpoint);
-            let Some(mut exposure) = range.and_then(|range| interface.expose_dmabuf(endpoint, range, job.len())) else {
+            let Some(mut exposure) =
+                range.and_then(|range| interface.device().expose_dmabuf(endpoint, range, job.len()))
+            else {
                 *self = Self::Registered(context.register(Vec::new(), Access::READ)?);
                 return self.expose(context, (id, channel), interface, number, buffer);
             };
@@ -94,7 +98,7 @@ impl Source {
             }?);
         }
         if let Self::Registered(region) = self {
-            interface.limit_key(channel.path().endpoint, region);
+            interface.device().limit_key(channel.path().endpoint, region);
             channel.send_bytes(interface, wire::KEY, &word, (&region.pack_key()).into(), None)?;
             *self = Self::Exposed(region.clone());
         }
@@ -164,7 +168,7 @@ impl Reader {
         (*self, step) = match (self.take(), to) {
             (busy @ (Self::Claiming(..) | Self::AwaitingKey | Self::Reading { .. }), _) => (busy, Read::Waiting),
             (idle, None) => (idle, Read::Impossible),
-            (Self::Unclaimed(loan), _) => match interface.claim(endpoint, &loan, token) {
+            (Self::Unclaimed(loan), _) => match interface.device().claim(endpoint, &loan, token) {
                 Some(claim) => (Self::Claiming(loan, claim), Read::Waiting),
                 None => (Self::AwaitingKey, Read::NeedsKey),
             },
@@ -177,11 +181,16 @@ impl Reader {
                     let offset = done as u64;
                     match to {
                         Target::Host(to) => {
-                            interface.read_in_place(endpoint, to.part(done, usize::MAX), &from, offset, token)
+                            interface.device().read_in_place(endpoint, to.part(done, usize::MAX), &from, offset, token)
                         }
-                        Target::Gpu(to, len) => {
-                            interface.read_into_dmabuf(endpoint, to.skip(offset), len - done, &from, offset, token)
-                        }
+                        Target::Gpu(to, len) => interface.device().read_into_dmabuf(
+                            endpoint,
+                            to.skip(offset),
+                            len - done,
+                            &from,
+                            offset,
+                            token,
+                        ),
                     }
                 };
                 match started {

@@ -66,9 +66,17 @@ impl Single {
         let buffers = buffers.map(|(buffer, remote)| ([Block { local: 0, remote, len: buffer.len() }], buffer));
         const CHECKED: &str = "`new` has checked the buffer";
         if self.direction == Direction::Get {
-            interface.get_attached(endpoint, &self.key, buffers.map(|(all, to)| (to.view_mut().expect(CHECKED), all)))
+            interface.attach().get_attached(
+                endpoint,
+                &self.key,
+                buffers.map(|(all, to)| (to.view_mut().expect(CHECKED), all)),
+            )
         } else {
-            interface.put_attached(endpoint, &self.key, buffers.map(|(all, from)| (from.view().expect(CHECKED), all)))
+            interface.attach().put_attached(
+                endpoint,
+                &self.key,
+                buffers.map(|(all, from)| (from.view().expect(CHECKED), all)),
+            )
         }
     }
 

@@ -33,7 +33,7 @@ fn without_value(status: Status) -> Status<u64> {
 /// Whether cross-memory attach is to be considered.
 #[inline]
 fn may_attach(interface: &mut uct::Operations, endpoint: uct::Endpoint, key: &RemoteKey, len: usize) -> bool {
-    key.is_attached() && (len > SHORT || interface.is_bypassed(endpoint))
+    key.is_attached() && (len > SHORT || interface.attach().is_bypassed(endpoint))
 }
 
 /// A put or a get of one block, on memory that is not mapped.
@@ -49,7 +49,7 @@ impl Unmapped<'_> {
     #[inline(never)]
     fn put(mut self, data: View<'_>, burst: Option<&mut Burst>) -> Result<bool> {
         let (to, key, whole) = (self.channel.path().endpoint, self.key, self.whole(data.len()));
-        let copy = |interface: &mut uct::Operations| interface.put_attached(to, key, once((data, whole)));
+        let copy = |interface: &mut uct::Operations| interface.attach().put_attached(to, key, once((data, whole)));
         match burst {
             Some(burst) => self.attach(Direction::Put, data.len(), burst, copy),
             None => copy(self.interface),
@@ -61,7 +61,7 @@ impl Unmapped<'_> {
         let (from, key, len) = (self.channel.path().endpoint, self.key, to.len());
         let whole = once((to.reborrow(), self.whole(len)));
         if may_attach(self.interface, from, key, len)
-            && self.attach(Direction::Get, len, burst, |interface| interface.get_attached(from, key, whole))?
+            && self.attach(Direction::Get, len, burst, |interface| interface.attach().get_attached(from, key, whole))?
         {
             return Ok(Status::Done(()));
         }

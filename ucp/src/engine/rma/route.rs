@@ -26,5 +26,5 @@ pub(super) fn attaches_long(
     if is_put && channel.unconfirmed_puts() == PROBED_AFTER {
         interface.probe(endpoint)?;
     }
-    Ok(interface.attaches(endpoint, key) && interface.prefers_attach(endpoint, key))
+    Ok(interface.attach().attaches(endpoint, key) && interface.attach().prefers_attach(endpoint, key))
 }

@@ -198,14 +198,14 @@ impl Transfer {
         let own = self.in_place.get_or_insert_default();
         let local = own.parts.entry(start).or_insert_with(|| {
             let share = self.batch.bytes() as f64 * (bytes.len() as f64 / size as f64);
-            interface.register_for(endpoint, key, bytes, is_get, share as usize)
+            interface.device().register_for(endpoint, key, bytes, is_get, share as usize)
         });
         let Some(local) = local else { return Ok(false) };
         let mut after = before;
         let mut run = after.run(blocks, start, bytes.len(), local.longest());
         // SAFETY: a run lies within its part. The request keeps the buffer untouched for as long as `is_in_place`, unless
         // the path has been closed or the buffer taken back.
-        let Some(status) = unsafe { interface.move_in_place(endpoint, key, local, &mut run, token) }? else {
+        let Some(status) = unsafe { interface.device().move_in_place(endpoint, key, local, &mut run, token) }? else {
             return Ok(false);
         };
         drop(run);
@@ -245,7 +245,7 @@ pub(super) fn moves_in_place(
     is_get: bool,
 ) -> bool {
     (SHORT + 1..=interface.attributes().rma.bcopy).contains(&bytes.len())
-        && interface.register_for(endpoint, key, bytes, is_get, bytes.len()).is_some()
+        && interface.device().register_for(endpoint, key, bytes, is_get, bytes.len()).is_some()
 }
 
 /// Blocks that are copied with no help from the target: through a mapping, or by cross-memory attach.
@@ -267,13 +267,17 @@ impl Run<'_> {
                 let Block { local, remote, len } = blocks.next().unwrap_or_default();
                 buffer.read(local, region.part(remote as usize, len))?;
             }
-            (None, _) if !interface.attaches(endpoint, key) => return Ok(false),
-            (None, Some(from)) => return interface.put_attached(endpoint, key, once((from, blocks))),
+            (None, _) if !interface.attach().attaches(endpoint, key) => return Ok(false),
+            (None, Some(from)) => return interface.attach().put_attached(endpoint, key, once((from, blocks))),
             (None, None) => {
                 let block = blocks.next().unwrap_or_default();
                 let mut staged = vec![0; block.len];
                 buffer.read(block.local, (&mut staged).into())?;
-                return interface.put_attached(endpoint, key, once(((&staged).into(), [Block { local: 0, ..block }])));
+                return interface.attach().put_attached(
+                    endpoint,
+                    key,
+                    once(((&staged).into(), [Block { local: 0, ..block }])),
+                );
             }
         }
         Ok(true)
@@ -289,12 +293,12 @@ impl Run<'_> {
                 let Block { local, remote, len } = blocks.next().unwrap_or_default();
                 buffer.write(local, region.part(remote as usize, len))?;
             }
-            (None, _) if !interface.attaches(endpoint, key) => return Ok(false),
-            (None, Some(to)) => return interface.get_attached(endpoint, key, once((to, blocks))),
+            (None, _) if !interface.attach().attaches(endpoint, key) => return Ok(false),
+            (None, Some(to)) => return interface.attach().get_attached(endpoint, key, once((to, blocks))),
             (None, None) => {
                 let block = blocks.next().unwrap_or_default();
                 let mut staged = vec![0; block.len];
-                if !interface.get_attached(
+                if !interface.attach().get_attached(
                     endpoint,
                     key,
                     once(((&mut staged).into(), [Block { local: 0, ..block }])),

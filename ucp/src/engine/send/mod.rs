@@ -201,7 +201,7 @@ impl Sends {
         let sent = flow.send_next(channel, interface, transport.frame(), send.number, buffer, send.request.token())?;
         let Sent::Last(status) = sent else { return Ok(Step::Again) };
         if let Some(offer) = send.offer.take() {
-            interface.withdraw(path.endpoint, offer);
+            interface.offers().withdraw(path.endpoint, offer);
             transport.count_sent(Protocol::Pipeline, flow.end());
         }
         Ok(self.on_last_frame(requests, id, status))
@@ -292,10 +292,10 @@ impl Sends {
                 protocol != Protocol::Read && (protocol != Protocol::Pipeline || interface.attributes().pull.is_some());
             let bytes = buffer.view().filter(|_| is_reachable);
             let lent = buffer.view().filter(|_| protocol == Protocol::Read && memory == Memory::Allocated);
-            let mut lent = lent.and_then(|bytes| interface.lend(endpoint, bytes));
+            let mut lent = lent.and_then(|bytes| interface.device().lend(endpoint, bytes));
             let method = Method::new(
                 protocol,
-                bytes.and_then(|bytes| buffer.with_span(|span| interface.offer(endpoint, bytes, span))),
+                bytes.and_then(|bytes| buffer.with_span(|span| interface.offers().offer(endpoint, bytes, span))),
                 lent.as_ref().map(|lent| lent.loan()),
             );
             let is_shareable = buffer.staged().and_then(Staged::gpu).is_some()
@@ -322,7 +322,7 @@ impl Sends {
             let channel = &mut net.channels[send.channel];
             let prefix = [start.as_bytes(), method.bytes(), heading.header];
             if let Err(error) = channel.send_range(interface, wire::START, &prefix, buffer, 0..0, Token::IGNORED) {
-                method.offer().into_iter().for_each(|offer| _ = interface.withdraw(endpoint, offer));
+                method.offer().into_iter().for_each(|offer| _ = interface.offers().withdraw(endpoint, offer));
                 lent.iter_mut().for_each(|lent| lent.settle());
                 return Err(error);
             }
@@ -486,13 +486,18 @@ impl Sends {
     }
 
     pub fn end_spent_offers(&mut self, interfaces: &mut Interfaces) {
-        self.spent.drain(..).for_each(|(path, offer)| _ = interfaces[path.transport].withdraw(path.endpoint, offer));
+        self.spent
+            .drain(..)
+            .for_each(|(path, offer)| _ = interfaces[path.transport].offers().withdraw(path.endpoint, offer));
     }
 
     /// Ends a send's offer. False if the receiver has taken the data.
     pub fn withdraw_offer(&mut self, net: &Connections, interfaces: &mut Interfaces, id: SendId) -> bool {
         let path = net.channels[self.table[id].channel].path();
-        self.table[id].offer.take().is_none_or(|offer| interfaces[path.transport].withdraw(path.endpoint, offer))
+        self.table[id]
+            .offer
+            .take()
+            .is_none_or(|offer| interfaces[path.transport].offers().withdraw(path.endpoint, offer))
     }
 
     /// Ends a send with `error` if it can be as though it had never been posted, or if it `must` end.

@@ -1,12 +1,14 @@
-//! [`Operations`]: endpoints and active messages here, and its other subjects in a file each.
+//! [`Operations`]: endpoints and active messages here, one-sided calls in `rma`, and progress in `receive` and `short`.
+//!
+//! Each other file has a type of its own, which borrows the parts that its subject needs.
 
 mod attached;
 #[allow(unsafe_code)]
 mod in_place;
+mod offers;
 mod rails;
 #[allow(unsafe_code)]
 mod receive;
-mod rendezvous;
 mod rma;
 #[allow(unsafe_code)]
 mod short;
@@ -16,9 +18,12 @@ use std::net::SocketAddr;
 
 use ucs::{Error, ErrorKind, Result, View, error};
 
-pub use self::in_place::Readable;
+pub use self::attached::AttachOperations;
+pub use self::in_place::{DeviceOperations, Readable};
+pub use self::offers::OfferOperations;
+pub use self::rails::RailOperations;
 use super::backend::Backend;
-use super::connection::Connections;
+use super::connection;
 use super::one_sided::Initiator;
 use crate::address::{Address, Identity};
 use crate::attributes::{Attributes, Capabilities, DeviceCounters};
@@ -30,6 +35,8 @@ use crate::types::{Endpoint, Status, Token};
 
 /// A send that is retried until it no longer would block.
 type Pending = Box<dyn FnMut(&mut Operations) -> Result<()> + Send>;
+
+type Connections = connection::Connections<Pending>;
 
 /// Stands for the drains of [`Operations::flush_all`].
 const FLUSH_ALL: Token = Token(u64::MAX - 1);
@@ -50,7 +57,7 @@ const FLUSH_ALL: Token = Token(u64::MAX - 1);
 /// ```
 pub struct Operations<Unsized: ?Sized = [()]> {
     backend: Backend,
-    connections: Connections<Pending>,
+    connections: Connections,
     attributes: Attributes,
     /// Links that [`Operations::flush_all`] has asked to drain, and that have not reported.
     draining: usize,
@@ -138,7 +145,7 @@ impl Operations {
 
     /// Gives the error that ended the endpoint's connection, if one has.
     pub fn status(&mut self, endpoint: Endpoint) -> Result<()> {
-        self.connections.find(endpoint)?.failure().cloned().map_or(Ok(()), Err)
+        self.connections.status(endpoint)
     }
 
     pub(crate) fn is_established(&mut self, endpoint: Endpoint) -> bool {
@@ -186,6 +193,33 @@ impl Operations {
     #[inline]
     fn initiator(&mut self, link: u32) -> Initiator<'_> {
         Initiator::new(&mut self.backend, link, self.connections.at(link).requests(), self.attributes.rma.bcopy)
+    }
+}
+
+/// What is borrowed for one subject.
+impl Operations {
+    #[inline]
+    pub(crate) fn offers(&mut self) -> OfferOperations<'_> {
+        let Self { connections, backend, .. } = self;
+        OfferOperations { connections, backend }
+    }
+
+    #[inline]
+    pub(crate) fn rails(&mut self) -> RailOperations<'_> {
+        let Self { connections, backend, attributes, .. } = self;
+        RailOperations { connections, backend, attributes }
+    }
+
+    #[inline]
+    pub(crate) fn device(&mut self) -> DeviceOperations<'_> {
+        let Self { connections, backend, attributes, .. } = self;
+        DeviceOperations { connections, backend, attributes }
+    }
+
+    #[inline]
+    pub(crate) fn attach(&mut self) -> AttachOperations<'_> {
+        let Self { connections, backend, attributes, domain, ranges, .. } = self;
+        AttachOperations { connections, backend, attributes, domain, ranges }
     }
 }
 

@@ -196,7 +196,7 @@ impl Operations {
                 }
                 sent += 1;
             }
-            self.watch_target(link, true);
+            self.attach().watch_target(link, true);
             self.connections.end_retry(link);
         }
         sent
@@ -226,7 +226,8 @@ impl Operations {
     pub(in crate::interface) fn arm(&mut self, mut caller_is_idle: bool) -> bool {
         // Nobody would watch a target while we sleep.
         for at in 0..self.connections.stalled().len() {
-            caller_is_idle &= !self.watch_target(self.connections.stalled()[at], false);
+            let link = self.connections.stalled()[at];
+            caller_is_idle &= !self.attach().watch_target(link, false);
         }
         self.backend.arm(caller_is_idle && !self.connections.has_untried())
     }

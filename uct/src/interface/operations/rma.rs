@@ -20,7 +20,7 @@ impl Operations {
     /// the answer has come, which needs no call by the peer and wakes a sleeper.
     pub fn unpack_key(&mut self, endpoint: Endpoint, bytes: &[u8]) -> Result<RemoteKey> {
         RemoteKey::unpack(bytes, self.connections.find(endpoint)?.domain(), |owner, whereabouts, token| {
-            self.reach(endpoint.link, owner, whereabouts, token)
+            self.attach().reach(endpoint.link, owner, whereabouts, token)
         })
     }
 
@@ -96,7 +96,7 @@ impl Operations {
             return Ok(copy(to, data.view().into_view()));
         }
         let whole = once((data.view().into_view(), [Block { local: 0, remote: offset, len: data.len() }]));
-        if self.put_attached(endpoint, key, whole)? {
+        if self.attach().put_attached(endpoint, key, whole)? {
             return Ok(Status::Done(()));
         }
         if let Some(status) = self.transfer(endpoint, data, (key, offset), false, token)? {
@@ -156,7 +156,7 @@ impl Operations {
             return Ok(copy(to.view(), from.into_view()));
         }
         let whole = once((to.view(), [Block { local: 0, remote: offset, len: to.len() }]));
-        if self.copier(endpoint, key)?.map_or(Ok(false), |copier| copier.read(whole))? {
+        if self.attach().get_attached(endpoint, key, whole)? {
             return Ok(Status::Done(()));
         }
         if let Some(status) = self.transfer(endpoint, to, (key, offset), true, token)? {
@@ -222,6 +222,17 @@ impl Operations {
         // Pairs with the target's own ordering; a full one, since a later get must not pass an earlier put.
         fence(Ordering::SeqCst);
         Ok(())
+    }
+
+    pub(crate) fn probe(&mut self, endpoint: Endpoint) -> Result<()> {
+        let (requests, attachment) = self.connections.admit(endpoint)?.requests_and_attachment();
+        if requests.is_settled() || attachment.is_lost() {
+            return Ok(());
+        }
+        if !requests.is_fenced() {
+            self.fence(endpoint)?;
+        }
+        Err(ErrorKind::WouldBlock.into())
     }
 
     /// Ends when the endpoint's earlier operations have: puts and atomics are in the target's memory, gets

@@ -107,7 +107,7 @@ impl Rig {
     fn check_that_it_is_understood(&mut self, to_caller: bool) {
         let (endpoint, peer) = self.open(&Input { to_caller, ..Input::default() });
         let (stream, began, mut has_come) = (frame(MESSAGE, b"hello"), Instant::now(), false);
-        assert!(self.interface.fails_over(endpoint), "the link is no bond");
+        assert!(self.interface.rails().fails_over(endpoint), "the link is no bond");
         (&peer.paths[0]).write_all(&[header(0, 64, stream.len() as u32, 0, 0), stream].concat()).unwrap();
         while !has_come {
             assert!(began.elapsed() < PATIENCE, "a valid record has brought no message");

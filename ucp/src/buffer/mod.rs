@@ -15,6 +15,7 @@ use uct::Span;
 
 use self::handle::Handle;
 use self::owner::Owner;
+use self::raw::Raw;
 pub use self::raw::RawDestination;
 pub(crate) use self::staging::{COPIES, Layout, Staged, Staging, revoked};
 use crate::{GpuBuffer, Memory};
@@ -81,11 +82,6 @@ enum Kind {
         received: Vec<u8>,
     },
 }
-
-struct Raw(*mut u8, usize);
-
-// SAFETY: the caller of `from_raw` gave up the memory, to whichever thread has the buffer.
-unsafe impl Send for Raw {}
 
 impl Kind {
     #[inline(never)]

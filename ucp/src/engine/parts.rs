@@ -1,6 +1,7 @@
 //! The parts of an engine, for the code that joins them. Each keeps its own state private.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use ucs::Result;
 
@@ -94,7 +95,12 @@ pub struct Parts {
 }
 
 impl Parts {
-    pub fn open(context: &Context, inbox: Arc<WorkerInbox>, conventions: Conventions) -> Result<(Self, Interfaces)> {
+    pub fn open(
+        context: &Context,
+        inbox: Arc<WorkerInbox>,
+        conventions: Conventions,
+        now: fn() -> Instant,
+    ) -> Result<(Self, Interfaces)> {
         let (transports, interfaces) = Transports::open(context, inbox.can_sleep())?;
         interfaces.iter().try_for_each(|(_, interface)| inbox.watch(interface))?;
         let settings = context.settings();
@@ -106,7 +112,7 @@ impl Parts {
         let budget = Budget::new(if is_unbounded { usize::MAX } else { *settings.unexpected_budget() });
         let parts = Self {
             sends: Sends::default(),
-            receives: Receives::new()?,
+            receives: Receives::new(now)?,
             rma: Rma::default(),
             streams: Streams::new(conventions == Conventions::Ucx),
             gpu: GpuPart::new(context, inbox.clone()),

@@ -380,13 +380,8 @@ impl Channel {
     #[inline]
     pub(super) fn control_in_ring(&mut self, interface: &mut uct::Operations, frame: Control) -> bool {
         let (id, bytes) = frame.pack();
-        self.is_up() && self.send_in_ring(interface, id, &bytes)
-    }
-
-    /// Sends a short frame of a word or more, if the path is a ring that takes it at once.
-    #[inline(always)]
-    pub fn send_in_ring(&mut self, interface: &mut uct::Operations, id: u8, bytes: &[u8]) -> bool {
-        let sent = wire::split_word(bytes)
+        let sent = wire::split_word(&bytes)
+            .filter(|_| self.is_up())
             .is_some_and(|(word, rest)| interface.am_in_ring::<true>(self.path.endpoint, id, word, rest.into()));
         self.frames_sent += u64::from(sent);
         sent

@@ -44,18 +44,11 @@ fn deliver_expected<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &m
     let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return false };
     let posted = receives.posted();
     let mut all = Deliveries::begin(posted, channel);
-    let mut take = std::convert::identity(
+    run.take_all_of::<SHORT>(
+        wire::TAG,
         #[inline(always)]
         |bytes: &[u8]| all.deliver::<SHORT>(posted, requests, channel, bytes),
     );
-    if SHORT {
-        run.take_short_while(wire::TAG, take);
-    } else {
-        run.take_while(
-            #[inline(always)]
-            |id, bytes| id == wire::TAG && take(bytes),
-        );
-    }
     let count = all.end(posted, channel, &mut net.transports);
     shortcut.expect((count == 1).then_some(Likely::Expected(id)));
     if count > 0 {
@@ -70,18 +63,11 @@ fn deliver_raw<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &mut Ru
     let Parts { receives, requests, net, shortcut, .. } = parts;
     let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return false };
     let (mut all, tokens) = (Fills::begin(receives.posted(), channel), requests.tokens());
-    let mut take = std::convert::identity(
+    run.take_all_of::<SHORT>(
+        wire::TAG,
         #[inline(always)]
         |bytes: &[u8]| all.fill::<SHORT>(bytes, |filled| tokens.try_push(Finish::Filled(filled))),
     );
-    if SHORT {
-        run.take_short_while(wire::TAG, take);
-    } else {
-        run.take_while(
-            #[inline(always)]
-            |id, bytes| id == wire::TAG && take(bytes),
-        );
-    }
     let received = all.end();
     receives.posted().skip(received.count as usize);
     charge(channel, &mut net.transports, received);
@@ -98,7 +84,7 @@ fn queue_short_messages(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> 
     let Some(channel) = parts.net.channels.get(id).filter(|channel| !channel.counts_arrivals()) else { return false };
     let Some(transport) = parts.net.transports.get_mut(channel.path().transport) else { return false };
     let (mut filler, mut bytes) = (parts.receives.mailbox().filler(), 0);
-    run.take_short_while(
+    run.take_all_of::<true>(
         wire::AM,
         #[inline(always)]
         |frame| {

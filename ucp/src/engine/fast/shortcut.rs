@@ -124,20 +124,16 @@ pub fn take_active(parts: &mut Parts, interfaces: &mut Interfaces, spare: &mut S
     is_taken == Some(true)
 }
 
-/// Takes a frame of any other kind, and tells whether it did. It may leave work for the rest of a round.
-#[inline(always)]
-pub fn take_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
-    take_other_if::<true>(parts, interfaces)
-}
-
 /// The first try has had the frame's cache lines fetched.
 #[inline(never)]
 fn take_longer_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
-    take_other_if::<false>(parts, interfaces)
+    take_other::<false>(parts, interfaces)
 }
 
+/// Takes a frame of any other kind, and tells whether it did. It may leave work for the rest of a round. With `SHORT` it
+/// tries a longer frame out of line.
 #[inline(always)]
-fn take_other_if<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
+pub fn take_other<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
     // The rest of a round reviews channels, and takes all of them to have been read.
     let likely = parts.shortcut.likely().filter(|_| parts.net.channels.under_review().is_empty());
     let Some(Likely::Active(id) | Likely::Other(id)) = likely else { return false };

@@ -89,7 +89,6 @@ struct FromChannel {
     arrivals: Arrivals,
 }
 
-#[derive(Default)]
 pub struct Inbounds {
     table: Table<InboundId, Inbound>,
     by_channel: PerId<ChannelId, FromChannel>,
@@ -101,9 +100,15 @@ pub struct Inbounds {
     gpu_fetches: Vec<GpuFetch>,
     /// Those whose RDMA read waits for earlier work on their receive's GPU memory.
     held: Vec<InboundId>,
+    now: fn() -> Instant,
 }
 
 impl Inbounds {
+    pub fn new(now: fn() -> Instant) -> Self {
+        let (table, by_channel, fetches, tail_pulls, spares, gpu_fetches, held) = Default::default();
+        Self { table, by_channel, fetches, tail_pulls, spares, gpu_fetches, held, now }
+    }
+
     /// Takes up a message. One with no `method` is eager, and its bytes go behind `header`.
     pub fn insert(
         &mut self,
@@ -203,7 +208,7 @@ impl Inbounds {
         if let Some(((way, began), sender)) = inbound.timing.take().zip(inbound.sender)
             && let Some(exchanges) = net.exchanges(sender.channel)
         {
-            exchanges.on_end(way, received, began, Instant::now());
+            exchanges.on_end(way, received, began, (self.now)());
         }
         let Owner::Request(request) = inbound.owner else {
             inbound.flow = Flow::Complete(received);
@@ -377,7 +382,7 @@ impl Inbounds {
         if let Flow::Announced(Method::Pipeline(Some(offer))) = *flow {
             let way = net.exchanges(channel).and_then(|all| all.on_fetch(|send| requests.get(send).is_some()));
             let bypasses = self.by_channel.at(channel).arrivals.take_bypass();
-            *timing = way.filter(|_| !bypasses).map(|way| (way, Instant::now()));
+            *timing = way.filter(|_| !bypasses).map(|way| (way, (self.now)()));
             if bypasses || way == Some(Way::Pull) {
                 *flow = Flow::Announced(Method::PeerCopy(offer));
             }
@@ -489,13 +494,7 @@ impl Inbounds {
     }
 
     /// Pulls a piece of the oldest piped message, if its sender has been silent. The short wait for that counts as work.
-    pub fn pull_tail(
-        &mut self,
-        requests: &mut Requests,
-        net: &mut Connections,
-        interfaces: &mut Interfaces,
-        now: fn() -> Instant,
-    ) -> usize {
+    pub fn pull_tail(&mut self, requests: &mut Requests, net: &mut Connections, interfaces: &mut Interfaces) -> usize {
         while let Some(&id) = self.tail_pulls.front() {
             if let Some(Inbound {
                 flow: Flow::Frames(flow, Some(tail)),
@@ -507,7 +506,7 @@ impl Inbounds {
             {
                 let (Sender { channel, request, .. }, missing) = (*sender, flow.missing());
                 let (path, from) = (net.channels[channel].path(), &mut self.by_channel.at(channel).arrivals);
-                match tail.step(&mut interfaces[path.transport], path.endpoint, from, missing.clone(), to, now) {
+                match tail.step(&mut interfaces[path.transport], path.endpoint, from, missing.clone(), to, self.now) {
                     Pulled::Partly => return 1,
                     Pulled::TheRest => {
                         net.channels.notify(channel, Control::Copied { request, mapped: false });

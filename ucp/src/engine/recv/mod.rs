@@ -61,14 +61,14 @@ pub struct Receives {
 }
 
 impl Receives {
-    pub fn new() -> Result<Self> {
-        let (posted, unexpected, held, owed, inbound, claimed, mailbox, kept, named, draining) = Default::default();
+    pub fn new(now: fn() -> Instant) -> Result<Self> {
+        let (posted, unexpected, held, owed, claimed, mailbox, kept, named, draining) = Default::default();
         Ok(Self {
             posted,
             unexpected,
             held,
             owed,
-            inbound,
+            inbound: Inbounds::new(now),
             claimed,
             mailbox,
             kept,
@@ -629,13 +629,7 @@ impl Receives {
     }
 
     /// Gets the data of matched messages: by copying it out, or by asking for it. Counts what it did.
-    pub fn fetch_all(
-        &mut self,
-        requests: &mut Requests,
-        net: &mut Connections,
-        interfaces: &mut Interfaces,
-        now: fn() -> Instant,
-    ) -> usize {
+    pub fn fetch_all(&mut self, requests: &mut Requests, net: &mut Connections, interfaces: &mut Interfaces) -> usize {
         let mut count = 0;
         while let Some(id) = self.inbound.next_fetch() {
             if !self.inbound.fetch(requests, net, interfaces, id) {
@@ -643,7 +637,7 @@ impl Receives {
             }
             count += 1;
         }
-        count + self.inbound.pull_tail(requests, net, interfaces, now)
+        count + self.inbound.pull_tail(requests, net, interfaces)
     }
 
     /// Gives what messages count against the budget.

@@ -34,10 +34,10 @@ impl<'a> Run<'a> {
         );
     }
 
-    /// The same for messages of one id that are short. Any other counts as declined.
+    /// The same for messages of one id, which with `SHORT` have to be short. Any other counts as declined.
     #[inline(always)]
-    pub fn take_short_while(&mut self, wanted: u8, mut take: impl FnMut(&[u8]) -> bool) {
-        self.consumer.take_while::<true>(
+    pub fn take_all_of<const SHORT: bool>(&mut self, wanted: u8, mut take: impl FnMut(&[u8]) -> bool) {
+        self.consumer.take_while::<SHORT>(
             self.last,
             #[inline(always)]
             |id, bytes| id == wanted && id < AM_IDS && take(bytes),

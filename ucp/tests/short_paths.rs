@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use ucp::raw::{Filled, Finished, RawDestination, RawOperations, Receipt};
+use ucp::raw::{Filled, Finished, RawDestination, RawOperations, RawWorker, Receipt};
 use ucp::{Cancel, Context, Delivery, Endpoint, ErrorKind, Settings, Worker};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -158,4 +158,66 @@ fn a_forced_close_leaves_no_ended_send_in_the_way_of_a_later_one() {
     sender.progress();
     sender.abort(endpoint).unwrap();
     sender.check_invariants();
+}
+
+#[test]
+fn a_run_of_sends_empties_its_queue_with_no_progress_once_there_is_room() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    // Credit comes with progress alone, so these need none.
+    let send = |sender: &mut Worker| {
+        let request = sender.am_send(endpoint, 1, b"", Vec::new());
+        sender.release(request);
+        sender.stats().queued_sends
+    };
+    assert!((0..1000).any(|_| send(&mut sender) > 0), "the ring has not filled");
+    while receiver.progress() > 0 {}
+    assert!((0..16).any(|_| send(&mut sender) == 0));
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn an_early_synchronous_message_is_answered_by_the_call_that_receives_it() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    for len in [8, 3000] {
+        let (mut send, mut to) = (sender.tag_send_sync(endpoint, 1, vec![7; len]), vec![0; len]);
+        wait(&mut receiver, &mut sender, |receiver| receiver.tag_probe(1));
+        drop(receiver.tag_claim(1));
+        assert!((0..10).all(|_| (receiver.progress(), sender.progress(), !sender.is_finished(&send)).2));
+        // SAFETY: the receive ends in the call.
+        let receipt = receiver.receive_raw(1, u64::MAX, unsafe { RawDestination::new(to.as_mut_ptr(), len) }, 0);
+        assert!(matches!(receipt, Receipt::Received(envelope) if envelope.len == len) && to == vec![7; len]);
+        sender.wait_until(Some(PATIENCE), |sender| sender.test(&mut send)).unwrap().result.unwrap();
+        receiver.check_invariants();
+    }
+}
+
+#[test]
+fn an_early_synchronous_message_outlasts_its_sender() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    let _send = sender.tag_send_sync(endpoint, 1, vec![7; 8]);
+    wait(&mut receiver, &mut sender, |receiver| receiver.tag_probe(1));
+    drop(sender);
+    receiver.wait_until(Some(PATIENCE), |receiver| (receiver.stats().connections == 0).then_some(())).unwrap();
+    let receive = receiver.tag_recv(1, vec![0; 8]);
+    assert_eq!(receiver.wait(receive).into_result().unwrap().buffer.into_vec().unwrap(), [7; 8]);
+    receiver.check_invariants();
+}
+
+#[test]
+fn a_long_active_message_takes_the_memory_of_the_last() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    let places = [1, 2].map(|byte| {
+        let _send = sender.am_send_with(endpoint, 1, b"header", vec![byte; 200_000], Delivery::Eager);
+        let began = Instant::now();
+        while !RawWorker::has_active_messages(&receiver) {
+            assert!(sender.progress() + receiver.progress_in_full() > 0 || began.elapsed() < PATIENCE);
+        }
+        let message = receiver.take_active_message(None);
+        assert!(message.header() == b"header" && message.data() == vec![byte; 200_000]);
+        let place = message.header().as_ptr();
+        drop(receiver.recycle_active_message(message));
+        // It would take the place of memory that had been freed.
+        (place, vec![1u8; 200_006])
+    });
+    assert_eq!(places[0].0, places[1].0);
 }

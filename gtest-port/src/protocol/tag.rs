@@ -26,6 +26,7 @@ suites! {
         #[on(TCP)] rndv_thresh_inter = |run| with_threshold(run, "intra:inf,inter:1k", 1024),
         #[on(MAPPING)] allocated_buffer_is_mapped,
         #[on(MAPPING)] busy_sender_holds_nobody_up,
+        #[on(SHM)] sender_that_was_busy_is_not_awaited_again,
         immediate_sends,
         blocking_calls_between_threads,
         to_the_same_worker,
@@ -175,6 +176,23 @@ fn busy_sender_holds_nobody_up(run: &Run) {
         pair.sent(send).result.unwrap();
     }
     assert_eq!(sent_by(&pair.sender, |protocol| protocol == Protocol::Pull), 6);
+    pair.assert_clean();
+}
+
+fn sender_that_was_busy_is_not_awaited_again(run: &Run) {
+    let mut pair = Pair::new(run);
+    pair.assert_works();
+    let ended_at_once = [0, 1].map(|seed| {
+        let bytes = pattern(seed, 1 << 20);
+        let send = pair.sender.tag_send(pair.endpoint, 1, bytes.clone());
+        pair.await_unexpected(1);
+        let receive = pair.receiver.tag_recv(1, vec![0; bytes.len()]);
+        let is_finished = pair.receiver.is_finished(&receive);
+        assert_bytes(&bytes_of(finish(&mut pair.receiver, receive).into_result().unwrap().buffer), &bytes, seed);
+        pair.sent(send).result.unwrap();
+        is_finished
+    });
+    assert_eq!(ended_at_once, [false, true]);
     pair.assert_clean();
 }
 

@@ -7,6 +7,7 @@
 #define WINDOW 64
 #define LONG_WINDOW 1024
 #define NEIGHBOURS 4
+#define BLOCK 16
 #define LARGEST (1 << 20)
 #define LARGEST_EXCHANGE (16 << 20)
 #define SECONDS_PER_FIGURE 0.04
@@ -18,6 +19,7 @@
 static int rank;
 static uint64_t *out, *in, *exposed, counted;
 static MPI_Win window;
+static MPI_Datatype block;
 
 typedef int (*start_call)(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *);
 
@@ -44,13 +46,13 @@ static void many_messages(int words, uint64_t call) { send_at_once(words, call, 
 static void synchronous_messages(int words, uint64_t call) { send_at_once(words, call, WINDOW, MPI_Issend); }
 
 /* Short messages with different tags arrive, a barrier passes over them, and they are then received in order. */
-static void early_messages(int words, uint64_t call)
+static inline void send_early(int words, uint64_t call, start_call start)
 {
     MPI_Request requests[WINDOW];
     MPI_Status statuses[WINDOW];
     for (int i = 0; !rank && i < WINDOW; i++) {
         out[i * words] = call + i;
-        MPI_Isend(out + i * words, words, MPI_UINT64_T, 1, i, MPI_COMM_WORLD, &requests[i]);
+        start(out + i * words, words, MPI_UINT64_T, 1, i, MPI_COMM_WORLD, &requests[i]);
     }
     MPI_Barrier(MPI_COMM_WORLD);
     for (int i = 0; rank && i < WINDOW; i++) {
@@ -61,6 +63,9 @@ static void early_messages(int words, uint64_t call)
         MPI_Waitall(WINDOW, requests, statuses);
     MPI_Bcast(in, 1, MPI_UINT64_T, 1, MPI_COMM_WORLD);
 }
+
+static void early_messages(int words, uint64_t call) { send_early(words, call, MPI_Isend); }
+static void early_synchronous_messages(int words, uint64_t call) { send_early(words, call, MPI_Issend); }
 
 /* The receives are posted first, and their messages come in the opposite order. */
 static void reversed_messages(int words, uint64_t call)
@@ -138,6 +143,64 @@ static void halo(int words, uint64_t call)
         MPI_Isend(out + i * words, words, MPI_UINT64_T, !rank, i, MPI_COMM_WORLD, &requests[NEIGHBOURS + i]);
     MPI_Waitall(2 * NEIGHBOURS, requests, statuses);
     EQUAL(wrong_bits(in, NEIGHBOURS * words, call + !rank), 0);
+}
+
+/* An exchange in which nobody knows what will come: each rank probes until all have had their synchronous sends matched. */
+static void sparse_exchange(int words, uint64_t call)
+{
+    MPI_Request sends[NEIGHBOURS], barrier;
+    MPI_Status statuses[NEIGHBOURS];
+    int tag = call % 2, received = 0, is_found, are_matched = 0, is_over = 0;
+    write_whole(NEIGHBOURS * words, call);
+    for (int i = 0; i < NEIGHBOURS; i++)
+        MPI_Issend(out + i * words, words, MPI_UINT64_T, !rank, tag, MPI_COMM_WORLD, &sends[i]);
+    while (!is_over) {
+        MPI_Iprobe(MPI_ANY_SOURCE, tag, MPI_COMM_WORLD, &is_found, MPI_STATUS_IGNORE);
+        if (is_found)
+            MPI_Recv(in + received++ * words, words, MPI_UINT64_T, !rank, tag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (are_matched) {
+            MPI_Test(&barrier, &is_over, MPI_STATUS_IGNORE);
+            continue;
+        }
+        MPI_Testall(NEIGHBOURS, sends, &are_matched, statuses);
+        if (are_matched)
+            MPI_Ibarrier(MPI_COMM_WORLD, &barrier);
+    }
+    EQUAL(wrong_bits(in, NEIGHBOURS * words, call), 0);
+}
+
+/* The sender computes, for about as long as one copy takes, before it waits for its send. */
+static void busy_sender(int words, uint64_t call)
+{
+    MPI_Request request;
+    if (!rank) {
+        write_whole(words, call);
+        MPI_Isend(out, words, MPI_UINT64_T, 1, 0, MPI_COMM_WORLD, &request);
+        for (double end = MPI_Wtime() + words * 1e-9; MPI_Wtime() < end;)
+            ;
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    } else {
+        MPI_Recv(in, words, MPI_UINT64_T, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        EQUAL(wrong_bits(in, words, call), 0);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
+/* A round trip of a derived datatype: blocks of BLOCK words, with as many between them. */
+static void strided_round_trip(int words, uint64_t call)
+{
+    for (int sender = 0; sender < 2; sender++) {
+        uint64_t wrong = 0;
+        if (rank == sender) {
+            write_whole(2 * words, call);
+            MPI_Send(out, words / BLOCK, block, !rank, 0, MPI_COMM_WORLD);
+            continue;
+        }
+        MPI_Recv(in, words / BLOCK, block, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        for (int at = 0; at < 2 * words; at += 2 * BLOCK)
+            wrong |= wrong_bits(in + at, BLOCK, call + at);
+        EQUAL(wrong, 0);
+    }
 }
 
 static void probe_in_vain(int words, uint64_t call)
@@ -270,6 +333,7 @@ static void measure(const char *name, void (*operation)(int, uint64_t), int byte
 int main(int argc, char **argv)
 {
     int size;
+    MPI_Datatype words;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
@@ -277,6 +341,9 @@ int main(int argc, char **argv)
     out = (uint64_t *)filled(LARGEST_EXCHANGE, 0), in = (uint64_t *)filled(LARGEST_EXCHANGE, 0);
     exposed = calloc(END_AT + 1, 8);
     MPI_Win_create(exposed, (END_AT + 1) * 8, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    MPI_Type_contiguous(BLOCK, MPI_UINT64_T, &words);
+    MPI_Type_create_resized(words, 0, 2 * BLOCK * 8, &block);
+    MPI_Type_commit(&block);
     for (int bytes = 8; bytes <= 4096; bytes *= 8)
         measure("window", messages, bytes, WINDOW);
     measure("window", messages, 128, WINDOW);
@@ -286,6 +353,7 @@ int main(int argc, char **argv)
     for (int bytes = 8; bytes <= 512; bytes *= 8)
         measure("early", early_messages, bytes, WINDOW);
     measure("early", early_messages, 65536, WINDOW);
+    measure("early-sync", early_synchronous_messages, 8, WINDOW);
     measure("reversed", reversed_messages, 8, WINDOW);
     for (int bytes = 8; bytes <= 32768; bytes *= 8)
         measure("round-trip", round_trip, bytes, 1);
@@ -294,6 +362,10 @@ int main(int argc, char **argv)
     measure("idle-probe", probe_in_vain, 0, 1);
     for (int bytes = 8; bytes <= 8192; bytes *= 32)
         measure("halo", halo, bytes, 1);
+    measure("sparse", sparse_exchange, 8, 1);
+    measure("busy-sender", busy_sender, LARGEST, 1);
+    for (int bytes = 4096; bytes <= LARGEST; bytes *= 256)
+        measure("strided", strided_round_trip, bytes, 1);
     measure("self", to_itself, 8, 1);
     measure("self", to_itself, LARGEST, 1);
     for (int bytes = 1 << 20; bytes <= LARGEST_EXCHANGE; bytes *= 4)
@@ -314,5 +386,7 @@ int main(int argc, char **argv)
     measure("fetch-add", fetch_and_add, 8, 1);
     MPI_Win_unlock_all(window);
     MPI_Win_free(&window);
+    MPI_Type_free(&block);
+    MPI_Type_free(&words);
     return MPI_Finalize();
 }

@@ -56,12 +56,12 @@ impl OperationTable {
         self.entries.push(Entry { engine: None, kind: Kind::Send, cursor: None, request: None, next });
     }
 
-    /// Starts an operation. Unless this gives its outcome, [`keep`](Self::keep) must come next.
+    /// Starts an operation, and then asks whether it `may_finish` now. Unless this gives its outcome, [`keep`](Self::keep) must come next.
     #[inline(always)]
     pub(crate) fn start(
         &mut self,
         engine: &mut ucp::Worker,
-        may_finish: bool,
+        may_finish: impl FnOnce(&ucp::Worker) -> bool,
         start: impl FnOnce(&mut ucp::Operations) -> ucp::Request,
     ) -> Option<Outcome> {
         if self.free >= self.entries.len() {
@@ -71,7 +71,9 @@ impl OperationTable {
         // A free entry has nothing to drop, and nor has a request whose outcome was taken.
         std::mem::forget(entry.engine.replace(start(engine)));
         let request = entry.engine.as_mut().expect("it was just stored");
-        if may_finish && let Some(outcome) = engine.test(request) {
+        if may_finish(engine)
+            && let Some(outcome) = engine.test(request)
+        {
             std::mem::forget(entry.engine.take());
             return Some(outcome);
         }

@@ -25,11 +25,14 @@ pub(crate) fn post(
         return immediately(None);
     }
     reserve_request(worker)?;
-    // A flush covers the results that delivery writes, so it must not overtake undelivered completions.
-    let deferred =
-        matches!(kind, Kind::DataReceive) || (matches!(kind, Kind::Flush(_)) && worker.engine.has_finished());
+    let may_finish = |engine: &ucp::Worker| match kind {
+        Kind::DataReceive => false,
+        // It covers the results that delivery writes, also of operations that its own start has ended.
+        Kind::Flush(_) => !engine.has_finished(),
+        _ => true,
+    };
     let Parts { engine, operations, .. } = &mut **worker;
-    if let Some(outcome) = operations.start(engine, !deferred, start) {
+    if let Some(outcome) = operations.start(engine, may_finish, start) {
         let completion = store_results(worker, kind, cursor, outcome);
         return Ok(finish_now(worker, options, kind, completion));
     }

@@ -183,12 +183,62 @@ static void a_key_to_shared_memory_gives_a_pointer(void)
     close_window(w);
 }
 
+static ucs_status_t ignore_message(void *arg, void *data, size_t length, ucp_ep_h reply, unsigned flags)
+{
+    (void)arg, (void)data, (void)length, (void)reply, (void)flags;
+    return UCS_OK;
+}
+
+/* Hands the turn to the peer if `tells`, and waits for it with no progress. */
+static void await_turn(int tells)
+{
+    char byte = 0;
+    if (tells)
+        tell(&byte, 1);
+    EQUAL(recv(side_channel, &byte, 1, 0), 1);
+}
+
+/* The ring has room again when the flush is posted, so that very call may carry out all that waited. */
+static void a_flush_covers_a_fetch_that_waited_for_room(void)
+{
+    struct window w = open_window(NULL, 8);
+    OK(ucp_worker_set_am_handler(worker, 1, ignore_message, NULL, UCP_AM_FLAG_WHOLE_MSG));
+    for (uint64_t waiting = 1; waiting <= 32; waiting++) {
+        barrier();
+        if (rank) {
+            await_turn(1);
+            for (int i = 0; i < 1000; i++)
+                ucp_worker_progress(worker);
+            tell("", 1);
+            continue;
+        }
+        await_turn(0);
+        for (uint64_t sent = 0, pending = 0; pending < waiting && sent < 1000; sent++) {
+            void *send = ucp_am_send_nbx(peer, 1, NULL, 0, NULL, 0, &plain);
+            if (UCS_PTR_IS_PTR(send))
+                pending++, ucp_request_free(send);
+        }
+        uint64_t one = 1, before = ~0;
+        ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER,
+                                     .datatype = ucp_dt_make_contig(8),
+                                     .reply_buffer = &before};
+        void *fetch = ucp_atomic_op_nbx(peer, UCP_ATOMIC_OP_ADD, &one, 1, w.remote, w.key, &param);
+        await_turn(1);
+        OK(finish(ucp_ep_flush_nbx(peer, &plain)));
+        EQUAL(before, waiting - 1);
+        OK(finish(fetch));
+    }
+    barrier();
+    close_window(w);
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
         CASE(puts_and_gets_move_every_size),
         CASE(every_atomic_gives_the_old_value),
         CASE(a_fence_orders_across_regions),
+        CASE(a_flush_covers_a_fetch_that_waited_for_room),
         CASE(empty_regions_have_keys),
         CASE(memory_can_be_allocated_at_a_fixed_address),
         CASE(a_key_to_shared_memory_gives_a_pointer),

@@ -328,8 +328,9 @@ impl Inbounds {
         }
     }
 
-    /// The messages that are coming on a channel, oldest first.
-    pub fn on_channel(&mut self, channel: ChannelId) -> Vec<InboundId> {
+    /// Forgets how a channel's sender has behaved, and gives the messages that were coming on it, oldest first.
+    pub fn on_channel_end(&mut self, channel: ChannelId) -> Vec<InboundId> {
+        self.by_channel.at(channel).arrivals = Arrivals::default();
         let mut messages: Vec<_> =
             self.by_channel.at(channel).messages.iter().map(|(number, &id)| (number.0, id)).collect();
         messages.sort_unstable();

@@ -585,7 +585,7 @@ impl Receives {
     /// No more will come of the messages that have begun on a channel.
     pub fn fail_channel(&mut self, requests: &mut Requests, net: &mut Connections, channel: ChannelId, error: &Error) {
         self.owed.on_channel_end(channel);
-        for id in self.inbound.on_channel(channel) {
+        for id in self.inbound.on_channel_end(channel) {
             match (self.inbound.owner(id), self.inbound.interrupt(id)) {
                 (Owner::Request(receive), reading @ Some(_)) => {
                     self.inbound.forget(net, id);

@@ -9,7 +9,7 @@ use uct::raw::RawMemoryDomain;
 
 pub use crate::buffer::RawDestination;
 use crate::engine::connection::{Queue, dial};
-pub use crate::engine::fast::Receipt;
+pub use crate::engine::fast::{CachedEndpoint, Receipt};
 pub use crate::engine::recv::SpareMessage;
 use crate::engine::recv::{RawReceive, store_with_care};
 pub use crate::engine::request::Filled;
@@ -172,10 +172,10 @@ impl RawWorker for Worker {
         if requests.has_tokens() {
             return shortcut.is_allowed().then_some(Shortcut::Finished);
         }
-        match shortcut.likely()? {
-            Likely::Expected(_) => Some(Shortcut::Expected),
-            Likely::Active(_) => Some(Shortcut::Active),
-            Likely::Other(_) => None,
+        match shortcut.likely()?.0 {
+            Likely::Expected => Some(Shortcut::Expected),
+            Likely::Active => Some(Shortcut::Active),
+            Likely::Other => None,
         }
     }
 
@@ -219,7 +219,7 @@ impl RawWorker for Worker {
 pub trait RawOperations {
     /// A part of [`try_tag_send`](Operations::try_tag_send): it takes only what a ring does at once. With `SHORT` it makes
     /// no call, and so declines more.
-    fn tag_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool;
+    fn tag_in_ring<const SHORT: bool>(&mut self, to: &CachedEndpoint, tag: u64, data: View<'_>) -> bool;
 
     /// Whether operations wait in an endpoint's queue, so that no `try_` call would succeed.
     fn has_queue(&self, endpoint: Endpoint) -> bool;
@@ -230,8 +230,8 @@ pub trait RawOperations {
     /// For such an endpoint: ends the raw receive that waits for a message, if nothing is in the way.
     fn tag_to_self(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool;
 
-    /// [`tag_in_ring`](Self::tag_in_ring), for an active message with no header, which has to be short.
-    fn am_in_ring(&mut self, endpoint: Endpoint, id: u32, data: View<'_>) -> bool;
+    /// [`tag_in_ring`](Self::tag_in_ring), for an active message with no header.
+    fn am_in_ring<const SHORT: bool>(&mut self, to: &CachedEndpoint, id: u32, data: View<'_>) -> bool;
 
     /// [`tag_send`](Operations::tag_send), with a choice of how the data goes.
     fn tag_send_with(&mut self, endpoint: Endpoint, tag: u64, buffer: Buffer, delivery: Delivery) -> Request;
@@ -320,9 +320,9 @@ pub trait RawOperations {
 
 impl RawOperations for Operations {
     #[inline(always)]
-    fn tag_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool {
+    fn tag_in_ring<const SHORT: bool>(&mut self, to: &CachedEndpoint, tag: u64, data: View<'_>) -> bool {
         let (parts, interfaces) = self.engine().parts_mut();
-        fast::send_in_ring::<SHORT>(&mut parts.net, interfaces, endpoint, Heading::tagged(tag), data)
+        fast::send_to_cached::<SHORT>(&mut parts.net, interfaces, to, Heading::tagged(tag), data)
     }
 
     #[inline]
@@ -344,9 +344,9 @@ impl RawOperations for Operations {
     }
 
     #[inline(always)]
-    fn am_in_ring(&mut self, endpoint: Endpoint, id: u32, data: View<'_>) -> bool {
+    fn am_in_ring<const SHORT: bool>(&mut self, to: &CachedEndpoint, id: u32, data: View<'_>) -> bool {
         let (parts, interfaces) = self.engine().parts_mut();
-        fast::send_in_ring::<true>(&mut parts.net, interfaces, endpoint, Heading::active(id, &[]), data)
+        fast::send_to_cached::<SHORT>(&mut parts.net, interfaces, to, Heading::active(id, &[]), data)
     }
 
     #[inline(always)]

@@ -34,7 +34,7 @@ pub(super) fn send(endpoint: &Endpoint, data: Data, tag: u64, options: Options) 
     // Data that was packed for this call has not been tried yet.
     if data.element().is_none()
         && options.may_skip_request()
-        && buffer.view().is_some_and(|bytes| worker.engine.tag_in_ring::<false>(endpoint.id(), tag, bytes))
+        && buffer.view().is_some_and(|bytes| worker.engine.tag_in_ring::<false>(endpoint.cached(), tag, bytes))
     {
         return Ok(ptr::null_mut());
     }

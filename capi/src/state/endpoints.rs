@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use ucp::EndpointInfo;
-use ucp::raw::RawOperations;
+use ucp::raw::{CachedEndpoint, RawOperations};
 
 use crate::abi::*;
 use crate::convert::{from_handle, into_handle, name};
@@ -41,7 +41,7 @@ pub(crate) struct Streams {
 
 pub(crate) struct Endpoint {
     worker: Opaque,
-    id: ucp::Endpoint,
+    cached: CachedEndpoint,
     /// Also the error handler's argument: the two share a place in UCX.
     user_data: Cell<Opaque>,
     handler: Cell<Option<ErrorCallback>>,
@@ -70,7 +70,13 @@ impl Endpoint {
 
     #[inline]
     pub(crate) fn id(&self) -> ucp::Endpoint {
-        self.id
+        self.cached.endpoint()
+    }
+
+    /// What the engine's short sends take. The worker has to be locked.
+    #[inline]
+    pub(crate) fn cached(&self) -> &CachedEndpoint {
+        &self.cached
     }
 
     pub(crate) fn name(&self) -> Name {
@@ -135,14 +141,14 @@ impl Endpoint {
 
     /// False while a send that finished at once would not have left this process, since its connection is being made.
     pub(crate) fn may_finish_at_once(&self, engine: &mut ucp::Worker) -> bool {
-        engine.is_established(self.id) != Ok(false)
+        engine.is_established(self.id()) != Ok(false)
     }
 
     #[inline]
     pub(crate) fn learn_direct_limit(&self, engine: &mut ucp::Worker) {
         if self.direct_limit.load(Ordering::Relaxed) == 0
             && self.may_finish_at_once(engine)
-            && let Ok(info) = engine.endpoint_info(self.id)
+            && let Ok(info) = engine.endpoint_info(self.id())
         {
             // On TCP only sends that have a request are coalesced.
             let below = if info.transport == ucp::Transport::Tcp { 0 } else { info.immediate_below };
@@ -195,7 +201,7 @@ fn allocate(
     let (role, position) = (role.into(), position.into());
     into_handle(Endpoint {
         worker,
-        id,
+        cached: CachedEndpoint::new(id),
         user_data,
         handler,
         name,
@@ -273,7 +279,7 @@ impl Endpoints {
     pub(crate) unsafe fn remove(&mut self, endpoint: *mut Endpoint) -> bool {
         // SAFETY: the caller's promise. Open endpoints are live, and what is freed is on no list.
         unsafe {
-            let (id, position) = ((*endpoint).id, (*endpoint).position.get());
+            let (id, position) = ((*endpoint).id(), (*endpoint).position.get());
             let role = (*endpoint).role.replace(Role::Closed);
             if role == Role::Departed {
                 self.departed.remove(&id);
@@ -316,7 +322,9 @@ impl Endpoints {
         if self.retired.len() == RETIRED {
             // SAFETY: it came from `allocate`, and now leaves the only lists that it is on.
             let oldest = self.retired.pop_front().and_then(|oldest| unsafe { from_handle(oldest) });
-            oldest.filter(|oldest| oldest.role.get() == Role::Departed).map(|oldest| self.departed.remove(&oldest.id));
+            oldest
+                .filter(|oldest| oldest.role.get() == Role::Departed)
+                .map(|oldest| self.departed.remove(&oldest.id()));
         }
         self.retired.push_back(endpoint);
     }

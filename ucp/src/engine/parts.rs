@@ -5,14 +5,14 @@ use std::time::Instant;
 
 use ucs::Result;
 
-use super::connection::{Budget, Connections, Interfaces, Queue, Transports};
+use super::connection::{Budget, ChannelPath, Connections, Interfaces, Queue, Transports};
 use super::gpu::{GpuPart, Others};
 use super::recv::Receives;
 use super::request::{Op, Requests};
 use super::rma::Rma;
 use super::send::Sends;
 use super::stream::Streams;
-use crate::ids::{ChannelId, TransportId};
+use crate::ids::TransportId;
 use crate::inbox::WorkerInbox;
 use crate::{Context, Stats};
 
@@ -29,20 +29,20 @@ pub enum Conventions {
 /// Calls of progress in a row that may end after one frame.
 const SHORTCUTS: u32 = 7;
 
-/// The channel whose last run was one frame, by what that was. Progress looks there first, for another such.
-#[derive(Clone, Copy)]
+/// What a run of one frame has brought. Progress looks at its channel first, for another such.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Likely {
     /// A tagged message for the first receive that waits.
-    Expected(ChannelId),
+    Expected,
     /// An active message.
-    Active(ChannelId),
-    Other(ChannelId),
+    Active,
+    Other,
 }
 
 /// Lets progress end after one frame, while requests and replies alternate.
 #[derive(Default)]
 pub struct Shortcut {
-    likely: Option<Likely>,
+    likely: Option<(Likely, ChannelPath)>,
     /// How many more calls may do so, before a whole round is due.
     left: u32,
 }
@@ -54,13 +54,19 @@ impl Shortcut {
     }
 
     #[inline]
-    pub fn likely(&self) -> Option<Likely> {
+    pub fn likely(&self) -> Option<(Likely, ChannelPath)> {
         self.likely.filter(|_| self.is_allowed())
     }
 
     #[inline]
-    pub fn expect(&mut self, likely: Option<Likely>) {
+    pub fn expect(&mut self, likely: Option<(Likely, ChannelPath)>) {
         self.likely = likely;
+    }
+
+    /// Expects another kind of frame on the same channel.
+    #[inline]
+    pub fn revise(&mut self, kind: Likely) {
+        self.likely.iter_mut().for_each(|likely| likely.0 = kind);
     }
 
     #[inline]
@@ -169,8 +175,10 @@ impl Parts {
             let has_turn = self.net.channels.sending().contains(&id) || self.receives.is_draining(&self.requests, id);
             assert!(!is_stale || has_turn, "an ended request holds up the queue of {id:?}");
         }
-        let channels = self.requests.all().filter_map(|slot| slot.channel());
-        let likely = self.shortcut.likely.map(|(Likely::Expected(id) | Likely::Active(id) | Likely::Other(id))| id);
-        assert!(channels.chain(likely).all(|id| self.net.channels.get(id).is_some()), "a channel has gone");
+        let mut channels = self.requests.all().filter_map(|slot| slot.channel());
+        assert!(channels.all(|id| self.net.channels.get(id).is_some()), "a channel has gone");
+        if let Some((_, ChannelPath { channel, path })) = self.shortcut.likely {
+            assert_eq!(self.net.channel_at(path.transport, path.endpoint), Some(channel), "the shortcut is stale");
+        }
     }
 }

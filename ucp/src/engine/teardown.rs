@@ -39,7 +39,7 @@ fn lose_peer(parts: &mut Parts, id: PeerId, error: Error) {
     if parts.net.peers[id].sending().is_some_and(|channel| would_lose_puts(parts, channel)) {
         parts.net.peers[id].note_lost_puts();
     }
-    parts.net.peers[id].on(PeerEvent::Lost(error));
+    parts.net.peers.on(id, PeerEvent::Lost(error));
     parts.net.ping(id);
 }
 
@@ -59,7 +59,7 @@ pub fn remove_channel(parts: &mut Parts, interface: &mut uct::Operations, id: Ch
     parts.shortcut.expect(None);
     if parts.net.peers[peer].channels().is_empty() && parts.net.peers[peer].address().is_none() {
         // There is no way to reach it again.
-        parts.net.peers[peer].on(PeerEvent::Lost(error.clone()));
+        parts.net.peers.on(peer, PeerEvent::Lost(error.clone()));
     }
     review_peer(parts, peer);
 }
@@ -143,7 +143,7 @@ pub fn on_release(parts: &mut Parts, id: ChannelId, Release { is_forced, stays, 
         return;
     }
     if !is_forced {
-        net.peers[peer].on(PeerEvent::Left);
+        net.peers.on(peer, PeerEvent::Left);
         return streams.on_end(requests, net, peer, StreamId::FIRST, Ok(()));
     }
     // An endpoint of our own does not need the peer's, unless it waits for something from there or shares a stream.

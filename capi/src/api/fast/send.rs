@@ -64,7 +64,7 @@ unsafe fn send_in_ring<const SHORT: bool>(
         {
             return or_default(
                 #[inline(always)]
-                || worker.engine.tag_in_ring::<SHORT>(endpoint.id(), tag, bytes),
+                || worker.engine.tag_in_ring::<SHORT>(endpoint.cached(), tag, bytes),
             );
         }
     }
@@ -208,7 +208,11 @@ unsafe extern "C" fn ucp_am_send_nbx(
                 let (id, flags) = (u16::try_from(id).ok().filter(|_| header_len == 0)?, Options::flags(param));
                 let datatype = Options::plain_datatype(param).filter(|_| flags & UCP_AM_SEND_FLAG_RNDV == 0)?;
                 let bytes = Data::if_no_gpu(start, count, datatype)?.view()?;
-                Some(Worker::of(endpoint).unlocked()?.engine.am_in_ring(endpoint.id(), am::engine_id(id, flags), bytes))
+                Some(Worker::of(endpoint).unlocked()?.engine.am_in_ring::<true>(
+                    endpoint.cached(),
+                    am::engine_id(id, flags),
+                    bytes,
+                ))
             },
         );
         if is_sent == Some(true) {

@@ -90,7 +90,7 @@ pub fn hold(net: &mut Connections, id: PeerId) -> Endpoint {
     // Whoever holds it already has to hear of a suspect channel's failure.
     let is_owed = |channel| net.peers[id].holds() > 1 && net.channels[channel].suspicion().is_some();
     if net.peers[id].sending().is_some_and(|channel| !may_send_on(net, channel) && !is_owed(channel)) {
-        net.peers[id].set_sending(None);
+        net.peers.set_sending(id, None);
     }
     net.peers[id].endpoint()
 }
@@ -117,14 +117,14 @@ pub fn sending_channel(net: &mut Connections, interfaces: &mut Interfaces, endpo
     let (id, address) = (endpoint.peer(), peer.own_address().cloned());
     let usable = net.peers[id].channels().iter().copied().filter(|&channel| may_send_on(net, channel));
     if let Some(channel) = usable.max_by_key(|&channel| net.channels[channel].usage().1 == Usage::Active) {
-        net.peers[id].set_sending(Some(channel));
+        net.peers.set_sending(id, Some(channel));
         return Ok(channel);
     }
     let dialled =
         address.ok_or(ErrorKind::PeerClosed.into()).and_then(|address| dial_peer(net, interfaces, id, &address));
     // More descriptors or memory may be free next time.
     if let Some(error) = dialled.as_ref().err().filter(|error| error.kind() != ErrorKind::Exhausted) {
-        net.peers[id].on(PeerEvent::Lost(error.clone()));
+        net.peers.on(id, PeerEvent::Lost(error.clone()));
         net.timers.start(Timer::Departure(id), Duration::ZERO);
         net.ping(id);
     }
@@ -259,7 +259,7 @@ pub fn on_accepted(
     net.channels[channel]
         .set_fragile(!interface.attributes().is_intra_node() && !interface.rails().fails_over(path.endpoint));
     if net.is_too_fragile(channel) && net.peers[id].sending() == Some(channel) {
-        net.peers[id].set_sending(None);
+        net.peers.set_sending(id, None);
     }
     net.peers[id].note_dial(serial);
     merge::on_accepted(net, channel);

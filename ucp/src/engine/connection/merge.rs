@@ -82,7 +82,7 @@ pub fn move_over(net: &mut Connections, id: ChannelId) {
     tracing::debug!("{id:?} is merged into {into:?}");
     net.channels[id].on_merge(MergeEvent::Lapsed);
     net.channels[id].release_here(Usage::Released);
-    net.peers[net.channels[id].peer()].set_sending(Some(into));
+    net.peers.set_sending(net.channels[id].peer(), Some(into));
     // On the new channel it must precede our leave, and on the old one it outlives the new.
     [into, id].into_iter().for_each(|channel| net.channels.notify(channel, Control::Merged { serial }));
 }

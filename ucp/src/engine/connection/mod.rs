@@ -34,7 +34,7 @@ pub use self::credit::cost;
 use self::exchange::Exchanges;
 pub use self::exchange::Way;
 pub use self::pacing::PacingEvent;
-pub use self::path::{Interfaces, Path, PathEvent, PathState};
+pub use self::path::{ChannelPath, Interfaces, Path, PathEvent, PathState};
 pub use self::peer::{PeerEvent, Peers};
 pub use self::states::Usage;
 pub use self::timers::{Timer, Timers};
@@ -114,8 +114,8 @@ impl Connections {
 
     /// Begins a graceful close, and gives its request. The peer's next send finds another channel.
     pub fn begin_close(&mut self, requests: &mut Requests, id: ChannelId) -> RequestId {
-        let peer = &mut self.peers[self.channels[id].peer()];
-        peer.set_sending(peer.sending().filter(|&sending| sending != id));
+        let peer = self.channels[id].peer();
+        self.peers.set_sending(peer, self.peers[peer].sending().filter(|&sending| sending != id));
         self.closes.begin(requests, &mut self.channels, id, self.peers.dials())
     }
 
@@ -126,10 +126,18 @@ impl Connections {
         tracing::debug!("{id:?} of {:?} ends: {error}", channel.peer());
         self.timers.forget_channel(id);
         self.budget.remove_window(id, &channel);
-        self.peers[channel.peer()].remove_channel(id);
+        self.peers.remove_channel(channel.peer(), id);
         if !orderly {
             self.peers.note_lost(channel.source_id(), channel.origin());
         }
+    }
+
+    /// The channel on which an endpoint sends, if it has one.
+    #[inline(always)]
+    pub fn sending(&self, endpoint: Endpoint) -> Option<ChannelPath> {
+        let channel = self.peers.sending(endpoint);
+        let path = self.channels.get(channel)?.path();
+        Some(ChannelPath { channel: channel?, path })
     }
 
     #[inline]
@@ -199,7 +207,7 @@ impl Connections {
     pub fn move_channel(&mut self, id: ChannelId, to: PeerId) {
         let channel = &mut self.channels[id];
         tracing::debug!("{id:?} moves from {:?} to {to:?}", channel.peer());
-        self.peers[channel.peer()].remove_channel(id);
+        self.peers.remove_channel(channel.peer(), id);
         self.peers[to].add_channel(id);
         channel.set_source(self.peers[to].endpoint());
     }

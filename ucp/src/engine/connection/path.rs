@@ -5,12 +5,20 @@ use std::ops::{Index, IndexMut};
 use ucs::Error;
 use uct::Interface;
 
-use crate::ids::TransportId;
+use crate::ids::{ChannelId, TransportId};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Path {
     pub transport: TransportId,
     pub endpoint: uct::Endpoint,
+}
+
+/// A channel, with a copy of its path. The short paths keep one, so that the look-up of the ring need not wait for that
+/// of the channel.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ChannelPath {
+    pub channel: ChannelId,
+    pub path: Path,
 }
 
 /// ```text

@@ -111,7 +111,7 @@ impl Peer {
         self.source_id
     }
 
-    pub fn on(&mut self, event: PeerEvent) {
+    fn on(&mut self, event: PeerEvent) {
         let next = self.state.clone().after(event);
         if next != self.state {
             tracing::debug!("{:?} ({:016x}) is {next:?}", self.endpoint.peer(), self.source_id);
@@ -176,10 +176,6 @@ impl Peer {
         self.sending
     }
 
-    pub fn set_sending(&mut self, channel: Option<ChannelId>) {
-        self.sending = channel;
-    }
-
     pub fn channels(&self) -> &[ChannelId] {
         &self.channels
     }
@@ -191,11 +187,6 @@ impl Peer {
         if self.failure().is_none() {
             self.sending.get_or_insert(id);
         }
-    }
-
-    pub(super) fn remove_channel(&mut self, id: ChannelId) {
-        self.channels.retain(|&other| other != id);
-        self.sending.take_if(|sending| *sending == id);
     }
 
     pub fn holds(&self) -> usize {
@@ -265,6 +256,8 @@ pub struct Peers {
     /// Channels that failed, oldest first, with their peers' ids. The other side may not know yet.
     lost: VecDeque<(u64, Origin)>,
     dials: u64,
+    /// Rises whenever an endpoint may have ceased to send on its channel.
+    epoch: u64,
 }
 
 #[cold]
@@ -321,6 +314,33 @@ impl Peers {
     pub fn remove(&mut self, id: PeerId) {
         self.detach(id);
         self.table.remove(id);
+        self.epoch += 1;
+    }
+
+    /// While this stays the same, so does each channel that [`sending`](Self::sending) has given.
+    #[inline]
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// A peer whose endpoint or whose sending channel is about to change.
+    fn changing(&mut self, id: PeerId) -> &mut Peer {
+        self.epoch += 1;
+        &mut self.table[id]
+    }
+
+    pub fn on(&mut self, id: PeerId, event: PeerEvent) {
+        self.changing(id).on(event);
+    }
+
+    pub(super) fn set_sending(&mut self, id: PeerId, channel: Option<ChannelId>) {
+        self.changing(id).sending = channel;
+    }
+
+    pub(super) fn remove_channel(&mut self, id: PeerId, channel: ChannelId) {
+        let peer = self.changing(id);
+        peer.channels.retain(|&other| other != channel);
+        peer.sending.take_if(|sending| *sending == channel);
     }
 
     pub fn is_current(&self, id: PeerId) -> bool {
@@ -356,7 +376,8 @@ impl Peers {
 
     /// Gives up one hold on an endpoint. With the last, its handles go stale, and this gives true.
     pub fn release(&mut self, endpoint: Endpoint) -> Result<bool> {
-        let peer = self.get(endpoint)?;
+        self.get(endpoint)?;
+        let peer = self.changing(endpoint.peer());
         peer.holds = peer.holds.saturating_sub(1);
         if peer.holds == 0 {
             peer.endpoint = Endpoint::fresh(endpoint.peer());
@@ -366,12 +387,12 @@ impl Peers {
 
     /// Notes that a peer's last channel has ended, and gives the cause. Whoever holds it is told once.
     pub fn on_drained(&mut self, id: PeerId) -> Error {
-        let peer = &mut self.table[id];
+        let peer = &self.table[id];
         if peer.end().is_none() && peer.holds > 0 {
             self.ended.push_back(peer.endpoint);
         }
-        peer.on(PeerEvent::Drained);
-        peer.end().cloned().expect("every state ends when it is drained")
+        self.on(id, PeerEvent::Drained);
+        self.table[id].end().cloned().expect("every state ends when it is drained")
     }
 
     #[inline]
@@ -467,12 +488,34 @@ mod tests {
     }
 
     #[test]
+    fn whatever_takes_an_endpoint_off_its_channel_begins_an_epoch() {
+        let channel = crate::ids::Id::new(std::num::NonZeroU32::MIN);
+        let changes: [&dyn Fn(&mut Peers, PeerId); 6] = [
+            &|peers, id| peers.on(id, PeerEvent::Lost(PeerFailed.into())),
+            &|peers, id| drop(peers.on_drained(id)),
+            &|peers, id| peers.set_sending(id, None),
+            &|peers, id| peers.remove_channel(id, channel),
+            &|peers, id| drop(peers.release(peers[id].endpoint())),
+            &|peers, id| peers.remove(id),
+        ];
+        for (nth, change) in changes.iter().enumerate() {
+            let mut peers = Peers::default();
+            let id = peers.healthy(7);
+            peers[id].add_channel(channel);
+            let (endpoint, epoch) = (peers[id].endpoint(), peers.epoch());
+            assert_eq!(peers.sending(endpoint), Some(channel));
+            change(&mut peers, id);
+            assert_eq!((peers.sending(endpoint), peers.epoch() > epoch), (None, true), "change {nth}");
+        }
+    }
+
+    #[test]
     fn a_held_peer_ends_once_and_its_worker_starts_afresh() {
         let mut peers = Peers::default();
         let old = peers.healthy(7);
         peers[old].hold();
         assert_eq!(peers.healthy(7), old);
-        peers[old].on(PeerEvent::Lost(PeerFailed.into()));
+        peers.on(old, PeerEvent::Lost(PeerFailed.into()));
         assert_eq!([peers.on_drained(old), peers.on_drained(old)].map(|error| error.kind()), [PeerFailed; 2]);
         let reported = Some((peers[old].endpoint(), PeerFailed.into()));
         assert_eq!([peers.next_ended(), peers.next_ended()], [reported, None]);

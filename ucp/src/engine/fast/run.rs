@@ -3,10 +3,10 @@
 use uct::raw::Run;
 
 use super::deliver::{Deliveries, Fills, Taken, charge, take_frame};
-use crate::engine::connection::cost;
+use crate::engine::connection::{ChannelPath, Path, cost};
 use crate::engine::parts::{Likely, Parts};
 use crate::engine::request::Finish;
-use crate::ids::{ChannelId, TransportId};
+use crate::ids::TransportId;
 use crate::matching::Label;
 use crate::{Traffic, wire};
 
@@ -14,34 +14,35 @@ use crate::{Traffic, wire};
 #[inline(always)]
 pub fn on_run(parts: &mut Parts, transport: TransportId, endpoint: uct::Endpoint, mut run: Run<'_>) {
     let Some(channel) = parts.net.channel_at(transport, endpoint) else { return };
+    let at = &ChannelPath { channel, path: Path { transport, endpoint } };
     parts.shortcut.expect(None);
     let took_any = match run.first() {
         (wire::TAG, is_short) if !parts.receives.posted().listed().is_empty() => {
             match is_short && !parts.receives.posted().has_hashed() {
-                true => deliver_raw::<true>(parts, channel, &mut run),
-                false => deliver_raw::<false>(parts, channel, &mut run),
+                true => deliver_raw::<true>(parts, at, &mut run),
+                false => deliver_raw::<false>(parts, at, &mut run),
             }
         }
         (wire::TAG, _) if !parts.receives.posted().has_line() => false,
-        (wire::TAG, true) if parts.receives.posted().are_in_line() => {
-            deliver_expected::<true>(parts, channel, &mut run)
-        }
-        (wire::TAG, _) => deliver_expected::<false>(parts, channel, &mut run),
-        (wire::AM, true) => queue_short_messages(parts, channel, &mut run),
+        (wire::TAG, true) if parts.receives.posted().are_in_line() => deliver_expected::<true>(parts, at, &mut run),
+        (wire::TAG, _) => deliver_expected::<false>(parts, at, &mut run),
+        (wire::AM, true) => queue_short_messages(parts, at, &mut run),
         (wire::AM, false) => false,
-        (wire::STREAM | wire::START | wire::MATCHED, _) => return take_singly(parts, channel, &mut run),
+        (wire::STREAM | wire::START | wire::MATCHED, _) => return take_singly(parts, at, &mut run),
         _ => return,
     };
     if !took_any {
-        take_mixed(parts, channel, &mut run);
+        take_mixed(parts, at, &mut run);
     }
 }
 
 /// Gives messages to the receives at the head of the line, for as long as that needs no care. Tells whether it gave any.
 #[inline(never)]
-fn deliver_expected<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> bool {
+fn deliver_expected<const SHORT: bool>(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) -> bool {
     let Parts { receives, requests, net, shortcut, .. } = parts;
-    let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    let Some(channel) = net.channels.get_mut(at.channel).filter(|channel| !channel.counts_arrivals()) else {
+        return false;
+    };
     let posted = receives.posted();
     let mut all = Deliveries::begin(posted, channel);
     run.take_all_of::<SHORT>(
@@ -50,7 +51,7 @@ fn deliver_expected<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &m
         |bytes: &[u8]| all.deliver::<SHORT>(posted, requests, channel, bytes),
     );
     let count = all.end(posted, channel, &mut net.transports);
-    shortcut.expect((count == 1).then_some(Likely::Expected(id)));
+    shortcut.expect((count == 1).then_some((Likely::Expected, *at)));
     if count > 0 {
         requests.note_finished();
     }
@@ -59,9 +60,11 @@ fn deliver_expected<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &m
 
 /// [`deliver_expected`], for raw receives.
 #[inline(never)]
-fn deliver_raw<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> bool {
+fn deliver_raw<const SHORT: bool>(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) -> bool {
     let Parts { receives, requests, net, shortcut, .. } = parts;
-    let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    let Some(channel) = net.channels.get_mut(at.channel).filter(|channel| !channel.counts_arrivals()) else {
+        return false;
+    };
     let (mut all, tokens) = (Fills::begin(receives.posted(), channel), requests.tokens());
     run.take_all_of::<SHORT>(
         wire::TAG,
@@ -71,7 +74,7 @@ fn deliver_raw<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &mut Ru
     let received = all.end();
     receives.posted().skip(received.count as usize);
     charge(channel, &mut net.transports, received);
-    shortcut.expect((received.count == 1).then_some(Likely::Expected(id)));
+    shortcut.expect((received.count == 1).then_some((Likely::Expected, *at)));
     if received.count > 0 {
         requests.note_finished();
     }
@@ -80,8 +83,10 @@ fn deliver_raw<const SHORT: bool>(parts: &mut Parts, id: ChannelId, run: &mut Ru
 
 /// Queues short active messages, for as long as that needs no call. Tells whether it queued any.
 #[inline(never)]
-fn queue_short_messages(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> bool {
-    let Some(channel) = parts.net.channels.get(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+fn queue_short_messages(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) -> bool {
+    let Some(channel) = parts.net.channels.get(at.channel).filter(|channel| !channel.counts_arrivals()) else {
+        return false;
+    };
     let Some(transport) = parts.net.transports.get_mut(channel.path().transport) else { return false };
     let (mut filler, mut bytes) = (parts.receives.mailbox().filler(), 0);
     run.take_all_of::<true>(
@@ -94,30 +99,30 @@ fn queue_short_messages(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) -> 
     );
     let count = filler.end() as u64;
     transport.counters().received.merge(Traffic { count, bytes });
-    parts.shortcut.expect((count == 1).then_some(Likely::Active(id)));
+    parts.shortcut.expect((count == 1).then_some((Likely::Active, *at)));
     count > 0
 }
 
 #[inline(never)]
-fn take_singly(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) {
+fn take_singly(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
     let mut count = 0;
-    if parts.net.channels.get(id).is_some_and(|channel| !channel.counts_arrivals()) {
+    if parts.net.channels.get(at.channel).is_some_and(|channel| !channel.counts_arrivals()) {
         run.take_while(|frame, bytes| {
-            let taken = take_frame(parts, id, frame, bytes);
+            let taken = take_frame(parts, at.channel, frame, bytes);
             if let Some(Taken::Synchronous(answer)) = taken {
-                parts.net.channels.notify(id, answer);
+                parts.net.channels.notify(at.channel, answer);
             }
             taken.inspect(|_| count += 1).is_some()
         });
     }
     // The answer to a synchronous message often has another such message behind it.
-    parts.shortcut.expect(matches!(count, 1 | 2).then_some(Likely::Other(id)));
+    parts.shortcut.expect(matches!(count, 1 | 2).then_some((Likely::Other, *at)));
 }
 
 #[inline(never)]
-fn take_mixed(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) {
+fn take_mixed(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
     let Parts { receives, requests, net, .. } = parts;
-    let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return };
+    let Some(channel) = net.channels.get_mut(at.channel).filter(|channel| !channel.counts_arrivals()) else { return };
     let (source, source_id, allowance) = (channel.source(), channel.source_id(), channel.credit().allowance());
     let (mut spent, mut received) = (0, Traffic::default());
     run.take_while(
@@ -133,7 +138,7 @@ fn take_mixed(parts: &mut Parts, id: ChannelId, run: &mut Run<'_>) {
             frame == wire::AM && receives.on_active(source, key, rest).map(|len| received.add(len)).is_some()
         },
     );
-    net.channels[id].credit().charge_allowed(spent);
-    net.transport_of(id).counters().received.merge(received);
-    parts.shortcut.expect((received.count == 1).then_some(Likely::Other(id)));
+    net.channels[at.channel].credit().charge_allowed(spent);
+    net.transport_of(at.channel).counters().received.merge(received);
+    parts.shortcut.expect((received.count == 1).then_some((Likely::Other, *at)));
 }

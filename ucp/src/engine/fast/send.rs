@@ -1,16 +1,67 @@
 //! Sending what takes one frame and no request.
 
+use std::cell::Cell;
+
 use ucs::{View, ViewMut};
 use uct::raw::RawOperations;
 use uct::{Status, Token};
 
-use crate::engine::connection::{Connections, Interfaces, Prefix, Queue, fill};
+use crate::engine::connection::{Channel, ChannelPath, Connections, Interfaces, Prefix, Queue, fill};
 use crate::engine::send::Heading;
 use crate::ids::{ChannelId, StreamId};
 use crate::{Endpoint, wire};
 
 /// A header and data of up to this many bytes are cheaper to join on the stack than in the ring.
 const JOINED: usize = 128;
+
+/// An endpoint that remembers its channel and that one's path. Look-ups that wait for each other would take longer than
+/// the rest of a short send.
+#[derive(Debug)]
+pub struct CachedEndpoint {
+    endpoint: Endpoint,
+    /// With the [epoch](crate::engine::connection::Peers::epoch) in which it was found.
+    found: Cell<Option<(u64, ChannelPath)>>,
+}
+
+impl CachedEndpoint {
+    /// It must be used only with the worker whose endpoint this is.
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self { endpoint, found: Cell::new(None) }
+    }
+
+    /// What it was made from.
+    #[inline]
+    pub fn endpoint(&self) -> Endpoint {
+        self.endpoint
+    }
+
+    /// What it remembers, if that still holds. Otherwise it looks again, for the next call.
+    #[inline(always)]
+    fn sending(&self, net: &Connections) -> Option<ChannelPath> {
+        if let Some((_, found)) = self.found.get().filter(|&(epoch, _)| epoch == net.peers.epoch()) {
+            debug_assert_eq!(net.sending(self.endpoint), Some(found));
+            return Some(found);
+        }
+        // Only a channel that is up keeps its path.
+        let found =
+            net.sending(self.endpoint).filter(|found| net.channels.get(found.channel).is_some_and(Channel::is_up));
+        self.found.set(found.map(|found| (net.peers.epoch(), found)));
+        None
+    }
+}
+
+/// [`send_in_ring`], for a message with no header. It declines once after the endpoint's channel may have changed.
+#[inline(always)]
+pub fn send_to_cached<const SHORT: bool>(
+    net: &mut Connections,
+    interfaces: &mut Interfaces,
+    endpoint: &CachedEndpoint,
+    heading: Heading<'_>,
+    data: View<'_>,
+) -> bool {
+    let Some(to) = endpoint.sending(net) else { return false };
+    heading.header.is_empty() && send_parts::<SHORT>(net, interfaces, to, heading, data, data.len())
+}
 
 /// Sends a message in one frame of a ring, if nothing is in the way.
 #[inline(always)]
@@ -21,7 +72,8 @@ pub fn send_in_ring<const SHORT: bool>(
     heading: Heading<'_>,
     data: View<'_>,
 ) -> bool {
-    heading.header.is_empty() && send_parts::<SHORT>(net, interfaces, endpoint, heading, data, data.len())
+    let Some(to) = net.sending(endpoint) else { return false };
+    heading.header.is_empty() && send_parts::<SHORT>(net, interfaces, to, heading, data, data.len())
 }
 
 /// `payload` is the header, and then `data_len` bytes of data.
@@ -29,13 +81,12 @@ pub fn send_in_ring<const SHORT: bool>(
 fn send_parts<const SHORT: bool>(
     net: &mut Connections,
     interfaces: &mut Interfaces,
-    endpoint: Endpoint,
+    ChannelPath { channel, path }: ChannelPath,
     heading: Heading<'_>,
     payload: View<'_>,
     data_len: usize,
 ) -> bool {
-    let Some(channel) = net.channels.get_mut(net.peers.sending(endpoint)) else { return false };
-    let path = channel.path();
+    let Some(channel) = net.channels.get_mut(channel) else { return false };
     let sent = payload.len() < channel.fast_below()
         && channel.admits(heading.is_am, payload.len())
         && interfaces.get_mut(path.transport).is_some_and(
@@ -120,9 +171,11 @@ pub fn join_in_ring(
     data: View<'_>,
 ) -> bool {
     let mut room = [0; JOINED];
-    let Some(joined) = room.get_mut(..heading.header.len() + data.len()) else { return false };
+    let (Some(joined), Some(to)) = (room.get_mut(..heading.header.len() + data.len()), net.sending(endpoint)) else {
+        return false;
+    };
     ViewMut::from(fill(joined, heading.header)).copy_from(data);
     let payload = View::from(&*joined);
-    send_parts::<true>(net, interfaces, endpoint, heading, payload, data.len())
-        || send_parts::<false>(net, interfaces, endpoint, heading, payload, data.len())
+    send_parts::<true>(net, interfaces, to, heading, payload, data.len())
+        || send_parts::<false>(net, interfaces, to, heading, payload, data.len())
 }

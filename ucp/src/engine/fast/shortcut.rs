@@ -5,7 +5,7 @@
 use uct::raw::RawOperations;
 
 use super::deliver::{Deliveries, Fills, Taken, charge, take_frame};
-use crate::engine::connection::{Channel, Interfaces, Transports};
+use crate::engine::connection::{Channel, ChannelPath, Interfaces, Transports};
 use crate::engine::parts::{Likely, Parts};
 use crate::engine::recv::{Posted, SpareMessage};
 use crate::engine::request::{Filled, Requests};
@@ -70,12 +70,12 @@ fn take_likely<const SHORT: bool>(
     deliver: impl FnOnce(&mut Posted, &mut Requests, &mut Channel, &mut Transports, &[u8]) -> bool,
 ) -> Option<bool> {
     let Parts { receives, requests, net, shortcut, inbox, .. } = parts;
-    let Likely::Expected(id) = shortcut.likely()? else { return None };
+    let (Likely::Expected, ChannelPath { channel: id, path }) = shortcut.likely()? else { return None };
     let channel = net.channels.get_mut(id)?;
     if channel.counts_arrivals() || inbox.wants_attention() {
         return None;
     }
-    let (path, transports) = (channel.path(), &mut net.transports);
+    let transports = &mut net.transports;
     let interface = interfaces.get_mut(path.transport)?;
     // SAFETY: a handler of an interface's progress does not get `Interfaces`, so none is running.
     let is_taken = unsafe {
@@ -98,13 +98,13 @@ fn take_likely<const SHORT: bool>(
 #[inline(always)]
 pub fn take_active(parts: &mut Parts, interfaces: &mut Interfaces, spare: &mut SpareMessage) -> bool {
     let Parts { receives, requests, net, shortcut, inbox, .. } = parts;
-    let Some(Likely::Active(id)) = shortcut.likely() else { return false };
+    let Some((Likely::Active, ChannelPath { channel: id, path })) = shortcut.likely() else { return false };
     let Some(channel) = net.channels.get(id).filter(|channel| !channel.counts_arrivals()) else { return false };
     // It must not overtake what is queued.
     if receives.active_messages() > 0 || requests.has_tokens() || inbox.wants_attention() {
         return false;
     }
-    let (path, mut len) = (channel.path(), None);
+    let mut len = None;
     // SAFETY: as in `take_likely`.
     let is_taken = unsafe {
         interfaces[path.transport].take_from_ring::<true>(
@@ -136,9 +136,11 @@ fn take_longer_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
 pub fn take_other<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
     // The rest of a round reviews channels, and takes all of them to have been read.
     let likely = parts.shortcut.likely().filter(|_| parts.net.channels.under_review().is_empty());
-    let Some(Likely::Active(id) | Likely::Other(id)) = likely else { return false };
-    let Some(channel) = parts.net.channels.get(id).filter(|channel| !channel.counts_arrivals()) else { return false };
-    let (path, mut taken) = (channel.path(), None);
+    let Some((Likely::Active | Likely::Other, ChannelPath { channel: id, path })) = likely else { return false };
+    if parts.net.channels.get(id).is_none_or(Channel::counts_arrivals) {
+        return false;
+    }
+    let mut taken = None;
     // SAFETY: as in `take_likely`.
     let is_taken = unsafe {
         interfaces[path.transport].take_from_ring::<SHORT>(
@@ -151,10 +153,10 @@ pub fn take_other<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfa
         )
     };
     match taken {
-        Some(Taken::Expected) => parts.shortcut.expect(Some(Likely::Expected(id))),
+        Some(Taken::Expected) => parts.shortcut.revise(Likely::Expected),
         Some(Taken::Synchronous(answer)) => parts.net.channels.notify_now(interfaces, id, answer),
-        Some(Taken::Active) => parts.shortcut.expect(Some(Likely::Active(id))),
-        Some(Taken::Other) => parts.shortcut.expect(Some(Likely::Other(id))),
+        Some(Taken::Active) => parts.shortcut.revise(Likely::Active),
+        Some(Taken::Other) => parts.shortcut.revise(Likely::Other),
         None if is_taken.is_none() => return false,
         None if SHORT => return take_longer_other(parts, interfaces),
         None => parts.shortcut.expect(None),

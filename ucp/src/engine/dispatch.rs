@@ -29,7 +29,7 @@ pub fn on_event(parts: &mut Parts, transport: TransportId, interface: &mut uct::
         merge::count_arrival(&mut parts.net, channel);
     }
     let result = match (id, wire::split_word(bytes)) {
-        (wire::TAG | wire::AM, Some((key, rest))) => on_whole(parts, transport, channel, id, key, rest),
+        (wire::TAG | wire::AM, Some((key, rest))) => on_whole(parts, channel, id, key, rest),
         _ => on_other_frame(parts, interface, channel, id, bytes),
     };
     if let Err(violation) = result {
@@ -39,14 +39,7 @@ pub fn on_event(parts: &mut Parts, transport: TransportId, interface: &mut uct::
 
 /// A tagged or active message in one frame.
 #[inline(always)]
-fn on_whole(
-    parts: &mut Parts,
-    transport: TransportId,
-    channel: ChannelId,
-    id: u8,
-    key: u64,
-    rest: &[u8],
-) -> Result<()> {
+fn on_whole(parts: &mut Parts, channel: ChannelId, id: u8, key: u64, rest: &[u8]) -> Result<()> {
     let Parts { receives, requests, net, .. } = parts;
     let (source, label) =
         (net.channels[channel].source(), Label { tag: key, source: net.channels[channel].source_id() });
@@ -57,7 +50,7 @@ fn on_whole(
     } else {
         receives.on_active(source, key, rest).ok_or_else(malformed)?
     };
-    net.transports[transport].counters().received.add(len);
+    net.channels[channel].counts().received().add(len);
     Ok(())
 }
 

@@ -142,7 +142,7 @@ impl Parts {
         let queued = net.channels.iter().flat_map(|(_, channel)| channel.queued());
         let ([gpu_staged, gpu_direct], raw) = (self.gpu.moved(), receives.raw_receives());
         Stats {
-            transports: net.transports.iter().map(|transport| transport.stats().clone()).collect(),
+            transports: net.stats(),
             connections: net.channels.len(),
             requests: requests.all().count() + raw,
             posted_receives: requests.all().filter(|slot| slot.op() == Op::Posted).count() + raw,

@@ -1,6 +1,7 @@
 //! Sending tagged and active messages.
 
 use std::ffi::{c_uint, c_void};
+use std::ops::RangeBounds;
 use std::ptr;
 
 use ucp::raw::RawOperations;
@@ -17,8 +18,9 @@ use crate::state::request::Request;
 use crate::status::{Result, or_default, pointer_status, to_pointer};
 use crate::worker::Worker;
 
-/// The longest message that makes a short frame with its tag. Only a hint: the ring checks.
-const SHORT_MESSAGE: usize = 112;
+/// The longest messages that fit one slot of a ring with their tags, and a pair of slots. Only hints: the ring checks.
+const IN_SLOT: usize = 48;
+const IN_PAIR: usize = 112;
 
 /// Sends without a request if the engine can, and in full otherwise.
 ///
@@ -44,7 +46,7 @@ unsafe fn send_directly(
     send(endpoint, data, tag, *options)
 }
 
-/// Tries a ring, and keeps nothing of `param` in registers.
+/// Tries a ring for a message with one of these `lengths`, and keeps nothing of `param` in registers.
 ///
 /// # Safety
 /// The C contract of `ucp_tag_send_nbx`.
@@ -55,11 +57,13 @@ unsafe fn send_in_ring<const SHORT: bool>(
     count: usize,
     tag: u64,
     param: *const ucp_request_param_t,
+    lengths: impl RangeBounds<usize>,
 ) -> bool {
     // SAFETY: the caller's promise.
     unsafe {
         if let Some(bytes) =
             Options::plain_datatype(param).and_then(|datatype| Data::if_no_gpu(start, count, datatype)?.view())
+            && lengths.contains(&bytes.len())
             && let Some(mut worker) = Worker::of(endpoint).unlocked()
         {
             return or_default(
@@ -89,7 +93,7 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     ) -> Opaque {
         // SAFETY: the C contract.
         unsafe {
-            if send_in_ring::<false>(endpoint, start, count, tag, param) {
+            if send_in_ring::<false>(endpoint, start, count, tag, param, ..) {
                 ptr::null_mut()
             } else {
                 in_full(endpoint, start, count, tag, param)
@@ -133,7 +137,7 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     }
 
     #[inline(never)]
-    unsafe extern "C" fn short(
+    unsafe extern "C" fn in_pair(
         endpoint: &Endpoint,
         start: *const c_void,
         count: usize,
@@ -142,10 +146,27 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     ) -> Opaque {
         // SAFETY: the C contract.
         unsafe {
-            if count <= SHORT_MESSAGE && send_in_ring::<true>(endpoint, start, count, tag, param) {
+            if send_in_ring::<true>(endpoint, start, count, tag, param, IN_SLOT + 1..=IN_PAIR) {
                 return ptr::null_mut();
             }
             longer(endpoint, start, count, tag, param)
+        }
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn in_slot(
+        endpoint: &Endpoint,
+        start: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            if send_in_ring::<true>(endpoint, start, count, tag, param, ..=IN_SLOT) {
+                return ptr::null_mut();
+            }
+            in_pair(endpoint, start, count, tag, param)
         }
     }
 
@@ -153,7 +174,9 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     unsafe {
         match endpoint.is_to_self() {
             true => to_self(endpoint, start, count, tag, param),
-            false => short(endpoint, start, count, tag, param),
+            false if count <= IN_SLOT => in_slot(endpoint, start, count, tag, param),
+            false if count <= IN_PAIR => in_pair(endpoint, start, count, tag, param),
+            false => longer(endpoint, start, count, tag, param),
         }
     }
 }

@@ -7,6 +7,7 @@ use ucs::{Error, ErrorKind, Result, View, ViewMut};
 use uct::raw::{RawOperations, Series};
 use uct::{Status, Token};
 
+use super::counts::Counts;
 use super::credit::{Credit, StreamWindow, cost};
 use super::early::EarlyFrames;
 use super::pacing::Pacing;
@@ -14,7 +15,7 @@ use super::path::{Path, PathEvent, PathState};
 use super::states::{Merge, MergeEvent, Usage};
 use crate::ids::{MessageNumber, PeerId, RequestId};
 use crate::wire::{self, Control, Origin};
-use crate::{Buffer, Endpoint};
+use crate::{Buffer, Endpoint, TransportStats};
 
 /// A channel's queues of requests, in the order that they are served. Control frames go before them all.
 #[derive(Clone, Copy)]
@@ -42,8 +43,7 @@ pub struct Channel {
     fast_below: usize,
     credit: Credit,
     pacing: Pacing,
-    /// All frames but those of one-sided operations.
-    frames_sent: u64,
+    counts: Counts,
     merge: Merge,
     /// The peer's handle and the id by which its messages are matched, kept here for arrivals.
     source: Endpoint,
@@ -107,7 +107,7 @@ impl Channel {
             fast_below: 0,
             credit: Credit::default(),
             pacing: Pacing::default(),
-            frames_sent: 0,
+            counts: Counts::default(),
             merge: Merge::Apart,
             source,
             source_id,
@@ -383,7 +383,7 @@ impl Channel {
         let sent = wire::split_word(&bytes)
             .filter(|_| self.is_up())
             .is_some_and(|(word, rest)| interface.am_in_ring::<true>(self.path.endpoint, id, word, rest.into()));
-        self.frames_sent += u64::from(sent);
+        self.counts.add_frames(sent.into());
         sent
     }
 
@@ -400,14 +400,25 @@ impl Channel {
         Ok(())
     }
 
+    /// All but those of one-sided operations.
+    #[inline]
     pub fn frames_sent(&self) -> u64 {
-        self.frames_sent
+        self.counts.frames_sent()
     }
 
-    /// Counts a frame that went by a fast path.
+    /// Counts a frame that did not go through one of its own methods.
     #[inline]
     pub fn count_frame(&mut self) {
-        self.frames_sent += 1;
+        self.counts.add_frames(1);
+    }
+
+    #[inline]
+    pub fn counts(&mut self) -> &mut Counts {
+        &mut self.counts
+    }
+
+    pub(super) fn add_counts_to(&self, stats: &mut TransportStats) {
+        self.counts.add_to(stats);
     }
 
     pub fn next_message_number(&mut self) -> MessageNumber {
@@ -439,7 +450,7 @@ impl Channel {
         token: Token,
     ) -> Option<(usize, Status)> {
         let sent = (!self.is_trying()).then(|| interface.am_series(self.path.endpoint, series, token))?;
-        sent.inspect(|&(count, _)| self.frames_sent += count as u64)
+        sent.inspect(|&(count, _)| self.counts.add_frames(count))
     }
 
     /// Sends the parts of `prefix` and a range of a buffer as one frame.

@@ -8,6 +8,7 @@ mod budget;
 mod channel;
 mod channels;
 pub mod close;
+mod counts;
 mod credit;
 pub mod dial;
 mod early;
@@ -39,10 +40,10 @@ pub use self::peer::{PeerEvent, Peers};
 pub use self::states::Usage;
 pub use self::timers::{Timer, Timers};
 pub use self::transport::{TransportState, Transports};
-use crate::Endpoint;
 use crate::engine::request::Requests;
 use crate::ids::{ChannelId, PeerId, RequestId, TransportId};
 use crate::wire::{Control, Origin};
+use crate::{Endpoint, TransportStats};
 
 /// How long a channel's failure waits for word on its peer's other channels. When a process exits they all end at once.
 const SUSPICION: Duration = Duration::from_millis(500);
@@ -101,6 +102,7 @@ impl Connections {
         let transport = &mut self.transports[channel.path().transport];
         transport.route(channel.path().endpoint, Some(id));
         if channel.is_up() {
+            channel.counts().set_short(transport.short());
             channel.set_single_frame_limit(transport.begin_use());
         }
     }
@@ -123,6 +125,7 @@ impl Connections {
     pub fn remove_channel(&mut self, id: ChannelId, error: &Error, orderly: bool) {
         self.unbind(id);
         let channel = self.channels.remove(id);
+        channel.add_counts_to(self.transports[channel.path().transport].counters());
         tracing::debug!("{id:?} of {:?} ends: {error}", channel.peer());
         self.timers.forget_channel(id);
         self.budget.remove_window(id, &channel);
@@ -143,6 +146,13 @@ impl Connections {
     #[inline]
     pub fn channel_at(&self, transport: TransportId, endpoint: uct::Endpoint) -> Option<ChannelId> {
         self.transports.get(transport)?.channel_at(endpoint)
+    }
+
+    /// The counters of each transport.
+    pub fn stats(&self) -> Vec<TransportStats> {
+        let mut all = Vec::from_iter(self.transports.iter().map(|transport| transport.stats().clone()));
+        self.channels.iter().for_each(|(_, channel)| channel.add_counts_to(&mut all[channel.path().transport.0]));
+        all
     }
 
     pub fn transport_of(&mut self, channel: ChannelId) -> &mut TransportState {

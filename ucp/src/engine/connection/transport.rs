@@ -55,10 +55,15 @@ impl TransportState {
         self.frame
     }
 
+    pub(super) fn short(&self) -> usize {
+        self.short
+    }
+
     pub fn carries_data(&self) -> bool {
         self.carries_data
     }
 
+    /// They lack what its open channels have counted.
     pub fn stats(&self) -> &TransportStats {
         &self.stats
     }
@@ -72,7 +77,7 @@ impl TransportState {
         self.stats.sent[protocol as usize].add(len);
     }
 
-    /// Counts a message that went in one frame, with `len` bytes of header and data.
+    /// Counts a message that went in one frame, and not by a short path, with `len` bytes of header and data.
     #[inline]
     pub fn count_whole(&mut self, len: usize, data: usize) {
         self.stats.sent[if len <= self.short { Protocol::Short } else { Protocol::Copied } as usize].add(data);
@@ -147,11 +152,6 @@ impl Transports {
     #[inline]
     pub fn get(&self, id: TransportId) -> Option<&TransportState> {
         self.0.get(id.0)
-    }
-
-    #[inline]
-    pub fn get_mut(&mut self, id: TransportId) -> Option<&mut TransportState> {
-        self.0.get_mut(id.0)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &TransportState> {

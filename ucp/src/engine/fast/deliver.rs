@@ -1,6 +1,6 @@
 //! Giving one frame to whoever waits for it.
 
-use crate::engine::connection::{Channel, Transports, cost};
+use crate::engine::connection::{Channel, cost};
 use crate::engine::parts::Parts;
 use crate::engine::recv::{Cursor, Posted, Receive};
 use crate::engine::request::{Filled, Finish, Requests};
@@ -12,11 +12,9 @@ use crate::{Traffic, wire};
 
 /// Counts tagged messages that have stayed within their channel's allowance.
 #[inline(always)]
-pub fn charge(channel: &mut Channel, transports: &mut Transports, received: Traffic) {
+pub fn charge(channel: &mut Channel, received: Traffic) {
     channel.credit().charge_allowed(received.bytes as usize + received.count as usize * cost(0));
-    if let Some(transport) = transports.get_mut(channel.path().transport) {
-        transport.counters().received.merge(received);
-    }
+    channel.counts().received().merge(received);
 }
 
 /// A run of deliveries to raw receives.
@@ -103,9 +101,9 @@ impl Deliveries {
 
     /// Gives the count of messages.
     #[inline(always)]
-    pub fn end(self, posted: &mut Posted, channel: &mut Channel, transports: &mut Transports) -> u64 {
+    pub fn end(self, posted: &mut Posted, channel: &mut Channel) -> u64 {
         let (count, spent) = (posted.advance(self.cursor), channel.credit().allowance() - self.allowance);
-        charge(channel, transports, Traffic { count, bytes: spent as u64 - count * cost(0) as u64 });
+        charge(channel, Traffic { count, bytes: spent as u64 - count * cost(0) as u64 });
         count
     }
 }
@@ -128,16 +126,16 @@ pub fn take_frame(parts: &mut Parts, id: ChannelId, frame: u8, bytes: &[u8]) -> 
     let Parts { sends, receives, streams, requests, net, .. } = parts;
     let (channel, (key, rest)) = (net.channels.get_mut(id)?, wire::split_word(bytes)?);
     let (source, label) = (channel.source(), Label { tag: key, source: channel.source_id() });
-    let (allowance, transports) = (channel.credit().allowance(), &mut net.transports);
+    let allowance = channel.credit().allowance();
     match frame {
         wire::TAG if cost(rest.len()) <= allowance => {
-            charge(channel, transports, Traffic { count: 1, bytes: rest.len() as u64 });
+            charge(channel, Traffic { count: 1, bytes: rest.len() as u64 });
             let taken = if receives.posted().is_for_first(requests, label) { Taken::Expected } else { Taken::Other };
             receives.on_tagged(requests, net, source, label, rest);
             Some(taken)
         }
         wire::AM => {
-            transports[channel.path().transport].counters().received.add(receives.on_active(source, key, rest)?);
+            channel.counts().received().add(receives.on_active(source, key, rest)?);
             Some(Taken::Active)
         }
         wire::STREAM if channel.stream_owed() + rest.len() <= STREAM_WINDOW => {
@@ -145,7 +143,7 @@ pub fn take_frame(parts: &mut Parts, id: ChannelId, frame: u8, bytes: &[u8]) -> 
         }
         wire::START => {
             let (start, data) = Start::of_synchronous(bytes).filter(|(_, data)| cost(data.len()) <= allowance)?;
-            charge(channel, transports, Traffic { count: 1, bytes: data.len() as u64 });
+            charge(channel, Traffic { count: 1, bytes: data.len() as u64 });
             Some(receives.on_synchronous(requests, net, id, start, data).map_or(Taken::Other, Taken::Synchronous))
         }
         wire::MATCHED => {

@@ -37,8 +37,8 @@ pub fn send_to_self(parts: &mut Parts, interfaces: &mut Interfaces, to: Endpoint
     }
     posted.remove_listed(position);
     requests.note_finished();
-    let transport = &mut net.transports[transport];
-    transport.counters().received.add(data.len());
+    let (transport, channel) = (&mut net.transports[transport], &mut net.channels[id]);
+    channel.counts().received().add(data.len());
     match channel.takes_whole(data.len()) {
         true => transport.count_whole(data.len(), data.len()),
         false => transport.count_sent(Protocol::Pull, data.len()),

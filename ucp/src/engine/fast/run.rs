@@ -50,7 +50,7 @@ fn deliver_expected<const SHORT: bool>(parts: &mut Parts, at: &ChannelPath, run:
         #[inline(always)]
         |bytes: &[u8]| all.deliver::<SHORT>(posted, requests, channel, bytes),
     );
-    let count = all.end(posted, channel, &mut net.transports);
+    let count = all.end(posted, channel);
     shortcut.expect((count == 1).then_some((Likely::Expected, *at)));
     if count > 0 {
         requests.note_finished();
@@ -73,7 +73,7 @@ fn deliver_raw<const SHORT: bool>(parts: &mut Parts, at: &ChannelPath, run: &mut
     );
     let received = all.end();
     receives.posted().skip(received.count as usize);
-    charge(channel, &mut net.transports, received);
+    charge(channel, received);
     shortcut.expect((received.count == 1).then_some((Likely::Expected, *at)));
     if received.count > 0 {
         requests.note_finished();
@@ -84,10 +84,9 @@ fn deliver_raw<const SHORT: bool>(parts: &mut Parts, at: &ChannelPath, run: &mut
 /// Queues short active messages, for as long as that needs no call. Tells whether it queued any.
 #[inline(never)]
 fn queue_short_messages(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) -> bool {
-    let Some(channel) = parts.net.channels.get(at.channel).filter(|channel| !channel.counts_arrivals()) else {
+    let Some(channel) = parts.net.channels.get_mut(at.channel).filter(|channel| !channel.counts_arrivals()) else {
         return false;
     };
-    let Some(transport) = parts.net.transports.get_mut(channel.path().transport) else { return false };
     let (mut filler, mut bytes) = (parts.receives.mailbox().filler(), 0);
     run.take_all_of::<true>(
         wire::AM,
@@ -98,7 +97,7 @@ fn queue_short_messages(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) 
         },
     );
     let count = filler.end() as u64;
-    transport.counters().received.merge(Traffic { count, bytes });
+    channel.counts().received().merge(Traffic { count, bytes });
     parts.shortcut.expect((count == 1).then_some((Likely::Active, *at)));
     count > 0
 }
@@ -138,7 +137,8 @@ fn take_mixed(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
             frame == wire::AM && receives.on_active(source, key, rest).map(|len| received.add(len)).is_some()
         },
     );
-    net.channels[at.channel].credit().charge_allowed(spent);
-    net.transport_of(at.channel).counters().received.merge(received);
+    let channel = &mut net.channels[at.channel];
+    channel.credit().charge_allowed(spent);
+    channel.counts().received().merge(received);
     parts.shortcut.expect((received.count == 1).then_some((Likely::Other, *at)));
 }

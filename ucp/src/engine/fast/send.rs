@@ -95,10 +95,7 @@ fn send_parts<const SHORT: bool>(
         );
     if sent {
         channel.spend(heading.is_am, payload.len());
-        channel.count_frame();
-        if let Some(transport) = net.transports.get_mut(path.transport) {
-            transport.count_whole(payload.len(), data_len);
-        }
+        channel.counts().add_whole(payload.len(), data_len);
     }
     sent
 }
@@ -156,8 +153,7 @@ pub fn send_frame(
     };
     let status = sent.ok()?;
     channel.spend(heading.is_am, len);
-    channel.count_frame();
-    net.transports[path.transport].count_whole(len, data.len());
+    channel.counts().add_whole(len, data.len());
     Some(status)
 }
 

@@ -5,7 +5,7 @@
 use uct::raw::RawOperations;
 
 use super::deliver::{Deliveries, Fills, Taken, charge, take_frame};
-use crate::engine::connection::{Channel, ChannelPath, Interfaces, Transports};
+use crate::engine::connection::{Channel, ChannelPath, Interfaces};
 use crate::engine::parts::{Likely, Parts};
 use crate::engine::recv::{Posted, SpareMessage};
 use crate::engine::request::{Filled, Requests};
@@ -22,9 +22,9 @@ pub fn take_expected<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Inte
         parts,
         interfaces,
         #[inline(always)]
-        |posted, requests, channel, transports, bytes| {
+        |posted, requests, channel, bytes| {
             let mut one = Deliveries::begin(posted, channel);
-            one.deliver::<SHORT>(posted, requests, channel, bytes) && one.end(posted, channel, transports) > 0
+            one.deliver::<SHORT>(posted, requests, channel, bytes) && one.end(posted, channel) > 0
         },
     )
 }
@@ -48,13 +48,13 @@ pub fn take_raw<const SHORT: bool>(
         parts,
         interfaces,
         #[inline(always)]
-        |posted, requests, channel, transports, bytes| {
+        |posted, requests, channel, bytes| {
             // It must not overtake the ends that are queued.
             let report = |it| !requests.has_tokens() && filled.replace(it).is_none();
             let mut one = Fills::begin(posted, channel);
             let is_filled = one.fill::<SHORT>(bytes, report);
             if is_filled {
-                charge(channel, transports, one.end());
+                charge(channel, one.end());
                 posted.skip(1);
             }
             is_filled
@@ -67,7 +67,7 @@ pub fn take_raw<const SHORT: bool>(
 fn take_likely<const SHORT: bool>(
     parts: &mut Parts,
     interfaces: &mut Interfaces,
-    deliver: impl FnOnce(&mut Posted, &mut Requests, &mut Channel, &mut Transports, &[u8]) -> bool,
+    deliver: impl FnOnce(&mut Posted, &mut Requests, &mut Channel, &[u8]) -> bool,
 ) -> Option<bool> {
     let Parts { receives, requests, net, shortcut, inbox, .. } = parts;
     let (Likely::Expected, ChannelPath { channel: id, path }) = shortcut.likely()? else { return None };
@@ -75,14 +75,13 @@ fn take_likely<const SHORT: bool>(
     if channel.counts_arrivals() || inbox.wants_attention() {
         return None;
     }
-    let transports = &mut net.transports;
     let interface = interfaces.get_mut(path.transport)?;
     // SAFETY: a handler of an interface's progress does not get `Interfaces`, so none is running.
     let is_taken = unsafe {
         interface.take_from_ring::<SHORT>(
             path.endpoint,
             #[inline(always)]
-            |frame, bytes| frame == wire::TAG && deliver(receives.posted(), requests, channel, transports, bytes),
+            |frame, bytes| frame == wire::TAG && deliver(receives.posted(), requests, channel, bytes),
         )
     }?;
     if is_taken {
@@ -99,7 +98,7 @@ fn take_likely<const SHORT: bool>(
 pub fn take_active(parts: &mut Parts, interfaces: &mut Interfaces, spare: &mut SpareMessage) -> bool {
     let Parts { receives, requests, net, shortcut, inbox, .. } = parts;
     let Some((Likely::Active, ChannelPath { channel: id, path })) = shortcut.likely() else { return false };
-    let Some(channel) = net.channels.get(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return false };
     // It must not overtake what is queued.
     if receives.active_messages() > 0 || requests.has_tokens() || inbox.wants_attention() {
         return false;
@@ -118,7 +117,7 @@ pub fn take_active(parts: &mut Parts, interfaces: &mut Interfaces, spare: &mut S
         )
     };
     if let Some(len) = len {
-        net.transports[path.transport].counters().received.add(len);
+        channel.counts().received().add(len);
         shortcut.note_use();
     }
     is_taken == Some(true)

@@ -204,7 +204,7 @@ impl Receives {
     ) -> Result<()> {
         if let Some((start, data)) = Start::of_synchronous(bytes) {
             net.charge(channel, data.len())?;
-            net.transport_of(channel).counters().received.add(data.len());
+            net.channels[channel].counts().received().add(data.len());
             let answer = self.on_synchronous(requests, net, channel, start, data);
             answer.into_iter().for_each(|answer| net.channels.notify(channel, answer));
             return Ok(());
@@ -221,7 +221,7 @@ impl Receives {
         }
         let charged = if is_am || is_rts { 0 } else { net.charge(channel, len).map(|()| cost(len))? };
         net.budget.hold(charged);
-        net.transport_of(channel).counters().received.add(len);
+        net.channels[channel].counts().received().add(len);
         let (source, label) =
             (net.channels[channel].source(), Label { tag: key, source: net.channels[channel].source_id() });
         let identity = Identity { label, order: if is_am { 0 } else { self.posted.next_seq() }, source, len };

@@ -39,7 +39,7 @@ pub const GPU_MAPPINGS: usize = limits::GPU_MAPPINGS;
 pub enum Finished {
     /// A request that was [watched](Operations::watch) by this token.
     Watched(u64),
-    /// A *raw* receive, which is one that has no [`Request`], for a caller with handles of its own.
+    /// A *raw* receive or synchronous send, which is one that has no [`Request`], for a caller with handles of its own.
     Raw(Filled, Result<()>),
 }
 
@@ -133,8 +133,12 @@ pub trait RawWorker {
     /// [`next_end`](RawOperations::next_end). After `Some(false)` a try without `SHORT` may succeed.
     fn progress_by_shortcut<const SHORT: bool>(&mut self, filled: &mut Option<Filled>) -> Option<bool>;
 
-    /// Takes a short active message into the box of `spare`.
-    fn active_by_shortcut(&mut self, spare: &mut Option<SpareMessage>) -> Option<Box<AmMessage>>;
+    /// The same for an active message, which comes to `taken` in the box of `spare`.
+    fn active_by_shortcut<const SHORT: bool>(
+        &mut self,
+        spare: &mut Option<SpareMessage>,
+        taken: &mut Option<Box<AmMessage>>,
+    ) -> Option<bool>;
 
     /// What follows if neither has done anything: a round, unless one frame of another kind ends it. It runs no handler.
     fn progress_in_full(&mut self) -> usize;
@@ -160,10 +164,15 @@ impl RawWorker for Worker {
     }
 
     #[inline(always)]
-    fn active_by_shortcut(&mut self, spare: &mut Option<SpareMessage>) -> Option<Box<AmMessage>> {
+    fn active_by_shortcut<const SHORT: bool>(
+        &mut self,
+        spare: &mut Option<SpareMessage>,
+        taken: &mut Option<Box<AmMessage>>,
+    ) -> Option<bool> {
         let (parts, interfaces) = self.engine().parts_mut();
-        let is_filled = fast::take_active(parts, interfaces, spare.as_mut()?);
-        spare.take_if(|_| is_filled).map(SpareMessage::into_message)
+        let is_filled = fast::take_active::<SHORT>(parts, interfaces, spare.as_mut()?)?;
+        *taken = spare.take_if(|_| is_filled).map(SpareMessage::into_message);
+        Some(is_filled)
     }
 
     #[inline]
@@ -236,6 +245,10 @@ pub trait RawOperations {
     /// [`tag_send`](Operations::tag_send), with a choice of how the data goes.
     fn tag_send_with(&mut self, endpoint: Endpoint, tag: u64, buffer: Buffer, delivery: Delivery) -> Request;
 
+    /// [`tag_send_sync`](Operations::tag_send_sync), for a message that leaves at once in one frame. Its end is reported as
+    /// a [raw](Finished::Raw) one. Otherwise it does nothing, and tells so.
+    fn send_sync_raw(&mut self, to: &CachedEndpoint, tag: u64, buffer: Buffer, token: u64) -> bool;
+
     /// Changes [`WorkerBuilder::failover`] for the endpoints that are made from now on, and tells what it was.
     fn set_failover(&mut self, enabled: bool) -> bool;
 
@@ -258,6 +271,12 @@ pub trait RawOperations {
 
     /// Copies that message, if it is accepted and short, and fits.
     fn receive_first(&mut self, tag: u64, mask: u64, to: RawDestination) -> Option<Envelope>;
+
+    /// Whether no message and no receive waits, and the next message has likely come to its ring. It is only a hint.
+    fn is_behind_sender(&self) -> bool;
+
+    /// Copies that message, if it is there and accepted, and fits.
+    fn receive_from_ring<const SHORT: bool>(&mut self, tag: u64, mask: u64, to: RawDestination) -> Option<Envelope>;
 
     /// `post_raw`, which makes calls and so declines less. It copies a message that has all arrived at once.
     fn receive_raw(&mut self, tag: u64, mask: u64, to: RawDestination, token: u64) -> Receipt;
@@ -354,6 +373,14 @@ impl RawOperations for Operations {
         post::send(self.engine(), endpoint, Heading::tagged(tag), buffer, delivery)
     }
 
+    #[inline(always)]
+    fn send_sync_raw(&mut self, to: &CachedEndpoint, tag: u64, buffer: Buffer, token: u64) -> bool {
+        self.engine().call(
+            #[inline(always)]
+            |parts, interfaces| fast::send_synchronous(parts, interfaces, to, tag, buffer, token),
+        )
+    }
+
     fn set_failover(&mut self, enabled: bool) -> bool {
         self.engine().parts_mut().0.net.set_failover(enabled)
     }
@@ -393,6 +420,17 @@ impl RawOperations for Operations {
             #[inline(always)]
             |parts, _| fast::receive_first(parts, Pattern { tag, mask, source: 0 }, to),
         )
+    }
+
+    #[inline(always)]
+    fn is_behind_sender(&self) -> bool {
+        self.parts().shortcut.is_one_way() && self.parts().receives.is_empty()
+    }
+
+    #[inline(always)]
+    fn receive_from_ring<const SHORT: bool>(&mut self, tag: u64, mask: u64, to: RawDestination) -> Option<Envelope> {
+        let (parts, interfaces) = self.engine().parts_mut();
+        fast::receive_from_ring::<SHORT>(parts, interfaces, Pattern { tag, mask, source: 0 }, to)
     }
 
     #[inline(always)]

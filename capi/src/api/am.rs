@@ -4,9 +4,10 @@ use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
-use ucp::Delivery;
 use ucp::raw::RawOperations;
+use ucp::{Delivery, View};
 
+use super::fast::IN_PAIR;
 use crate::abi::*;
 use crate::state::callback::Callback;
 use crate::state::datatype::Data;
@@ -58,6 +59,17 @@ pub(super) fn engine_id(id: u16, flags: u32) -> u32 {
     u32::from(id) | if flags & UCP_AM_SEND_FLAG_REPLY != 0 { WANTS_REPLY } else { 0 }
 }
 
+/// Tells whether a message has gone with no request.
+#[inline(always)]
+fn try_send(engine: &mut ucp::Worker, endpoint: &Endpoint, id: u32, header: &[u8], bytes: View<'_>) -> bool {
+    let is_in_ring = match bytes.len() {
+        _ if !header.is_empty() => false,
+        ..=IN_PAIR => engine.am_in_ring::<true>(endpoint.cached(), id, bytes),
+        _ => engine.am_in_ring::<false>(endpoint.cached(), id, bytes),
+    };
+    is_in_ring || engine.try_am_send(endpoint.id(), id, header, bytes).is_ok()
+}
+
 #[inline(always)]
 fn send(endpoint: &Endpoint, id: u16, header: &[u8], data: Data, options: &Options) -> Result<Opaque> {
     let id = engine_id(id, options.flags);
@@ -77,7 +89,7 @@ fn send(endpoint: &Endpoint, id: u16, header: &[u8], data: Data, options: &Optio
         && options.may_skip_request()
         && let Some(bytes) =
             data.joined(&mut scratch).filter(|bytes| header.len() + bytes.len() < endpoint.direct_below())
-        && Worker::of(endpoint).lock().engine.try_am_send(endpoint.id(), id, header, bytes).is_ok()
+        && try_send(&mut Worker::of(endpoint).lock().engine, endpoint, id, header, bytes)
     {
         return Ok(ptr::null_mut());
     }

@@ -15,7 +15,7 @@ use crate::state::operations::Kind;
 use crate::state::options::{Options, immediately};
 use crate::state::request::{Completion, Request};
 use crate::status::{Result, guarded, invalid, status_pointer, to_pointer};
-use crate::worker::post::{begin_raw, finish_now, post, reserve_request};
+use crate::worker::post::{begin_raw, begin_request, finish_now, post, reserve_request};
 use crate::worker::{Guard, Worker};
 
 /// What a probe that leaves the message returns. It is only ever compared with null.
@@ -51,6 +51,7 @@ pub(super) fn send(endpoint: &Endpoint, data: Data, tag: u64, options: Options) 
 
 /// # Safety
 /// As for [`Data::new`].
+#[inline(always)]
 unsafe fn send_sync(
     endpoint: &Endpoint,
     start: *const c_void,
@@ -59,8 +60,21 @@ unsafe fn send_sync(
     options: &Options,
 ) -> Result<Opaque> {
     // SAFETY: the caller's promise.
-    let buffer = unsafe { options.data(start, count) }.source()?;
-    post(&mut Worker::of(endpoint).lock(), options, Kind::Send, None, |engine| {
+    let data = unsafe { options.data(start, count) };
+    if let Some(buffer) = data.contiguous().filter(|_| !options.only_immediate())
+        && let mut worker = Worker::of(endpoint).lock()
+        && let Some(request) = worker.requests.peek(options.external)
+        && worker.engine.send_sync_raw(endpoint.cached(), tag, buffer, request.address())
+    {
+        return Ok(begin_request(&mut worker, options, options.callback).pointer());
+    }
+    send_sync_in_full(endpoint, data, tag, *options)
+}
+
+#[inline(never)]
+fn send_sync_in_full(endpoint: &Endpoint, data: Data, tag: u64, options: Options) -> Result<Opaque> {
+    let buffer = data.source()?;
+    post(&mut Worker::of(endpoint).lock(), &options, Kind::Send, None, |engine| {
         engine.tag_send_sync(endpoint.id(), tag, buffer)
     })
 }

@@ -171,7 +171,7 @@ impl Data {
     }
 
     #[inline]
-    fn contiguous(self) -> Option<Buffer> {
+    pub(crate) fn contiguous(self) -> Option<Buffer> {
         // SAFETY: the promise of `new`.
         self.view().map(|view| unsafe { Buffer::from_raw(view.as_ptr().cast_mut(), view.len()) })
     }

@@ -63,10 +63,14 @@ impl ActiveMessages {
         RawWorker::has_active_messages(engine).then(|| engine.take_active_message(self.spare.take()))
     }
 
-    /// [`next`](Self::next), straight from a ring.
+    /// [`next`](Self::next), straight from a ring. It gives what the engine does.
     #[inline(always)]
-    pub(crate) fn next_by_shortcut(&mut self, engine: &mut ucp::Worker) -> Option<Box<AmMessage>> {
-        engine.active_by_shortcut(&mut self.spare)
+    pub(crate) fn next_by_shortcut<const SHORT: bool>(
+        &mut self,
+        engine: &mut ucp::Worker,
+        taken: &mut Option<Box<AmMessage>>,
+    ) -> Option<bool> {
+        engine.active_by_shortcut::<SHORT>(&mut self.spare, taken)
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! The operations in progress, but for raw receives, which the engine knows by their requests.
+//! The operations in progress, but for raw ones, which the engine knows by their requests.
 
 use ucp::{Cancel, Outcome};
 
@@ -56,7 +56,8 @@ impl OperationTable {
         self.entries.push(Entry { engine: None, kind: Kind::Send, cursor: None, request: None, next });
     }
 
-    /// Starts an operation, and then asks whether it `may_finish` now. Unless this gives its outcome, [`keep`](Self::keep) must come next.
+    /// Starts an operation, and gives its outcome if it has ended and `may_finish`. Otherwise [`keep`](Self::keep) must
+    /// come next.
     #[inline(always)]
     pub(crate) fn start(
         &mut self,

@@ -79,6 +79,16 @@ impl Options {
         }
     }
 
+    /// What [`read_common`](Self::read_common) has given. To keep that across the engine's work would take the stack.
+    ///
+    /// # Safety
+    /// As for `read`.
+    #[inline(always)]
+    pub(crate) unsafe fn read_again<F>(param: *const ucp_request_param_t, wrap: fn(F) -> Callback) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::read_unchecked(param, (*param).op_attr_mask, wrap) }
+    }
+
     /// # Safety
     /// As for `read`.
     #[inline(always)]

@@ -81,7 +81,7 @@ impl Request {
         self.0.as_ptr().cast()
     }
 
-    /// What the engine knows its raw receive by.
+    /// What the engine knows its raw operation by.
     #[inline]
     pub(crate) fn address(self) -> u64 {
         self.0.expose_provenance().get() as u64

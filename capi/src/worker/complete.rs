@@ -73,10 +73,10 @@ pub(super) fn complete(worker: &mut Guard, request: Request, completion: Complet
     }
 }
 
-/// Completes a raw receive that the engine has ended.
+/// Completes a raw operation that the engine has ended.
 #[inline(always)]
 pub(crate) fn deliver_raw(worker: &mut Guard, Filled { token, tag, len }: Filled, status: Status) {
-    // SAFETY: each raw receive is posted with the address of its request.
+    // SAFETY: each raw operation is posted with the address of its request.
     complete(worker, unsafe { Request::from_address(token) }, Completion { status, tag, len });
 }
 

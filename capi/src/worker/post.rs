@@ -67,8 +67,9 @@ fn add_request(worker: &mut Guard) -> Result<()> {
     Ok(())
 }
 
+/// A request has been reserved, unless it is external.
 #[inline(always)]
-fn begin_request(worker: &mut Guard, options: &Options, callback: Callback) -> Request {
+pub(crate) fn begin_request(worker: &mut Guard, options: &Options, callback: Callback) -> Request {
     let handle = worker.worker().handle();
     // SAFETY: by the C contract, the client has lent an external request for this operation.
     unsafe { worker.requests.begin(handle, options.external, callback, options.user_data) }

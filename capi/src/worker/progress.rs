@@ -27,7 +27,7 @@ pub(crate) fn poll_shared(worker: &Worker) -> usize {
     let mut guard = worker.lock();
     let count = match guard.engine.shortcut() {
         Some(Shortcut::Expected) => (poll_expected::<false>(&mut guard) == Some(true)).into(),
-        Some(Shortcut::Active) => poll_active(&mut guard).into(),
+        Some(Shortcut::Active) => (poll_active::<false>(&mut guard) == Some(true)).into(),
         Some(Shortcut::Finished) => poll_finished(&mut guard),
         None => 0,
     };
@@ -158,15 +158,18 @@ fn run_am_handlers(worker: &mut Guard) -> usize {
     count
 }
 
-/// In place of [`poll`]: runs the handler of an active message that has come by the shortcut, if one has.
+/// In place of [`poll`]: runs the handler of an active message that has come by the shortcut, if one has. It gives
+/// what the engine does.
 #[inline(always)]
-pub(crate) fn poll_active(worker: &mut Guard) -> bool {
-    let Parts { engine, active_messages, polls, .. } = &mut **worker;
-    let Some(message) = active_messages.next_by_shortcut(engine) else { return false };
-    polls.add_work(1);
-    run_am_handler(worker, message);
-    worker.engine.transmit();
-    true
+pub(crate) fn poll_active<const SHORT: bool>(worker: &mut Guard) -> Option<bool> {
+    let (Parts { engine, active_messages, polls, .. }, mut taken) = (&mut **worker, None);
+    let is_taken = active_messages.next_by_shortcut::<SHORT>(engine, &mut taken)?;
+    if let Some(message) = taken {
+        polls.add_work(1);
+        run_am_handler(worker, message);
+        worker.engine.transmit();
+    }
+    Some(is_taken)
 }
 
 #[inline(always)]

@@ -12,7 +12,7 @@ use super::request::{Op, Requests};
 use super::rma::Rma;
 use super::send::Sends;
 use super::stream::Streams;
-use crate::ids::TransportId;
+use crate::ids::{ChannelId, TransportId};
 use crate::inbox::WorkerInbox;
 use crate::{Context, Stats};
 
@@ -28,6 +28,8 @@ pub enum Conventions {
 
 /// Calls of progress in a row that may end after one frame.
 const SHORTCUTS: u32 = 7;
+/// The same while messages go one way. Receives then take them with no progress, and a round costs several of those.
+const ONE_WAY_SHORTCUTS: u32 = 31;
 
 /// What a run of one frame has brought. Progress looks at its channel first, for another such.
 #[derive(Clone, Copy, PartialEq)]
@@ -45,6 +47,10 @@ pub struct Shortcut {
     likely: Option<(Likely, ChannelPath)>,
     /// How many more calls may do so, before a whole round is due.
     left: u32,
+    /// The channel of the last run that filled one raw receive, and the frames that we had sent on it by then.
+    sent: Option<(ChannelId, u64)>,
+    /// The same was so at the run before, so that channel's messages are not answers.
+    is_one_way: bool,
 }
 
 impl Shortcut {
@@ -60,13 +66,28 @@ impl Shortcut {
 
     #[inline]
     pub fn expect(&mut self, likely: Option<(Likely, ChannelPath)>) {
-        self.likely = likely;
+        (self.likely, self.is_one_way) = (likely, false);
     }
 
     /// Expects another kind of frame on the same channel.
     #[inline]
     pub fn revise(&mut self, kind: Likely) {
         self.likely.iter_mut().for_each(|likely| likely.0 = kind);
+    }
+
+    /// Notes a run that has filled one raw receive, on a channel that has sent so many `frames`.
+    #[inline]
+    pub fn note_lone_fill(&mut self, channel: ChannelId, frames: u64) {
+        self.is_one_way = self.sent.replace((channel, frames)) == Some((channel, frames));
+        if self.is_one_way {
+            self.left = ONE_WAY_SHORTCUTS;
+        }
+    }
+
+    /// Whether the next message is likely to be in its ring before its receive is posted.
+    #[inline]
+    pub fn is_one_way(&self) -> bool {
+        self.is_one_way && self.is_allowed()
     }
 
     #[inline]

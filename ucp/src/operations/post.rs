@@ -124,9 +124,9 @@ pub fn send(
 
 /// It gives a handle, which returns in registers. A copy of a request would stall until the frame had left.
 pub fn send_synchronous(engine: &mut Engine, endpoint: Endpoint, tag: u64, buffer: Buffer) -> RequestHandle {
-    let sent = engine.call(|Parts { sends, requests, net, .. }, interfaces| match net.peers.sending(endpoint) {
-        Some(channel) => {
-            sends.try_synchronous(requests, net, interfaces, channel, tag, buffer).map(|id| requests.handle(id, false))
+    let sent = engine.call(|Parts { sends, requests, net, .. }, interfaces| match net.sending(endpoint) {
+        Some(to) => {
+            sends.try_synchronous(requests, net, interfaces, to, tag, buffer).map(|id| requests.handle(id, false))
         }
         None => Err(buffer),
     });

@@ -111,7 +111,7 @@ impl Interface {
     #[inline(always)]
     pub(crate) fn is_idle(&mut self) -> bool {
         let (operations, backlog) = self.parts();
-        backlog.is_empty() && operations.is_idle()
+        operations.is_idle(backlog.len())
     }
 
     pub(crate) fn is_ready(&mut self) -> bool {

@@ -7,3 +7,7 @@ mod free;
 mod progress;
 mod receive;
 mod send;
+
+/// The longest messages that fit one slot of a ring with their tags, and a pair of slots. Only hints: the ring checks.
+const IN_SLOT: usize = 48;
+pub(super) const IN_PAIR: usize = 112;

@@ -42,8 +42,17 @@ extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
     }
 
     #[inline(never)]
+    extern "C" fn longer_active(worker: &Worker) -> c_uint {
+        if unlocked(worker, poll_active::<false>) == Some(true) { 1 } else { in_full(worker) }
+    }
+
+    #[inline(never)]
     extern "C" fn active(worker: &Worker) -> c_uint {
-        if unlocked(worker, poll_active) { 1 } else { in_full(worker) }
+        match unlocked(worker, poll_active::<true>) {
+            Some(true) => 1,
+            Some(false) => longer_active(worker),
+            None => in_full(worker),
+        }
     }
 
     #[inline(never)]
@@ -61,17 +70,19 @@ extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
 
     #[inline(never)]
     extern "C" fn idle(worker: &Worker) -> c_uint {
-        if unlocked(worker, poll_idle) { 0 } else { in_full(worker) }
+        if unlocked(worker, poll_idle) { 0 } else { by_shortcut(worker) }
+    }
+
+    #[inline(always)]
+    fn by_shortcut(worker: &Worker) -> c_uint {
+        match worker.unlocked().and_then(|guard| guard.engine.shortcut()) {
+            Some(Shortcut::Expected) => expected(worker),
+            Some(Shortcut::Active) => active(worker),
+            Some(Shortcut::Finished) => finished(worker),
+            None => in_full(worker),
+        }
     }
 
     let Some(guard) = worker.unlocked() else { return locked(worker) };
-    if guard.polls.is_quiet() {
-        return idle(worker);
-    }
-    match guard.engine.shortcut() {
-        Some(Shortcut::Expected) => expected(worker),
-        Some(Shortcut::Active) => active(worker),
-        Some(Shortcut::Finished) => finished(worker),
-        None => in_full(worker),
-    }
+    if guard.polls.is_quiet() { idle(worker) } else { by_shortcut(worker) }
 }

@@ -1,8 +1,9 @@
 //! Posting tagged receives.
 
 use ucp::Envelope;
-use ucp::raw::RawOperations;
+use ucp::raw::{RawDestination, RawOperations};
 
+use super::IN_PAIR;
 use crate::abi::*;
 use crate::api::tag::{receive, receive_plain, receiving};
 use crate::state::callback::Callback;
@@ -15,13 +16,34 @@ use crate::status::{Result, guarded, or_default, to_pointer};
 use crate::worker::Worker;
 use crate::worker::post::{begin_raw, finish_now};
 
-/// Posts a contiguous receive that has only to wait. Otherwise it does nothing.
+/// Posts a contiguous receive that has only to wait. Otherwise it does nothing. It asks for the options before and after.
 #[inline(always)]
-fn post_raw(worker: &Worker, data: Data, tag: u64, mask: u64, options: &Options) -> Option<Opaque> {
+fn post_raw(worker: &Worker, data: Data, tag: u64, mask: u64, options: impl Fn() -> Options) -> Option<Opaque> {
     let (mut guard, to) = (worker.unlocked()?, data.raw_destination()?);
-    let request = guard.requests.peek(options.external).filter(|_| !options.only_immediate())?;
+    let request = guard.requests.peek(options().external).filter(|_| !options().only_immediate())?;
     let number = guard.engine.post_raw(tag, mask, to, request.address())?;
-    Some(begin_raw(&mut guard, number, options))
+    Some(begin_raw(&mut guard, number, &options()))
+}
+
+/// Finishes a contiguous receive at once, if `copy` has a message for it. Otherwise it does nothing.
+///
+/// # Safety
+/// The C contract of `ucp_tag_recv_nbx`.
+#[inline(always)]
+unsafe fn receive_now(
+    worker: &Worker,
+    start: Opaque,
+    count: usize,
+    param: *const ucp_request_param_t,
+    copy: impl FnOnce(&mut ucp::Worker, RawDestination) -> Option<Envelope>,
+) -> Option<Opaque> {
+    // SAFETY: the caller's promise.
+    let to = unsafe { Data::if_no_gpu(start, count, Options::read_common(param, Callback::TagNbx)?.datatype)? };
+    let mut guard = worker.unlocked().filter(|guard| !guard.requests.is_empty())?;
+    let Envelope { tag, len, .. } = copy(&mut guard.engine, to.raw_destination()?)?;
+    // SAFETY: the caller's promise.
+    let options = unsafe { Options::read_again(param, Callback::TagNbx) };
+    Some(finish_now(&mut guard, &options, Kind::TagReceive, Completion { status: UCS_OK, tag, len }))
 }
 
 #[unsafe(no_mangle)]
@@ -48,7 +70,7 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
                 receiving(worker, param, |options| {
                     let data = options.on_host_if(NO_GPU).data(start, count);
                     // With CUDA loaded, this is the first that is known of where the memory lies.
-                    let posted = (!NO_GPU).then(|| post_raw(worker, data, tag, mask, options)).flatten();
+                    let posted = (!NO_GPU).then(|| post_raw(worker, data, tag, mask, || *options)).flatten();
                     posted.map_or_else(|| receive(worker, data, tag, mask, *options), Ok)
                 })
             }
@@ -92,14 +114,45 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
             or_default(
                 #[inline(always)]
                 || {
-                    let options = Options::read_common(param, Callback::TagNbx)?;
-                    let to = Data::if_no_gpu(start, count, options.datatype)?.raw_destination()?;
-                    let mut guard = worker.unlocked().filter(|guard| !guard.requests.is_empty())?;
-                    let Envelope { tag, len, .. } = guard.engine.receive_first(tag, mask, to)?;
-                    Some(finish_now(&mut guard, &options, Kind::TagReceive, Completion { status: UCS_OK, tag, len }))
+                    receive_now(
+                        worker,
+                        start,
+                        count,
+                        param,
+                        #[inline(always)]
+                        |engine, to| engine.receive_first(tag, mask, to),
+                    )
                 },
             )
             .unwrap_or_else(|| among_unexpected(worker, start, count, tag, mask, param))
+        }
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn in_ring<const SHORT: bool>(
+        worker: &Worker,
+        start: Opaque,
+        count: usize,
+        tag: u64,
+        mask: u64,
+        param: *const ucp_request_param_t,
+    ) -> Opaque {
+        // SAFETY: the C contract.
+        unsafe {
+            or_default(
+                #[inline(always)]
+                || {
+                    receive_now(
+                        worker,
+                        start,
+                        count,
+                        param,
+                        #[inline(always)]
+                        |engine, to| engine.receive_from_ring::<SHORT>(tag, mask, to),
+                    )
+                },
+            )
+            .unwrap_or_else(|| waiting(worker, start, count, tag, mask, param))
         }
     }
 
@@ -118,7 +171,9 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
                 #[inline(always)]
                 || {
                     let options = Options::read_common(param, Callback::TagNbx)?;
-                    post_raw(worker, Data::if_no_gpu(start, count, options.datatype)?, tag, mask, &options)
+                    post_raw(worker, Data::if_no_gpu(start, count, options.datatype)?, tag, mask, #[inline(always)] || {
+                        Options::read_again(param, Callback::TagNbx)
+                    })
                 },
             )
             .unwrap_or_else(|| in_full(worker, start, count, tag, mask, param))
@@ -128,6 +183,10 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     // SAFETY: the C contract.
     unsafe {
         match worker.unlocked().and_then(|guard| guard.engine.accepts_first(tag, mask)) {
+            None if worker.unlocked().is_some_and(|guard| guard.engine.is_behind_sender()) => match count {
+                ..=IN_PAIR => in_ring::<true>(worker, start, count, tag, mask, param),
+                _ => in_ring::<false>(worker, start, count, tag, mask, param),
+            },
             None => waiting(worker, start, count, tag, mask, param),
             Some(true) => first_unexpected(worker, start, count, tag, mask, param),
             Some(false) => among_unexpected(worker, start, count, tag, mask, param),
@@ -138,7 +197,7 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
 #[inline(always)]
 fn receive_legacy(worker: &Worker, data: Data, tag: u64, mask: u64, options: Options) -> Result<Opaque> {
     let options = options.never_immediate();
-    match post_raw(worker, data, tag, mask, &options) {
+    match post_raw(worker, data, tag, mask, || options) {
         Some(request) => Ok(request),
         None => receive(worker, data, tag, mask, options),
     }

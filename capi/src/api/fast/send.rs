@@ -6,6 +6,7 @@ use std::ptr;
 
 use ucp::raw::RawOperations;
 
+use super::{IN_PAIR, IN_SLOT};
 use crate::abi::*;
 use crate::api::am;
 use crate::api::tag::send;
@@ -17,10 +18,6 @@ use crate::state::options::Options;
 use crate::state::request::Request;
 use crate::status::{Result, or_default, pointer_status, to_pointer};
 use crate::worker::Worker;
-
-/// The longest messages that fit one slot of a ring with their tags, and a pair of slots. Only hints: the ring checks.
-const IN_SLOT: usize = 48;
-const IN_PAIR: usize = 112;
 
 /// Sends without a request if the engine can, and in full otherwise.
 ///
@@ -228,14 +225,12 @@ unsafe extern "C" fn ucp_am_send_nbx(
         let is_sent = or_default(
             #[inline(always)]
             || {
-                let (id, flags) = (u16::try_from(id).ok().filter(|_| header_len == 0)?, Options::flags(param));
+                let (id, flags) =
+                    (u16::try_from(id).ok().filter(|_| header_len == 0 && count <= IN_PAIR)?, Options::flags(param));
                 let datatype = Options::plain_datatype(param).filter(|_| flags & UCP_AM_SEND_FLAG_RNDV == 0)?;
                 let bytes = Data::if_no_gpu(start, count, datatype)?.view()?;
-                Some(Worker::of(endpoint).unlocked()?.engine.am_in_ring::<true>(
-                    endpoint.cached(),
-                    am::engine_id(id, flags),
-                    bytes,
-                ))
+                let mut guard = Worker::of(endpoint).unlocked()?;
+                Some(guard.engine.am_in_ring::<true>(endpoint.cached(), am::engine_id(id, flags), bytes))
             },
         );
         if is_sent == Some(true) {

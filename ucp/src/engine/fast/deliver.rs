@@ -1,20 +1,34 @@
 //! Giving one frame to whoever waits for it.
 
+use crate::buffer::RawDestination;
 use crate::engine::connection::{Channel, cost};
 use crate::engine::parts::Parts;
 use crate::engine::recv::{Cursor, Posted, Receive};
 use crate::engine::request::{Filled, Finish, Requests};
 use crate::ids::{ChannelId, StreamId};
 use crate::limits::STREAM_WINDOW;
-use crate::matching::{Entry, Label};
+use crate::matching::{Entry, Label, Pattern};
 use crate::wire::{Control, Start};
-use crate::{Traffic, wire};
+use crate::{Envelope, Traffic, wire};
 
 /// Counts tagged messages that have stayed within their channel's allowance.
 #[inline(always)]
 pub fn charge(channel: &mut Channel, received: Traffic) {
     channel.credit().charge_allowed(received.bytes as usize + received.count as usize * cost(0));
     channel.counts().received().merge(received);
+}
+
+/// Copies a tagged frame to a destination, if `pattern` accepts it and that needs no care.
+#[inline(always)]
+pub fn deliver_to(channel: &mut Channel, pattern: Pattern, to: RawDestination, bytes: &[u8]) -> Option<Envelope> {
+    let (tag, data) = wire::split_word(bytes)?;
+    let fits = data.len() <= to.len() && cost(data.len()) <= channel.credit().allowance();
+    if !fits || !pattern.accepts(Label { tag, source: channel.source_id() }) {
+        return None;
+    }
+    to.view_mut().copy_from(data.into());
+    charge(channel, Traffic { count: 1, bytes: data.len() as u64 });
+    Some(Envelope { tag, len: data.len(), source: channel.source() })
 }
 
 /// A run of deliveries to raw receives.

@@ -12,5 +12,7 @@ mod shortcut;
 pub use self::own::send_to_self;
 pub use self::post::{Receipt, post_raw, receive_first, receive_raw};
 pub use self::run::on_run;
-pub use self::send::{CachedEndpoint, join_in_ring, send_frame, send_in_ring, send_to_cached, stream_in_ring};
-pub use self::shortcut::{take_active, take_expected, take_other, take_raw};
+pub use self::send::{
+    CachedEndpoint, join_in_ring, send_frame, send_in_ring, send_synchronous, send_to_cached, stream_in_ring,
+};
+pub use self::shortcut::{receive_from_ring, take_active, take_expected, take_other, take_raw};

@@ -74,7 +74,10 @@ fn deliver_raw<const SHORT: bool>(parts: &mut Parts, at: &ChannelPath, run: &mut
     let received = all.end();
     receives.posted().skip(received.count as usize);
     charge(channel, received);
-    shortcut.expect((received.count == 1).then_some((Likely::Expected, *at)));
+    if received.count == 1 {
+        shortcut.expect(Some((Likely::Expected, *at)));
+        shortcut.note_lone_fill(at.channel, channel.frames_sent());
+    }
     if received.count > 0 {
         requests.note_finished();
     }
@@ -140,5 +143,7 @@ fn take_mixed(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
     let channel = &mut net.channels[at.channel];
     channel.credit().charge_allowed(spent);
     channel.counts().received().merge(received);
-    parts.shortcut.expect((received.count == 1).then_some((Likely::Other, *at)));
+    parts
+        .shortcut
+        .expect((received.count == 1).then_some((if spent == 0 { Likely::Active } else { Likely::Other }, *at)));
 }

@@ -4,12 +4,13 @@ use std::cell::Cell;
 
 use ucs::{View, ViewMut};
 use uct::raw::RawOperations;
-use uct::{Status, Token};
+use uct::{Capabilities, Status, Token};
 
 use crate::engine::connection::{Channel, ChannelPath, Connections, Interfaces, Prefix, Queue, fill};
+use crate::engine::parts::Parts;
 use crate::engine::send::Heading;
 use crate::ids::{ChannelId, StreamId};
-use crate::{Endpoint, wire};
+use crate::{Buffer, Endpoint, wire};
 
 /// A header and data of up to this many bytes are cheaper to join on the stack than in the ring.
 const JOINED: usize = 128;
@@ -98,6 +99,26 @@ fn send_parts<const SHORT: bool>(
         channel.counts().add_whole(payload.len(), data_len);
     }
     sent
+}
+
+/// Sends a synchronous message in one frame, if nothing is in the way and its transport holds nothing back. Its request
+/// has no handle, and is reported by `token`.
+#[inline(always)]
+pub fn send_synchronous(
+    parts: &mut Parts,
+    interfaces: &mut Interfaces,
+    endpoint: &CachedEndpoint,
+    tag: u64,
+    buffer: Buffer,
+    token: u64,
+) -> bool {
+    let Parts { sends, requests, net, .. } = parts;
+    let is_prompt =
+        |to: &ChannelPath| !net.transports[to.path.transport].capabilities().contains(Capabilities::COALESCING);
+    let Some(to) = endpoint.sending(net).filter(is_prompt) else { return false };
+    let Ok(id) = sends.try_synchronous(requests, net, interfaces, to, tag, buffer) else { return false };
+    requests[id].set_raw(token);
+    true
 }
 
 /// Sends bytes of a stream in one frame of a ring, if nothing is in the way.

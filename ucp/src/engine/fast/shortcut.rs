@@ -4,12 +4,14 @@
 
 use uct::raw::RawOperations;
 
-use super::deliver::{Deliveries, Fills, Taken, charge, take_frame};
+use super::deliver::{Deliveries, Fills, Taken, charge, deliver_to, take_frame};
+use crate::buffer::RawDestination;
 use crate::engine::connection::{Channel, ChannelPath, Interfaces};
 use crate::engine::parts::{Likely, Parts};
 use crate::engine::recv::{Posted, SpareMessage};
 use crate::engine::request::{Filled, Requests};
-use crate::wire;
+use crate::matching::Pattern;
+use crate::{Envelope, wire};
 
 /// Gives a message to the receive at the head of the line.
 /// Tells whether it did, or gives `None` if there is no frame to try.
@@ -93,34 +95,63 @@ fn take_likely<const SHORT: bool>(
     Some(is_taken)
 }
 
-/// Copies a short active message into `spare`, past the mailbox. Tells whether it did.
+/// Copies the likely channel's next message for a receive that is about to be posted, if no other receive or message
+/// comes before those two.
 #[inline(always)]
-pub fn take_active(parts: &mut Parts, interfaces: &mut Interfaces, spare: &mut SpareMessage) -> bool {
+pub fn receive_from_ring<const SHORT: bool>(
+    parts: &mut Parts,
+    interfaces: &mut Interfaces,
+    pattern: Pattern,
+    to: RawDestination,
+) -> Option<Envelope> {
+    if !parts.receives.is_empty() || parts.inbox.has_abandoned() {
+        return None;
+    }
+    let mut envelope = None;
+    take_likely::<SHORT>(
+        parts,
+        interfaces,
+        #[inline(always)]
+        |_, _, channel, bytes| {
+            envelope = deliver_to(channel, pattern, to, bytes);
+            envelope.is_some()
+        },
+    );
+    envelope
+}
+
+/// Copies an active message into `spare`, past the mailbox. Tells whether it did, or gives `None` if there is no frame to
+/// try.
+#[inline(always)]
+pub fn take_active<const SHORT: bool>(
+    parts: &mut Parts,
+    interfaces: &mut Interfaces,
+    spare: &mut SpareMessage,
+) -> Option<bool> {
     let Parts { receives, requests, net, shortcut, inbox, .. } = parts;
-    let Some((Likely::Active, ChannelPath { channel: id, path })) = shortcut.likely() else { return false };
-    let Some(channel) = net.channels.get_mut(id).filter(|channel| !channel.counts_arrivals()) else { return false };
+    let (Likely::Active, ChannelPath { channel, path }) = shortcut.likely()? else { return None };
+    let channel = net.channels.get_mut(channel).filter(|channel| !channel.counts_arrivals())?;
     // It must not overtake what is queued.
     if receives.active_messages() > 0 || requests.has_tokens() || inbox.wants_attention() {
-        return false;
+        return None;
     }
-    let mut len = None;
     // SAFETY: as in `take_likely`.
     let is_taken = unsafe {
-        interfaces[path.transport].take_from_ring::<true>(
+        interfaces.get_mut(path.transport)?.take_from_ring::<SHORT>(
             path.endpoint,
             #[inline(always)]
             |frame, bytes| {
-                let whole = wire::split_word(bytes).filter(|_| frame == wire::AM);
-                len = whole.and_then(|(word, rest)| spare.try_fill(channel.source(), word, rest));
-                len.is_some()
+                let (wire::AM, Some((word, rest))) = (frame, wire::split_word(bytes)) else { return false };
+                let Some(len) = receives.fill::<SHORT>(spare, channel.source(), word, rest) else { return false };
+                channel.counts().received().add(len);
+                true
             },
         )
-    };
-    if let Some(len) = len {
-        channel.counts().received().add(len);
+    }?;
+    if is_taken {
         shortcut.note_use();
     }
-    is_taken == Some(true)
+    Some(is_taken)
 }
 
 /// The first try has had the frame's cache lines fetched.

@@ -41,8 +41,17 @@ impl SpareMessage {
 
     /// Copies a short message into it, and gives the length of the data. Otherwise it does nothing.
     #[inline(always)]
-    pub(crate) fn try_fill(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
+    pub(super) fn try_fill(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
         self.0.try_fill(source, word, bytes)
+    }
+
+    /// [`try_fill`](Self::try_fill), for any length.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, storage: &mut Storage, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
+        let len = bytes.len().checked_sub(split_am_word(word).1)?;
+        storage.store_in(&mut self.0.bytes, bytes);
+        (self.0.source, self.0.word) = (source, word);
+        Some(len)
     }
 
     /// The message that it has been filled with.

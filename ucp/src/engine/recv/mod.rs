@@ -96,6 +96,19 @@ impl Receives {
         SpareMessage::new(&mut self.storage, message)
     }
 
+    /// Copies an active message in one frame into a spare box. Gives the length of its data, or `None` if it is malformed
+    /// or, with `SHORT`, needs memory.
+    #[inline(always)]
+    pub fn fill<const SHORT: bool>(
+        &mut self,
+        spare: &mut SpareMessage,
+        source: Endpoint,
+        word: u64,
+        bytes: &[u8],
+    ) -> Option<usize> {
+        if SHORT { spare.try_fill(source, word, bytes) } else { spare.fill(&mut self.storage, source, word, bytes) }
+    }
+
     pub fn inbound(&mut self) -> &mut Inbounds {
         &mut self.inbound
     }
@@ -139,6 +152,12 @@ impl Receives {
     #[inline]
     pub fn has_unexpected(&self) -> bool {
         !self.unexpected.is_empty()
+    }
+
+    /// Whether no tagged message and no receive waits.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.posted.is_empty() && self.unexpected.is_empty()
     }
 
     pub fn unexpected(&self) -> usize {

@@ -53,9 +53,8 @@ impl Entry<Receive> {
 fn adopt(requests: &mut Requests, order: u64, pattern: Pattern, RawReceive { to, token }: RawReceive) -> RequestId {
     let slot = requests.insert(Op::Posted, to.into_buffer(), 0);
     (slot.posting().order, slot.posting().pattern) = (order, pattern);
-    let id = slot.id();
-    requests.set_notify(id, Notify::Raw(token));
-    id
+    slot.set_raw(token);
+    slot.id()
 }
 
 pub struct Posted {
@@ -90,6 +89,11 @@ impl Posted {
     #[inline]
     pub fn are_in_line(&self) -> bool {
         self.matcher.is_empty()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.are_in_line() && !self.has_line()
     }
 
     #[inline]

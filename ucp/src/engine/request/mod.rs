@@ -170,10 +170,18 @@ impl Requests {
     /// [`finish`](Self::finish), made short for each send of a batch. It declines any other request.
     #[inline(always)]
     pub fn finish_awaiting(&mut self, id: RequestId) -> bool {
-        let Some(slot) = self.get(id).filter(|slot| slot.op == Op::Awaiting) else { return false };
-        slot.op = Op::Finished;
+        let is_awaiting = self.get(id).is_some_and(|slot| slot.op == Op::Awaiting);
+        if is_awaiting {
+            self.succeed(id);
+        }
+        is_awaiting
+    }
+
+    /// [`finish`](Self::finish), for a request that is known to be unfinished, and whose result is good so far.
+    #[inline(always)]
+    pub fn succeed(&mut self, id: RequestId) {
+        self[id].op = Op::Finished;
         self.report(id);
-        true
     }
 
     /// Tells whoever waits that a request's slot now says that it has finished.
@@ -227,7 +235,7 @@ impl Requests {
     #[inline(never)]
     pub fn report_to_waiter(&mut self, id: RequestId) {
         match self[id].take_token() {
-            Some(token) => self.tokens.push(Finish::Watched(token)),
+            Some(finish) => self.tokens.push(finish),
             None => self.report_with_care(id),
         }
     }

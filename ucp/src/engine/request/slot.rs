@@ -4,6 +4,7 @@ use std::mem::{forget, replace};
 use std::task::Waker;
 use std::time::Instant;
 
+use super::tokens::Finish;
 use crate::ids::{ChannelId, ClaimId, InboundId, MessageNumber, RequestId, RmaId, SendId, StreamId};
 use crate::matching::{Label, Pattern};
 use crate::{Buffer, Endpoint, Outcome};
@@ -71,7 +72,7 @@ pub enum Barrier {
 pub enum Notify {
     Nobody,
     Token(u64),
-    /// It stands for a raw receive with this token.
+    /// It stands for a raw operation with this token.
     Raw(u64),
     Waker(Waker),
     /// It has no handle any more, so its slot is freed.
@@ -160,12 +161,23 @@ impl Slot {
         self.outcome.buffer.borrows(memory)
     }
 
+    /// Has a new request, which gets no handle, reported by `token`.
+    #[inline]
+    pub fn set_raw(&mut self, token: u64) {
+        debug_assert!(!self.is_awaited());
+        forget(replace(&mut self.notify, Notify::Raw(token)));
+    }
+
     /// Takes its token, if its end needs nothing more than to report that.
     #[inline]
-    pub(super) fn take_token(&mut self) -> Option<u64> {
-        let (&Notify::Token(token), None) = (&self.notify, self.deadline) else { return None };
+    pub(super) fn take_token(&mut self) -> Option<Finish> {
+        let finish = match (&self.notify, self.deadline) {
+            (&Notify::Token(token), None) => Finish::Watched(token),
+            (&Notify::Raw(token), None) => Finish::Adopted(token, self.id),
+            _ => return None,
+        };
         forget(replace(&mut self.notify, Notify::Nobody));
-        Some(token)
+        Some(finish)
     }
 
     #[inline]

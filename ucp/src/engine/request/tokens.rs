@@ -1,4 +1,4 @@
-//! The tokens of watched requests, and of raw receives, that have finished.
+//! The tokens of watched requests, and of raw operations, that have finished.
 
 use crate::fifo::Fifo;
 use crate::ids::RequestId;
@@ -18,7 +18,7 @@ pub struct Filled {
 pub enum Finish {
     Watched(u64),
     Filled(Filled),
-    /// A raw receive that has needed a request, which has its outcome.
+    /// A raw operation that has needed a request, which has its outcome.
     Adopted(u64, RequestId),
 }
 

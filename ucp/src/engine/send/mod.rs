@@ -21,7 +21,7 @@ use zerocopy::IntoBytes;
 
 pub use self::message::{Awaits, Delivery, Heading};
 use self::numbers::Reserved;
-use super::connection::{Connections, Interfaces, Path, Queue, Step, Way, cost};
+use super::connection::{ChannelPath, Connections, Interfaces, Path, Queue, Step, Way, cost};
 use super::rendezvous::Method;
 use super::rendezvous::pipeline::{Outflow, Sent};
 use super::rendezvous::rdma_read::{Source, memory_of};
@@ -96,13 +96,13 @@ impl Sends {
     }
 
     /// Sends a synchronous message in one frame, if nothing is in the way. Otherwise it gives the buffer back.
-    #[inline]
+    #[inline(always)]
     pub fn try_synchronous(
         &mut self,
         requests: &mut Requests,
         net: &mut Connections,
         interfaces: &mut Interfaces,
-        id: ChannelId,
+        ChannelPath { channel: id, path }: ChannelPath,
         tag: u64,
         buffer: Buffer,
     ) -> Result<RequestId, Buffer> {
@@ -118,10 +118,10 @@ impl Sends {
             number: number.0.into(),
             flags,
         };
-        let interface = &mut interfaces[channel.path().transport];
-        let Ok(status) = whole::send_synchronous(channel, interface, &start, data) else { return Err(buffer) };
+        let sent = whole::send_synchronous(&mut interfaces[path.transport], path.endpoint, &start, data);
+        let Ok(status) = sent else { return Err(buffer) };
         channel.spend(false, len);
-        net.transport_of(id).count_whole(len, len);
+        channel.counts().add_whole(len, len);
         if status == Status::Done(()) {
             return Ok(requests.begin(id, Op::AwaitingMatch(number), buffer, len));
         }
@@ -421,6 +421,7 @@ impl Sends {
     }
 
     /// The receiver has matched a message, or has `copied` it by that protocol.
+    #[inline(always)]
     pub fn on_acknowledged(
         &mut self,
         requests: &mut Requests,
@@ -430,8 +431,20 @@ impl Sends {
         copied: Option<Protocol>,
     ) {
         if awaits_match(requests, channel, request) {
-            return requests.finish(request, Ok(()));
+            return requests.succeed(request);
         }
+        self.on_answered(requests, net, channel, request, copied);
+    }
+
+    #[inline(never)]
+    fn on_answered(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        channel: ChannelId,
+        request: RequestId,
+        copied: Option<Protocol>,
+    ) {
         let Some(id) = self.named(requests, channel, request) else { return };
         let send = &mut self.table[id];
         match (&send.phase, copied) {

@@ -5,7 +5,7 @@ use uct::Status;
 use uct::raw::RawOperations;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::engine::connection::{Channel, Connections, Step};
+use crate::engine::connection::{Connections, Step};
 use crate::engine::request::{Op, Requests};
 use crate::ids::{ChannelId, RequestId};
 use crate::wire::{self, Start};
@@ -42,17 +42,17 @@ pub fn step(
     }))
 }
 
-/// Sends the one frame of a synchronous message.
-#[inline]
+/// Sends the one frame of a synchronous message, on a channel that is up.
+#[inline(always)]
 pub(super) fn send_synchronous(
-    channel: &mut Channel,
     interface: &mut uct::Operations,
+    endpoint: uct::Endpoint,
     start: &Start,
     data: View<'_>,
 ) -> Result<Status> {
     let token = Some(RequestId(start.request.get()).token());
     if data.len() > PACKED {
-        return channel.send_bytes(interface, wire::START, start.as_bytes(), data, token);
+        return interface.am_zcopy(endpoint, wire::START, start.as_bytes(), data, token);
     }
     let pack = std::convert::identity(
         #[inline(always)]
@@ -64,5 +64,5 @@ pub(super) fn send_synchronous(
         },
     );
     let len = size_of::<Start>() + data.len();
-    interface.am_bcopy(channel.path().endpoint, wire::START, len, pack, token).inspect(|_| channel.count_frame())
+    interface.am_bcopy(endpoint, wire::START, len, pack, token)
 }

@@ -40,12 +40,12 @@ impl Operations {
         self.backend.rings().is_some_and(|(rings, _)| rings.is_drained())
     }
 
-    /// Whether a round would find nothing to do. It may not be able to tell.
+    /// Whether a round would find nothing to do. It may not be able to tell. The caller has `chores` things to do.
     #[inline(always)]
-    pub(in crate::interface) fn is_idle(&mut self) -> bool {
-        !self.connections.has_retries()
+    pub(in crate::interface) fn is_idle(&mut self, chores: usize) -> bool {
+        chores + self.backend.notice_count() + self.connections.retry_count() == 0
             && match self.backend.rings() {
-                Some((rings, notices)) => notices.is_empty() && rings.peek_ready().is_none(),
+                Some((rings, _)) => rings.peek_ready().is_none(),
                 None => self.backend.is_at_rest(),
             }
     }

@@ -27,5 +27,5 @@ pub(crate) const GPU_STAGING: usize = 8 << 20;
 pub(crate) const GPU_OPERATIONS: usize = 64;
 /// The mappings of peers' GPU memory that a process keeps. Each takes a descriptor on both sides.
 pub(crate) const GPU_MAPPINGS: usize = 256;
-/// The freed memory that a worker keeps for early messages of one frame, and again for longer ones.
+/// The freed memory that a worker keeps for early tagged messages of one frame, for active ones, and for longer ones: each.
 pub(crate) const SPARE_BYTES: usize = 16 << 20;

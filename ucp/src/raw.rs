@@ -406,12 +406,12 @@ impl RawOperations for Operations {
 
     #[inline]
     fn has_unexpected(&self) -> bool {
-        self.parts().receives.has_unexpected() || self.parts().inbox.has_abandoned()
+        self.parts().receives.unmatched().has_queued() || self.parts().inbox.has_abandoned()
     }
 
     #[inline(always)]
     fn accepts_first(&self, tag: u64, mask: u64) -> Option<bool> {
-        self.parts().receives.accepts_first(&Pattern { tag, mask, source: 0 })
+        self.parts().receives.unmatched().accepts_first(&Pattern { tag, mask, source: 0 })
     }
 
     #[inline(always)]
@@ -473,14 +473,15 @@ impl RawOperations for Operations {
 
     fn has_arrived(&self, message: &Message) -> bool {
         let (parts, handle) = (self.parts(), message.handle());
-        parts.requests.issued(handle) && parts.receives.is_whole(parts.requests[handle.id()].op())
+        parts.requests.issued(handle) && parts.receives.unmatched().is_whole(parts.requests[handle.id()].op())
     }
 
     fn try_receive(&mut self, message: Message, buffer: &mut Buffer) -> Result<Envelope, Message> {
         let Some(to) = buffer.short_mut() else { return Err(message) };
         self.engine().call(|Parts { receives, requests, net, .. }, _| {
             let (handle, envelope) = (message.handle(), message.envelope());
-            if !(requests.issued(handle) && receives.take_claimed_whole(requests, net, handle.id(), to)) {
+            if !(requests.issued(handle) && receives.unmatched_mut().take_claimed_whole(requests, net, handle.id(), to))
+            {
                 return Err(message);
             }
             requests.redeem(Request::pending(message.into_handle()));

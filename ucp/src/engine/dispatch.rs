@@ -48,7 +48,7 @@ fn on_whole(parts: &mut Parts, channel: ChannelId, id: u8, key: u64, rest: &[u8]
         receives.on_tagged(requests, net, source, label, rest);
         rest.len()
     } else {
-        receives.on_active(source, key, rest).ok_or_else(malformed)?
+        receives.mailbox().add_copy(source, key, rest).ok_or_else(malformed)?
     };
     net.channels[channel].counts().received().add(len);
     Ok(())

@@ -169,7 +169,7 @@ impl Parts {
             posted_receives: requests.all().filter(|slot| slot.op() == Op::Posted).count() + raw,
             // One that was cancelled stays in line until it reaches the head.
             queued_sends: queued.filter(|&id| requests.pending(id).is_some()).count(),
-            unexpected_messages: receives.unexpected(),
+            unexpected_messages: receives.unmatched().queued(),
             unexpected_bytes: net.budget.held(),
             unhandled_messages: receives.unhandled(),
             gpu_staged,

@@ -236,7 +236,7 @@ impl Operations {
     /// Looks at the oldest waiting message that the selector accepts, and leaves it. It makes no progress.
     pub fn tag_probe(&mut self, selector: impl Into<Selector>) -> Option<Envelope> {
         let parts = self.engine.parts_mut().0;
-        post::pattern(parts, selector.into()).ok().and_then(|pattern| parts.receives.probe(&pattern))
+        post::pattern(parts, selector.into()).ok().and_then(|pattern| parts.receives.unmatched_mut().probe(&pattern))
     }
 
     /// A matched probe: takes the oldest waiting message that the selector accepts out of matching.
@@ -244,7 +244,7 @@ impl Operations {
         let parts = self.engine.parts_mut().0;
         post::pattern(parts, selector.into())
             .ok()
-            .and_then(|pattern| parts.receives.claim_match(&mut parts.requests, &pattern))
+            .and_then(|pattern| parts.receives.unmatched_mut().claim_match(&mut parts.requests, &pattern))
     }
 
     /// Receives a claimed message, or the data of an active message that its sender still has.

@@ -237,7 +237,7 @@ fn post_receive(engine: &mut Engine, selector: Selector, pattern: Pattern, buffe
     let slot = parts.requests.insert(Op::Posted, buffer, 0);
     parts.receives.posted().prepare(slot, pattern);
     let id = slot.id();
-    if !parts.receives.has_unexpected() || !take_unexpected(engine, id) {
+    if !parts.receives.unmatched().has_queued() || !take_unexpected(engine, id) {
         let parts = engine.parts_mut().0;
         parts.receives.posted().push(&mut parts.requests, id);
     }

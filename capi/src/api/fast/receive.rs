@@ -171,9 +171,14 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
                 #[inline(always)]
                 || {
                     let options = Options::read_common(param, Callback::TagNbx)?;
-                    post_raw(worker, Data::if_no_gpu(start, count, options.datatype)?, tag, mask, #[inline(always)] || {
-                        Options::read_again(param, Callback::TagNbx)
-                    })
+                    post_raw(
+                        worker,
+                        Data::if_no_gpu(start, count, options.datatype)?,
+                        tag,
+                        mask,
+                        #[inline(always)]
+                        || Options::read_again(param, Callback::TagNbx),
+                    )
                 },
             )
             .unwrap_or_else(|| in_full(worker, start, count, tag, mask, param))

@@ -489,21 +489,23 @@ mod tests {
 
     #[test]
     fn whatever_takes_an_endpoint_off_its_channel_begins_an_epoch() {
-        let channel = crate::ids::Id::new(std::num::NonZeroU32::MIN);
-        let changes: [&dyn Fn(&mut Peers, PeerId); 6] = [
-            &|peers, id| peers.on(id, PeerEvent::Lost(PeerFailed.into())),
-            &|peers, id| drop(peers.on_drained(id)),
-            &|peers, id| peers.set_sending(id, None),
-            &|peers, id| peers.remove_channel(id, channel),
-            &|peers, id| drop(peers.release(peers[id].endpoint())),
-            &|peers, id| peers.remove(id),
+        fn channel() -> ChannelId {
+            crate::ids::Id::new(std::num::NonZeroU32::MIN)
+        }
+        let changes: [fn(&mut Peers, PeerId); 6] = [
+            |peers, id| peers.on(id, PeerEvent::Lost(PeerFailed.into())),
+            |peers, id| drop(peers.on_drained(id)),
+            |peers, id| peers.set_sending(id, None),
+            |peers, id| peers.remove_channel(id, channel()),
+            |peers, id| drop(peers.release(peers[id].endpoint())),
+            |peers, id| peers.remove(id),
         ];
         for (nth, change) in changes.iter().enumerate() {
             let mut peers = Peers::default();
             let id = peers.healthy(7);
-            peers[id].add_channel(channel);
+            peers[id].add_channel(channel());
             let (endpoint, epoch) = (peers[id].endpoint(), peers.epoch());
-            assert_eq!(peers.sending(endpoint), Some(channel));
+            assert_eq!(peers.sending(endpoint), Some(channel()));
             change(&mut peers, id);
             assert_eq!((peers.sending(endpoint), peers.epoch() > epoch), (None, true), "change {nth}");
         }

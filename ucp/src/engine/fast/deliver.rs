@@ -149,7 +149,7 @@ pub fn take_frame(parts: &mut Parts, id: ChannelId, frame: u8, bytes: &[u8]) -> 
             Some(taken)
         }
         wire::AM => {
-            channel.counts().received().add(receives.on_active(source, key, rest)?);
+            channel.counts().received().add(receives.mailbox().add_copy(source, key, rest)?);
             Some(Taken::Active)
         }
         wire::STREAM if channel.stream_owed() + rest.len() <= STREAM_WINDOW => {

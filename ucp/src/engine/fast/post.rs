@@ -21,7 +21,7 @@ pub enum Receipt {
 /// Posts a raw receive if it has only to wait, and that takes no call. Gives the number that cancels it.
 #[inline(always)]
 pub fn post_raw(parts: &mut Parts, pattern: Pattern, raw: RawReceive) -> Option<u64> {
-    if parts.inbox.has_abandoned() || parts.receives.has_unexpected() {
+    if parts.inbox.has_abandoned() || parts.receives.unmatched().has_queued() {
         return None;
     }
     parts.receives.posted().try_push_raw(pattern, raw)
@@ -33,7 +33,7 @@ pub fn receive_first(parts: &mut Parts, pattern: Pattern, to: RawDestination) ->
     if parts.inbox.has_abandoned() {
         return None;
     }
-    parts.receives.take_first(&mut parts.net, &pattern, to.view_mut())
+    parts.receives.unmatched_mut().take_first(&mut parts.net, &pattern, to.view_mut())
 }
 
 /// [`post_raw`], which also takes a message that has all arrived.
@@ -42,7 +42,7 @@ pub fn receive_raw(parts: &mut Parts, interfaces: &mut Interfaces, pattern: Patt
     if parts.inbox.has_abandoned() {
         return Receipt::Declined;
     }
-    match parts.receives.take_whole(&mut parts.net, interfaces, &pattern, raw.to.view_mut()) {
+    match parts.receives.unmatched_mut().take_whole(&mut parts.net, interfaces, &pattern, raw.to.view_mut()) {
         Some(taken) => taken.map_or(Receipt::Declined, Receipt::Received),
         None => Receipt::Posted(parts.receives.posted().push_raw(&mut parts.requests, pattern, raw)),
     }

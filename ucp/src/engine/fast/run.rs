@@ -137,7 +137,7 @@ fn take_mixed(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
                 receives.on_tagged(requests, net, source, Label { tag: key, source: source_id }, rest);
                 return true;
             }
-            frame == wire::AM && receives.on_active(source, key, rest).map(|len| received.add(len)).is_some()
+            frame == wire::AM && receives.mailbox().add_copy(source, key, rest).map(|len| received.add(len)).is_some()
         },
     );
     let channel = &mut net.channels[at.channel];

@@ -142,7 +142,9 @@ pub fn take_active<const SHORT: bool>(
             #[inline(always)]
             |frame, bytes| {
                 let (wire::AM, Some((word, rest))) = (frame, wire::split_word(bytes)) else { return false };
-                let Some(len) = receives.fill::<SHORT>(spare, channel.source(), word, rest) else { return false };
+                let Some(len) = receives.mailbox().copy_into::<SHORT>(spare, channel.source(), word, rest) else {
+                    return false;
+                };
                 channel.counts().received().add(len);
                 true
             },

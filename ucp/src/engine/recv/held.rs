@@ -1,6 +1,6 @@
 //! The bytes of whole messages that no receive has. They stay in place, so that a message is cheap to queue.
 
-use ucs::ViewMut;
+use ucs::{Result, ViewMut};
 
 use crate::storage::{Bytes, Storage};
 
@@ -10,14 +10,18 @@ const INLINE: usize = 128;
 #[derive(Clone, Copy)]
 pub struct HeldId(u32);
 
-#[derive(Default)]
 pub struct Held {
     /// Those that are free own nothing.
     places: Vec<Bytes<INLINE>>,
     free: Vec<HeldId>,
+    storage: Storage,
 }
 
 impl Held {
+    pub fn new() -> Result<Self> {
+        Ok(Self { places: Vec::new(), free: Vec::new(), storage: Storage::new()? })
+    }
+
     #[inline(always)]
     fn vacant(&mut self) -> HeldId {
         self.free.pop().unwrap_or_else(|| self.grow())
@@ -30,9 +34,9 @@ impl Held {
     }
 
     #[inline(always)]
-    pub fn copy(&mut self, storage: &mut Storage, bytes: &[u8]) -> HeldId {
+    pub fn copy(&mut self, bytes: &[u8]) -> HeldId {
         let id = self.vacant();
-        storage.store_in(&mut self.places[id.0 as usize], bytes);
+        self.storage.store_in(&mut self.places[id.0 as usize], bytes);
         id
     }
 
@@ -48,8 +52,8 @@ impl Held {
     }
 
     #[inline(always)]
-    pub fn release(&mut self, storage: &mut Storage, id: HeldId) {
-        storage.clear(&mut self.places[id.0 as usize]);
+    pub fn release(&mut self, id: HeldId) {
+        self.storage.clear(&mut self.places[id.0 as usize]);
         self.free.push(id);
     }
 

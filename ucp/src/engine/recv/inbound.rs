@@ -18,7 +18,7 @@ use super::arrival::{Identity, truncate};
 use crate::buffer::Staged;
 use crate::engine::connection::{Connections, Interfaces, Way};
 use crate::engine::rendezvous::Method;
-use crate::engine::rendezvous::peer_copy::{self, Arrivals, Pulled, TailPull};
+use crate::engine::rendezvous::peer_copy::{self, Pulled, SenderHistory, TailPull};
 use crate::engine::rendezvous::pipeline::Inflow;
 use crate::engine::rendezvous::rdma_read::{Read, Reader, Target};
 use crate::engine::request::{Op, Requests};
@@ -86,7 +86,7 @@ struct Inbound {
 #[derive(Default)]
 struct FromChannel {
     messages: HashMap<MessageNumber, InboundId>,
-    arrivals: Arrivals,
+    history: SenderHistory,
 }
 
 pub struct Inbounds {
@@ -163,7 +163,7 @@ impl Inbounds {
         let (Flow::Frames(flow, tail), Some(sender)) = (&mut inbound.flow, inbound.sender) else {
             return Err(malformed());
         };
-        self.by_channel.at(sender.channel).arrivals.count_frame();
+        self.by_channel.at(sender.channel).history.count_frame();
         let offset = flow.accept(offset, data.len())?;
         if let Owner::Request(request) = inbound.owner {
             let buffer = requests[request].buffer();
@@ -330,7 +330,7 @@ impl Inbounds {
 
     /// Forgets how a channel's sender has behaved, and gives the messages that were coming on it, oldest first.
     pub fn on_channel_end(&mut self, channel: ChannelId) -> Vec<InboundId> {
-        self.by_channel.at(channel).arrivals = Arrivals::default();
+        self.by_channel.at(channel).history = SenderHistory::default();
         let mut messages: Vec<_> =
             self.by_channel.at(channel).messages.iter().map(|(number, &id)| (number.0, id)).collect();
         messages.sort_unstable();
@@ -382,9 +382,9 @@ impl Inbounds {
             (*request, sender.channel, sender.request, net.channels[sender.channel].path());
         if let Flow::Announced(Method::Pipeline(Some(offer))) = *flow {
             let way = net.exchanges(channel).and_then(|all| all.on_fetch(|send| requests.get(send).is_some()));
-            let bypasses = self.by_channel.at(channel).arrivals.take_bypass();
-            *timing = way.filter(|_| !bypasses).map(|way| (way, (self.now)()));
-            if bypasses || way == Some(Way::Pull) {
+            let was_late = self.by_channel.at(channel).history.skips_pipeline();
+            *timing = way.filter(|_| !was_late).map(|way| (way, (self.now)()));
+            if was_late || way == Some(Way::Pull) {
                 *flow = Flow::Announced(Method::PeerCopy(offer));
             }
         }
@@ -506,7 +506,7 @@ impl Inbounds {
                 && let Some(to) = requests[*receive].buffer().view_mut().filter(|to| to.len() >= flow.missing().end)
             {
                 let (Sender { channel, request, .. }, missing) = (*sender, flow.missing());
-                let (path, from) = (net.channels[channel].path(), &mut self.by_channel.at(channel).arrivals);
+                let (path, from) = (net.channels[channel].path(), &mut self.by_channel.at(channel).history);
                 match tail.step(&mut interfaces[path.transport], path.endpoint, from, missing.clone(), to, self.now) {
                     Pulled::Partly => return 1,
                     Pulled::TheRest => {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use ucs::Result;
+
 use super::arrival::store_with_care;
 use super::kept::Charge;
 use super::message::Message;
@@ -30,35 +32,17 @@ struct Rare {
 pub struct SpareMessage(Box<AmMessage>);
 
 impl SpareMessage {
-    #[inline(always)]
-    pub(super) fn new(storage: &mut Storage, mut message: Box<AmMessage>) -> Self {
-        storage.clear(&mut message.bytes);
-        if message.rare.is_some() {
-            message.rare = None;
-        }
-        Self(message)
-    }
-
-    /// Copies a short message into it, and gives the length of the data. Otherwise it does nothing.
-    #[inline(always)]
-    pub(super) fn try_fill(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
-        self.0.try_fill(source, word, bytes)
-    }
-
-    /// [`try_fill`](Self::try_fill), for any length.
-    #[inline(always)]
-    pub(super) fn fill(&mut self, storage: &mut Storage, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
-        let len = bytes.len().checked_sub(split_am_word(word).1)?;
-        storage.store_in(&mut self.0.bytes, bytes);
-        (self.0.source, self.0.word) = (source, word);
-        Some(len)
-    }
-
     /// The message that it has been filled with.
     #[inline]
     pub(crate) fn into_message(self) -> Box<AmMessage> {
         self.0
     }
+}
+
+/// What is left of a frame's `bytes` behind the header that its first word tells of.
+#[inline(always)]
+fn data_len(word: u64, bytes: &[u8]) -> Option<usize> {
+    bytes.len().checked_sub(split_am_word(word).1)
 }
 
 impl AmMessage {
@@ -97,7 +81,7 @@ impl AmMessage {
     /// Fills one that owns nothing, if that needs no memory, and gives the length of the data.
     #[inline(always)]
     fn try_fill(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
-        let len = bytes.len().checked_sub(split_am_word(word).1)?;
+        let len = data_len(word, bytes)?;
         if !self.bytes.try_store(bytes) {
             return None;
         }
@@ -137,13 +121,13 @@ impl fmt::Debug for AmMessage {
 }
 
 /// Each message is filled in where it will stay: to move it just after would stall.
-#[derive(Default)]
 pub struct Mailbox {
     /// Those outside `taken..filled` own nothing.
     places: Vec<AmMessage>,
     taken: usize,
     filled: usize,
     unhandled: u64,
+    storage: Storage,
 }
 
 /// Adds short messages to a [`Mailbox`], with no call and with its count in a register.
@@ -168,6 +152,10 @@ impl Filler<'_> {
 }
 
 impl Mailbox {
+    pub(super) fn new() -> Result<Self> {
+        Ok(Self { places: Vec::new(), taken: 0, filled: 0, unhandled: 0, storage: Storage::new()? })
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.filled - self.taken
@@ -183,14 +171,15 @@ impl Mailbox {
         Filler { places: &mut self.places, filled: self.filled, total: &mut self.filled }
     }
 
+    /// Gives the place of a new message.
     #[inline]
-    fn add(&mut self, source: Endpoint, word: u64) -> &mut AmMessage {
+    fn add(&mut self, source: Endpoint, word: u64) -> usize {
         if self.filled == self.places.len() {
             self.grow();
         }
         let message = &mut self.places[self.filled];
         (message.source, message.word, self.filled) = (source, word, self.filled + 1);
-        message
+        self.filled - 1
     }
 
     /// Adds room for a whole run, since one ends where the room does.
@@ -199,20 +188,53 @@ impl Mailbox {
         self.places.resize_with(self.places.len() + 32, || AmMessage::EMPTY);
     }
 
-    /// Adds a copy of a header and what follows it.
+    /// Adds a copy of a message in one frame. Gives the length of its data, or `None` if it is malformed.
     #[inline]
-    pub(super) fn add_copy(&mut self, storage: &mut Storage, source: Endpoint, word: u64, bytes: &[u8]) {
-        storage.store_in(&mut self.add(source, word).bytes, bytes);
+    pub fn add_copy(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
+        let (len, place) = (data_len(word, bytes)?, self.add(source, word));
+        self.storage.store_in(&mut self.places[place].bytes, bytes);
+        Some(len)
+    }
+
+    /// [`add_copy`](Self::add_copy), into a spare box in place of the queue. With `SHORT` it also declines what needs
+    /// memory.
+    #[inline(always)]
+    pub fn copy_into<const SHORT: bool>(
+        &mut self,
+        SpareMessage(spare): &mut SpareMessage,
+        source: Endpoint,
+        word: u64,
+        bytes: &[u8],
+    ) -> Option<usize> {
+        if SHORT {
+            return spare.try_fill(source, word, bytes);
+        }
+        let len = data_len(word, bytes)?;
+        self.storage.store_in(&mut spare.bytes, bytes);
+        (spare.source, spare.word) = (source, word);
+        Some(len)
     }
 
     pub(super) fn add_assembled(&mut self, source: Endpoint, word: u64, bytes: Vec<u8>) {
-        self.add(source, word).bytes = Bytes::Assembled(bytes);
+        let place = self.add(source, word);
+        self.places[place].bytes = Bytes::Assembled(bytes);
     }
 
-    pub(super) fn add_announced(&mut self, storage: &mut Storage, word: u64, header: &[u8], data: Message) {
-        let message = self.add(data.envelope().source, word);
-        storage.store_in(&mut message.bytes, header);
+    pub(super) fn add_announced(&mut self, word: u64, header: &[u8], data: Message) {
+        let place = self.add(data.envelope().source, word);
+        let message = &mut self.places[place];
+        self.storage.store_in(&mut message.bytes, header);
         message.rare = Some(Box::new(Rare { announced: Some(data), _charge: None }));
+    }
+
+    /// Frees all of a message but its box.
+    #[inline(always)]
+    pub(super) fn recycle(&mut self, mut message: Box<AmMessage>) -> SpareMessage {
+        self.storage.clear(&mut message.bytes);
+        if message.rare.is_some() {
+            message.rare = None;
+        }
+        SpareMessage(message)
     }
 
     /// Drops the oldest, which has no handler, and gives the count of those so far.
@@ -257,8 +279,8 @@ mod tests {
 
     #[test]
     fn messages_leave_in_the_order_that_they_came_by_either_way() {
-        let (mut mailbox, mut storage) = (Mailbox::default(), Storage::new().unwrap());
-        mailbox.add_copy(&mut storage, Endpoint::NOBODY, am_word(1, 2), &[7; 100]);
+        let mut mailbox = Mailbox::new().unwrap();
+        mailbox.add_copy(Endpoint::NOBODY, am_word(1, 2), &[7; 100]);
         let mut filler = mailbox.filler();
         let added = [(2, 1, 3), (3, 4, 3), (4, 0, 100)]
             .map(|(id, header, len)| filler.add(Endpoint::NOBODY, am_word(id, header), &vec![0; len]));

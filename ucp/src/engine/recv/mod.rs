@@ -8,33 +8,32 @@ mod mailbox;
 mod message;
 mod owed;
 mod posted;
+mod unmatched;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use foldhash::HashMap;
-use ucs::{Error, ErrorKind, Result, ViewMut, error};
+use ucs::{Error, ErrorKind, Result, error};
 use uct::raw::Reading;
 use zerocopy::FromBytes;
 
 pub use self::arrival::store_with_care;
-use self::arrival::{Arrival, Body, Identity, deliver, deliver_matched};
-use self::held::{Held, HeldId};
+use self::arrival::{Arrival, Body, Identity, deliver_matched};
 pub use self::inbound::GpuFetch;
 use self::inbound::{Inbounds, Owner, Sender};
 use self::kept::Kept;
 pub use self::mailbox::{AmMessage, Mailbox, SpareMessage};
 pub use self::message::{Envelope, Message, Selector};
-use self::owed::Owed;
 pub use self::posted::{Cursor, Posted, RawReceive, Receive};
+pub use self::unmatched::Unmatched;
 use super::connection::{Connections, Interfaces, cost};
 use super::rendezvous::Method;
 use super::request::{Op, RequestList, Requests};
-use crate::ids::{ChannelId, ClaimId, InboundId, MessageNumber, OwedId, PeerId, RequestId};
+use crate::ids::{ChannelId, InboundId, MessageNumber, PeerId, RequestId};
 use crate::inbox::WorkerInbox;
-use crate::matching::{Label, Pattern, Unexpected};
-use crate::storage::Storage;
-use crate::table::{PerId, Table};
+use crate::matching::Label;
+use crate::table::PerId;
 use crate::wire::{self, Control, Refusal, Start, malformed};
 use crate::{Buffer, Endpoint};
 
@@ -47,35 +46,30 @@ struct Draining {
 
 pub struct Receives {
     posted: Posted,
-    unexpected: Unexpected<Arrival>,
-    held: Held,
-    owed: Owed,
+    unmatched: Unmatched,
     inbound: Inbounds,
-    claimed: Table<ClaimId, Arrival>,
     mailbox: Mailbox,
     kept: Kept,
     /// The receives that name each peer.
     named: PerId<PeerId, RequestList>,
     draining: HashMap<RequestId, Draining>,
-    storage: Storage,
 }
 
 impl Receives {
     pub fn new(now: fn() -> Instant) -> Result<Self> {
-        let (posted, unexpected, held, owed, claimed, mailbox, kept, named, draining) = Default::default();
-        Ok(Self {
-            posted,
-            unexpected,
-            held,
-            owed,
-            inbound: Inbounds::new(now),
-            claimed,
-            mailbox,
-            kept,
-            named,
-            draining,
-            storage: Storage::new()?,
-        })
+        let (posted, kept, named, draining) = Default::default();
+        let (unmatched, inbound, mailbox) = (Unmatched::new()?, Inbounds::new(now), Mailbox::new()?);
+        Ok(Self { posted, unmatched, inbound, mailbox, kept, named, draining })
+    }
+
+    #[inline]
+    pub fn unmatched(&self) -> &Unmatched {
+        &self.unmatched
+    }
+
+    #[inline]
+    pub fn unmatched_mut(&mut self) -> &mut Unmatched {
+        &mut self.unmatched
     }
 
     #[inline]
@@ -93,20 +87,7 @@ impl Receives {
         if let Some(bytes) = message.take_assembled() {
             self.inbound.recycle(bytes);
         }
-        SpareMessage::new(&mut self.storage, message)
-    }
-
-    /// Copies an active message in one frame into a spare box. Gives the length of its data, or `None` if it is malformed
-    /// or, with `SHORT`, needs memory.
-    #[inline(always)]
-    pub fn fill<const SHORT: bool>(
-        &mut self,
-        spare: &mut SpareMessage,
-        source: Endpoint,
-        word: u64,
-        bytes: &[u8],
-    ) -> Option<usize> {
-        if SHORT { spare.try_fill(source, word, bytes) } else { spare.fill(&mut self.storage, source, word, bytes) }
+        self.mailbox.recycle(message)
     }
 
     pub fn inbound(&mut self) -> &mut Inbounds {
@@ -149,19 +130,10 @@ impl Receives {
         self.mailbox.unhandled()
     }
 
-    #[inline]
-    pub fn has_unexpected(&self) -> bool {
-        !self.unexpected.is_empty()
-    }
-
     /// Whether no tagged message and no receive waits.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.posted.is_empty() && self.unexpected.is_empty()
-    }
-
-    pub fn unexpected(&self) -> usize {
-        self.unexpected.len()
+        self.posted.is_empty() && !self.unmatched.has_queued()
     }
 
     /// A tagged message in one frame, which has been paid for.
@@ -174,13 +146,7 @@ impl Receives {
         label: Label,
         data: &[u8],
     ) {
-        let identity = Identity { label, order: self.posted.next_seq(), source, len: data.len() };
-        if let Some(receive) = self.posted.take_match(requests, label) {
-            return deliver_matched(requests, receive, identity, data);
-        }
-        net.budget.hold(cost(data.len()));
-        let body = Body::Whole(self.held.copy(&mut self.storage, data));
-        self.unexpected.push(Arrival { identity, body });
+        self.on_whole(requests, net, (source, label), data, None);
     }
 
     /// A synchronous message in one frame, which has been paid for. Gives the answer, if a receive waited for it.
@@ -195,23 +161,27 @@ impl Receives {
     ) -> Option<Control> {
         let (from, request) = (&net.channels[channel], RequestId(start.request.get()));
         let label = Label { tag: start.key.get(), source: from.source_id() };
-        let identity = Identity { label, order: self.posted.next_seq(), source: from.source(), len: data.len() };
-        if let Some(receive) = self.posted.take_match(requests, label) {
-            deliver_matched(requests, receive, identity, data);
-            return Some(Control::Matched { request });
-        }
-        net.budget.hold(cost(data.len()));
-        let body = Body::Synchronous(self.owed.insert(self.held.copy(&mut self.storage, data), channel, request));
-        self.unexpected.push(Arrival { identity, body });
-        None
+        let is_matched = self.on_whole(requests, net, (from.source(), label), data, Some((channel, request)));
+        is_matched.then_some(Control::Matched { request })
     }
 
-    /// An active message in one frame. Gives the length of its data, or `None` if it is malformed.
-    #[inline]
-    pub fn on_active(&mut self, source: Endpoint, word: u64, bytes: &[u8]) -> Option<usize> {
-        let data_len = bytes.len().checked_sub(wire::split_am_word(word).1)?;
-        self.mailbox.add_copy(&mut self.storage, source, word, bytes);
-        Some(data_len)
+    /// Gives a message in one frame to a receive, and tells so, or else queues it with its `sender` if that waits.
+    #[inline(always)]
+    fn on_whole(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        (source, label): (Endpoint, Label),
+        data: &[u8],
+        sender: Option<(ChannelId, RequestId)>,
+    ) -> bool {
+        let identity = Identity { label, order: self.posted.next_seq(), source, len: data.len() };
+        let Some(receive) = self.posted.take_match(requests, label) else {
+            self.unmatched.push_whole(net, identity, data, sender);
+            return false;
+        };
+        deliver_matched(requests, receive, identity, data);
+        true
     }
 
     pub fn on_start(
@@ -251,14 +221,13 @@ impl Receives {
             awaits_match: is_synchronous && !is_rts,
         };
         let id = self.inbound.insert(identity, sender, is_rts.then_some(method), header, charged);
-        let arrival = Arrival { identity, body: Body::Coming(id) };
         if is_am && is_rts {
-            let message = self.claim(requests, arrival);
-            self.mailbox.add_announced(&mut self.storage, key, header, message);
+            let message = self.unmatched.claim(requests, Arrival { identity, body: Body::Coming(id) });
+            self.mailbox.add_announced(key, header, message);
         } else if !is_am {
             match self.posted.take_request(requests, label) {
                 Some(receive) => self.inbound.attach(requests, net, id, receive),
-                None => self.unexpected.push(arrival),
+                None => self.unmatched.push_coming(identity, id),
             }
         }
         if is_rts { Ok(()) } else { self.on_data(requests, net, channel, number, 0, data) }
@@ -304,90 +273,19 @@ impl Receives {
         }
     }
 
-    /// Copies the oldest waiting message that `pattern` accepts, if all of it is here and fits, and gives its envelope.
-    /// Gives `None` if it accepts none.
-    #[inline(always)]
-    pub fn take_whole(
-        &mut self,
-        net: &mut Connections,
-        interfaces: &mut Interfaces,
-        pattern: &Pattern,
-        mut to: ViewMut<'_>,
-    ) -> Option<Option<Envelope>> {
-        let Self { unexpected, held, owed, storage, .. } = self;
-        let taken = unexpected.take_match_if(
-            pattern,
-            #[inline(always)]
-            |arrival| {
-                let bytes = match arrival.body {
-                    Body::Whole(bytes) => bytes,
-                    Body::Synchronous(id) => owed.bytes(id),
-                    Body::Coming(_) => return false,
-                };
-                take_held(held, storage, net, bytes, arrival.identity.len, &mut to)
-            },
-        )?;
-        if let Some(Arrival { body: Body::Synchronous(id), .. }) = taken
-            && let Some((channel, request)) = owed.remove(id)
-        {
-            net.channels.notify_now(interfaces, channel, Control::Matched { request });
-        }
-        Some(taken.map(|arrival| arrival.envelope()))
-    }
-
-    #[inline(always)]
-    pub fn accepts_first(&self, pattern: &Pattern) -> Option<bool> {
-        self.unexpected.is_first(pattern)
-    }
-
-    /// [`take_whole`](Self::take_whole), for the oldest message if it is short.
-    #[inline(always)]
-    pub fn take_first(&mut self, net: &mut Connections, pattern: &Pattern, to: ViewMut<'_>) -> Option<Envelope> {
-        let Self { unexpected, held, .. } = self;
-        let taken = unexpected.take_first_if(
-            pattern,
-            #[inline(always)]
-            |arrival| matches!(arrival.body, Body::Whole(id) if held.take_inline(id, arrival.identity.len, to)),
-        )?;
-        net.budget.release(cost(taken.identity.len));
-        Some(taken.envelope())
-    }
-
     /// Gives a new receive the oldest waiting message that it accepts, if there is one.
     #[inline]
     pub fn take_unexpected(&mut self, requests: &mut Requests, net: &mut Connections, id: RequestId) -> bool {
-        let Some(arrival) = self.unexpected.take_match(&requests[id].posting().pattern) else { return false };
+        let Some(arrival) = self.unmatched.take_match(&requests[id].posting().pattern) else { return false };
         self.assign(requests, net, id, arrival);
         true
     }
 
     #[inline(always)]
     fn assign(&mut self, requests: &mut Requests, net: &mut Connections, id: RequestId, arrival: Arrival) {
-        match arrival.body {
-            Body::Whole(bytes) => {
-                deliver(requests, id, arrival.identity, self.held.get(bytes));
-                self.release_held(net, bytes);
-            }
-            Body::Synchronous(owed) => {
-                deliver(requests, id, arrival.identity, self.held.get(self.owed.bytes(owed)));
-                self.answer(net, owed, None);
-            }
-            Body::Coming(inbound) => self.inbound.attach(requests, net, inbound, id),
+        if let Some(inbound) = self.unmatched.deliver(requests, net, id, arrival) {
+            self.inbound.attach(requests, net, inbound, id);
         }
-    }
-
-    /// Frees a synchronous message, and lets its sender finish: with an error if there is a `refusal`.
-    fn answer(&mut self, net: &mut Connections, id: OwedId, refusal: Option<Refusal>) {
-        self.release_held(net, self.owed.bytes(id));
-        if let Some((channel, request)) = self.owed.remove(id) {
-            net.channels.notify(channel, Control::answer(request, refusal));
-        }
-    }
-
-    #[inline(always)]
-    fn release_held(&mut self, net: &mut Connections, id: HeldId) {
-        net.budget.release(cost(self.held.get(id).len()));
-        self.held.release(&mut self.storage, id);
     }
 
     /// Offers a message that has lost its receive or its claim to the posted receives, and else queues it in its old place.
@@ -399,57 +297,12 @@ impl Receives {
         }
         match self.posted.take_request(requests, arrival.identity.label) {
             Some(id) => self.assign(requests, net, id, arrival),
-            None => self.unexpected.restore(arrival),
+            None => self.unmatched.restore(arrival),
         }
-    }
-
-    #[inline]
-    pub fn probe(&mut self, pattern: &Pattern) -> Option<Envelope> {
-        self.unexpected.peek_match(pattern).map(Arrival::envelope)
-    }
-
-    #[inline]
-    pub fn claim_match(&mut self, requests: &mut Requests, pattern: &Pattern) -> Option<Message> {
-        self.unexpected.take_match(pattern).map(|arrival| self.claim(requests, arrival))
-    }
-
-    fn claim(&mut self, requests: &mut Requests, arrival: Arrival) -> Message {
-        let envelope = arrival.envelope();
-        let id = requests.insert(Op::Claimed(self.claimed.insert(arrival)), Buffer::empty(), 0).id();
-        Message::new(requests.handle(id, true), envelope)
-    }
-
-    /// Whether a request is a claim on a message that has all arrived.
-    pub fn is_whole(&self, op: Op) -> bool {
-        matches!(op, Op::Claimed(id) if matches!(self.claimed[id].body, Body::Whole(_)))
-    }
-
-    fn take_claimed(&mut self, requests: &mut Requests, id: RequestId) -> Arrival {
-        let Op::Claimed(claim) = requests[id].op() else { unreachable!("a message's handle is used once") };
-        requests[id].set_op(Op::Awaiting);
-        self.claimed.remove(claim)
-    }
-
-    /// Copies a claimed message and ends the claim, if all of it is here and fits. Tells whether it did.
-    pub fn take_claimed_whole(
-        &mut self,
-        requests: &mut Requests,
-        net: &mut Connections,
-        id: RequestId,
-        mut to: ViewMut<'_>,
-    ) -> bool {
-        let Op::Claimed(claim) = requests[id].op() else { return false };
-        let Arrival { body: Body::Whole(bytes), identity } = self.claimed[claim] else { return false };
-        let is_taken = take_held(&mut self.held, &mut self.storage, net, bytes, identity.len, &mut to);
-        if is_taken {
-            self.claimed.remove(claim);
-            drop(requests.remove(id));
-        }
-        is_taken
     }
 
     pub fn receive_claimed(&mut self, requests: &mut Requests, net: &mut Connections, id: RequestId, buffer: Buffer) {
-        let arrival = self.take_claimed(requests, id);
+        let arrival = self.unmatched.take_claimed(requests, id);
         (*requests[id].buffer(), requests[id].posting().order) = (buffer, 0);
         self.assign(requests, net, id, arrival);
     }
@@ -462,11 +315,11 @@ impl Receives {
         id: RequestId,
         refusal: Option<Refusal>,
     ) {
-        match (self.take_claimed(requests, id), refusal) {
-            (arrival, None) => self.rematch(requests, net, arrival),
-            (Arrival { body: Body::Coming(inbound), .. }, _) => self.inbound.discard(net, inbound, refusal),
-            (Arrival { body: Body::Synchronous(owed), .. }, _) => self.answer(net, owed, refusal),
-            (Arrival { body: Body::Whole(bytes), .. }, _) => self.release_held(net, bytes),
+        let arrival = self.unmatched.take_claimed(requests, id);
+        if refusal.is_none() {
+            self.rematch(requests, net, arrival);
+        } else if let Some(inbound) = self.unmatched.release(net, arrival.body, refusal) {
+            self.inbound.discard(net, inbound, refusal);
         }
         requests.finish(id, Ok(()));
     }
@@ -476,7 +329,7 @@ impl Receives {
         match op {
             Op::Received { order, .. } => Some(order),
             Op::Receiving(id) => Some(self.inbound.identity(id).order),
-            Op::Claimed(id) => Some(self.claimed[id].identity.order),
+            Op::Claimed(id) => Some(self.unmatched.order_of(id)),
             _ => None,
         }
     }
@@ -570,11 +423,10 @@ impl Receives {
         let Some(source) = outcome.source.filter(|_| order != 0) else { return };
         // With no memory for the bytes, the next receive at least learns of the message.
         let bytes = outcome.buffer.read_back(kept).unwrap_or_default();
-        net.budget.hold(cost(bytes.len()));
         let identity =
             Identity { label: Label { tag: outcome.tag, source: source_id }, order, source, len: outcome.len };
-        let body = Body::Whole(self.held.keep(bytes));
-        self.rematch(requests, net, Arrival { identity, body });
+        let arrival = self.unmatched.keep(net, identity, bytes);
+        self.rematch(requests, net, arrival);
     }
 
     pub fn on_cancel(
@@ -591,7 +443,7 @@ impl Receives {
     fn on_withdrawn(&mut self, requests: &mut Requests, net: &mut Connections, id: InboundId) {
         let order = std::mem::take(&mut self.inbound.identity(id).order);
         match self.inbound.owner(id) {
-            Owner::Waiting if self.unexpected.remove(order).is_some() => self.inbound.forget(net, id),
+            Owner::Waiting if self.unmatched.remove(order) => self.inbound.forget(net, id),
             Owner::Request(receive) => {
                 let reading = self.inbound.interrupt(id);
                 self.inbound.forget(net, id);
@@ -603,7 +455,7 @@ impl Receives {
 
     /// No more will come of the messages that have begun on a channel.
     pub fn fail_channel(&mut self, requests: &mut Requests, net: &mut Connections, channel: ChannelId, error: &Error) {
-        self.owed.on_channel_end(channel);
+        self.unmatched.on_channel_end(channel);
         for id in self.inbound.on_channel_end(channel) {
             match (self.inbound.owner(id), self.inbound.interrupt(id)) {
                 (Owner::Request(receive), reading @ Some(_)) => {
@@ -662,51 +514,14 @@ impl Receives {
     /// Gives what messages count against the budget.
     pub fn check_invariants(&self, requests: &mut Requests, net: &Connections) -> usize {
         let count = |wanted: fn(Op) -> bool| requests.all().filter(|slot| wanted(slot.op())).count();
-        assert_eq!(count(|op| matches!(op, Op::Claimed(_))), self.claimed.len(), "a claim has no handle");
+        let held = self.unmatched.check_invariants(count(|op| matches!(op, Op::Claimed(_))), |id| {
+            assert_eq!(self.inbound.owner(id), Owner::Waiting, "{id:?} has two owners");
+        });
         assert_eq!(count(|op| op == Op::Draining), self.draining.len(), "a read has no receive");
         let posted = count(|op| op == Op::Posted) + self.raw_receives();
         assert_eq!(posted, self.posted.len(requests), "a posted receive is not in line");
-        let arrivals = self.unexpected.iter().chain(self.claimed.iter().map(|(_, arrival)| arrival));
-        let (mut whole, mut synchronous) = (0, 0);
-        let held = arrivals.map(|arrival| match arrival.body {
-            Body::Whole(bytes) => {
-                whole += 1;
-                cost(self.held.get(bytes).len())
-            }
-            Body::Synchronous(id) => {
-                synchronous += 1;
-                cost(self.held.get(self.owed.bytes(id)).len())
-            }
-            Body::Coming(id) => {
-                assert_eq!(self.inbound.owner(id), Owner::Waiting, "{id:?} has two owners");
-                0
-            }
-        });
-        let held = held.sum::<usize>();
-        assert_eq!(whole + synchronous, self.held.len(), "bytes are held for no message");
-        assert_eq!(synchronous, self.owed.len(), "an answer is owed for no message");
         held + self.inbound.check_invariants(requests, net)
     }
-}
-
-/// Copies a message of `len` bytes and frees them, if they are all here and fit. Tells whether it did.
-#[inline(always)]
-fn take_held(
-    held: &mut Held,
-    storage: &mut Storage,
-    net: &mut Connections,
-    id: HeldId,
-    len: usize,
-    to: &mut ViewMut<'_>,
-) -> bool {
-    let data = held.get(id);
-    let fits = data.len() == len && len <= to.len();
-    if fits {
-        to.copy_from(data.into());
-        held.release(storage, id);
-        net.budget.release(cost(len));
-    }
-    fits
 }
 
 fn withdrawn() -> Error {

@@ -55,7 +55,7 @@ mod tests {
 
     #[test]
     fn no_answer_goes_to_a_later_channel_with_the_same_id() {
-        let (mut owed, bytes) = (Owed::default(), Held::default().keep(Vec::new()));
+        let (mut owed, bytes) = (Owed::default(), Held::new().unwrap().keep(Vec::new()));
         let [ended, other] = [1, 2].map(|index| ChannelId::new(NonZeroU32::new(index).unwrap()));
         let [before, beside] = [ended, other].map(|channel| owed.insert(bytes, channel, RequestId(7)));
         owed.on_channel_end(ended);

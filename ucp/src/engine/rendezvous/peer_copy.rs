@@ -29,34 +29,34 @@ const FIRST_PIECE: usize = 64 * 1024;
 const LARGEST_PIECE: usize = 4 << 20;
 
 /// The most messages that are pulled whole before the pipeline is tried again.
-const LONGEST_BYPASS: u8 = 32;
+const MOST_PULLS: u8 = 32;
 
 /// What a receiver knows of the frames from one sender.
 ///
-/// A sender that computes, or has no core, is late with them. Programs repeat themselves, so the next messages then
-/// *bypass* the pipeline: they are pulled whole, with no wait.
+/// A sender that computes, or has no core, is late with them. Programs repeat themselves, so the next messages are
+/// then pulled whole, with no wait.
 #[derive(Default)]
-pub struct Arrivals {
+pub struct SenderHistory {
     frames: u64,
-    /// The length of the last bypass, which each late message doubles and each prompt one halves; and what is left of it.
-    bypass: u8,
+    /// How many are pulled so, which each late message doubles and each prompt one halves; and how many of those are left.
+    pulls: u8,
     left: u8,
 }
 
-impl Arrivals {
+impl SenderHistory {
     #[inline]
     pub fn count_frame(&mut self) {
         self.frames += 1;
     }
 
-    /// Tells whether a message bypasses the pipeline, and counts it.
-    pub fn take_bypass(&mut self) -> bool {
+    /// Tells whether a message is to be pulled whole, and counts it.
+    pub fn skips_pipeline(&mut self) -> bool {
         self.left.checked_sub(1).inspect(|&left| self.left = left).is_some()
     }
 
     fn on_first_frame(&mut self, is_late: bool) {
-        self.bypass = if is_late { (2 * self.bypass).clamp(1, LONGEST_BYPASS) } else { self.bypass / 2 };
-        self.left = if is_late { self.bypass } else { 0 };
+        self.pulls = if is_late { (2 * self.pulls).clamp(1, MOST_PULLS) } else { self.pulls / 2 };
+        self.left = if is_late { self.pulls } else { 0 };
     }
 }
 
@@ -148,7 +148,7 @@ impl TailPull {
     }
 
     /// Notes a round, and gives the length of the piece to copy if it is time for one.
-    fn next_piece(&mut self, from: &mut Arrivals, missing: usize, now: impl FnOnce() -> Instant) -> Option<usize> {
+    fn next_piece(&mut self, from: &mut SenderHistory, missing: usize, now: impl FnOnce() -> Instant) -> Option<usize> {
         let has_frames = self.frames.replace(from.frames).is_some_and(|frames| frames != from.frames);
         self.pace = if has_frames { Pace::PATIENT } else { self.pace }.after_silence(missing, now);
         let piece = if let Pace::Pulling { piece } = self.pace { Some(piece) } else { None };
@@ -163,7 +163,7 @@ impl TailPull {
         &mut self,
         interface: &mut uct::Operations,
         endpoint: uct::Endpoint,
-        from: &mut Arrivals,
+        from: &mut SenderHistory,
         missing: Range<usize>,
         to: ViewMut<'_>,
         now: impl FnOnce() -> Instant,
@@ -204,18 +204,18 @@ mod tests {
     }
 
     #[test]
-    fn a_late_sender_is_bypassed_for_ever_longer_and_a_prompt_one_is_not() {
-        let (mut from, now) = (Arrivals::default(), Instant::now());
-        let mut bypassed_after = |silent_rounds| {
+    fn a_late_sender_is_pulled_from_for_ever_longer_and_a_prompt_one_is_not() {
+        let (mut from, now) = (SenderHistory::default(), Instant::now());
+        let mut pulled_after = |silent_rounds| {
             let mut pull = TailPull::new(Offer::from_bytes([0; Offer::LEN]));
             (0..silent_rounds).for_each(|_| _ = pull.next_piece(&mut from, 12 * 1024, || now));
             from.count_frame();
             (0..100).for_each(|_| _ = pull.next_piece(&mut from, 12 * 1024, || now));
-            std::iter::from_fn(|| from.take_bypass().then_some(())).count()
+            std::iter::from_fn(|| from.skips_pipeline().then_some(())).count()
         };
         let (prompt, late) = (63, 64);
-        assert_eq!([prompt, late, late, late, prompt, prompt, late].map(&mut bypassed_after), [0, 1, 2, 4, 0, 0, 2]);
-        assert_eq!([late; 5].map(&mut bypassed_after), [4, 8, 16, 32, 32]);
+        assert_eq!([prompt, late, late, late, prompt, prompt, late].map(&mut pulled_after), [0, 1, 2, 4, 0, 0, 2]);
+        assert_eq!([late; 5].map(&mut pulled_after), [4, 8, 16, 32, 32]);
     }
 
     #[test]

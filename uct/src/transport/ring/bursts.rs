@@ -17,6 +17,8 @@ pub(super) struct Bursts {
     /// The consumer's count of slots when our burst began, and how far that had come since the one before.
     taken: u32,
     last_taken: u32,
+    /// Our burst has begun since the last look for a frame.
+    is_fresh: bool,
 }
 
 impl Bursts {
@@ -40,6 +42,7 @@ impl Bursts {
         if !is_first {
             return 0;
         }
+        self.is_fresh = true;
         self.last_taken = taken.wrapping_sub(std::mem::replace(&mut self.taken, taken));
         if is_several(self.last_sent) { self.last_sent - slots } else { 0 }
     }
@@ -54,6 +57,15 @@ impl Bursts {
     #[inline]
     pub fn lone(&self) -> u32 {
         if self.sent <= ANSWER { self.sent } else { 0 }
+    }
+
+    /// Notes a look for a frame, and tells whether it is the first for the answer to a [`lone`](Self::lone) one.
+    #[inline(always)]
+    pub fn on_look(&mut self) -> bool {
+        self.is_fresh && {
+            self.is_fresh = false;
+            self.lone() > 0
+        }
     }
 
     /// Ends our burst, since frames have been taken.
@@ -82,6 +94,16 @@ mod tests {
             (ahead, [(); 2].map(|()| (bursts.expected(), bursts.on_taken()).0))
         });
         turns.collect::<Vec<_>>().remove(2)
+    }
+
+    #[test]
+    fn only_the_first_look_after_a_lone_frame_is_for_its_answer() {
+        let looks = |frames| {
+            let mut bursts = Bursts::default();
+            (0..frames).for_each(|_| _ = bursts.on_sent(1, 0));
+            [bursts.on_look(), bursts.on_look()]
+        };
+        assert_eq!([0, 1, ANSWER + 1].map(looks), [[false; 2], [true, false], [false; 2]]);
     }
 
     #[test]

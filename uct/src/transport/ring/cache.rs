@@ -19,6 +19,29 @@ pub fn fetch(line: *const u8, side: Side) {
     }
 }
 
+/// Keeps later loads from starting for so many multiplications, of about a nanosecond each. A pause, or a reading of the
+/// counter, would be too coarse.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn wait(count: u64) {
+    #[cfg(target_arch = "x86_64")]
+    if count > 0 {
+        // SAFETY: it changes only two registers of its own and the flags, and every x86-64 processor has the fence.
+        unsafe {
+            std::arch::asm!(
+                "2:",
+                "imul {product}, {product}",
+                "dec {count}",
+                "jnz 2b",
+                "lfence",
+                product = inout(reg) count => _,
+                count = inout(reg) count => _,
+                options(nostack),
+            );
+        }
+    }
+}
+
 /// Whether reading `word` takes as long as a trip to another core complex. It answers only on AMD processors,
 /// where data crosses that gap faster through memory than from cache to cache.
 #[cfg(target_arch = "x86_64")]

@@ -12,6 +12,7 @@ use rustix::net::{self, RecvFlags, Shutdown};
 use ucs::{Error, ErrorKind, HandlerId, Interest, Result, View, ViewMut, error};
 
 use super::allowance::{Allowance, Review};
+use super::answers::AnswerTuner;
 use super::bursts::Bursts;
 use super::offers::Offers;
 use super::polling::{Polling, PollingEvent};
@@ -49,6 +50,13 @@ pub(super) enum Role {
 pub(super) struct Peer {
     pub domain: u64,
     pub sleeps: bool,
+}
+
+/// What a link needs of its driver, to look for frames.
+pub(super) struct Look<'a> {
+    pub number: u32,
+    pub round: u32,
+    pub tuner: &'a mut AnswerTuner,
 }
 
 pub(super) struct Link {
@@ -344,11 +352,12 @@ impl Link {
 
     /// A turn in which `reader` takes frames by itself. Gives the count of their slots, or `None` if none has come.
     #[inline(always)]
-    pub fn take_run(&mut self, round: u32, reader: impl FnOnce(Run<'_>)) -> Option<u32> {
+    pub fn take_run(&mut self, look: Look<'_>, reader: impl FnOnce(Run<'_>)) -> Option<u32> {
         if self.polling == Polling::Spared {
             self.on_polling(PollingEvent::Round);
             return None;
         }
+        let round = self.begin_look(look);
         let (id, is_short, in_reply_buffer) = self.consumer.fetch_next()?;
         if id >= AM_IDS {
             return Some(0);
@@ -368,7 +377,12 @@ impl Link {
     /// A turn of one frame, which `take` may decline. If there is no frame it gives `None`, and the next
     /// [`take_run`](Self::take_run) does not look again.
     #[inline(always)]
-    pub fn take_one<const SHORT: bool>(&mut self, round: u32, take: impl FnOnce(u8, &[u8]) -> bool) -> Option<bool> {
+    pub fn take_one<const SHORT: bool>(
+        &mut self,
+        look: Look<'_>,
+        take: impl FnOnce(u8, &[u8]) -> bool,
+    ) -> Option<bool> {
+        let round = self.begin_look(look);
         let Self { producer, consumer, bursts, .. } = self;
         let is_taken = consumer.take_one::<SHORT>(
             #[inline(always)]
@@ -387,6 +401,15 @@ impl Link {
             None => self.on_polling(PollingEvent::FoundEmpty),
         }
         is_taken
+    }
+
+    /// Waits for a moment, if an answer is about to be written.
+    #[inline(always)]
+    fn begin_look(&mut self, look: Look<'_>) -> u32 {
+        if self.bursts.on_look() {
+            look.tuner.wait_for_answer(look.number);
+        }
+        look.round
     }
 
     /// Gives back the room of the frames taken, if it is owed.

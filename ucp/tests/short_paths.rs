@@ -3,8 +3,8 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use ucp::raw::{Filled, Finished, RawDestination, RawOperations, RawWorker, Receipt};
-use ucp::{Cancel, Context, Delivery, Endpoint, ErrorKind, Settings, Worker};
+use ucp::raw::{CachedEndpoint, Filled, Finished, RawDestination, RawOperations, RawWorker, Receipt};
+use ucp::{Cancel, Context, Delivery, Endpoint, ErrorKind, Protocol, Settings, Worker};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -220,4 +220,149 @@ fn a_long_active_message_takes_the_memory_of_the_last() {
         (place, vec![1u8; 200_006])
     });
     assert_eq!(places[0].0, places[1].0);
+}
+
+/// Receives a message as a C program that blocks does. Gives its tag, and whether it came straight from its ring.
+#[allow(unsafe_code)]
+fn receive_blocking(receiver: &mut Worker, sender: &mut Worker, to: &mut [u8]) -> (u64, bool) {
+    // SAFETY: the receive ends before this returns.
+    let to = unsafe { RawDestination::new(to.as_mut_ptr(), to.len()) };
+    if let Some(envelope) = receiver.is_behind_sender().then(|| receiver.receive_from_ring::<false>(0, 0, to)).flatten()
+    {
+        return (envelope.tag, true);
+    }
+    match receiver.receive_raw(0, 0, to, 0) {
+        Receipt::Received(envelope) => (envelope.tag, false),
+        _ => {
+            let mut rounds = (0..100).map(|_| (sender.progress(), receiver.progress_in_full(), receiver.next_end()).2);
+            let Some(Finished::Raw(filled, Ok(()))) = rounds.find_map(|end| end) else { panic!("no message has come") };
+            (filled.tag, false)
+        }
+    }
+}
+
+#[test]
+fn a_stream_of_messages_is_mostly_received_from_its_ring_in_order_and_on_credit() {
+    let ((mut sender, endpoint, mut receiver), mut from_ring) = (pair(), 0);
+    let before = receiver.stats().transports[0].received;
+    let _sends = Vec::from_iter((0..3000).map(|tag| sender.tag_send(endpoint, tag, vec![tag as u8; 200])));
+    for tag in 0..3000 {
+        let mut to = [0; 200];
+        let (received, is_from_ring) = receive_blocking(&mut receiver, &mut sender, &mut to);
+        assert_eq!((received, to), (tag, [tag as u8; 200]));
+        from_ring += usize::from(is_from_ring);
+        receiver.check_invariants();
+    }
+    let after = receiver.stats().transports[0].received;
+    assert_eq!((after.count - before.count, after.bytes - before.bytes), (3000, 600_000));
+    assert!(from_ring > 1500, "only {from_ring}");
+}
+
+/// A receiver whose next messages, of 8 bytes with the tags from 2 to 39, wait in its ring.
+fn behind_its_sender() -> (Worker, Worker) {
+    let (mut sender, endpoint, mut receiver) = pair();
+    for _ in 0..4 {
+        sender.try_tag_send(endpoint, 1, &[7; 8]).unwrap();
+        receive_blocking(&mut receiver, &mut sender, &mut [0; 8]);
+        if receiver.is_behind_sender() {
+            break;
+        }
+    }
+    (2..40).for_each(|tag| sender.try_tag_send(endpoint, tag, &[7; 8]).unwrap());
+    assert!(receiver.is_behind_sender());
+    (sender, receiver)
+}
+
+#[allow(unsafe_code)]
+fn tag_from_ring(receiver: &mut Worker, tag: u64, room: usize) -> Option<u64> {
+    let mut to = vec![0; room];
+    // SAFETY: the call does not keep it.
+    let to = unsafe { RawDestination::new(to.as_mut_ptr(), to.len()) };
+    receiver.receive_from_ring::<true>(tag, u64::MAX, to).map(|envelope| envelope.tag)
+}
+
+#[test]
+fn a_receive_takes_from_a_ring_only_what_is_its_own_and_fits() {
+    let (_sender, mut receiver) = behind_its_sender();
+    assert_eq!(
+        [(3, 8), (2, 7), (2, 8)].map(|(tag, room)| tag_from_ring(&mut receiver, tag, room)),
+        [None, None, Some(2)]
+    );
+    let mut older = receiver.tag_recv(3, vec![0; 8]);
+    assert_eq!((receiver.is_behind_sender(), tag_from_ring(&mut receiver, 3, 8)), (false, None));
+    receiver.progress();
+    assert_eq!(receiver.test(&mut older).map(|outcome| outcome.tag), Some(3));
+}
+
+#[test]
+fn receives_from_a_ring_leave_progress_its_turn() {
+    let (_sender, mut receiver) = behind_its_sender();
+    assert_eq!((2..40).map_while(|tag| tag_from_ring(&mut receiver, tag, 8)).count(), 31);
+}
+
+#[test]
+fn a_cached_endpoint_sends_nothing_to_the_next_user_of_its_channel() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    let cached = CachedEndpoint::new(endpoint);
+    let send = |sender: &mut Worker| [1, 2].map(|tag| sender.tag_in_ring::<true>(&cached, tag, b"".into()));
+    assert_eq!(send(&mut sender), [false, true]);
+    sender.abort(endpoint).unwrap();
+    wait(&mut sender, &mut receiver, |sender| (sender.stats().connections == 0).then_some(()));
+    let mut next = sender.context().worker().build().unwrap();
+    let other = sender.connect(&next.address()).unwrap();
+    sender.try_tag_send(other, 0, b"").unwrap();
+    wait(&mut next, &mut sender, |next| next.tag_probe(0));
+    assert_eq!(send(&mut sender), [false; 2]);
+}
+
+#[test]
+fn the_counts_of_messages_outlast_their_channel() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    [8, 8, 500].into_iter().for_each(|len| sender.try_tag_send(endpoint, 1, &vec![0; len]).unwrap());
+    wait(&mut receiver, &mut sender, |receiver| (receiver.stats().unexpected_messages == 3).then_some(()));
+    let counts = |sender: &Worker, receiver: &Worker| {
+        let (sent, received) = (&sender.stats().transports[0], receiver.stats().transports[0].received);
+        [sent.sent(Protocol::Short), sent.sent(Protocol::Copied), received]
+            .map(|traffic| (traffic.count, traffic.bytes))
+    };
+    assert_eq!(counts(&sender, &receiver), [(3, 16), (1, 500), (4, 516)]);
+    sender.abort(endpoint).unwrap();
+    wait(&mut receiver, &mut sender, |receiver| (receiver.stats().connections == 0).then_some(()));
+    assert_eq!(counts(&sender, &receiver), [(3, 16), (1, 500), (4, 516)]);
+}
+
+#[test]
+fn a_raw_synchronous_send_ends_with_its_match_or_its_peer() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    let cached = CachedEndpoint::new(endpoint);
+    let is_sent = [0, 1, 2].map(|tag| sender.send_sync_raw(&cached, tag, vec![7; 8].into(), 100 + tag));
+    assert_eq!(is_sent, [false, true, true]);
+    wait(&mut receiver, &mut sender, |receiver| receiver.tag_probe(2));
+    assert!(sender.progress() == 0 && sender.next_end().is_none());
+    let _receive = receiver.tag_recv(2, vec![0; 8]);
+    let mut next_end = |other: &mut Worker| match wait(&mut sender, other, |sender| sender.next_end()) {
+        Finished::Raw(filled, result) => (filled.token, result.is_ok()),
+        Finished::Watched(_) => panic!("it has no request"),
+    };
+    assert_eq!(next_end(&mut receiver), (102, true));
+    let mut bystander = receiver.context().worker().build().unwrap();
+    drop(receiver);
+    assert_eq!(next_end(&mut bystander), (101, false));
+    assert_eq!(sender.stats().requests, 0);
+}
+
+#[test]
+fn an_active_message_of_any_length_takes_the_shortcut() {
+    let (mut sender, endpoint, mut receiver) = pair();
+    sender.try_am_send(endpoint, 1, b"", &[0; 200]).unwrap();
+    receiver.progress_in_full();
+    let mut message = receiver.take_active_message(None);
+    for (len, is_short) in [(600, false), (8, true), (100, false)] {
+        let (mut spare, mut taken) = (Some(receiver.recycle_active_message(message)), None);
+        sender.try_am_send(endpoint, 2, b"head", &vec![len as u8; len]).unwrap();
+        assert_eq!(receiver.active_by_shortcut::<true>(&mut spare, &mut taken), Some(is_short));
+        assert!(is_short || receiver.active_by_shortcut::<false>(&mut spare, &mut taken) == Some(true));
+        message = taken.unwrap();
+        assert_eq!((message.id(), message.header(), message.data()), (2, &b"head"[..], &vec![len as u8; len][..]));
+    }
 }

@@ -390,6 +390,27 @@ static ucp_ep_h connect_to_itself(void)
     return itself;
 }
 
+/* Rank 1 waits for each receive, and the sender runs ahead. Now and then a message is too long, or is for later. */
+static void a_stream_of_blocking_receives_keeps_its_order(void)
+{
+    enum { MESSAGES = 3000, LATER = 97, TOO_LONG = 61, ROOM = 200 };
+    uint8_t in[ROOM];
+    for (size_t i = 0; !rank && i < MESSAGES; i++) {
+        size_t length = i % TOO_LONG ? i % ROOM : ROOM + 1;
+        uint8_t *out = filled(length, i);
+        OK(finish(ucp_tag_send_nbx(peer, out, length, i % LATER ? 1 : 2, &plain)));
+        free(out);
+    }
+    for (ucp_tag_t tag = 1; rank && tag <= 2; tag++)
+        for (size_t i = 0; i < MESSAGES; i++) {
+            if (tag != (i % LATER ? 1 : 2))
+                continue;
+            ucs_status_t status = finish(ucp_tag_recv_nbx(worker, in, i % ROOM, tag, ALL_BITS, &plain));
+            EQUAL(status, i % TOO_LONG ? UCS_OK : UCS_ERR_MESSAGE_TRUNCATED);
+            CHECK(status != UCS_OK || holds(in, i % ROOM, i));
+        }
+}
+
 static void messages_to_itself_do_not_overtake_each_other(void)
 {
     ucp_ep_h itself = connect_to_itself();
@@ -413,6 +434,7 @@ int main(int argc, char **argv)
         CASE(a_truncated_generic_receive_finishes_once),
         CASE(receives_of_any_kind_match_in_order),
         CASE(a_receive_that_has_long_waited_is_not_overtaken),
+        CASE(a_stream_of_blocking_receives_keeps_its_order),
         CASE(messages_to_itself_do_not_overtake_each_other),
     };
     return run_pairs(cases, COUNT(cases), argc, argv);

@@ -258,8 +258,8 @@ fn a_stream_of_messages_is_mostly_received_from_its_ring_in_order_and_on_credit(
     assert!(from_ring > 1500, "only {from_ring}");
 }
 
-/// A receiver whose next messages, of 8 bytes with the tags from 2 to 39, wait in its ring.
-fn behind_its_sender() -> (Worker, Worker) {
+/// A [`pair`] whose receiver has found that messages go one way.
+fn in_one_way_traffic() -> (Worker, Endpoint, Worker) {
     let (mut sender, endpoint, mut receiver) = pair();
     for _ in 0..4 {
         sender.try_tag_send(endpoint, 1, &[7; 8]).unwrap();
@@ -268,8 +268,14 @@ fn behind_its_sender() -> (Worker, Worker) {
             break;
         }
     }
-    (2..40).for_each(|tag| sender.try_tag_send(endpoint, tag, &[7; 8]).unwrap());
     assert!(receiver.is_behind_sender());
+    (sender, endpoint, receiver)
+}
+
+/// Such a receiver whose next messages, of 8 bytes with the tags from 2 to 39, wait in its ring.
+fn behind_its_sender() -> (Worker, Worker) {
+    let (mut sender, endpoint, receiver) = in_one_way_traffic();
+    (2..40).for_each(|tag| sender.try_tag_send(endpoint, tag, &[7; 8]).unwrap());
     (sender, receiver)
 }
 
@@ -365,4 +371,12 @@ fn an_active_message_of_any_length_takes_the_shortcut() {
         message = taken.unwrap();
         assert_eq!((message.id(), message.header(), message.data()), (2, &b"head"[..], &vec![len as u8; len][..]));
     }
+}
+
+#[test]
+fn a_receive_that_finds_its_ring_empty_keeps_no_round_from_looking() {
+    let (mut sender, endpoint, mut receiver) = in_one_way_traffic();
+    assert_eq!(tag_from_ring(&mut receiver, 2, 8), None);
+    sender.try_tag_send(endpoint, 2, b"").unwrap();
+    assert_eq!(receiver.progress_in_full(), 1);
 }

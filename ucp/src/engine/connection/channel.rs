@@ -166,6 +166,7 @@ impl Channel {
 
     /// Replaces a path on which nothing has been sent.
     pub(super) fn set_path(&mut self, path: Path) {
+        debug_assert!(!self.is_up(), "the short paths may have a copy of it");
         self.path = path;
     }
 

@@ -23,6 +23,7 @@ pub fn take_expected<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Inte
     take_likely::<SHORT>(
         parts,
         interfaces,
+        true,
         #[inline(always)]
         |posted, requests, channel, bytes| {
             let mut one = Deliveries::begin(posted, channel);
@@ -49,6 +50,7 @@ pub fn take_raw<const SHORT: bool>(
     take_likely::<SHORT>(
         parts,
         interfaces,
+        true,
         #[inline(always)]
         |posted, requests, channel, bytes| {
             // It must not overtake the ends that are queued.
@@ -64,11 +66,13 @@ pub fn take_raw<const SHORT: bool>(
     )
 }
 
-/// Offers the likely channel's next frame to `deliver`, if that is a tagged message.
+/// Offers the likely channel's next frame to `deliver`, if that is a tagged message. Only in progress does a round
+/// follow.
 #[inline(always)]
 fn take_likely<const SHORT: bool>(
     parts: &mut Parts,
     interfaces: &mut Interfaces,
+    is_progress: bool,
     deliver: impl FnOnce(&mut Posted, &mut Requests, &mut Channel, &[u8]) -> bool,
 ) -> Option<bool> {
     let Parts { receives, requests, net, shortcut, inbox, .. } = parts;
@@ -82,6 +86,7 @@ fn take_likely<const SHORT: bool>(
     let is_taken = unsafe {
         interface.take_from_ring::<SHORT>(
             path.endpoint,
+            is_progress,
             #[inline(always)]
             |frame, bytes| frame == wire::TAG && deliver(receives.posted(), requests, channel, bytes),
         )
@@ -111,6 +116,7 @@ pub fn receive_from_ring<const SHORT: bool>(
     take_likely::<SHORT>(
         parts,
         interfaces,
+        false,
         #[inline(always)]
         |_, _, channel, bytes| {
             envelope = deliver_to(channel, pattern, to, bytes);
@@ -139,6 +145,7 @@ pub fn take_active<const SHORT: bool>(
     let is_taken = unsafe {
         interfaces.get_mut(path.transport)?.take_from_ring::<SHORT>(
             path.endpoint,
+            true,
             #[inline(always)]
             |frame, bytes| {
                 let (wire::AM, Some((word, rest))) = (frame, wire::split_word(bytes)) else { return false };
@@ -177,6 +184,7 @@ pub fn take_other<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfa
     let is_taken = unsafe {
         interfaces[path.transport].take_from_ring::<SHORT>(
             path.endpoint,
+            true,
             #[inline(always)]
             |frame, bytes| {
                 taken = take_frame(parts, id, frame, bytes);

@@ -26,10 +26,12 @@ impl Operations {
     pub(crate) unsafe fn take_from_ring<const SHORT: bool>(
         &mut self,
         endpoint: Endpoint,
+        precedes_round: bool,
         take: impl FnOnce(u8, &[u8]) -> bool,
     ) -> Option<bool> {
         self.backend.rings()?.0.take_one::<SHORT>(
             endpoint.link,
+            precedes_round,
             #[inline(always)]
             |id, bytes| id < limits::AM_IDS && take(id, bytes),
         )

@@ -374,12 +374,13 @@ impl Link {
         Some(taken)
     }
 
-    /// A turn of one frame, which `take` may decline. If there is no frame it gives `None`, and the next
-    /// [`take_run`](Self::take_run) does not look again.
+    /// A turn of one frame, which `take` may decline. If there is no frame it gives `None`; if that
+    /// `precedes_round`, the next [`take_run`](Self::take_run) does not look again.
     #[inline(always)]
     pub fn take_one<const SHORT: bool>(
         &mut self,
         look: Look<'_>,
+        precedes_round: bool,
         take: impl FnOnce(u8, &[u8]) -> bool,
     ) -> Option<bool> {
         let round = self.begin_look(look);
@@ -397,8 +398,8 @@ impl Link {
         );
         match is_taken {
             Some(true) => self.end_turn(round),
-            Some(false) => {}
-            None => self.on_polling(PollingEvent::FoundEmpty),
+            None if precedes_round => self.on_polling(PollingEvent::FoundEmpty),
+            _ => {}
         }
         is_taken
     }

@@ -349,6 +349,7 @@ int main(int argc, char **argv)
     measure("window", messages, 128, WINDOW);
     measure("long-window", many_messages, 8, LONG_WINDOW);
     measure("sync-window", synchronous_messages, 8, WINDOW);
+    measure("stream", stream, 8, 1);
     measure("stream", stream, 65536, 1);
     for (int bytes = 8; bytes <= 512; bytes *= 8)
         measure("early", early_messages, bytes, WINDOW);

@@ -390,25 +390,37 @@ static ucp_ep_h connect_to_itself(void)
     return itself;
 }
 
-/* Rank 1 waits for each receive, and the sender runs ahead. Now and then a message is too long, or is for later. */
+/* The sender runs a batch ahead, and rank 1 waits for each receive. Now and then a message is too long, or is received after
+ * the next. */
 static void a_stream_of_blocking_receives_keeps_its_order(void)
 {
-    enum { MESSAGES = 3000, LATER = 97, TOO_LONG = 61, ROOM = 200 };
-    uint8_t in[ROOM];
-    for (size_t i = 0; !rank && i < MESSAGES; i++) {
-        size_t length = i % TOO_LONG ? i % ROOM : ROOM + 1;
-        uint8_t *out = filled(length, i);
-        OK(finish(ucp_tag_send_nbx(peer, out, length, i % LATER ? 1 : 2, &plain)));
-        free(out);
-    }
-    for (ucp_tag_t tag = 1; rank && tag <= 2; tag++)
-        for (size_t i = 0; i < MESSAGES; i++) {
-            if (tag != (i % LATER ? 1 : 2))
-                continue;
-            ucs_status_t status = finish(ucp_tag_recv_nbx(worker, in, i % ROOM, tag, ALL_BITS, &plain));
-            EQUAL(status, i % TOO_LONG ? UCS_OK : UCS_ERR_MESSAGE_TRUNCATED);
-            CHECK(status != UCS_OK || holds(in, i % ROOM, i));
+    enum { BATCHES = 30, BATCH = 100, LATER = 40, TOO_LONG = 61, ROOM = 200 };
+    static uint8_t in[ROOM], *out[BATCH];
+    void *sends[BATCH];
+    for (size_t first = 0; first < BATCHES * BATCH; first += BATCH) {
+        /* Rank 1 has made its last progress by then. */
+        if (rank)
+            tell(in, 1);
+        else
+            hear(in, 1);
+        for (size_t i = 0; !rank && i < BATCH; i++) {
+            size_t nth = first + i, length = nth % TOO_LONG ? nth % ROOM : ROOM + 1;
+            sends[i] = ucp_tag_send_nbx(peer, out[i] = filled(length, nth), length, i == LATER, &plain);
         }
+        /* Unlike `hear`, this makes no progress, and so leaves the messages in their ring. */
+        EQUAL(rank ? recv(side_channel, in, 1, 0) : send(side_channel, in, 1, MSG_NOSIGNAL), 1);
+        for (size_t turn = 0; turn < BATCH; turn++) {
+            size_t i = turn / 2 == LATER / 2 ? turn ^ 1 : turn, nth = first + i;
+            if (!rank) {
+                OK(finish(sends[i]));
+                free(out[i]);
+                continue;
+            }
+            ucs_status_t status = finish(ucp_tag_recv_nbx(worker, in, nth % ROOM, i == LATER, ALL_BITS, &plain));
+            EQUAL(status, nth % TOO_LONG ? UCS_OK : UCS_ERR_MESSAGE_TRUNCATED);
+            CHECK(status != UCS_OK || holds(in, nth % ROOM, nth));
+        }
+    }
 }
 
 static void messages_to_itself_do_not_overtake_each_other(void)

@@ -9,11 +9,12 @@ use ucp::{Access, Batch, ErrorKind, Region, Worker};
 
 use super::host::limit;
 use super::traffic::*;
-use crate::harness::{Child, Driven, Role, Run, Waiter, assert_error, suites};
+use crate::harness::{Channel, Child, Driven, Role, Run, Waiter, assert_error, suites};
 
 suites! {
     #[on(SHM)] fault_revocation_test {
         no_byte_is_late,
+        no_byte_of_a_short_put_is_late,
         a_stopped_writer_outlives_the_domain,
         killed_writers_leave_room_for_others,
         an_owner_with_no_descriptor_left_does_not_wait,
@@ -27,24 +28,31 @@ const LEN: usize = BLOCK * BLOCKS;
 
 /// For each key that it is sent, it writes ones to the whole region until it is refused for good, and answers why.
 fn writer(run: &Run) -> Role {
-    run.role("writer", |run, channel| {
-        let (mut worker, mut batch, mut ones) = (worker(run), Batch::new(), vec![1; LEN]);
-        let to = connect(&mut worker, &channel.receive(&mut ()));
-        // Backwards, so that each block is a step of its own in the kernel.
-        (0..BLOCKS).rev().for_each(|block| _ = batch.push(0, (block * BLOCK) as u64, BLOCK));
-        loop {
-            let key = worker.unpack_key(to, &channel.receive(&mut ())).unwrap();
-            let refusal = loop {
-                let put = worker.put_batch(to, ones, &key, batch.clone());
-                let outcome = alone(&mut worker, put);
-                ones = outcome.buffer.into_vec().unwrap();
-                if outcome.result.as_ref().is_err_and(|error| error.kind() != ErrorKind::OutOfBounds) {
-                    break outcome.result;
-                }
-            };
-            channel.send(format!("{:?}", refusal.unwrap_err().kind()).as_bytes());
-        }
-    })
+    run.role("writer", |run, channel| write_until_refused(run, &channel, BLOCKS, BLOCK))
+}
+
+/// The same, with one block that is short enough for the owner's `/proc/PID/mem`.
+fn short_writer(run: &Run) -> Role {
+    run.role("short writer", |run, channel| write_until_refused(run, &channel, 1, 8))
+}
+
+fn write_until_refused(run: &Run, channel: &Channel, blocks: usize, len: usize) {
+    let (mut worker, mut batch, mut ones) = (worker(run), Batch::new(), vec![1; LEN]);
+    let to = connect(&mut worker, &channel.receive(&mut ()));
+    // Backwards, so that each block is a step of its own in the kernel.
+    (0..blocks).rev().for_each(|block| _ = batch.push(0, (block * len) as u64, len));
+    loop {
+        let key = worker.unpack_key(to, &channel.receive(&mut ())).unwrap();
+        let refusal = loop {
+            let put = worker.put_batch(to, ones, &key, batch.clone());
+            let outcome = alone(&mut worker, put);
+            ones = outcome.buffer.into_vec().unwrap();
+            if outcome.result.as_ref().is_err_and(|error| error.kind() != ErrorKind::OutOfBounds) {
+                break outcome.result;
+            }
+        };
+        channel.send(format!("{:?}", refusal.unwrap_err().kind()).as_bytes());
+    }
 }
 
 fn start(role: &Role, owner: &Worker) -> Child {
@@ -68,9 +76,17 @@ fn signal(child: &Child, signal: Signal) {
     kill_process(Pid::from_raw(child.id() as i32).unwrap(), signal).unwrap();
 }
 
-/// The memory comes back by `into_vec`, or stays while a window of it is revoked.
 fn no_byte_is_late(run: &Run) {
-    let (role, mut owner, mut rng) = (writer(run), worker(run), run.rng(0));
+    revoke_under(run, writer(run));
+}
+
+fn no_byte_of_a_short_put_is_late(run: &Run) {
+    revoke_under(run, short_writer(run));
+}
+
+/// The memory comes back by `into_vec`, or stays while a window of it is revoked.
+fn revoke_under(run: &Run, role: Role) {
+    let (mut owner, mut rng) = (worker(run), run.rng(0));
     let (mut child, mut bytes) = (start(&role, &owner), vec![0; LEN]);
     let (zeros, pool) = (vec![0; LEN], owner.context().allocate(LEN, Access::all()).unwrap());
     for round in 0..run.size(2000, 10_000) {

@@ -99,7 +99,8 @@ pub fn notify(parts: &mut Parts, channel: ChannelId, Notification { request, id,
 /// Flushes an endpoint. One that has no channel has nothing to flush, and `connects` says whether it makes one.
 pub fn flush(parts: &mut Parts, interfaces: &mut Interfaces, endpoint: Endpoint, connects: bool) -> Request {
     let token = parts.requests.next_id().token();
-    let result = match Direct::of(&mut parts.net, interfaces, endpoint).map(|direct| direct.flush(token)) {
+    let direct = Direct::of(&mut parts.net, interfaces, endpoint).inspect(|_| parts.rma.burst().on_flush());
+    let result = match direct.map(|direct| direct.flush(token)) {
         Some(Ok((channel, Status::InProgress))) => {
             let op = Op::Flushing { puts: parts.net.channels[channel].puts() };
             let id = parts.requests.begin(channel, op, Buffer::empty(), 0);

@@ -112,7 +112,7 @@ impl Attachment {
         self.refusal = Some(refusal);
     }
 
-    /// Gives up the descriptor of short reads.
+    /// Gives up the descriptor of short reads and writes.
     pub fn close_file(&mut self) {
         self.memory = ProcessMemory::Unavailable;
     }
@@ -191,11 +191,9 @@ impl<'a> Copier<'a> {
         needed: Access,
     ) -> Result<bool> {
         let Description { len: size, access, start, .. } = self.region.description;
-        let call = |this: &mut Self| match needed {
-            Access::WRITE => this.write_ranges(),
-            // SAFETY: the ranges are checked below to lie in the caller's buffers.
-            _ => unsafe { this.read_ranges() },
-        };
+        // SAFETY: the ranges are checked below to lie in the caller's buffers.
+        let call =
+            |this: &mut Self| unsafe { if needed == Access::WRITE { this.write_ranges() } else { this.read_ranges() } };
         self.begin();
         for (buffer, blocks) in parts {
             for Block { local, remote, len } in blocks {
@@ -235,7 +233,9 @@ impl<'a> Copier<'a> {
         self.ranges.bytes = 0;
     }
 
-    fn write_ranges(&mut self) -> Result<bool> {
+    /// # Safety
+    /// The local ranges are readable.
+    unsafe fn write_ranges(&mut self) -> Result<bool> {
         static MARKS: [u8; 2] = [1, 0];
         let (region, Ranges { local, remote, bytes, written: total }) = (self.region, &mut *self.ranges);
         let board = board_in(&region.board).expect("`Attached::new` has mapped it");
@@ -246,6 +246,21 @@ impl<'a> Copier<'a> {
                 return Ok(false);
             }
         };
+        if let ([from], [to]) = (&local[2..], &remote[2..])
+            && let Some(memory) = self.attachment.memory.reach(&region.owner, to.address, to.len)
+            && memory.may_write()
+            && let Some(claim) = Claim::take(board.claims().take(1), writer, region.token)
+        {
+            // SAFETY: the caller's promise.
+            let from = unsafe { View::from_raw(std::ptr::with_exposed_provenance(from.address), from.len) };
+            // SAFETY: the range lies in the region, and the token is checked after the claim.
+            let is_written = region.check_token().is_ok() && unsafe { memory.write(&region.owner, to.address, from) };
+            claim.release();
+            if is_written {
+                *total = total.wrapping_add(*bytes);
+                return Ok(true);
+            }
+        }
         let [set, clear] = MARKS.each_ref().map(|mark| Range::new(mark, 1));
         local[..2].fill(set);
         local.push(clear);
@@ -295,7 +310,8 @@ impl<'a> Copier<'a> {
         region.check_token()?;
         let Header { process, area, secret: expected, .. } = region.owner;
         let is_read = match (&local[2..], &remote[2..]) {
-            ([to], [from]) => self.attachment.memory.read(&region.owner, from.address, view(to)),
+            ([to], [from]) => (self.attachment.memory.reach(&region.owner, from.address, to.len))
+                .is_some_and(|memory| memory.read(from.address, view(to))),
             _ => false,
         };
         // A recent proof would not do in place of the secret, since `execve` keeps the process id.

@@ -11,7 +11,9 @@
 //! The owner clears the token, closes the gate of each claim on it, and waits only while the mark is set. So a writer
 //! either sees no token, or faults at the gate, or is waited for. A gate opens again only when its claim is gone.
 //!
-//! `ucp/tests/models/claims.rs` checks this file.
+//! A short write may instead pass a [position gate](super::position), which sets no mark: closing it waits for the call.
+//!
+//! `ucp/tests/models/claims.rs` checks this file, with gates that are pages.
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 

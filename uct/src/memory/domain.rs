@@ -92,7 +92,8 @@ impl MemoryDomain {
     /// `len` bytes at `start` must stay valid for whatever is done through the region, its spans and
     /// its keys, and no Rust reference may cover bytes that are being changed that way. Peers' access
     /// ends when [`Region::revoke`] returns, or the last handle is dropped. Until then an RDMA device may use the
-    /// region's pages for any buffer at these addresses, so they must not be mapped anew.
+    /// region's pages for any buffer at these addresses, so they must not be mapped anew. Page protection does not keep
+    /// such a device out, nor a short put or get from this host: `access` does.
     pub unsafe fn register_raw(&self, start: *mut u8, len: usize, access: Access) -> Result<Region> {
         if start.is_null() && len > 0 {
             return Err(error!(InvalidArgument, "{len} bytes at a null address"));

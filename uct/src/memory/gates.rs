@@ -1,13 +1,13 @@
 //! The owner's side of cross-memory attach: the memory behind the protocol of [`claims`].
 //!
 //! ```text
-//!                      0         8            16                24       64
-//! The shared board:    | process | namespaces | address of area | secret | a claim for each gate |
+//!                      0         8            16                24       32           64
+//! The shared board:    | process | namespaces | address of area | secret | descriptor | a claim for each gate |
 //!                      0        8                      one page
 //! The private area:    | secret | a mark for each gate | a page for each gate |
 //! ```
 //! The area lies at a random address and is not inherited, so a call that reaches a later process with our id faults
-//! before it has written anything.
+//! before it has written anything. The first claim also has a [`PositionGate`], whose descriptor is on the board.
 
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
@@ -24,6 +24,7 @@ use super::access::Access;
 use super::arena::{Allocation, Arena};
 use super::claims::{self, State, Writer};
 use super::file::Location;
+use super::position::PositionGate;
 use super::threads;
 
 /// How many calls may write to one domain at once.
@@ -50,8 +51,9 @@ impl<'a> Board<'a> {
 
     pub fn header(&self) -> Header {
         // Relaxed, as in `Gates::new`: the words are written before any key leads to them.
-        let [process, namespaces, area, secret] = [0, 1, 2, 3].map(|at| self.0[at].load(Ordering::Relaxed));
-        Header { process: process as i32, namespaces, area: area as usize, secret }
+        let [process, namespaces, area, secret, file] = [0, 1, 2, 3, 4].map(|at| self.0[at].load(Ordering::Relaxed));
+        let descriptor = (file as i32).checked_sub(1).filter(|&descriptor| descriptor >= 0);
+        Header { process: process as i32, namespaces, area: area as usize, secret, descriptor }
     }
 }
 
@@ -63,6 +65,8 @@ pub(super) struct Header {
     /// The address of the private area, and so of the secret.
     pub area: usize,
     pub secret: u64,
+    /// That of its [`PositionGate`]. The board has one more, or zero.
+    pub descriptor: Option<i32>,
 }
 
 impl Header {
@@ -75,8 +79,11 @@ impl Header {
     }
 }
 
-/// The private area. It stays mapped unless it is [unmapped](Self::unmap).
-struct Area(NonNull<u8>);
+/// The private area, with the first claim's other gate. It stays mapped unless it is [unmapped](Self::unmap).
+struct Area {
+    start: NonNull<u8>,
+    position_gate: Option<PositionGate>,
+}
 
 // SAFETY: it is reached only by atomics and system calls.
 unsafe impl Send for Area {}
@@ -92,7 +99,8 @@ impl Area {
         let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
         // SAFETY: without MAP_FIXED, the call replaces no mapping.
         let start = unsafe { mm::mmap_anonymous(ptr::without_provenance_mut(hint), Self::len(), rights, flags) }?;
-        let area = Self(NonNull::new(start.cast()).ok_or(io::ErrorKind::InvalidInput)?);
+        let position_gate = PositionGate::new();
+        let area = Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::InvalidInput)?, position_gate };
         // SAFETY: the range is new and ours, and a forked child never uses it.
         unsafe {
             start.cast::<u64>().write(secret);
@@ -107,36 +115,42 @@ impl Area {
     fn protect(&self, first: usize, count: usize, rights: MprotectFlags) -> bool {
         assert!(first + count <= GATES);
         // SAFETY: the pages are gates, which this process never reads or writes.
-        unsafe { mm::mprotect(self.0.as_ptr().add((1 + first) * page_size()).cast(), count * page_size(), rights) }
+        unsafe { mm::mprotect(self.start.as_ptr().add((1 + first) * page_size()).cast(), count * page_size(), rights) }
             .is_ok()
+    }
+
+    fn position_gate(&self, index: usize) -> Option<&PositionGate> {
+        self.position_gate.as_ref().filter(|_| index == 0)
     }
 
     /// # Safety
     /// It is not used again, by us or by a writer.
     unsafe fn unmap(&self) {
         // SAFETY: the caller's promise.
-        _ = unsafe { mm::munmap(self.0.as_ptr().cast(), Self::len()) };
+        _ = unsafe { mm::munmap(self.start.as_ptr().cast(), Self::len()) };
     }
 }
 
 impl claims::Gates for Area {
     fn close(&self, index: usize) -> bool {
         // Closing one splits a mapping, which `vm.max_map_count` may forbid. Closing all of them splits none.
-        self.protect(index, 1, MprotectFlags::empty()) || self.protect(0, GATES, MprotectFlags::empty())
+        (self.protect(index, 1, MprotectFlags::empty()) || self.protect(0, GATES, MprotectFlags::empty()))
+            && self.position_gate(index).is_none_or(PositionGate::close)
     }
 
     fn open(&self, index: usize) -> bool {
         assert!(index < GATES);
         // SAFETY: as in `is_marked`. Relaxed: the claim's release follows. A call that faulted has left its mark.
-        unsafe { AtomicU8::from_ptr(self.0.as_ptr().add(MARKS_AT + index)) }.store(0, Ordering::Relaxed);
+        unsafe { AtomicU8::from_ptr(self.start.as_ptr().add(MARKS_AT + index)) }.store(0, Ordering::Relaxed);
         self.protect(index, 1, MprotectFlags::READ | MprotectFlags::WRITE)
+            && self.position_gate(index).is_none_or(PositionGate::open)
     }
 
     fn is_marked(&self, index: usize) -> bool {
         assert!(index < GATES);
         // SAFETY: the byte is in the first page, which stays readable and writable.
         // Acquire: pairs with the kernel's barriers between the parts of a call.
-        unsafe { AtomicU8::from_ptr(self.0.as_ptr().add(MARKS_AT + index)) }.load(Ordering::Acquire) != 0
+        unsafe { AtomicU8::from_ptr(self.start.as_ptr().add(MARKS_AT + index)) }.load(Ordering::Acquire) != 0
     }
 
     fn state(&self, writer: Writer) -> State {
@@ -165,7 +179,9 @@ impl Gates {
         // SAFETY: no writer knows of it yet.
         let board =
             arena.allocate(Board::LEN, Access::empty(), token, None).inspect_err(|_| unsafe { area.unmap() })?;
-        let header = [std::process::id().into(), namespaces, area.0.as_ptr().expose_provenance() as u64, secret];
+        let file = area.position_gate.as_ref().map_or(0, |gate| gate.descriptor() as u64 + 1);
+        let header =
+            [std::process::id().into(), namespaces, area.start.as_ptr().expose_provenance() as u64, secret, file];
         let gates = Self { board: Some(board), token, area: Mutex::new(area), origin: Origin::here() };
         gates.board().0.iter().zip(header).for_each(|(word, value)| word.store(value, Ordering::Relaxed));
         Ok(gates)
@@ -196,8 +212,10 @@ impl Drop for Gates {
             return;
         }
         self.board().claims().for_each(|word| claims::release_if_gone(word, threads::state));
-        // A stopped writer may make its call at any time, so its closed gate keeps the address for good.
-        if !claims::is_claimed(self.board().claims()) {
+        // A stopped writer may make its calls at any time, so its closed gates keep their address and descriptor for good.
+        if claims::is_claimed(self.board().claims()) {
+            std::mem::forget(lock(&self.area).position_gate.take());
+        } else {
             // SAFETY: every region has been revoked, so a later claim leads to no call.
             unsafe { lock(&self.area).unmap() };
         }

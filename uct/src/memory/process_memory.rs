@@ -1,24 +1,25 @@
-//! Short reads of a local peer through `/proc/PID/mem`.
+//! Short reads and writes of a local peer through `/proc/PID/mem`.
 //!
 //! The kernel checks the right to attach only when that file is opened, and the file stays with its process whoever has
-//! the id later. So a read needs no secret beside it, and a short one is faster than cross-memory attach.
+//! the id later. So a call needs no secret beside it, and a short one is faster than cross-memory attach.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::param::page_size;
-use ucs::ViewMut;
+use ucs::{View, ViewMut};
 
 use super::gates::Header;
+use super::position::{self, Position};
 
 /// The descriptors that a process spends on this.
 const MOST_FILES: usize = 16;
 
-/// The kernel copies through a page of its own, so a longer read is slower here.
-const LONGEST: usize = 512;
+/// The kernel copies through a page of its own, so a longer call is slower here.
+const LONGEST: usize = 4096;
 
 /// Relaxed throughout: it only counts.
 static FILES: AtomicUsize = AtomicUsize::new(0);
@@ -43,44 +44,99 @@ impl Drop for Permit {
 pub(super) enum ProcessMemory {
     #[default]
     Unopened,
-    Open {
-        file: File,
-        secret: u64,
-        _permit: Permit,
-    },
+    Open(OpenMemory),
+    Unavailable,
+}
+
+pub(super) struct OpenMemory {
+    file: File,
+    secret: u64,
+    writing: Writing,
+    page_size: usize,
+    _permit: Permit,
+}
+
+/// A peer that only reads gets no file that can write.
+enum Writing {
+    /// With the owner's descriptor of its gate.
+    Untried(RawFd),
+    /// The file is that gate.
+    ThroughGate(Position),
     Unavailable,
 }
 
 impl ProcessMemory {
-    /// Tells whether it has filled `to` from an address of the owner's.
-    pub fn read(&mut self, owner: &Header, address: usize, to: ViewMut<'_>) -> bool {
+    /// The owner's file, if it serves for `len` bytes at `address`.
+    #[inline]
+    pub fn reach(&mut self, owner: &Header, address: usize, len: usize) -> Option<&mut OpenMemory> {
+        if let Self::Unopened = self {
+            self.open(owner, len);
+        }
+        let Self::Open(memory) = self else { return None };
         // The kernel would not stop at the end of a device's mapping.
-        if to.len() > LONGEST.min(page_size() - address % page_size()) {
-            return false;
-        }
-        if let Self::Unopened = self
-            && let Some(_permit) = Permit::take()
-        {
-            *self = open(owner).map_or(Self::Unavailable, |file| Self::Open { file, secret: owner.secret, _permit });
-        }
-        match self {
-            Self::Open { file, secret, .. } if *secret == owner.secret => {
-                // SAFETY: the view is writable, and the kernel checks the address.
-                let count = unsafe { libc::pread(file.as_raw_fd(), to.as_ptr().cast(), to.len(), address as _) };
-                count == to.len().cast_signed()
-            }
-            _ => false,
-        }
+        let room = LONGEST.min(memory.page_size - (address & (memory.page_size - 1)));
+        (memory.secret == owner.secret && len <= room).then_some(memory)
+    }
+
+    #[inline(never)]
+    fn open(&mut self, owner: &Header, len: usize) {
+        let Some(_permit) = (len <= LONGEST).then(Permit::take).flatten() else { return };
+        let path = format!("/proc/{}/mem", owner.process);
+        // A forked child may give up its rights, and must not keep these.
+        let file = ucs::fork::private_socket(|| fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()));
+        *self = file.ok().map(File::from).filter(|file| holds_secret(file, owner)).map_or(Self::Unavailable, |file| {
+            let writing = owner.descriptor.map_or(Writing::Unavailable, Writing::Untried);
+            Self::Open(OpenMemory { file, secret: owner.secret, writing, page_size: page_size(), _permit })
+        });
     }
 }
 
-fn open(owner: &Header) -> Option<File> {
-    let (path, mut found) = (format!("/proc/{}/mem", owner.process), [0; 8]);
-    // A forked child may give up its rights, and must not keep these.
-    let file = ucs::fork::private_socket(|| fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())).ok()?;
-    let file = File::from(file);
-    file.read_exact_at(&mut found, owner.area as u64).ok()?;
-    (u64::from_ne_bytes(found) == owner.secret).then_some(file)
+fn holds_secret(file: &File, owner: &Header) -> bool {
+    let mut found = [0; 8];
+    file.read_exact_at(&mut found, owner.area as u64).is_ok() && u64::from_ne_bytes(found) == owner.secret
+}
+
+impl OpenMemory {
+    /// Tells whether it has filled `to`.
+    #[inline]
+    pub fn read(&self, address: usize, to: ViewMut<'_>) -> bool {
+        // SAFETY: the view is writable, and the kernel checks the address. Unlike `pread`, this is no cancellation point.
+        let count = unsafe { libc::syscall(libc::SYS_pread64, self.file.as_raw_fd(), to.as_ptr(), to.len(), address) };
+        count as usize == to.len()
+    }
+
+    #[inline]
+    pub fn may_write(&self) -> bool {
+        !matches!(self.writing, Writing::Unavailable)
+    }
+
+    /// Tells whether it has written `from`.
+    ///
+    /// # Safety
+    /// The caller holds the owner's first claim, and has since found that a region which has these bytes is not revoked.
+    #[inline]
+    pub unsafe fn write(&mut self, owner: &Header, address: usize, from: View<'_>) -> bool {
+        if let Writing::Untried(descriptor) = self.writing {
+            self.share_gate(owner, descriptor);
+        }
+        let Writing::ThroughGate(position) = &mut self.writing else { return false };
+        // SAFETY: the view is readable, and the position is the caller's `address` or else no memory.
+        let write = || unsafe { libc::syscall(libc::SYS_write, self.file.as_raw_fd(), from.as_ptr(), from.len()) };
+        let is_written = position.seek(&self.file, address as u64) && write() as usize == from.len();
+        if is_written {
+            position.advance(from.len());
+        }
+        is_written
+    }
+
+    /// Only a claim keeps the owner from using that descriptor for something else.
+    #[cold]
+    fn share_gate(&mut self, owner: &Header, descriptor: RawFd) {
+        self.writing = Writing::Unavailable;
+        if let Some(gate) = position::share(owner.process, descriptor).filter(|gate| holds_secret(gate, owner)) {
+            (self.file, self.writing) = (gate, Writing::ThroughGate(Position::default()));
+        }
+    }
 }
 
 #[cfg(test)]
@@ -93,7 +149,8 @@ mod tests {
         let (process, area) = (std::process::id().cast_signed(), (&raw const secret).expose_provenance());
         let read = |memory: &mut ProcessMemory, secret, address, len| {
             let mut to = vec![0; len];
-            memory.read(&Header { process, namespaces: 0, area, secret }, address, (&mut to).into()).then_some(to)
+            let owner = Header { process, namespaces: 0, area, secret, descriptor: None };
+            memory.reach(&owner, address, len)?.read(address, (&mut to).into()).then_some(to)
         };
         let (start, mut memory) = (bytes.as_ptr().expose_provenance().next_multiple_of(page), ProcessMemory::default());
         assert_eq!(read(&mut ProcessMemory::default(), secret + 1, start, 8), None);

@@ -88,12 +88,21 @@ impl Single {
     }
 }
 
+/// The last copy since a flush. One that is flushed at once begins no burst, so the first reads no clock.
+#[derive(Clone, Copy, Default)]
+enum LastCopy {
+    #[default]
+    None,
+    Untimed,
+    EndedAt(Instant),
+}
+
 /// Decides which of a worker's [`Single`]s are held.
 #[derive(Default)]
 pub struct Burst {
-    /// How many have come in a row, and when the last copy ended.
+    /// How many have come in a row.
     row: usize,
-    copied: Option<Instant>,
+    copied: LastCopy,
     /// The blocks and bytes that have been held since.
     held: (usize, usize),
     /// One that found its queue empty is on its way there, to be held.
@@ -103,7 +112,11 @@ pub struct Burst {
 impl Burst {
     /// Notes one of `len` bytes that finds its queue empty, and tells whether it is to be queued.
     pub(super) fn on_first(&mut self, len: usize, now: impl FnOnce() -> Instant) -> bool {
-        self.row = if self.copied.is_some_and(|copied| now() - copied < PAUSE) { self.row + 1 } else { 0 };
+        self.row = match self.copied {
+            LastCopy::Untimed => 1,
+            LastCopy::EndedAt(then) if now() - then < PAUSE => self.row + 1,
+            _ => 0,
+        };
         self.expects_first = self.takes(len);
         self.expects_first
     }
@@ -124,11 +137,18 @@ impl Burst {
         holds
     }
 
-    pub(super) fn on_copied(&mut self, count: usize, now: Instant) {
+    pub(super) fn on_copied(&mut self, count: usize, now: impl FnOnce() -> Instant) {
         if self.row >= BURST && count < BURST {
             self.row = 0;
         }
-        (self.copied, self.held) = (Some(now), (0, 0));
+        self.copied = if let LastCopy::None = self.copied { LastCopy::Untimed } else { LastCopy::EndedAt(now()) };
+        self.held = (0, 0);
+    }
+
+    /// Notes a flush that has found its queue empty.
+    #[inline]
+    pub fn on_flush(&mut self) {
+        self.copied = LastCopy::None;
     }
 }
 
@@ -143,7 +163,7 @@ mod tests {
             (now, queued) = (now + pause, queued + 1);
             let is_queued = queued > 1 || burst.on_first(len, || now);
             if !(is_queued && burst.holds(len, queued == 1)) || waits {
-                burst.on_copied(queued, now);
+                burst.on_copied(queued, || now);
                 copies.push(std::mem::take(&mut queued));
             }
         }
@@ -153,6 +173,16 @@ mod tests {
     #[test]
     fn one_that_goes_by_message_is_not_held_for_an_earlier_burst() {
         assert!(!Burst { row: BURST, ..Burst::default() }.holds(32 << 10, true));
+    }
+
+    #[test]
+    fn blocks_that_are_flushed_one_by_one_are_neither_held_nor_timed() {
+        let (mut burst, now) = (Burst::default(), || panic!("the clock was read"));
+        for _ in 0..2 * BURST {
+            assert!(!burst.on_first(8, now));
+            burst.on_copied(1, now);
+            burst.on_flush();
+        }
     }
 
     #[test]

@@ -91,7 +91,7 @@ impl Unmapped<'_> {
             return Err(ErrorKind::WouldBlock.into());
         }
         let is_copied = copy(self.interface).inspect_err(|error| direction.on_refused(self.channel, error))?;
-        burst.on_copied(1, Instant::now());
+        burst.on_copied(1, Instant::now);
         Ok(is_copied)
     }
 }

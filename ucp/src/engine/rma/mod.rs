@@ -180,7 +180,7 @@ impl Rma {
             *requests[request].buffer() = buffer;
             self.finish(requests, id, copied.clone().map(drop));
         }
-        self.burst.on_copied(count, Instant::now());
+        self.burst.on_copied(count, Instant::now);
         Ok(Step::Next)
     }
 

@@ -18,6 +18,7 @@ suites! {
         a_dead_owner_fails_them,
         a_put_ends_the_owners_sleep,
         a_burst_keeps_its_order_and_goes_with_the_next_message,
+        long_gets_from_a_target_that_polls_try_both_ways,
         the_record_decides_and_not_the_key,
         a_regions_bytes_are_no_record,
         order_holds_across_both_ways,
@@ -114,6 +115,21 @@ fn register(sides: &mut Sides, len: usize, access: Access) -> (ucp::Region, Remo
 fn attach_all(sides: &mut Sides, key: &RemoteKey) {
     let get = sides.near.get(sides.forth, vec![0; 1], key, 0);
     alone(&mut sides.near, get).result.unwrap();
+}
+
+fn long_gets_from_a_target_that_polls_try_both_ways(run: &Run) {
+    let (mut sides, len) = (Sides::new(run), 70_000);
+    let (region, key) = register(&mut sides, len, Access::all());
+    let attached = Vec::from_iter((0..30).map(|round| {
+        region.write(0, &pattern(round, len)).unwrap();
+        let get = sides.near.get(sides.forth, vec![0; len], &key, 0);
+        let has_attached = sides.near.is_finished(&get);
+        // The target serves it before it could be recalled.
+        sides.far.settle();
+        assert_bytes(&bytes(sides.near_outcome(get)), &pattern(round, len), "a get");
+        has_attached
+    }));
+    assert!(!attached[0] && attached.contains(&true), "{attached:?}");
 }
 
 fn a_burst_keeps_its_order_and_goes_with_the_next_message(run: &Run) {

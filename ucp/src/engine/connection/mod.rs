@@ -22,6 +22,7 @@ mod peer;
 mod states;
 mod timers;
 mod transport;
+mod ways;
 
 use std::time::Duration;
 
@@ -33,13 +34,13 @@ pub use self::channels::Channels;
 pub use self::close::Closes;
 pub use self::credit::cost;
 use self::exchange::Exchanges;
-pub use self::exchange::Way;
 pub use self::pacing::PacingEvent;
 pub use self::path::{ChannelPath, Interfaces, Path, PathEvent, PathState};
 pub use self::peer::{PeerEvent, Peers};
 pub use self::states::Usage;
 pub use self::timers::{Timer, Timers};
 pub use self::transport::{TransportState, Transports};
+pub use self::ways::{Way, Ways};
 use crate::engine::request::Requests;
 use crate::ids::{ChannelId, PeerId, RequestId, TransportId};
 use crate::wire::{Control, Origin};

@@ -11,7 +11,7 @@ use uct::raw::{Block, RawOperations, RawRemoteKey};
 use uct::{Endpoint, RemoteKey};
 
 use super::batch::Batch;
-use super::route::attaches_long;
+use super::route::{LONGEST_UNTIMED, attaches_long};
 use super::transfer::{Direction, Transfer};
 use crate::Buffer;
 use crate::engine::connection::Channel;
@@ -51,6 +51,11 @@ impl Single {
         attaches_long(channel, interface, &self.key, self.direction != Direction::Get)
     }
 
+    /// Whether it is a long get that could attach now.
+    pub(super) fn is_timed(&self, interface: &mut uct::Operations, endpoint: Endpoint, len: usize) -> bool {
+        self.direction == Direction::Get && len > LONGEST_UNTIMED && interface.attach().attaches(endpoint, &self.key)
+    }
+
     /// Its offset, if it can share a system call with `first`.
     pub(super) fn offset_beside(&self, first: &Self) -> Option<u64> {
         (self.direction == first.direction && self.key.is_same(&first.key)).then_some(self.offset)
@@ -81,10 +86,10 @@ impl Single {
     }
 
     /// The same operation, of `len` bytes, in the form that can go by message.
-    pub(super) fn to_transfer(&self, len: usize) -> Result<Transfer> {
+    pub(super) fn to_transfer(&self, len: usize, began: Option<Instant>) -> Result<Transfer> {
         let mut batch = Batch::new();
         batch.push(0, self.offset, len);
-        Transfer::new(self.direction, &self.key, batch, len).map(Transfer::of_single)
+        Transfer::new(self.direction, &self.key, batch, len).map(|transfer| transfer.of_single(began))
     }
 }
 

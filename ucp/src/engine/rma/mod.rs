@@ -18,7 +18,7 @@ pub use self::burst::{Burst, Single};
 pub use self::direct::{Direct, Issued};
 use self::transfer::BLOCKS_PER_STEP;
 pub use self::transfer::{Direction, Transfer};
-use super::connection::{Connections, Queue, Step};
+use super::connection::{Connections, Queue, Step, Way, Ways};
 use super::request::{Op, Requests};
 use crate::ids::{ChannelId, RequestId, RmaId};
 use crate::table::Table;
@@ -40,6 +40,7 @@ pub struct Notification {
 pub struct Rma {
     operations: Table<RmaId, (RequestId, Queued)>,
     burst: Burst,
+    long_gets: Ways,
 }
 
 impl Rma {
@@ -151,7 +152,10 @@ impl Rma {
         let ((head_id, first), channel) =
             (self.single(requests, head).expect("the head is one"), &mut net.channels[channel]);
         let (path, direction, mut group, mut bytes) = (channel.path(), first.direction(), Vec::new(), 0);
-        let room = if first.attaches(channel, interface)? { BLOCKS_PER_STEP } else { 0 };
+        let (is_away, len) = (first.attaches(channel, interface)?, requests[head].buffer().len());
+        let began = (!is_away && first.is_timed(interface, path.endpoint, len)).then(Instant::now);
+        let pull_began = began.filter(|_| self.long_gets.next(len) == Way::Pull);
+        let room = if is_away { BLOCKS_PER_STEP } else { pull_began.is_some().into() };
         for request in channel.queued().take(room) {
             let beside = self.single(requests, request).and_then(|(id, next)| Some((id, next.offset_beside(first)?)));
             let Some((id, offset)) = beside.filter(|_| bytes < ATTACHED_CALL) else { break };
@@ -164,11 +168,13 @@ impl Rma {
         let copied = if room == 0 { Ok(false) } else { first.copy(interface, path.endpoint, buffers) };
         if copied == Ok(false) {
             group.into_iter().for_each(|(request, _, buffer, _)| *requests[request].buffer() = buffer);
-            self.operations[head_id].1 = Queued::Transfer(first.to_transfer(requests[head].buffer().len())?);
+            self.operations[head_id].1 = Queued::Transfer(first.to_transfer(len, began)?);
             return Ok(Step::Again);
         }
-        if let Err(error) = &copied {
-            direction.on_refused(channel, error);
+        match (&copied, pull_began) {
+            (Err(error), _) => direction.on_refused(channel, error),
+            (Ok(_), Some(began)) => self.long_gets.on_end(Way::Pull, len, began, Instant::now()),
+            (Ok(_), None) => {}
         }
         // The caller takes the last one out of the queue.
         (1..group.len()).for_each(|_| channel.dequeue(Queue::Ordered));
@@ -201,6 +207,9 @@ impl Rma {
         let Queued::Transfer(transfer) = &self.operations[id].1 else { return None };
         let result = transfer.result()?;
         let (request, Queued::Transfer(transfer)) = self.operations.remove(id) else { return None };
+        if let Some(began) = transfer.began().filter(|_| result.is_ok()) {
+            self.long_gets.on_end(Way::Pipeline, transfer.len(), began, Instant::now());
+        }
         let notification = transfer.into_notification().filter(|_| result.is_ok());
         if notification.is_none() {
             requests.finish(request, result);

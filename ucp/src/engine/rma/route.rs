@@ -1,7 +1,8 @@
 //! Which way a single put or get takes to memory that cross-memory attach can reach.
 //!
-//! To a target that polls, messages are faster at any length: there is no system call, and both cores copy. One that
-//! does not poll has them recalled, and is then reached by attach.
+//! To a target that polls, messages are faster: there is no system call, and both cores copy. One that does not poll has
+//! them recalled, and is then reached by attach. The exception is a long get of what our own cache still holds, so
+//! those are timed both ways.
 
 use ucs::Result;
 use uct::RemoteKey;
@@ -11,6 +12,8 @@ use crate::engine::connection::Channel;
 
 /// A block up to this long costs so little as a message that it is not worth a look at the clock, or a probe.
 pub(super) const SHORT: usize = 8192;
+/// A longer get is timed.
+pub(super) const LONGEST_UNTIMED: usize = 64 * 1024;
 /// After so many frames with no flush, a probe finds out whether the target polls. Recalled frames keep their room, and
 /// a ring full of them would hold up other messages.
 const PROBED_AFTER: u64 = 2;

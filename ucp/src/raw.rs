@@ -236,8 +236,9 @@ pub trait RawOperations {
     /// Whether an endpoint leads to this worker itself.
     fn is_to_self(&mut self, endpoint: Endpoint) -> bool;
 
-    /// For such an endpoint: ends the raw receive that waits for a message, if nothing is in the way.
-    fn tag_to_self(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool;
+    /// For such an endpoint: ends the raw receive that waits for a message, if nothing is in the way. That end is
+    /// not reported again.
+    fn tag_to_self(&mut self, to: &CachedEndpoint, tag: u64, data: View<'_>) -> Option<Filled>;
 
     /// [`tag_in_ring`](Self::tag_in_ring), for an active message with no header.
     fn am_in_ring<const SHORT: bool>(&mut self, to: &CachedEndpoint, id: u32, data: View<'_>) -> bool;
@@ -355,10 +356,10 @@ impl RawOperations for Operations {
     }
 
     #[inline(always)]
-    fn tag_to_self(&mut self, endpoint: Endpoint, tag: u64, data: View<'_>) -> bool {
+    fn tag_to_self(&mut self, to: &CachedEndpoint, tag: u64, data: View<'_>) -> Option<Filled> {
         self.engine().call(
             #[inline(always)]
-            |parts, interfaces| fast::send_to_self(parts, interfaces, endpoint, tag, data),
+            |parts, interfaces| fast::send_to_self(parts, interfaces, to, tag, data),
         )
     }
 

@@ -1,7 +1,7 @@
 //! From an operation's outcome to its callback.
 
-use ucp::Outcome;
-use ucp::raw::{Filled, Finished, RawOperations};
+use ucp::raw::{CachedEndpoint, Filled, Finished, RawOperations};
+use ucp::{Outcome, View};
 
 use super::lock::{Guard, Parts};
 use crate::abi::*;
@@ -78,6 +78,20 @@ pub(super) fn complete(worker: &mut Guard, request: Request, completion: Complet
 pub(crate) fn deliver_raw(worker: &mut Guard, Filled { token, tag, len }: Filled, status: Status) {
     // SAFETY: each raw operation is posted with the address of its request.
     complete(worker, unsafe { Request::from_address(token) }, Completion { status, tag, len });
+}
+
+/// Completes the receive that waits for a worker's message to itself, if nothing is in the way. What its callback sends
+/// waits for progress, or a chain of those would overflow the stack.
+#[inline(always)]
+pub(crate) fn deliver_to_self(worker: &mut Guard, to: &CachedEndpoint, tag: u64, data: View<'_>) -> Option<()> {
+    if worker.is_in_own_send {
+        return None;
+    }
+    let filled = worker.engine.tag_to_self(to, tag, data)?;
+    worker.is_in_own_send = true;
+    deliver_raw(worker, filled, UCS_OK);
+    worker.is_in_own_send = false;
+    Some(())
 }
 
 /// Completes an operation of the table, if the engine has finished it.

@@ -49,6 +49,8 @@ pub(crate) struct Parts {
     pub endpoints: Endpoints,
     pub listeners: Listeners,
     pub active_messages: ActiveMessages,
+    /// A send to this worker is running its receive's callback.
+    pub is_in_own_send: bool,
     /// The thread that has armed a multi-threaded worker, and may be asleep.
     sleeper: Option<libc::pthread_t>,
 }
@@ -75,6 +77,7 @@ impl Worker {
                 endpoints: Endpoints::default(),
                 listeners: Listeners::default(),
                 active_messages: ActiveMessages::new(am_alignment),
+                is_in_own_send: false,
                 sleeper: None,
             }),
         })

@@ -276,6 +276,7 @@ static void add_link(void)
         ucp_request_free(send);
 }
 
+/* A send returns too, though it may run the callback of its receive. */
 static void progress_returns_while_callbacks_send_to_their_own_worker(void)
 {
     ucp_address_t *address;
@@ -284,11 +285,15 @@ static void progress_returns_while_callbacks_send_to_their_own_worker(void)
     itself = connect_to(address);
     ucp_worker_release_address(worker, address);
     last_link = 1000;
-    add_link();
-    while (links < last_link) {
-        int before = links;
-        step();
-        CHECK(links - before < 100);
+    for (int chain = 0; chain < 2; chain++) {
+        links = 0;
+        add_link();
+        CHECK(links < 100);
+        while (links < last_link) {
+            int before = links;
+            step();
+            CHECK(links - before < 100);
+        }
     }
     OK(finish(ucp_ep_close_nbx(itself, &plain)));
 }

@@ -18,6 +18,7 @@ use crate::state::options::Options;
 use crate::state::request::Request;
 use crate::status::{Result, or_default, pointer_status, to_pointer};
 use crate::worker::Worker;
+use crate::worker::complete::deliver_to_self;
 
 /// Sends without a request if the engine can, and in full otherwise.
 ///
@@ -126,10 +127,10 @@ unsafe extern "C" fn ucp_tag_send_nbx(
                 #[inline(always)]
                 || {
                     let bytes = Data::if_no_gpu(start, count, Options::plain_datatype(param)?)?.view()?;
-                    Some(Worker::of(endpoint).lock().engine.tag_to_self(endpoint.id(), tag, bytes))
+                    deliver_to_self(&mut Worker::of(endpoint).lock(), endpoint.cached(), tag, bytes)
                 },
             );
-            if is_received == Some(true) { ptr::null_mut() } else { longer(endpoint, start, count, tag, param) }
+            if is_received.is_some() { ptr::null_mut() } else { longer(endpoint, start, count, tag, param) }
         }
     }
 

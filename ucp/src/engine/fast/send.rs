@@ -38,7 +38,7 @@ impl CachedEndpoint {
 
     /// What it remembers, if that still holds. Otherwise it looks again, for the next call.
     #[inline(always)]
-    fn sending(&self, net: &Connections) -> Option<ChannelPath> {
+    pub(super) fn sending(&self, net: &Connections) -> Option<ChannelPath> {
         if let Some((_, found)) = self.found.get().filter(|&(epoch, _)| epoch == net.peers.epoch()) {
             debug_assert_eq!(net.sending(self.endpoint), Some(found));
             return Some(found);

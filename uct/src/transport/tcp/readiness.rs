@@ -21,6 +21,8 @@ const INBOX: Token = Token(usize::MAX);
 const PATIENCE: u32 = 1 << 16;
 /// Reads in a row from one link that make it the hot one.
 const STREAK: u32 = 4;
+/// Quiet rounds after which no link is hot. A read that finds nothing costs more than a poll.
+const COOLED: u32 = 1 << 10;
 /// While there is a hot link, one round in this many looks at the others.
 const POLL_PERIOD: u64 = 8;
 
@@ -84,7 +86,8 @@ impl Readiness {
 
     /// The link to read directly in this round, in place of a poll.
     pub fn hot_link(&self, round: u64, links: usize) -> Option<u32> {
-        (self.streak.1 >= STREAK && (links == 1 || !round.is_multiple_of(POLL_PERIOD))).then_some(self.streak.0)
+        let is_hot = self.streak.1 >= STREAK && self.quiet_rounds < COOLED;
+        (is_hot && (links == 1 || !round.is_multiple_of(POLL_PERIOD))).then_some(self.streak.0)
     }
 
     /// Calls `found` with each link that has an event, and whether it is readable and writable.

@@ -62,8 +62,10 @@ pub trait RawOperations {
     /// For a handler of a message that has come by a ring: leaves that ring's later messages to the next round.
     fn cut_turn_short(&mut self);
 
-    /// Would block until the requests so far have been served or recalled, unless attach has been lost.
-    fn probe(&mut self, endpoint: Endpoint) -> Result<()>;
+    /// Comes before each frame of a long put, with the count of those that no flush has confirmed. When they are two or
+    /// could fill a quarter of the ring, it would block until they have been served or recalled, unless attach has been
+    /// lost. Recalled frames keep their room, and a ring full of them would hold up other messages.
+    fn probe(&mut self, endpoint: Endpoint, unflushed: u64) -> Result<()>;
 
     /// Sends the first active messages of a series together, and counts them. The token is for the series' last.
     /// With `None` nothing has been sent: send them singly, which also tells of any error.
@@ -116,8 +118,8 @@ impl RawOperations for Operations {
         self.cut_turn_short();
     }
 
-    fn probe(&mut self, endpoint: Endpoint) -> Result<()> {
-        self.probe(endpoint)
+    fn probe(&mut self, endpoint: Endpoint, unflushed: u64) -> Result<()> {
+        self.probe(endpoint, unflushed)
     }
 
     fn am_series(&mut self, endpoint: Endpoint, series: Series<'_>, token: Token) -> Option<(usize, Status)> {

@@ -28,6 +28,8 @@ pub(crate) trait Offering {
     fn sent_frames(&mut self, link: u32) -> Vec<(u8, View<'_>)>;
     /// The bytes of the data ring that brings the peer's frames.
     fn inbound_size(&mut self, link: u32) -> usize;
+    /// The bytes that our frames may now use of theirs.
+    fn outbound_reach(&mut self, link: u32) -> usize;
     /// Returns the frame that was given last, of `len` bytes, to its queue. False means that the peer has gone.
     fn put_back(&mut self, link: u32, len: usize) -> bool;
 }

@@ -14,9 +14,6 @@ use crate::engine::connection::Channel;
 pub(super) const SHORT: usize = 8192;
 /// A longer get is timed.
 pub(super) const LONGEST_UNTIMED: usize = 64 * 1024;
-/// After so many frames with no flush, a probe finds out whether the target polls. Recalled frames keep their room, and
-/// a ring full of them would hold up other messages.
-const PROBED_AFTER: u64 = 2;
 
 /// Whether a longer block, or what is left of one, is to be copied by attach.
 pub(super) fn attaches_long(
@@ -26,8 +23,8 @@ pub(super) fn attaches_long(
     is_put: bool,
 ) -> Result<bool> {
     let endpoint = channel.path().endpoint;
-    if is_put && channel.unconfirmed_puts() == PROBED_AFTER {
-        interface.probe(endpoint)?;
+    if is_put {
+        interface.probe(endpoint, channel.unconfirmed_puts())?;
     }
     Ok(interface.attach().attaches(endpoint, key) && interface.attach().prefers_attach(endpoint, key))
 }

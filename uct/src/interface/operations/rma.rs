@@ -224,7 +224,11 @@ impl Operations {
         Ok(())
     }
 
-    pub(crate) fn probe(&mut self, endpoint: Endpoint) -> Result<()> {
+    pub(crate) fn probe(&mut self, endpoint: Endpoint, unflushed: u64) -> Result<()> {
+        let reach = self.backend.offering().map_or(0, |ring| ring.outbound_reach(endpoint.link));
+        if unflushed != (reach / 4 / self.attributes.rma.bcopy).max(2) as u64 {
+            return Ok(());
+        }
         let (requests, attachment) = self.connections.admit(endpoint)?.requests_and_attachment();
         if requests.is_settled() || attachment.is_lost() {
             return Ok(());

@@ -14,10 +14,12 @@ use super::{
 /// for frames up to this length. Either keeps it within a page that is in use anyway.
 const FIRST_DATA: u32 = 1024;
 const FIRST_REPLY: usize = 4096 - LEAD;
+/// A frame of this length reaches a distant core sooner through the data ring, where it is written past the cache.
+const FAR_IN_DATA_RING: usize = 8192;
 
 pub struct Producer<M> {
     memory: M,
-    /// Whether frames that fit a slot take the reply buffer. Longer ones always do.
+    /// Whether frames that fit a slot take the reply buffer. Longer ones mostly do.
     short_in_reply_buffer: bool,
     sent: Position,
     /// The credit as last read, or the place of the last rewind if that is further.
@@ -147,7 +149,7 @@ impl<M: Memory> Producer<M> {
     pub fn takes_reply_buffer(&self, reply_buffer: ReplyBuffer, len: usize) -> bool {
         (len > INLINE || self.short_in_reply_buffer)
             && self.sent.takes(reply_buffer)
-            && (len <= FIRST_REPLY || self.reach > LEAST_REACH)
+            && (len <= FIRST_REPLY || self.reach > LEAST_REACH && !(len >= FAR_IN_DATA_RING && self.is_far()))
     }
 
     /// Adds a frame of `len` bytes, which `fill` writes. If that fails, nothing is added. It is for the caller to

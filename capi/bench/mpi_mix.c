@@ -284,10 +284,22 @@ static void put_and_read(int words, uint64_t call)
     EQUAL(wrong, 0);
 }
 
-/* `put_and_get`, while the target computes and makes no call. It stops at a put to its last word. */
-static void put_and_get_beside_work(int words, uint64_t call)
+/* Data that is mostly unchanged, and that the target does not read. */
+static void put_and_flush(int words, uint64_t call)
+{
+    if (rank)
+        return;
+    out[words - 1] = call;
+    MPI_Put(out, words, MPI_UINT64_T, 1, DATA_AT, words, MPI_UINT64_T, window);
+    MPI_Win_flush(1, window);
+}
+
+/* `put_and_get`, while the target computes, and makes a call once in `period` seconds or never. It stops at a put to its last
+ * word. */
+static void beside_work(int words, uint64_t call, double period)
 {
     static uint64_t ended;
+    int found;
     ended++;
     for (uint64_t i = 0; i < WINDOW; i++)
         put_and_get(words, call + i);
@@ -295,9 +307,15 @@ static void put_and_get_beside_work(int words, uint64_t call)
         MPI_Put(&ended, 1, MPI_UINT64_T, 1, END_AT, 1, MPI_UINT64_T, window);
         MPI_Win_flush(1, window);
     }
-    while (rank && ((volatile uint64_t *)exposed)[END_AT] < ended)
-        ;
+    for (double last = MPI_Wtime(); rank && ((volatile uint64_t *)exposed)[END_AT] < ended;)
+        if (period && MPI_Wtime() > last + period) {
+            MPI_Iprobe(0, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+            last = MPI_Wtime();
+        }
 }
+
+static void put_and_get_beside_work(int words, uint64_t call) { beside_work(words, call, 0); }
+static void put_and_get_beside_rare_calls(int words, uint64_t call) { beside_work(words, call, 9e-6); }
 
 static void fetch_and_add(int words, uint64_t call)
 {
@@ -381,6 +399,9 @@ int main(int argc, char **argv)
         measure("put-get", put_and_get, bytes, 1);
     for (int bytes = 8192; bytes <= LARGEST; bytes *= 32)
         measure("put-read", put_and_read, bytes, 1);
+    for (int bytes = 16384; bytes <= 65536; bytes *= 4)
+        measure("put-flush", put_and_flush, bytes, 1);
+    measure("put-get-rare", put_and_get_beside_rare_calls, 8, WINDOW);
     /* Over a network a put needs its target's progress. */
     for (int bytes = 8; !strncmp(getenv("UCX_TLS"), "sm", 2) && bytes <= LARGEST; bytes *= 32)
         measure("put-get-busy", put_and_get_beside_work, bytes, WINDOW);

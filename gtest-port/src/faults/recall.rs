@@ -15,7 +15,9 @@ suites! {
         nor_is_one_that_is_reached_by_self = |run| a_target_that_makes_no_call_is_not_needed(&by_self(run)),
         more_than_a_ring_holds_arrives,
         a_target_that_polls_is_never_attached_to,
+        a_target_that_is_always_late_is_attached_to,
         long_puts_to_a_target_that_makes_no_call_leave_room_for_messages,
+        so_do_those_on_a_busy_link,
         a_put_lands_once_and_before_the_message_behind_it,
         a_sleeping_initiator_is_not_left_waiting,
         gets_that_a_rare_caller_has_begun_to_serve_end,
@@ -86,6 +88,31 @@ fn a_target_that_polls_is_never_attached_to(run: &Run) {
         assert_bytes(&bytes(sides.near_outcome(get)), &data, "the get");
     }
     assert_eq!(sides.near.endpoint_info(sides.forth).unwrap().attach_lost, None);
+}
+
+fn a_target_that_is_always_late_is_attached_to(run: &Run) {
+    let mut sides = Sides::dialled(run);
+    let (region, key) = register(&mut sides, 8);
+    let first_attached = (0..10_000).position(|round| {
+        sides.far.settle();
+        region.write(0, &pattern(round, 8)).unwrap();
+        let get = sides.near.get(sides.forth, vec![0; 8], &key, 0);
+        let has_attached = sides.near.is_finished(&get);
+        assert_eq!(bytes(alone(&mut sides.near, get)), pattern(round, 8));
+        has_attached
+    });
+    assert!(first_attached > Some(1), "{first_attached:?}");
+}
+
+fn so_do_those_on_a_busy_link(run: &Run) {
+    let (mut sides, data) = (Sides::dialled(run), pattern(1, 4 << 20));
+    let (region, key) = register(&mut sides, data.len());
+    let requests = [sides.near.put(sides.forth, pattern(2, data.len()), &key, 0), sides.near.flush(sides.forth)];
+    sides.finish(requests);
+    drop(sides.near.put(sides.forth, data.clone(), &key, 0));
+    flush_alone(&mut sides).unwrap();
+    assert_bytes(&contents(&region), &data, "the region");
+    (0..8).for_each(|tag| sides.near.try_tag_send(sides.forth, tag, &data[..6000]).unwrap());
 }
 
 fn long_puts_to_a_target_that_makes_no_call_leave_room_for_messages(run: &Run) {

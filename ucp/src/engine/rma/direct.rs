@@ -33,7 +33,7 @@ fn without_value(status: Status) -> Status<u64> {
 /// Whether cross-memory attach is to be considered.
 #[inline]
 fn may_attach(interface: &mut uct::Operations, endpoint: uct::Endpoint, key: &RemoteKey, len: usize) -> bool {
-    key.is_attached() && (len > SHORT || interface.attach().is_bypassed(endpoint))
+    key.is_attached() && (len > SHORT || interface.attach().is_away(endpoint))
 }
 
 /// A put or a get of one block, on memory that is not mapped.

@@ -11,7 +11,8 @@ use ucs::{Error, ErrorKind, Result, View, error};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::recall::{self, Absence, Recall, Regions, Watch, flush_answer};
+use super::absence::{Absence, Lag};
+use super::recall::{self, Recall, Regions, Watch, flush_answer};
 use super::wire::{Get, Modify, Place, REFUSALS, malformed};
 use crate::interface::backend::Backend;
 use crate::limits;
@@ -39,7 +40,9 @@ pub(in crate::interface) struct Requests {
     is_blocked: bool,
     /// The recalls in a row that found the target serving, or sending.
     postponements: u8,
-    absence: Absence,
+    /// Since the last recall.
+    absence: Absence<256>,
+    lag: Lag,
     /// The count of the target's own requests that were done at the last look.
     peer_done: u64,
     /// There has been a recall, and the target is not known to have read the ring since.
@@ -82,6 +85,11 @@ impl Requests {
 
     pub fn was_recalled_lately(&mut self, now: impl FnOnce() -> Instant) -> bool {
         self.absence.lasts(now)
+    }
+
+    #[inline]
+    pub fn is_lagging(&mut self, now: impl FnOnce() -> Instant) -> bool {
+        self.lag.lasts(now)
     }
 
     /// Whether the target has not read the ring since the last recall. `look` takes a cache line from the target, which
@@ -132,7 +140,9 @@ impl<'a> Initiator<'a> {
             Some(to) => self.on_device(|device| device.write(link, data, to, token)),
             None => {
                 self.requests.regions.note(key);
+                let len = data.len();
                 self.post(frame_id::PUT, place(key, offset).as_bytes(), data, token)
+                    .inspect(|_| self.requests.lag.on_block(len))
             }
         }
     }
@@ -155,6 +165,7 @@ impl<'a> Initiator<'a> {
         let request = Get { place: place(key, offset), len: U32::new(len as u32) };
         let purpose = to.map_or(Purpose::Get, |(span, at)| Purpose::GetInto(span.clone(), at));
         self.ask(frame_id::GET, request.as_bytes(), Awaited::new(token, len, purpose))
+            .inspect(|()| self.requests.lag.on_block(len))
     }
 
     pub fn post_atomic(
@@ -245,6 +256,9 @@ impl<'a> Initiator<'a> {
         }
         let Awaited { token, len, purpose, flush } = requests.awaited.pop_front().ok_or_else(malformed)?;
         requests.awaited_bytes -= len;
+        if !requests.awaits_answer() {
+            requests.lag.on_answered(requests.sent);
+        }
         let is_flush = matches!(purpose, Purpose::Flush);
         let result = match purpose {
             Purpose::Get => answer.map(Reply::Data),
@@ -293,6 +307,7 @@ impl<'a> Initiator<'a> {
             (requests.watch, requests.postponements) = (Watch::Off, 0);
             return false;
         };
+        now.inspect(|&now| requests.lag.on_waiting(now));
         let is_due;
         (requests.watch, is_due) = now.map_or((requests.watch, true), |now| requests.watch.step(now, || lock.done()));
         if !is_due {
@@ -338,7 +353,7 @@ impl<'a> Initiator<'a> {
         }
         if after != before {
             requests.may_be_bypassed = true;
-            requests.absence.on_recall(before.done, after.done, Instant::now());
+            requests.absence.begin(before.done, after.done, Instant::now());
         }
         ring.outbound_lock(self.link)?.release(before, after);
         ring.announce_put(self.link);

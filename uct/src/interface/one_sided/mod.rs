@@ -3,6 +3,7 @@
 //! The target answers gets, fetching atomics and flushes in the order asked, so answers need no ids.
 //! Puts and posted atomics get no answer; the next flush's answer covers them all.
 
+mod absence;
 mod initiator;
 mod recall;
 mod target;

@@ -19,10 +19,6 @@ use crate::transport::frame_id::{ANSWER, FLUSH, GET, PUT, REFUSAL};
 
 /// A target that has served nothing for this long is taken to be busy. That is the time of a few system calls.
 const PATIENCE: Duration = Duration::from_micros(5);
-/// The least and the most time for which a recall has the target taken to be away.
-const ABSENCE: (Duration, Duration) = (Duration::from_micros(250), Duration::from_millis(256));
-/// What so many long messages gain over attach pays for a recall.
-const WORTHWHILE: u64 = 128;
 /// So many of the latest regions are remembered at least. A ring holds no more frames.
 const REGIONS: usize = 256;
 /// The bytes of answers past which no more are asked for, but for more on a ring above the smallest. Their count stays
@@ -55,30 +51,6 @@ impl Watch {
                 (Self::Since(now, done), done == before)
             }
         }
-    }
-}
-
-/// For how long a target is taken to be away. That doubles with each recall, unless the target has served many requests
-/// since the last, so one that calls now and then costs few waits.
-#[derive(Default)]
-pub(in crate::interface) struct Absence {
-    until: Option<Instant>,
-    length: Duration,
-    /// The count of requests that were done after the last recall.
-    done: u64,
-}
-
-impl Absence {
-    /// A recall has raised the count of requests done from `before` to `after`.
-    pub(super) fn on_recall(&mut self, before: u64, after: u64, now: Instant) {
-        let has_served = before.wrapping_sub(std::mem::replace(&mut self.done, after)) >= WORTHWHILE;
-        self.length = if has_served { ABSENCE.0 } else { (2 * self.length).clamp(ABSENCE.0, ABSENCE.1) };
-        self.until = Some(now + self.length);
-    }
-
-    pub(super) fn lasts(&mut self, now: impl FnOnce() -> Instant) -> bool {
-        self.until.take_if(|until| now() >= *until);
-        self.until.is_some()
     }
 }
 
@@ -204,20 +176,6 @@ fn header<T: FromBytes + IntoBytes>(frame: View<'_>) -> T {
 mod tests {
     use super::Watch::{New, Off, Since};
     use super::*;
-
-    #[test]
-    fn an_absence_doubles_until_the_target_has_served_many_requests() {
-        let (mut absence, now, mut done) = (Absence::default(), Instant::now(), 0);
-        let mut after_serving = |served: u64| {
-            absence.on_recall(done + served, done + served + 1, now);
-            done += served + 1;
-            let length = absence.length;
-            assert!(absence.lasts(|| now + length / 2) && !absence.lasts(|| now + length));
-            length
-        };
-        assert_eq!([0, 3, WORTHWHILE - 1, WORTHWHILE].map(&mut after_serving), [1, 2, 4, 1].map(|n| n * ABSENCE.0));
-        assert_eq!([0; 20].map(after_serving)[19], ABSENCE.1);
-    }
 
     #[test]
     fn only_a_target_that_has_stood_still_is_recalled_from() {

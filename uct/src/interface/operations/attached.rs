@@ -82,17 +82,20 @@ impl AttachOperations<'_> {
         self.copier(endpoint, key)?.map_or(Ok(false), |copier| copier.read(buffers))
     }
 
-    /// Whether the peer has made no progress since requests that it left unserved were last carried out for it.
+    /// Whether the peer has made no progress since requests that it left unserved were last carried out for it, or has
+    /// lately been slower to answer than attach would be.
     #[inline]
-    pub fn is_bypassed(&mut self, endpoint: Endpoint) -> bool {
+    pub fn is_away(&mut self, endpoint: Endpoint) -> bool {
         let mut look = || self.backend.offering()?.outbound_lock(endpoint.link).map(RequestLock::is_bypassed);
-        self.connections.find(endpoint).is_ok_and(|link| link.requests().is_bypassed(|| look() == Some(true)))
+        let requests = self.connections.find(endpoint).map(|link| link.requests());
+        requests
+            .is_ok_and(|requests| requests.is_lagging(Instant::now) || requests.is_bypassed(|| look() == Some(true)))
     }
 
-    /// Whether the peer [is bypassed](Self::is_bypassed) or was lately, or the region is a file that may shrink.
+    /// Whether the peer [is away](Self::is_away) or was lately recalled from, or the region is a file that may shrink.
     pub fn prefers_attach(&mut self, endpoint: Endpoint, key: &RemoteKey) -> bool {
         key.attached().is_some_and(|region| region.may_shrink())
-            || self.is_bypassed(endpoint)
+            || self.is_away(endpoint)
             || self.connections.find(endpoint).is_ok_and(|link| link.requests().was_recalled_lately(Instant::now))
     }
 

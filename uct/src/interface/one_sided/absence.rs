@@ -1,0 +1,122 @@
+//! For how long a local target is reached by attach, after messages have had to wait for it.
+
+use std::time::{Duration, Instant};
+
+/// The least time for which a target is taken to be away.
+const SHORTEST: Duration = Duration::from_micros(250);
+/// What so many messages gain over attach pays for finding a target away.
+const WORTHWHILE: u64 = 128;
+
+/// About what attach takes, in nanoseconds: for a call, and for each block in it. A byte is reckoned as slow as one from a
+/// distant core's cache, so that only waiting makes a message look worse.
+const CALL: u64 = 1700;
+const BLOCK: u64 = 300;
+const BYTES_PER_NANOSECOND: u64 = 4;
+/// A wait counts as a loss of so many nanoseconds at most, since a target that polls may lose its core now and then.
+const GREATEST_LOSS: u64 = 5000;
+/// The sum of losses and gains at which a target lags.
+const LAGGING: u64 = 8 * GREATEST_LOSS;
+
+/// For how long a target is taken to be away. That doubles each time, up to `LONGEST` milliseconds, unless the target has
+/// served many requests since the last. So one that calls now and then costs few waits.
+#[derive(Default)]
+pub(super) struct Absence<const LONGEST: u64> {
+    until: Option<Instant>,
+    length: Duration,
+    /// The count of requests that were done when it last began.
+    done: u64,
+}
+
+impl<const LONGEST: u64> Absence<LONGEST> {
+    /// The target has come to `served` in the count of requests, which is now `done`.
+    pub fn begin(&mut self, served: u64, done: u64, now: Instant) {
+        let has_served = served.wrapping_sub(std::mem::replace(&mut self.done, done)) >= WORTHWHILE;
+        let doubled = (2 * self.length).clamp(SHORTEST, Duration::from_millis(LONGEST));
+        self.length = if has_served { SHORTEST } else { doubled };
+        self.until = Some(now + self.length);
+    }
+
+    #[inline]
+    pub fn lasts(&mut self, now: impl FnOnce() -> Instant) -> bool {
+        self.until.take_if(|until| now() >= *until);
+        self.until.is_some()
+    }
+}
+
+/// Whether a target *lags*: it makes progress, but so seldom that waiting for it takes longer than attach would.
+#[derive(Default)]
+pub(super) struct Lag {
+    /// The first and the last look that found this wait unfinished. A later one would count the initiator's own work.
+    looks: Option<(Instant, Instant)>,
+    /// What attach would have taken for the blocks since the last wait, and what the waits have lost on balance.
+    attach_time: u64,
+    loss: u64,
+    absence: Absence<8>,
+}
+
+impl Lag {
+    #[inline]
+    pub fn on_block(&mut self, len: usize) {
+        self.attach_time += BLOCK.max(len as u64 / BYTES_PER_NANOSECOND);
+    }
+
+    pub fn on_waiting(&mut self, now: Instant) {
+        self.looks.get_or_insert((now, now)).1 = now;
+    }
+
+    /// The wait is over, with so many requests `done`.
+    pub fn on_answered(&mut self, done: u64) {
+        let attach_time = CALL + std::mem::take(&mut self.attach_time);
+        let Some((first, last)) = self.looks.take() else { return self.loss = self.loss.saturating_sub(attach_time) };
+        let waited = ((last - first).as_nanos() as u64).min(attach_time + GREATEST_LOSS);
+        self.loss = (self.loss + waited).saturating_sub(attach_time);
+        if self.loss >= LAGGING {
+            self.loss = 0;
+            self.absence.begin(done, done, last);
+        }
+    }
+
+    #[inline]
+    pub fn lasts(&mut self, now: impl FnOnce() -> Instant) -> bool {
+        self.absence.lasts(now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_absence_doubles_until_the_target_has_served_many_requests() {
+        let (mut absence, now, mut done) = (Absence::<256>::default(), Instant::now(), 0);
+        let mut after_serving = |served: u64| {
+            absence.begin(done + served, done + served + 1, now);
+            done += served + 1;
+            let length = absence.length;
+            assert!(absence.lasts(|| now + length / 2) && !absence.lasts(|| now + length));
+            length
+        };
+        assert_eq!([0, 3, WORTHWHILE - 1, WORTHWHILE].map(&mut after_serving), [1, 2, 4, 1].map(|n| n * SHORTEST));
+        assert_eq!([0; 20].map(after_serving)[19], Duration::from_millis(256));
+    }
+
+    /// After how many waits, of these microseconds in turn, for so many blocks of `len` bytes, a target lags.
+    fn waits_until_lag(micros: &[u64], blocks: usize, len: usize) -> Option<u64> {
+        let (mut lag, mut now) = (Lag::default(), Instant::now());
+        (1..=1000).zip(micros.iter().cycle()).find_map(|(count, &wait)| {
+            (0..blocks).for_each(|_| lag.on_block(len));
+            lag.on_waiting(now);
+            now += Duration::from_micros(wait);
+            lag.on_waiting(now);
+            lag.on_answered(count);
+            lag.lasts(|| now).then_some(count)
+        })
+    }
+
+    #[test]
+    fn a_target_lags_only_if_its_waits_lose_on_balance() {
+        assert_eq!([1, 4, 9, 1000].map(|wait| waits_until_lag(&[wait], 1, 8)), [None, Some(20), Some(8), Some(8)]);
+        assert_eq!(waits_until_lag(&[1, 1, 1, 1, 1, 1, 1000], 1, 8), None);
+        assert_eq!([(64, 8), (4, 16 << 10)].map(|(blocks, len)| waits_until_lag(&[9], blocks, len)), [None; 2]);
+    }
+}

@@ -9,8 +9,27 @@ const ANSWER: u32 = 2;
 /// A longer burst is a stream, whose slots would be taken back before they are used.
 const LONGEST: u32 = 16;
 
+/// Where a frame lies.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Shape {
+    #[default]
+    Slot,
+    Pair,
+    /// In the data ring or the reply buffer, behind a header.
+    Long,
+}
+
+impl Shape {
+    #[inline(always)]
+    pub fn slots(self) -> u32 {
+        1 + u32::from(self == Self::Pair)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Bursts {
+    /// That of our last frame.
+    shape: Shape,
     /// The slots of our burst so far. It wraps.
     sent: u32,
     last_sent: u32,
@@ -34,11 +53,11 @@ impl Bursts {
         self.sent
     }
 
-    /// Notes a frame of so many `slots`, at the consumer's count `taken`. Gives how many more slots to fetch now.
+    /// Notes a frame, at the consumer's count `taken`. Gives how many more slots to fetch now.
     #[inline(always)]
-    pub fn on_sent(&mut self, slots: u32, taken: u32) -> u32 {
-        let is_first = !self.awaits_answer();
-        self.sent = self.sent.wrapping_add(slots);
+    pub fn on_sent(&mut self, shape: Shape, taken: u32) -> u32 {
+        let (is_first, slots) = (!self.awaits_answer(), shape.slots());
+        (self.sent, self.shape) = (self.sent.wrapping_add(slots), shape);
         if !is_first {
             return 0;
         }
@@ -57,6 +76,18 @@ impl Bursts {
     #[inline]
     pub fn lone(&self) -> u32 {
         if self.sent <= ANSWER { self.sent } else { 0 }
+    }
+
+    /// The slots that a reply would take, if it is like our [`lone`](Self::lone) frame. A long one counts as none: the peer
+    /// would take its header's line back while its data is being written.
+    #[inline]
+    pub fn reply_slots(&self) -> u32 {
+        if self.shape == Shape::Long { 0 } else { self.lone() }
+    }
+
+    #[inline]
+    pub fn shape(&self) -> Shape {
+        self.shape
     }
 
     /// Notes a look for a frame, and tells whether it is the first for the answer to a [`lone`](Self::lone) one.
@@ -87,10 +118,10 @@ mod tests {
     use super::*;
 
     /// What is fetched in the third of three equal turns: with each frame sent, and with the first two that come.
-    fn fetched(sent: u32, slots: u32, taken: u32) -> (Vec<u32>, [u32; 2]) {
+    fn fetched(sent: u32, shape: Shape, taken: u32) -> (Vec<u32>, [u32; 2]) {
         let mut bursts = Bursts::default();
         let turns = (0..3).map(|turn| {
-            let ahead = (0..sent).map(|_| bursts.on_sent(slots, turn * taken)).collect();
+            let ahead = (0..sent).map(|_| bursts.on_sent(shape, turn * taken)).collect();
             (ahead, [(); 2].map(|()| (bursts.expected(), bursts.on_taken()).0))
         });
         turns.collect::<Vec<_>>().remove(2)
@@ -100,17 +131,27 @@ mod tests {
     fn only_the_first_look_after_a_lone_frame_is_for_its_answer() {
         let looks = |frames| {
             let mut bursts = Bursts::default();
-            (0..frames).for_each(|_| _ = bursts.on_sent(1, 0));
+            (0..frames).for_each(|_| _ = bursts.on_sent(Shape::Slot, 0));
             [bursts.on_look(), bursts.on_look()]
         };
         assert_eq!([0, 1, ANSWER + 1].map(looks), [[false; 2], [true, false], [false; 2]]);
     }
 
     #[test]
+    fn no_slot_is_fetched_for_a_reply_to_a_long_frame() {
+        let slots = [Shape::Slot, Shape::Pair, Shape::Long].map(|shape| {
+            let mut bursts = Bursts::default();
+            bursts.on_sent(shape, 0);
+            bursts.reply_slots()
+        });
+        assert_eq!(slots, [1, 2, 0]);
+    }
+
+    #[test]
     fn a_burst_is_fetched_once_and_whole_unless_it_is_an_answer_or_a_stream() {
-        assert_eq!(fetched(4, 1, 6), (vec![3, 0, 0, 0], [6, 0]));
-        assert_eq!(fetched(2, 2, LONGEST), (vec![2, 0], [LONGEST, 0]));
-        assert_eq!(fetched(1, 2, ANSWER), (vec![0], [0, 0]));
-        assert_eq!(fetched(9, 2, LONGEST + 1), (vec![0; 9], [0, 0]));
+        assert_eq!(fetched(4, Shape::Slot, 6), (vec![3, 0, 0, 0], [6, 0]));
+        assert_eq!(fetched(2, Shape::Pair, LONGEST), (vec![2, 0], [LONGEST, 0]));
+        assert_eq!(fetched(1, Shape::Pair, ANSWER), (vec![0], [0, 0]));
+        assert_eq!(fetched(9, Shape::Pair, LONGEST + 1), (vec![0; 9], [0, 0]));
     }
 }

@@ -13,7 +13,7 @@ use ucs::{Error, ErrorKind, HandlerId, Interest, Result, View, ViewMut, error};
 
 use super::allowance::{Allowance, Review};
 use super::answers::AnswerTuner;
-use super::bursts::Bursts;
+use super::bursts::{Bursts, Shape};
 use super::offers::Offers;
 use super::polling::{Polling, PollingEvent};
 use super::queue::{ALIGNED_FROM, Consumer, INLINE, LEAST_REACH, MAX_FRAME, Memory, Producer, ReplyBuffer};
@@ -207,7 +207,7 @@ impl Link {
     pub fn send_short(&mut self, id: u8, word: u64, payload: View<'_>) -> bool {
         let sent = self.takes_short && self.producer.push_short(self.consumer.reply_buffer(), id, word, payload);
         if sent {
-            self.look_ahead(8 + payload.len() > INLINE);
+            self.look_ahead(if 8 + payload.len() > INLINE { Shape::Pair } else { Shape::Slot });
         }
         sent
     }
@@ -218,7 +218,7 @@ impl Link {
             return false;
         }
         if self.producer.push_pair(id, word, payload) {
-            self.look_ahead(true);
+            self.look_ahead(Shape::Pair);
             self.wake_consumer();
             return true;
         }
@@ -263,7 +263,7 @@ impl Link {
             }
             return Err(error);
         }
-        self.look_ahead(false);
+        self.look_ahead(if len > INLINE { Shape::Long } else { Shape::Slot });
         self.wake_consumer();
         let is_streaming = in_data_ring && self.producer.reach() > LEAST_REACH;
         // A long frame's lines come from a near core faster unasked.
@@ -285,9 +285,9 @@ impl Link {
     }
 
     #[inline(always)]
-    fn look_ahead(&mut self, is_pair: bool) {
-        let (slots, taken) = (1 + u32::from(is_pair), self.consumer.count());
-        (0..self.bursts.on_sent(slots, taken)).for_each(|distance| self.producer.look_ahead(distance));
+    fn look_ahead(&mut self, shape: Shape) {
+        let (slots, taken, is_pair) = (shape.slots(), self.consumer.count(), shape == Shape::Pair);
+        (0..self.bursts.on_sent(shape, taken)).for_each(|distance| self.producer.look_ahead(distance));
         if self.bursts.sent() > LONGEST_ANSWER * slots {
             self.producer.look_ahead(LOOK_AHEAD << u32::from(is_pair));
             if is_pair {
@@ -390,7 +390,7 @@ impl Link {
             || bursts.expected(),
             #[inline(always)]
             |id, bytes, in_reply_buffer| {
-                if bursts.lone() > 0 && !in_reply_buffer && producer.is_far() {
+                if bursts.reply_slots() > 0 && !in_reply_buffer && producer.is_far() {
                     producer.look_ahead(0);
                 }
                 take(id, bytes)
@@ -424,7 +424,7 @@ impl Link {
     /// A frame has come. In a dialogue a reply is likely, and its slot can travel meanwhile.
     #[inline]
     fn begin_turn(&mut self, in_reply_buffer: bool) {
-        if self.bursts.lone() > 0 && !in_reply_buffer && self.producer.is_far() {
+        if self.bursts.reply_slots() > 0 && !in_reply_buffer && self.producer.is_far() {
             self.producer.look_ahead(0);
         }
     }
@@ -433,8 +433,10 @@ impl Link {
     #[inline(always)]
     pub fn end_turn(&mut self, round: u32) {
         // Any earlier, and a near peer's polling would take the line back before the reply is written.
-        match self.bursts.lone() {
+        match self.bursts.reply_slots() {
             0 => {}
+            // A distant peer polls by now, and would take the line back. `begin_turn` is early enough.
+            _ if self.bursts.shape() == Shape::Slot && self.producer.is_far() => {}
             1 if *self.consumer.reply_buffer() == ReplyBuffer::InUse => self.producer.claim_reply_buffer(),
             1 => self.producer.look_ahead(0),
             _ => (0..2).for_each(|distance| self.producer.look_ahead(distance)),

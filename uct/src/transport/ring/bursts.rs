@@ -6,8 +6,12 @@
 
 /// A burst of up to this many slots may be one frame.
 const ANSWER: u32 = 2;
-/// A longer burst is a stream, whose slots would be taken back before they are used.
-const LONGEST: u32 = 16;
+/// A longer burst is a stream, whose slots would be taken back before they are written.
+const LONGEST_SENT: u32 = 136;
+/// The longest that a reader fetches: if it has waited for it, and so would take slots that are still to be written, and
+/// if it comes late or the frames are pairs, whose lines would cross one by one.
+const LONGEST_AWAITED: u32 = 16;
+const LONGEST_TAKEN: u32 = 64;
 
 /// Where a frame lies.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -36,8 +40,16 @@ pub(super) struct Bursts {
     /// The consumer's count of slots when our burst began, and how far that had come since the one before.
     taken: u32,
     last_taken: u32,
-    /// Our burst has begun since the last look for a frame.
-    is_fresh: bool,
+    looks: Looks,
+}
+
+/// The looks for a frame since our burst began.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Looks {
+    None,
+    One,
+    #[default]
+    More,
 }
 
 impl Bursts {
@@ -61,15 +73,16 @@ impl Bursts {
         if !is_first {
             return 0;
         }
-        self.is_fresh = true;
+        self.looks = Looks::None;
         self.last_taken = taken.wrapping_sub(std::mem::replace(&mut self.taken, taken));
-        if is_several(self.last_sent) { self.last_sent - slots } else { 0 }
+        if (ANSWER + 1..=LONGEST_SENT).contains(&self.last_sent) { self.last_sent - slots } else { 0 }
     }
 
-    /// How many slots to fetch when a frame has come.
+    /// How many slots to fetch when a frame has come, which may be `after_pair`.
     #[inline]
-    pub fn expected(&self) -> u32 {
-        if self.awaits_answer() && is_several(self.last_taken) { self.last_taken } else { 0 }
+    pub fn expected(&self, after_pair: bool) -> u32 {
+        let longest = if self.looks == Looks::One || after_pair { LONGEST_TAKEN } else { LONGEST_AWAITED };
+        if self.awaits_answer() && (ANSWER + 1..=longest).contains(&self.last_taken) { self.last_taken } else { 0 }
     }
 
     /// The slots of the frame that we have sent, if it was the only one, and otherwise zero.
@@ -93,9 +106,9 @@ impl Bursts {
     /// Notes a look for a frame, and tells whether it is the first for the answer to a [`lone`](Self::lone) one.
     #[inline(always)]
     pub fn on_look(&mut self) -> bool {
-        self.is_fresh && {
-            self.is_fresh = false;
-            self.lone() > 0
+        self.looks != Looks::More && {
+            self.looks = if self.looks == Looks::None { Looks::One } else { Looks::More };
+            self.looks == Looks::One && self.lone() > 0
         }
     }
 
@@ -108,11 +121,6 @@ impl Bursts {
     }
 }
 
-#[inline]
-fn is_several(slots: u32) -> bool {
-    (ANSWER + 1..=LONGEST).contains(&slots)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -122,7 +130,7 @@ mod tests {
         let mut bursts = Bursts::default();
         let turns = (0..3).map(|turn| {
             let ahead = (0..sent).map(|_| bursts.on_sent(shape, turn * taken)).collect();
-            (ahead, [(); 2].map(|()| (bursts.expected(), bursts.on_taken()).0))
+            (ahead, [(); 2].map(|()| (bursts.expected(shape == Shape::Pair), bursts.on_taken()).0))
         });
         turns.collect::<Vec<_>>().remove(2)
     }
@@ -150,8 +158,18 @@ mod tests {
     #[test]
     fn a_burst_is_fetched_once_and_whole_unless_it_is_an_answer_or_a_stream() {
         assert_eq!(fetched(4, Shape::Slot, 6), (vec![3, 0, 0, 0], [6, 0]));
-        assert_eq!(fetched(2, Shape::Pair, LONGEST), (vec![2, 0], [LONGEST, 0]));
+        assert_eq!(fetched(2, Shape::Pair, LONGEST_TAKEN), (vec![2, 0], [LONGEST_TAKEN, 0]));
         assert_eq!(fetched(1, Shape::Pair, ANSWER), (vec![0], [0, 0]));
-        assert_eq!(fetched(9, Shape::Pair, LONGEST + 1), (vec![0; 9], [0, 0]));
+        assert_eq!(fetched(69, Shape::Pair, LONGEST_TAKEN + 1), (vec![0; 69], [0, 0]));
+    }
+
+    #[test]
+    fn a_reader_that_has_waited_fetches_only_a_short_burst_of_slots() {
+        let expected = |taken| {
+            let mut bursts = Bursts::default();
+            bursts.on_sent(Shape::Slot, taken);
+            [(); 2].map(|()| (bursts.on_look(), bursts.expected(false)).1)
+        };
+        assert_eq!([16, 17, 65].map(expected), [[16, 16], [17, 0], [0, 0]]);
     }
 }

@@ -362,7 +362,7 @@ impl Link {
         if id >= AM_IDS {
             return Some(0);
         }
-        self.consumer.look_ahead(self.bursts.expected());
+        self.consumer.look_ahead(self.bursts.expected(self.consumer.took_pair()));
         self.begin_turn(in_reply_buffer);
         let before = self.consumer.count();
         reader(Run::new(&mut self.consumer, RUN, id, is_short));
@@ -387,7 +387,7 @@ impl Link {
         let Self { producer, consumer, bursts, .. } = self;
         let is_taken = consumer.take_one::<SHORT>(
             #[inline(always)]
-            || bursts.expected(),
+            |after_pair| bursts.expected(after_pair),
             #[inline(always)]
             |id, bytes, in_reply_buffer| {
                 if bursts.reply_slots() > 0 && !in_reply_buffer && producer.is_far() {

@@ -17,7 +17,6 @@ pub struct Consumer<M> {
     returned: Position,
     /// What [`Memory::consumed`] holds.
     consumed: u32,
-    /// Whether the last frame was a pair.
     took_pair: bool,
 }
 
@@ -178,6 +177,12 @@ impl<M: Memory> Consumer<M> {
         }
     }
 
+    /// Whether the last frame was a pair.
+    #[inline]
+    pub fn took_pair(&self) -> bool {
+        self.took_pair
+    }
+
     /// How many slots the frames so far have taken. It wraps.
     #[inline]
     pub fn count(&self) -> u32 {
@@ -185,15 +190,16 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// Shows the next frame to `take`, with whether it lies in the reply buffer, and takes it unless that declines.
-    /// With `SHORT` it must be short. Gives `None` if there is no frame, and otherwise fetches `expected` slots.
+    /// With `SHORT` it must be short. Gives `None` if there is no frame, and otherwise fetches the slots that are `expected`
+    /// after a pair or another frame.
     #[inline(always)]
     pub fn take_one<const SHORT: bool>(
         &mut self,
-        expected: impl FnOnce() -> u32,
+        expected: impl FnOnce(bool) -> u32,
         take: impl FnOnce(u8, &[u8], bool) -> bool,
     ) -> Option<bool> {
         let (id, len, in_reply_buffer) = self.poll_header()?;
-        self.look_ahead(expected());
+        self.look_ahead(expected(self.took_pair));
         let Some((place, len, end)) = self.taken.locate::<SHORT>(&self.memory, len, in_reply_buffer) else {
             self.fetch_frame(len, in_reply_buffer);
             return Some(false);

@@ -135,10 +135,10 @@ impl<M: Memory> End<M> {
 
     /// Takes one frame, after declining it once.
     fn take_one(&mut self) -> Option<Frame> {
-        assert!(!self.consumer.take_one::<true>(|| 2, |_, _, _| false)?);
+        assert!(!self.consumer.take_one::<true>(|_| 2, |_, _, _| false)?);
         let mut frame = None;
         let is_taken =
-            self.consumer.take_one::<false>(|| 0, |id, bytes, _| frame.replace((id, bytes.to_vec())).is_none());
+            self.consumer.take_one::<false>(|_| 0, |id, bytes, _| frame.replace((id, bytes.to_vec())).is_none());
         assert_eq!(is_taken, Some(true));
         frame
     }
@@ -391,7 +391,7 @@ fn a_damaged_header_is_an_error() {
             pack_header(1, len, 0),
             Relaxed,
         );
-        assert_eq!(receiving.consumer.take_one::<false>(|| 0, |_, _, _| true), Some(false));
+        assert_eq!(receiving.consumer.take_one::<false>(|_| 0, |_, _, _| true), Some(false));
         assert_eq!(receiving.consumer.pop_short(), None);
         assert_eq!(receiving.consumer.pop().unwrap_err().kind(), ErrorKind::Protocol);
     }

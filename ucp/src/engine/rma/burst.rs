@@ -86,10 +86,10 @@ impl Single {
     }
 
     /// The same operation, of `len` bytes, in the form that can go by message.
-    pub(super) fn to_transfer(&self, len: usize, began: Option<Instant>) -> Result<Transfer> {
+    pub(super) fn to_transfer(&self, len: usize) -> Result<Transfer> {
         let mut batch = Batch::new();
         batch.push(0, self.offset, len);
-        Transfer::new(self.direction, &self.key, batch, len).map(|transfer| transfer.of_single(began))
+        Transfer::new(self.direction, &self.key, batch, len).map(Transfer::of_single)
     }
 }
 

@@ -41,6 +41,8 @@ pub struct Rma {
     operations: Table<RmaId, (RequestId, Queued)>,
     burst: Burst,
     long_gets: Ways,
+    /// The last of those that went by message and is timed, and when it began.
+    timed_get: Option<(RequestId, Instant)>,
 }
 
 impl Rma {
@@ -168,7 +170,8 @@ impl Rma {
         let copied = if room == 0 { Ok(false) } else { first.copy(interface, path.endpoint, buffers) };
         if copied == Ok(false) {
             group.into_iter().for_each(|(request, _, buffer, _)| *requests[request].buffer() = buffer);
-            self.operations[head_id].1 = Queued::Transfer(first.to_transfer(len, began)?);
+            self.operations[head_id].1 = Queued::Transfer(first.to_transfer(len)?);
+            self.timed_get = began.map(|began| (head, began)).or(self.timed_get);
             return Ok(Step::Again);
         }
         match (&copied, pull_began) {
@@ -207,7 +210,7 @@ impl Rma {
         let Queued::Transfer(transfer) = &self.operations[id].1 else { return None };
         let result = transfer.result()?;
         let (request, Queued::Transfer(transfer)) = self.operations.remove(id) else { return None };
-        if let Some(began) = transfer.began().filter(|_| result.is_ok()) {
+        if let Some((_, began)) = self.timed_get.take_if(|(timed, _)| *timed == request && result.is_ok()) {
             self.long_gets.on_end(Way::Pipeline, transfer.len(), began, Instant::now());
         }
         let notification = transfer.into_notification().filter(|_| result.is_ok());

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::iter::once;
-use std::time::Instant;
 
 use ucs::{Error, Result, View};
 use uct::limits::ATTACHED_CALL;
@@ -59,8 +58,6 @@ pub struct Transfer {
     batch: Batch,
     /// It is one put or get, and so attaches only to a target that is away.
     is_single: bool,
-    /// Present if it is timed.
-    began: Option<Instant>,
     stage: Stage,
     issued: Cursor,
     /// Where in the buffer the answers to its gets go, and their lengths, oldest first.
@@ -83,16 +80,12 @@ impl Transfer {
     /// Checks every block against a buffer of `size` bytes and its key.
     pub fn new(direction: Direction, key: &RemoteKey, batch: Batch, size: usize) -> Result<Self> {
         batch.check(size, key, direction.needs())?;
-        let (key, stage, (issued, asked, began)) = (key.clone(), Stage::Issuing, Default::default());
-        Ok(Self { direction, key, batch, is_single: false, began, stage, issued, asked, unreported: 0, in_place: None })
+        let (key, stage, (issued, asked)) = (key.clone(), Stage::Issuing, Default::default());
+        Ok(Self { direction, key, batch, is_single: false, stage, issued, asked, unreported: 0, in_place: None })
     }
 
-    pub(super) fn of_single(self, began: Option<Instant>) -> Self {
-        Self { is_single: true, began, ..self }
-    }
-
-    pub(super) fn began(&self) -> Option<Instant> {
-        self.began
+    pub(super) fn of_single(self) -> Self {
+        Self { is_single: true, ..self }
     }
 
     pub fn len(&self) -> usize {

@@ -18,6 +18,8 @@ suites! {
         a_target_that_is_always_late_is_attached_to,
         long_puts_to_a_target_that_makes_no_call_leave_room_for_messages,
         so_do_those_on_a_busy_link,
+        so_do_those_on_a_large_ring = |run| so_do_those_on_a_busy_link(&run.with("RUCX_SHM_RING_SIZE", "32M")),
+        a_short_put_behind_atomics_does_not_wait_for_the_target,
         a_put_lands_once_and_before_the_message_behind_it,
         a_sleeping_initiator_is_not_left_waiting,
         gets_that_a_rare_caller_has_begun_to_serve_end,
@@ -104,8 +106,24 @@ fn a_target_that_is_always_late_is_attached_to(run: &Run) {
     assert!(first_attached > Some(1), "{first_attached:?}");
 }
 
+/// Enough rounds that it is bypassed in each, and lags in most.
+fn a_short_put_behind_atomics_does_not_wait_for_the_target(run: &Run) {
+    let mut sides = Sides::dialled(run);
+    let (_region, key) = register(&mut sides, 8);
+    for _ in 0..100 {
+        let Sides { near, forth, .. } = &mut sides;
+        let get = near.get(*forth, vec![0; 8], &key, 0);
+        alone(near, get).result.unwrap();
+        (0..2).for_each(|_| drop(near.atomic_post(*forth, Atomic::add(1u64), &key, 0)));
+        let put = near.put(*forth, vec![0; 8], &key, 0);
+        assert!(near.is_finished(&put));
+        let flush = near.flush(*forth);
+        sides.finish([put, flush]);
+    }
+}
+
 fn so_do_those_on_a_busy_link(run: &Run) {
-    let (mut sides, data) = (Sides::dialled(run), pattern(1, 4 << 20));
+    let (mut sides, data) = (Sides::dialled(run), pattern(1, 8 << 20));
     let (region, key) = register(&mut sides, data.len());
     let requests = [sides.near.put(sides.forth, pattern(2, data.len()), &key, 0), sides.near.flush(sides.forth)];
     sides.finish(requests);

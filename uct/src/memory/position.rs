@@ -35,7 +35,8 @@ impl PositionGate {
 
     /// Waits for a write that is under way. Like [`open`](Self::open), it tells whether it could.
     pub fn close(&self) -> bool {
-        fs::seek(&self.0, SeekFrom::Start(CLOSED)).is_ok()
+        // The kernel takes no lock on a file with one descriptor, so the first may race with a writer that has just copied it.
+        (0..2).all(|_| fs::seek(&self.0, SeekFrom::Start(CLOSED)).is_ok())
     }
 
     pub fn open(&self) -> bool {

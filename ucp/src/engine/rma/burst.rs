@@ -11,7 +11,7 @@ use uct::raw::{Block, RawOperations, RawRemoteKey};
 use uct::{Endpoint, RemoteKey};
 
 use super::batch::Batch;
-use super::route::{LONGEST_UNTIMED, attaches_long};
+use super::route::{LONGEST_UNTIMED, should_attach};
 use super::transfer::{Direction, Transfer};
 use crate::Buffer;
 use crate::engine::connection::Channel;
@@ -47,8 +47,8 @@ impl Single {
         self.direction
     }
 
-    pub(super) fn attaches(&self, channel: &Channel, interface: &mut uct::Operations) -> Result<bool> {
-        attaches_long(channel, interface, &self.key, self.direction != Direction::Get)
+    pub(super) fn attaches(&self, channel: &Channel, interface: &mut uct::Operations, len: usize) -> Result<bool> {
+        should_attach(channel, interface, &self.key, self.direction != Direction::Get, len)
     }
 
     /// Whether it is a long get that could attach now.

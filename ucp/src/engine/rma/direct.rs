@@ -8,7 +8,7 @@ use uct::raw::{Block, RawOperations, RawRemoteKey};
 use uct::{Atomic, RemoteKey, Status, Token};
 
 use super::burst::Burst;
-use super::route::{SHORT, attaches_long};
+use super::route::{SHORT, should_attach};
 use super::transfer::{Direction, moves_in_place};
 use crate::engine::connection::{Channel, Connections, Interfaces};
 use crate::ids::ChannelId;
@@ -84,7 +84,7 @@ impl Unmapped<'_> {
         copy: impl FnOnce(&mut uct::Operations) -> Result<bool>,
     ) -> Result<bool> {
         self.key.check(self.offset, len, direction.needs())?;
-        if !attaches_long(self.channel, self.interface, self.key, direction != Direction::Get)? {
+        if !should_attach(self.channel, self.interface, self.key, direction != Direction::Get, len)? {
             return Ok(false);
         }
         if burst.on_first(len, Instant::now) {

@@ -41,8 +41,8 @@ pub struct Rma {
     operations: Table<RmaId, (RequestId, Queued)>,
     burst: Burst,
     long_gets: Ways,
-    /// The last of those that went by message and is timed, and when it began.
-    timed_get: Option<(RequestId, Instant)>,
+    /// The last of those that went by message and is timed, with the way that was tried, and when.
+    timed_get: Option<(RequestId, Way, Instant)>,
 }
 
 impl Rma {
@@ -154,10 +154,11 @@ impl Rma {
         let ((head_id, first), channel) =
             (self.single(requests, head).expect("the head is one"), &mut net.channels[channel]);
         let (path, direction, mut group, mut bytes) = (channel.path(), first.direction(), Vec::new(), 0);
-        let (is_away, len) = (first.attaches(channel, interface)?, requests[head].buffer().len());
-        let began = (!is_away && first.is_timed(interface, path.endpoint, len)).then(Instant::now);
-        let pull_began = began.filter(|_| self.long_gets.next(len) == Way::Pull);
-        let room = if is_away { BLOCKS_PER_STEP } else { pull_began.is_some().into() };
+        let len = requests[head].buffer().len();
+        let is_away = first.attaches(channel, interface, len)?;
+        let is_timed = !is_away && first.is_timed(interface, path.endpoint, len);
+        let timing = is_timed.then(|| (self.long_gets.next(len), Instant::now()));
+        let room = if is_away { BLOCKS_PER_STEP } else { matches!(timing, Some((Way::Pull, _))).into() };
         for request in channel.queued().take(room) {
             let beside = self.single(requests, request).and_then(|(id, next)| Some((id, next.offset_beside(first)?)));
             let Some((id, offset)) = beside.filter(|_| bytes < ATTACHED_CALL) else { break };
@@ -171,12 +172,12 @@ impl Rma {
         if copied == Ok(false) {
             group.into_iter().for_each(|(request, _, buffer, _)| *requests[request].buffer() = buffer);
             self.operations[head_id].1 = Queued::Transfer(first.to_transfer(len)?);
-            self.timed_get = began.map(|began| (head, began)).or(self.timed_get);
+            self.timed_get = timing.map(|(way, began)| (head, way, began)).or(self.timed_get);
             return Ok(Step::Again);
         }
-        match (&copied, pull_began) {
+        match (&copied, timing) {
             (Err(error), _) => direction.on_refused(channel, error),
-            (Ok(_), Some(began)) => self.long_gets.on_end(Way::Pull, len, began, Instant::now()),
+            (Ok(_), Some((way, began))) => self.long_gets.on_end(way, len, began, Instant::now()),
             (Ok(_), None) => {}
         }
         // The caller takes the last one out of the queue.
@@ -210,8 +211,8 @@ impl Rma {
         let Queued::Transfer(transfer) = &self.operations[id].1 else { return None };
         let result = transfer.result()?;
         let (request, Queued::Transfer(transfer)) = self.operations.remove(id) else { return None };
-        if let Some((_, began)) = self.timed_get.take_if(|(timed, _)| *timed == request && result.is_ok()) {
-            self.long_gets.on_end(Way::Pipeline, transfer.len(), began, Instant::now());
+        if let Some((_, way, began)) = self.timed_get.take_if(|(timed, ..)| *timed == request && result.is_ok()) {
+            self.long_gets.on_end(way, transfer.len(), began, Instant::now());
         }
         let notification = transfer.into_notification().filter(|_| result.is_ok());
         if notification.is_none() {

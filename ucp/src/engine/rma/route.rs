@@ -15,15 +15,16 @@ pub(super) const SHORT: usize = 8192;
 /// A longer get is timed.
 pub(super) const LONGEST_UNTIMED: usize = 64 * 1024;
 
-/// Whether a longer block, or what is left of one, is to be copied by attach.
-pub(super) fn attaches_long(
+/// Whether a block of `len` bytes, or what is left of it, is to be copied by attach.
+pub(super) fn should_attach(
     channel: &Channel,
     interface: &mut uct::Operations,
     key: &RemoteKey,
     is_put: bool,
+    len: usize,
 ) -> Result<bool> {
     let endpoint = channel.path().endpoint;
-    if is_put {
+    if is_put && len > SHORT {
         interface.probe(endpoint, channel.unconfirmed_puts())?;
     }
     Ok(interface.attach().attaches(endpoint, key) && interface.attach().prefers_attach(endpoint, key))

@@ -9,7 +9,7 @@ use uct::raw::{Block, RawOperations, Registered};
 use uct::{Access, Capabilities, Endpoint, RemoteKey, Reply, Status, Token};
 
 use super::batch::{Batch, Cursor};
-use super::route::attaches_long;
+use super::route::should_attach;
 use crate::engine::connection::Channel;
 use crate::{Buffer, TransportStats};
 
@@ -155,7 +155,7 @@ impl Transfer {
         };
         let (key, (start, part), mut after) = (key.unwrap_or(&self.key), buffer.part_at(local), before);
         let pieces = after.run(blocks, start, part.len(), ATTACHED_CALL).take(BLOCKS_PER_STEP);
-        let may_copy = !self.is_single || attaches_long(channel, interface, key, is_put)?;
+        let may_copy = !self.is_single || should_attach(channel, interface, key, is_put, self.len())?;
         let run = Run { interface, endpoint, key };
         if may_copy && if is_put { run.put(part, pieces) } else { run.get(part, pieces) }? {
             self.issued = after;

@@ -225,8 +225,9 @@ impl Operations {
     }
 
     pub(crate) fn probe(&mut self, endpoint: Endpoint, unflushed: u64) -> Result<()> {
-        let reach = self.backend.offering().map_or(0, |ring| ring.outbound_reach(endpoint.link));
-        if unflushed != (reach / 4 / self.attributes.rma.bcopy).max(2) as u64 {
+        let (link, frame) = (endpoint.link, self.attributes.rma.bcopy);
+        let room = self.backend.offering().map_or(0, |ring| ring.slots(link).min(ring.outbound_reach(link) / frame));
+        if unflushed != (room / 4).max(2) as u64 {
             return Ok(());
         }
         let (requests, attachment) = self.connections.admit(endpoint)?.requests_and_attachment();

@@ -9,6 +9,7 @@ use ucp::{Context, ErrorKind, Settings, WaitMode};
 use super::host::*;
 use super::traffic::*;
 use crate::harness::{Driven, Run, assert_error, pattern, suites};
+use crate::threads::fixture::thread_directories;
 
 suites! {
     fault_guest_test {
@@ -59,12 +60,12 @@ fn become_unkind() {
 
 /// The library's threads, by name, with the signals that each blocks.
 fn library_threads() -> Vec<(String, u64)> {
-    let describe = |task: std::io::Result<std::fs::DirEntry>| {
-        let status = std::fs::read_to_string(task.ok()?.path().join("status")).ok()?;
+    let describe = |task: std::path::PathBuf| {
+        let status = std::fs::read_to_string(task.join("status")).ok()?;
         let field = |key| status.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
         Some((field("Name:")?.to_owned(), u64::from_str_radix(field("SigBlk:")?, 16).ok()?))
     };
-    let threads = std::fs::read_dir("/proc/self/task").unwrap().filter_map(describe);
+    let threads = thread_directories().into_iter().filter_map(describe);
     threads.filter(|(name, _)| name.starts_with("rucx-") && name != "rucx-gtest").collect()
 }
 

@@ -1,5 +1,7 @@
 //! Shared workers, a small executor, and a way to see that threads sleep.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
@@ -87,10 +89,21 @@ pub fn await_sleep() {
     });
 }
 
+/// The directories of this process's threads. The kernel's listing may skip one while another ends, so it counts only if
+/// their number has stayed the same.
+pub fn thread_directories() -> Vec<PathBuf> {
+    const TASKS: &str = "/proc/self/task";
+    let count = || std::fs::metadata(TASKS).unwrap().nlink();
+    ().wait_for("a whole list of threads", |()| {
+        let before = count();
+        let listed = std::fs::read_dir(TASKS).unwrap().map(|task| task.unwrap().path()).collect();
+        (count() == before).then_some(listed)
+    })
+}
+
 /// How many threads of this process have this name.
 pub fn threads_named(name: &str) -> usize {
-    let names = std::fs::read_dir("/proc/self/task").unwrap();
-    let names = names.filter_map(|task| std::fs::read_to_string(task.ok()?.path().join("comm")).ok());
+    let names = thread_directories().into_iter().filter_map(|task| std::fs::read_to_string(task.join("comm")).ok());
     names.filter(|found| found.trim_end() == name).count()
 }
 

@@ -253,14 +253,22 @@ static void fenced_gets(int words, uint64_t call)
     EQUAL(in[words - 1], call + !rank);
 }
 
-/* In the other one-sided loops rank 1 is a passive target, which waits in the next collective. */
-static void put_and_get(int words, uint64_t call)
+/* In the other one-sided loops rank 1 is a passive target, which waits in the next collective. This one's data is mostly
+ * unchanged, and the target does not read it. */
+static void put_and_flush(int words, uint64_t call)
 {
     if (rank)
         return;
     out[words - 1] = call;
     MPI_Put(out, words, MPI_UINT64_T, 1, DATA_AT, words, MPI_UINT64_T, window);
     MPI_Win_flush(1, window);
+}
+
+static void put_and_get(int words, uint64_t call)
+{
+    if (rank)
+        return;
+    put_and_flush(words, call);
     MPI_Get(in, words, MPI_UINT64_T, 1, DATA_AT, words, MPI_UINT64_T, window);
     MPI_Win_flush(1, window);
     EQUAL(in[words - 1], call);
@@ -282,16 +290,6 @@ static void put_and_read(int words, uint64_t call)
     }
     MPI_Bcast(&wrong, 1, MPI_UINT64_T, 1, MPI_COMM_WORLD);
     EQUAL(wrong, 0);
-}
-
-/* Data that is mostly unchanged, and that the target does not read. */
-static void put_and_flush(int words, uint64_t call)
-{
-    if (rank)
-        return;
-    out[words - 1] = call;
-    MPI_Put(out, words, MPI_UINT64_T, 1, DATA_AT, words, MPI_UINT64_T, window);
-    MPI_Win_flush(1, window);
 }
 
 /* `put_and_get`, while the target computes, and makes a call once in `period` seconds or never. It stops at a put to its last

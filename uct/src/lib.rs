@@ -38,6 +38,7 @@ pub mod raw;
 #[allow(unsafe_code)]
 mod sys;
 mod transport;
+mod tuner;
 mod types;
 
 pub use address::Address;

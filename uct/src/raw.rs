@@ -16,6 +16,7 @@ pub use crate::memory::foreign::LocalServer;
 pub use crate::transport::{
     Dmabuf, DmabufCache, DmabufRange, Exposure, Lending, Loan, Offer, Reading, Registered, Run, Series, Taken,
 };
+pub use crate::tuner::Tuner;
 use crate::{
     Access, Address, Attributes, Endpoint, Event, Interface, InterfaceBuilder, MemoryDomain, Operations, Region,
     RemoteKey, Span, Status, Token, Transport,

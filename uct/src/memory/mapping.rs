@@ -1,4 +1,4 @@
-//! Anonymous files, and shared mappings of them.
+//! Anonymous files, and mappings.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -39,7 +39,7 @@ pub fn create_file(label: &str, len: u64) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
-/// A readable and writable shared mapping.
+/// A readable and writable mapping.
 #[derive(Debug)]
 pub struct Mapping {
     start: NonNull<u8>,
@@ -64,6 +64,16 @@ impl Mapping {
             return Err(io::ErrorKind::AlreadyExists.into());
         }
         Ok(mapping)
+    }
+
+    /// Maps zeros that are this process's alone, in huge pages if it can.
+    pub fn private(len: usize) -> io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: without MAP_FIXED, the call replaces no mapping.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }?;
+        // SAFETY: the advice changes no byte.
+        _ = unsafe { mm::madvise(start, len, mm::Advice::LinuxHugepage) };
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::InvalidInput)?, len })
     }
 
     /// Maps all of a peer's file, whose true size and seal are checked first.

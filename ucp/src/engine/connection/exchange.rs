@@ -45,7 +45,8 @@ impl Exchanges {
 mod tests {
     use std::time::Duration;
 
-    use super::super::ways::LONGEST_PERIOD;
+    use uct::raw::Tuner;
+
     use super::*;
 
     const LEN: usize = 1 << 20;
@@ -70,7 +71,7 @@ mod tests {
         assert_eq!(pulls(exchanges, now, 10, [300, 120]), 8);
         assert_eq!(pulls(exchanges, now, 1000, [300, 120]), 988);
         // The other gets faster, which the next trial shows.
-        pulls(exchanges, now, LONGEST_PERIOD as usize + 2, [125, 120]);
+        pulls(exchanges, now, Tuner::LONGEST_PERIOD as usize + 2, [125, 120]);
         assert_eq!(pulls(exchanges, now, 1000, [125, 120]), 8);
     }
 

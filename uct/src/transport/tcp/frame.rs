@@ -26,6 +26,10 @@ pub const HURRY: u8 = 253;
 
 /// Bytes that mean nothing.
 pub const PADDING: u8 = 252;
+/// The sender asks for a [`RECEIPT`] with this frame's first eight bytes.
+pub const RECEIPT_REQUEST: u8 = 250;
+/// The sender has read the request with these eight bytes, and so all before it.
+pub const RECEIPT: u8 = 249;
 /// What a long frame's payload is aligned to.
 pub const LINE: usize = 64;
 
@@ -46,6 +50,21 @@ pub fn padded_header(id: u8, first: usize, len: usize) -> ([u8; PADDED_HEADER], 
 
 pub fn header(id: u8, len: usize) -> [u8; HEADER] {
     ((len as u32) << 8 | u32::from(id)).to_le_bytes()
+}
+
+/// A [`RECEIPT`] or a request for one. It takes a whole line, so that what follows stays aligned.
+pub fn receipt(id: u8, position: u64) -> [u8; LINE] {
+    let mut bytes = [0; LINE];
+    bytes[..HEADER].copy_from_slice(&header(id, LINE - HEADER));
+    bytes[HEADER..][..8].copy_from_slice(&position.to_le_bytes());
+    bytes
+}
+
+/// The position in the bytes of such a frame.
+pub fn position(bytes: &[u8]) -> Result<u64> {
+    let word =
+        bytes.first_chunk().ok_or_else(|| error!(Protocol, "the peer sent a receipt's frame with no position"))?;
+    Ok(u64::from_le_bytes(*word))
 }
 
 /// Finds frames in a buffer of [`BUFFER`] bytes. A long frame is read to where it began, so it is never moved.

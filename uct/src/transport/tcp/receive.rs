@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 use ucs::{Block, ErrorKind, Pool, Result, error};
 
-use super::frame::{Deframer, GOODBYE, HURRY, PADDING, REJECTED};
+use super::frame::{self, Deframer, GOODBYE, HURRY, PADDING, RECEIPT, RECEIPT_REQUEST, REJECTED};
 use super::link_set::LinkSet;
 use crate::transport::BATCH;
 
@@ -42,6 +42,9 @@ impl Turn {
 pub(super) enum Received {
     /// Its id and bytes, which stay until the receiver's next call.
     Frame(u8, NonNull<[u8]>),
+    /// The peer asks for a receipt with this position.
+    ReceiptRequest(u64),
+    Receipt(u64),
     /// The turn is over, and more may be waiting.
     Paused,
     /// The socket will report when there is more.
@@ -78,6 +81,8 @@ impl Receiver {
                 Some((REJECTED, _)) => return Err(error!(Rejected, "the listener's owner declined it")),
                 Some((HURRY, _)) => _ = net::sockopt::set_tcp_quickack(socket, true),
                 Some((PADDING, _)) => {}
+                Some((RECEIPT_REQUEST, bytes)) => return frame::position(&block[bytes]).map(Received::ReceiptRequest),
+                Some((RECEIPT, bytes)) => return frame::position(&block[bytes]).map(Received::Receipt),
                 Some((id, bytes)) => {
                     turn.count_frame();
                     return Ok(Received::Frame(id, NonNull::from(&block[bytes])));

@@ -13,9 +13,10 @@ use std::time::Duration;
 use ucs::{AsyncContext, Error, ErrorKind, Pool, Result, View};
 
 use super::event::AsyncEvent;
-use super::frame::{self, GOODBYE, HEADER, LINE, MAX_FRAME, WINDOW};
+use super::frame::{self, GOODBYE, HEADER, LINE, MAX_FRAME, RECEIPT, RECEIPT_REQUEST, WINDOW};
 use super::linger::{Linger, OnWritten};
 use super::send_buffer::SendBuffer;
+use super::staging::{LONG_WRITE, Staging, WriteTuner};
 use super::writer::BackgroundWriter;
 use crate::inbox::Inbox;
 use crate::transport::links::LinkName;
@@ -29,7 +30,7 @@ pub(super) const COPY_LIMIT: usize = 32 * 1024 + 64;
 const HOLD_LIMIT: usize = 96 * 1024 + 64;
 const LONG_BATCH: usize = 3 * WINDOW;
 /// The size of a block: what is held back, and what the socket refuses of one more frame. It will do for reading too.
-pub(super) const BLOCK: usize = LONG_BATCH + MAX_FRAME + 4 * LINE;
+pub(super) const BLOCK: usize = LONG_BATCH + MAX_FRAME + 5 * LINE;
 const _: () = assert!(BLOCK >= frame::BUFFER);
 /// After a batch of this many frames the next is likely a batch too, so its first frame waits as well.
 pub(super) const STREAMING: u32 = 8;
@@ -41,9 +42,17 @@ pub(super) struct Resources {
     pub timer: SendTimer,
     /// Counts calls of progress.
     pub round: u64,
+    pub staging: Staging,
+}
+
+impl Resources {
+    pub fn new(pool: Pool, timer: SendTimer) -> Self {
+        Self { pool, timer, round: 1, staging: Staging::default() }
+    }
 }
 
 pub(super) struct Sender {
+    name: LinkName,
     /// Absent until the handshake has finished.
     socket: Option<Arc<OwnedFd>>,
     /// Between calls, its bytes are shared with `writer`.
@@ -61,6 +70,9 @@ pub(super) struct Sender {
     is_blocked: bool,
     /// A frame was refused, and no sleeper has been told of room since.
     has_refused: bool,
+    tuner: WriteTuner,
+    /// The position in the peer's last request for a receipt, until a flush has answered it.
+    owed_receipt: Option<u64>,
 }
 
 /// What [`Sender::flush`] came to.
@@ -83,6 +95,7 @@ impl Sender {
         Self {
             writer: BackgroundWriter::new(consumer, socket.clone(), on_written),
             is_blocked: socket.is_none(),
+            name,
             socket,
             buffer,
             waiting: Vec::new(),
@@ -90,6 +103,8 @@ impl Sender {
             batch: 0,
             streaming_until: 0,
             has_refused: false,
+            tuner: WriteTuner::default(),
+            owed_receipt: None,
         }
     }
 
@@ -178,12 +193,13 @@ impl Sender {
         match payload {
             Payload::Bytes(bytes) if !is_small && !self.is_blocked && (!holds || fills_batch) => {
                 self.batch = self.batch.max(if holds { STREAMING } else { 0 });
-                self.write_through(id, [(header, bytes)].into_iter());
+                self.write_through(&mut resources.staging, id, [(header, bytes)].into_iter());
             }
             payload => {
                 self.append_aligned(id, header, payload)?;
+                self.ask_for_receipt(&mut resources.staging);
                 if !holds || fills_batch || (is_small && self.buffer.used() >= WINDOW) {
-                    self.write();
+                    self.write(&mut resources.staging);
                 }
             }
         }
@@ -203,11 +219,29 @@ impl Sender {
             return None;
         }
         self.batch = self.batch.saturating_add(1);
-        let count = self.write_through(series.id, series.frames());
+        let count = self.write_through(&mut resources.staging, series.id, series.frames());
         Some((
             count,
             self.leave_rest(resources, Some(if count == series.words.len() { token } else { Token::IGNORED })),
         ))
+    }
+
+    /// Puts a request behind the last frame, if one is due.
+    #[inline]
+    fn ask_for_receipt(&mut self, staging: &mut Staging) {
+        if let Some(position) = staging.take_request(self.name) {
+            self.append_receipt(RECEIPT_REQUEST, position);
+        }
+    }
+
+    #[cold]
+    fn append_receipt(&mut self, id: u8, position: u64) {
+        _ = self.buffer.append(LINE, |out| Payload::Bytes((&frame::receipt(id, position)).into()).write(&[], out));
+    }
+
+    /// Has the next flush answer a request for a receipt.
+    pub fn owe_receipt(&mut self, position: u64) {
+        self.owed_receipt = Some(position);
     }
 
     /// Sees to it that what is unwritten gets written, and `token` is reported then.
@@ -242,16 +276,26 @@ impl Sender {
     }
 
     /// A broken socket stays blocked: the reader finds out whether the peer said goodbye first.
-    fn write(&mut self) {
+    fn write(&mut self, staging: &mut Staging) {
         if let Some(socket) = self.socket.as_ref().filter(|_| !self.is_blocked && self.buffer.used() > 0) {
-            let write = |bytes: &[u8]| if bytes.is_empty() { 0 } else { sys::send(socket, bytes).unwrap_or(0) };
+            let write = |bytes: &[u8]| match bytes.len() {
+                0 => 0,
+                1..LONG_WRITE => sys::send(socket, bytes).unwrap_or(0),
+                _ => staging.write((self.name, &mut self.tuner), socket.as_fd(), [bytes.into()]),
+            };
             self.is_blocked = !self.buffer.consume(write);
         }
     }
 
     /// Writes what is held back and then a series' worth of long frames, and counts those that it has taken: the first, and any
     /// that the socket has begun. It keeps what the socket leaves of them.
-    fn write_through<'a>(&mut self, id: u8, frames: impl Iterator<Item = (&'a [u8], View<'a>)>) -> usize {
+    fn write_through<'a>(
+        &mut self,
+        staging: &mut Staging,
+        id: u8,
+        frames: impl Iterator<Item = (&'a [u8], View<'a>)>,
+    ) -> usize {
+        self.ask_for_receipt(staging);
         let mut heads = [([0; frame::PADDED_HEADER], 0); Series::LONGEST];
         let (mut parts, mut count) = ([View::EMPTY; 1 + 3 * Series::LONGEST], 1);
         for ((header, bytes), head) in frames.zip(&mut heads) {
@@ -264,7 +308,7 @@ impl Sender {
             self.buffer.consume(|held| {
                 let mut all = parts;
                 all[0] = held.into();
-                let sent = sys::send_views(socket.as_fd(), all).unwrap_or(0);
+                let sent = staging.write((self.name, &mut self.tuner), socket.as_fd(), all);
                 written = sent.saturating_sub(held.len());
                 sent
             });
@@ -288,7 +332,16 @@ impl Sender {
 
     /// Writes what was held back, and reports what has been written.
     pub fn flush(&mut self, resources: &mut Resources, notices: &mut Notices) -> Flushed {
-        self.write();
+        self.write(&mut resources.staging);
+        if let Some(position) = self.owed_receipt.filter(|_| !self.is_blocked)
+            && self.buffer.reserve(&mut resources.pool).is_ok()
+        {
+            self.owed_receipt = None;
+            self.append_receipt(RECEIPT, position);
+            self.write(&mut resources.staging);
+            // Later frames may join it, and count on the async thread.
+            self.leave_rest(resources, None);
+        }
         if self.is_blocked {
             resources.timer.note_use();
             return Flushed::Blocked;
@@ -382,7 +435,7 @@ mod tests {
             peer.set_nonblocking(true).unwrap();
             let (pool, timer) = (Pool::new(BLOCK, 64).unwrap(), SendTimer::new(&events).unwrap());
             let sender = Sender::new(Links::default().insert(()), Some(Arc::new(near.into())), Inbox::new().unwrap());
-            Self { sender, resources: Resources { pool, timer, round: 1 }, events, peer }
+            Self { sender, resources: Resources::new(pool, timer), events, peer }
         }
 
         fn send(&mut self, len: usize, token: u64) -> Result<Status> {

@@ -38,7 +38,6 @@ mod recovery;
 #[allow(unsafe_code)]
 mod ring;
 mod shared;
-#[allow(unsafe_code)]
 mod splice;
 mod state;
 mod streams;

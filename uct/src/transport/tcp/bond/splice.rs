@@ -4,26 +4,22 @@
 //! often than on a plain link. The bond leaves it as it is until the peer has consumed it, and so has no more need of it.
 
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::ptr;
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
-use rustix::pipe::{self, IoSliceRaw, PipeFlags, SpliceFlags};
-use ucs::lock;
+use ucs::{View, lock};
+
+use crate::transport::tcp::pipe::{BlockedSigpipe, PagePipe};
 
 /// Only a burst gains. For one frame the further calls, and a page for each fragment, cost what the copy does.
 const SHORTEST: usize = 512 << 10;
 /// A pipe takes a whole burst. That counts against a limit for each user, so an interface has only one.
 const PIPE_BYTES: usize = 1 << 20;
 
-/// A pipe, and how many bytes it holds.
 pub(super) struct Splice {
-    reader: OwnedFd,
-    writer: OwnedFd,
-    held: usize,
+    pipe: PagePipe,
     _counted: Arc<()>,
 }
 
@@ -39,10 +35,7 @@ impl Splicer {
     fn take(&self) -> Option<Splice> {
         let mut empty = lock(&self.empty);
         if Arc::strong_count(&self.count) == 1 {
-            let (reader, writer) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
-            // A small one only takes more calls.
-            _ = pipe::fcntl_setpipe_size(&writer, PIPE_BYTES);
-            return Some(Splice { reader, writer, held: 0, _counted: self.count.clone() });
+            return Some(Splice { pipe: PagePipe::new(PIPE_BYTES).ok()?, _counted: self.count.clone() });
         }
         empty.take()
     }
@@ -68,7 +61,7 @@ impl Splicer {
         let mut splice = kept.take().or_else(|| self.take())?;
         let sent = splice.send(socket, head, bytes);
         match sent {
-            _ if splice.held == 0 => *lock(&self.empty) = Some(splice),
+            _ if splice.pipe.is_empty() => *lock(&self.empty) = Some(splice),
             Ok(_) | Err(Errno::AGAIN) => *kept = Some(splice),
             Err(_) => {}
         }
@@ -82,38 +75,12 @@ impl Splice {
         if !head.is_empty() {
             return net::send(socket, head, SendFlags::NOSIGNAL | SendFlags::DONTWAIT | SendFlags::MORE);
         }
-        if self.held == 0 {
-            // SAFETY: this end of the pipe only reads the bytes. If they change, the peer gets other bytes, and drops them.
-            self.held =
-                unsafe { pipe::vmsplice(&self.writer, &bytes.map(IoSliceRaw::from_slice), SpliceFlags::NONBLOCK) }?;
+        if self.pipe.is_empty() {
+            // If the bytes change, the peer gets other bytes, and drops them.
+            self.pipe.fill(bytes.map(View::from))?;
         }
-        let write = || pipe::splice(&self.reader, None, socket, None, self.held, SpliceFlags::NONBLOCK);
-        without_sigpipe(self.held, write).inspect(|count| self.held -= count)
+        self.pipe.drain(socket, false, &mut BlockedSigpipe::new())
     }
-}
-
-/// Makes a write of `len` bytes that has no flag against SIGPIPE, and leaves the thread's signals as they were.
-fn without_sigpipe(len: usize, write: impl FnOnce() -> Result<usize, Errno>) -> Result<usize, Errno> {
-    let [mut pipe, mut before, mut pending] = [MaybeUninit::<libc::sigset_t>::zeroed(); 3];
-    // SAFETY: each pointer is to a set, for which zeros are valid.
-    let was_pending = unsafe {
-        libc::sigemptyset(pipe.as_mut_ptr());
-        libc::sigaddset(pipe.as_mut_ptr(), libc::SIGPIPE);
-        libc::pthread_sigmask(libc::SIG_BLOCK, pipe.as_ptr(), before.as_mut_ptr());
-        libc::sigismember(before.as_ptr(), libc::SIGPIPE) == 1
-            && libc::sigpending(pending.as_mut_ptr()) == 0
-            && libc::sigismember(pending.as_ptr(), libc::SIGPIPE) == 1
-    };
-    let written = write();
-    // SAFETY: as above, and the signal's details are not asked for.
-    unsafe {
-        // A write that breaks midway raises it too, and gives a count.
-        if !was_pending && written != Ok(len) && written != Err(Errno::AGAIN) {
-            libc::sigtimedwait(pipe.as_ptr(), ptr::null_mut(), &std::mem::zeroed());
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-    }
-    written
 }
 
 #[cfg(test)]
@@ -147,27 +114,5 @@ mod tests {
         }
         assert!(arrived.len() > data.len() - SHORTEST && data.starts_with(&arrived));
         assert_eq!(write(&mut writers[1]), Some(true), "the pipe has not come back");
-    }
-
-    /// Whether SIGPIPE is in one of this thread's sets, as the kernel shows them.
-    fn has_sigpipe(set: &str) -> bool {
-        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
-        let bits = status.lines().find_map(|line| line.strip_prefix(set)).unwrap();
-        u64::from_str_radix(bits.trim(), 16).unwrap() >> (libc::SIGPIPE - 1) & 1 == 1
-    }
-
-    #[test]
-    fn a_broken_socket_leaves_the_signals_as_they_were() {
-        let (near, _) = sockets();
-        let write =
-            |near: &UnixStream| Splicer::default().send(&mut None, near.as_fd(), &[], [&vec![0; SHORTEST], &[]]);
-        assert!(write(&near).is_none() && !has_sigpipe("SigBlk:"));
-        // The library's threads block all signals, so there one would stay to be seen.
-        let on_thread = move || {
-            assert!(write(&near).is_none() && !has_sigpipe("SigPnd:") && has_sigpipe("SigBlk:"));
-            _ = rustix::io::write(&near, b"the program's own");
-            assert!(write(&near).is_none() && has_sigpipe("SigPnd:"));
-        };
-        ucs::spawn_thread("test", on_thread).unwrap().join().unwrap();
     }
 }

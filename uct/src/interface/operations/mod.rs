@@ -6,6 +6,7 @@ mod attached;
 #[allow(unsafe_code)]
 mod in_place;
 mod offers;
+mod pace;
 mod rails;
 #[allow(unsafe_code)]
 mod receive;
@@ -63,6 +64,7 @@ pub struct Operations<Unsized: ?Sized = [()]> {
     draining: usize,
     /// What this round has served by message, in bytes.
     served: usize,
+    pace: pace::Pace,
     ranges: Ranges,
     identity: Identity,
     domain: MemoryDomain,
@@ -78,6 +80,7 @@ impl Operations<[(); 0]> {
             attributes,
             draining: 0,
             served: 0,
+            pace: pace::Pace::default(),
             ranges: Ranges::default(),
             identity,
             domain,

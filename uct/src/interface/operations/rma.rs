@@ -59,7 +59,10 @@ impl Operations {
     ) -> Result<Status> {
         let data = data.into();
         match self.direct(endpoint, key, offset, data.len(), Access::WRITE)? {
-            Some(to) => Ok(copy(to, data)),
+            Some(to) => {
+                self.pace.on_put();
+                Ok(copy(to, data))
+            }
             None => self.send_put(endpoint, Payload::Bytes(data), key, offset, token),
         }
     }

@@ -66,7 +66,12 @@ impl Operations {
     ) -> Option<usize> {
         let chores = chores + self.backend.notice_count() + self.connections.retry_count();
         let (rings, _) = self.backend.rings().filter(|_| chores == 0)?;
-        let Some(link) = rings.peek_ready() else { return Some(0) };
+        let Some(link) = rings.peek_ready() else {
+            if self.pace.on_idle_round() {
+                std::hint::spin_loop();
+            }
+            return Some(0);
+        };
         let frame = rings.take_answer(link)?;
         // SAFETY: the frame's turn ends only below.
         let count = unsafe { self.deliver(frame, handler) };

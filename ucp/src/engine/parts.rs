@@ -193,7 +193,7 @@ impl Parts {
         assert_eq!(held, self.net.budget.held(), "the budget is miscounted");
         for (id, channel) in self.net.channels.iter().filter(|(_, channel)| channel.is_up()) {
             let is_stale = channel.head(Queue::Ordered).is_some_and(|head| self.requests.pending(head).is_none());
-            let has_turn = self.net.channels.sending().contains(&id) || self.receives.is_draining(&self.requests, id);
+            let has_turn = self.net.channels.sending().contains(&id) || channel.is_draining();
             assert!(!is_stale || has_turn, "an ended request holds up the queue of {id:?}");
         }
         let mut channels = self.requests.all().filter_map(|slot| slot.channel());

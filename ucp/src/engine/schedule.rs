@@ -167,7 +167,7 @@ fn serve(parts: &mut Parts, interfaces: &mut Interfaces, id: ChannelId, frames: 
         *frames += 1;
     }
     let channel = &mut parts.net.channels[id];
-    if !channel.is_up() || parts.receives.is_draining(&parts.requests, id) {
+    if !channel.is_up() || channel.is_draining() {
         return false;
     }
     let transport = channel.path().transport;

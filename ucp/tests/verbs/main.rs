@@ -149,6 +149,28 @@ fn a_receive_that_ends_in_mid_read_leaves_the_message_for_the_next() {
     pair.until(|pair| (pair.receiver.stats().requests == 0).then_some(()));
 }
 
+/// A frame that waits behind the read may make the sender end its registration.
+#[test]
+#[ignore = "needs a verbs device"]
+fn no_frame_leaves_while_a_device_reads_for_a_receive_that_has_ended() {
+    let mut pair = Pair::new();
+    let first = pair.send(8);
+    let back = pair.receive(first, vec![0; 8]).source.unwrap();
+    let announced = pair.receiver.tag_send(back, 3, pattern(LEN));
+    pair.until(|pair| pair.sender.tag_probe(3));
+    let (reads, send) = (pair.counters()[1].reads, pair.send(LEN));
+    let receive = pair.receiver.tag_recv(1, vec![0; LEN]);
+    // No round follows the one that posts the read, so its completion is not seen.
+    pair.until(|pair| (pair.counters()[1].reads > reads).then_some(()));
+    drop(receive);
+    assert!(pair.receiver.tag_probe(1).is_some());
+    let sends = pair.counters()[1].sends;
+    assert_eq!(pair.receiver.cancel(&announced), Cancel::Cancelled);
+    assert_eq!(pair.counters()[1].sends, sends);
+    pair.until(|pair| pair.sender.tag_probe(3).is_none().then_some(()));
+    assert!(pair.receive(send, vec![0; LEN]).into_result().unwrap().buffer.into_vec().unwrap() == pattern(LEN));
+}
+
 #[test]
 #[ignore = "needs a verbs device"]
 fn a_send_that_no_receive_has_matched_can_be_cancelled() {

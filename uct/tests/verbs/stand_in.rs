@@ -161,19 +161,33 @@ fn a_port_that_is_down_or_renamed_takes_no_new_endpoints() {
     assert_unreachable(reach(&mut one, &mut other), "has changed");
 }
 
+/// Delivers more messages than one poll of the caller's completion queue takes.
+fn answer_40_times(callee: &mut Peer) {
+    let back = callee.accepted[0];
+    for _ in 0..40 {
+        callee.retry(&mut [], |own| own.am_zcopy(back, 1, &[], "in time", None)).unwrap();
+    }
+    if callee.interface.drain(back, Token(1)).unwrap() == Status::InProgress {
+        callee.finish(&mut [], Token(1)).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_post_that_fails_ends_its_endpoint_after_what_has_arrived() {
+    let (mut one, mut other) = (on("ib", ""), on("ib", ""));
+    let endpoint = reach(&mut one, &mut other).unwrap();
+    answer_40_times(&mut other);
+    let refusal = one.interface.am_short(endpoint, 1, 0, "unpostable", None).unwrap_err();
+    assert_eq!((one.end_of(&mut [], endpoint), one.messages.len()), (refusal, 40));
+}
+
 #[test]
 #[ignore = "needs the stand-in"]
 fn a_device_that_dies_fails_its_endpoints_and_takes_no_more() {
     let (mut one, mut other) = (on("ib_doomed", ""), on("ib", ""));
     let endpoint = reach(&mut one, &mut other).unwrap();
-    // More messages than one poll of the completion queue takes have arrived by then.
-    let back = other.accepted[0];
-    for _ in 0..40 {
-        other.retry(&mut [], |own| own.am_zcopy(back, 1, &[], "in time", None)).unwrap();
-    }
-    if other.interface.drain(back, Token(1)).unwrap() == Status::InProgress {
-        other.finish(&mut [], Token(1)).unwrap();
-    }
+    answer_40_times(&mut other);
     tell("ib_doomed", "die");
     // The refusal shows that the failure has been read.
     let late = other.connect(&one);

@@ -53,6 +53,8 @@ pub struct Channel {
     single_frame_limit: usize,
     early: EarlyFrames,
     control: VecDeque<Control>,
+    /// The device's reads for receives that have lost their message.
+    draining_reads: u32,
     queues: [VecDeque<RequestId>; 3],
     stream_window: StreamWindow,
     next_number: MessageNumber,
@@ -116,6 +118,7 @@ impl Channel {
             single_frame_limit: 0,
             early: EarlyFrames::default(),
             control: VecDeque::new(),
+            draining_reads: 0,
             queues: Default::default(),
             stream_window: StreamWindow::default(),
             next_number: MessageNumber::default(),
@@ -371,6 +374,21 @@ impl Channel {
         !self.control.is_empty()
     }
 
+    /// Whether a device is reading for a receive that has lost its message. Until it has, the sender must hear nothing
+    /// that would make it end its registration.
+    #[inline]
+    pub fn is_draining(&self) -> bool {
+        self.draining_reads > 0
+    }
+
+    pub fn begin_draining(&mut self) {
+        self.draining_reads += 1;
+    }
+
+    pub fn end_draining(&mut self) {
+        self.draining_reads -= 1;
+    }
+
     /// Sends the control frames that wait, and adds them to `count`.
     #[inline]
     pub fn send_control(&mut self, interface: &mut uct::Operations, count: &mut usize) -> Result<()> {
@@ -389,7 +407,7 @@ impl Channel {
     }
 
     fn send_queued_control(&mut self, interface: &mut uct::Operations, count: &mut usize) -> Result<()> {
-        while let Some(&frame) = self.control.front().filter(|_| self.is_up()) {
+        while let Some(&frame) = self.control.front().filter(|_| self.is_up() && !self.is_draining()) {
             if !self.control_in_ring(interface, frame) {
                 // With no token the frame leaves at once, though the call that made it may be the last for long.
                 let ((id, bytes), token) = (frame.pack(), (self.control.len() > 1).then_some(Token::IGNORED));

@@ -367,6 +367,7 @@ impl Receives {
     ) {
         if let Some(_reading) = reading {
             requests[id].set_op(Op::Draining);
+            requests[id].channel().into_iter().for_each(|channel| net.channels[channel].begin_draining());
             return drop(self.draining.insert(id, Draining { _reading, error }));
         }
         if error.is_some() || requests[id].posting().order == 0 {
@@ -389,15 +390,12 @@ impl Receives {
         id: RequestId,
         failure: Option<Error>,
     ) {
-        requests[id].channel().into_iter().for_each(|channel| net.channels.schedule_send(channel));
+        if let Some(channel) = requests[id].channel() {
+            net.channels[channel].end_draining();
+            net.channels.schedule_send(channel);
+        }
         let error = self.draining.remove(&id).and_then(|draining| draining.error).or(failure);
         self.leave_message(requests, net, id, None, error);
-    }
-
-    /// Whether a device is reading for a receive that has lost its message. Until it has, the sender must hear nothing
-    /// that would make it end its registration.
-    pub fn is_draining(&self, requests: &Requests, channel: ChannelId) -> bool {
-        !self.draining.is_empty() && self.draining.keys().any(|&id| requests[id].channel() == Some(channel))
     }
 
     /// Keeps a receive that is draining from waiting for another message.

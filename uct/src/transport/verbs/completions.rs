@@ -49,7 +49,7 @@ impl Verbs {
                     // Its last frames came before it went.
                     self.poll_dry();
                     if let Some((number, link)) = self.named(name) {
-                        link.goodbye = goodbye;
+                        link.goodbye = goodbye.or(link.goodbye);
                         self.schedule_end(number, error);
                     }
                 }
@@ -74,9 +74,18 @@ impl Verbs {
     /// Marks a link to end once the frames that have arrived are handed on.
     #[cold]
     pub(super) fn schedule_end(&mut self, number: u32, error: Error) {
-        if let Some(link) = self.links.get(number).filter(|link| link.failure.is_none()) {
-            link.failure = Some(error);
+        if let Some(link) = self.links.get(number).filter(|_| !self.ending.contains(&number)) {
+            link.failure.get_or_insert(error);
             self.ending.push(number);
+        }
+    }
+
+    /// The link takes no more requests. It ends in a later round, which first reads all that has arrived.
+    #[cold]
+    pub(super) fn on_failed_post(&mut self, number: u32, error: &Error) {
+        if let Some(link) = self.links.get(number).filter(|link| link.failure.is_none()) {
+            link.failure = Some(error.clone());
+            self.shared.inbox.post(AsyncEvent::Gone(link.line.wire.name, None, error.clone()));
         }
     }
 

@@ -209,7 +209,7 @@ impl Verbs {
         let counters = self.resources.counters_mut();
         // SAFETY: the caller's promise.
         if let Err(error) = unsafe { striping.rails.post(&mut self.rail_queues, counters, ways, blocks, transfer) } {
-            self.schedule_end(number, error);
+            self.on_failed_post(number, &error);
         }
         is_awaited
     }

@@ -9,7 +9,7 @@ use ucp::{Access, ErrorKind, Protocol, Transport};
 
 use super::host::*;
 use super::traffic::*;
-use crate::harness::{Driven, Role, Run, assert_error, suites};
+use crate::harness::{Driven, Role, Run, assert_bytes, assert_error, forbid, pattern, suites};
 
 suites! {
     #[on(SOCKETS)] fault_container_test {
@@ -22,7 +22,21 @@ suites! {
         #[on(TCP)] hundreds_of_devices = |run| quiet_start(run, || add_devices(run)),
         #[on(SHM)] one_side_has_no_proc,
         unprivileged_user_with_little_locked_memory,
+        #[on(TCP)] vmsplice_is_forbidden = |run| long_messages_without(run, libc::SYS_vmsplice),
+        #[on(TCP)] splice_is_forbidden = |run| long_messages_without(run, libc::SYS_splice),
         #[on(SHM)] file_size_limit_is_no_signal,
+    }
+}
+
+/// Enough for the link to try a stage.
+fn long_messages_without(run: &Run, call: libc::c_long) {
+    forbid(&[call]);
+    let mut sides = Sides::new(run);
+    for round in 0..4 {
+        let receive = sides.far.tag_recv(1, vec![0; 3 << 20]);
+        let send = sides.near.tag_send(sides.forth, 1, pattern(round, 3 << 20));
+        sides.near_outcome(send).result.unwrap();
+        assert_bytes(&bytes(sides.far_outcome(receive)), &pattern(round, 3 << 20), "a message");
     }
 }
 

@@ -10,6 +10,8 @@ mod data;
 mod death;
 mod delivery;
 mod descriptors;
+#[allow(unsafe_code)]
+mod exec;
 mod fork;
 #[allow(unsafe_code)]
 mod guest;
@@ -40,6 +42,7 @@ pub const SUITES: &[&[crate::harness::Suite]] = &[
     data::SUITES,
     guest::SUITES,
     fork::SUITES,
+    exec::SUITES,
     limits::SUITES,
     regions::SUITES,
     attach::SUITES,

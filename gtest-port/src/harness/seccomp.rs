@@ -15,8 +15,12 @@ fn filter(calls: &[i64], listed: SeccompAction, others: SeccompAction) -> BpfPro
 
 /// Makes cross-memory attach fail in every thread of this process, as a container's default filter may.
 pub fn forbid_cross_memory_attach() {
-    let calls = [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev];
-    let refuse = filter(&calls, SeccompAction::Errno(libc::EPERM as u32), SeccompAction::Allow);
+    forbid(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]);
+}
+
+/// Makes these system calls fail in every thread of this process.
+pub(crate) fn forbid(calls: &[libc::c_long]) {
+    let refuse = filter(calls, SeccompAction::Errno(libc::EPERM as u32), SeccompAction::Allow);
     seccompiler::apply_filter_all_threads(&refuse).unwrap();
 }
 

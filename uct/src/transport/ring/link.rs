@@ -321,6 +321,14 @@ impl Link {
     }
 }
 
+/// A frame has come. In a dialogue a reply is likely, and its slot can travel meanwhile.
+#[inline(always)]
+fn fetch_reply_slot(producer: &Producer<Half>, bursts: &Bursts, in_reply_buffer: bool) {
+    if bursts.reply_slots() > 0 && !in_reply_buffer && producer.is_far() {
+        producer.look_ahead(0);
+    }
+}
+
 /// Receiving. A *turn* is the time in which the frames that the link gives in one round are in use.
 impl Link {
     #[inline]
@@ -390,9 +398,7 @@ impl Link {
             |after_pair| bursts.expected(after_pair),
             #[inline(always)]
             |id, bytes, in_reply_buffer| {
-                if bursts.reply_slots() > 0 && !in_reply_buffer && producer.is_far() {
-                    producer.look_ahead(0);
-                }
+                fetch_reply_slot(producer, bursts, in_reply_buffer);
                 take(id, bytes)
             },
         );
@@ -421,12 +427,9 @@ impl Link {
         }
     }
 
-    /// A frame has come. In a dialogue a reply is likely, and its slot can travel meanwhile.
     #[inline]
     fn begin_turn(&mut self, in_reply_buffer: bool) {
-        if self.bursts.reply_slots() > 0 && !in_reply_buffer && self.producer.is_far() {
-            self.producer.look_ahead(0);
-        }
+        fetch_reply_slot(&self.producer, &self.bursts, in_reply_buffer);
     }
 
     /// The frames of this round have been dealt with.

@@ -123,3 +123,20 @@ impl Drop for Readiness {
         self.wake();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_is_read_directly_from_its_fourth_read_until_it_has_been_quiet() {
+        let mut readiness = Readiness::new(&AsyncContext::polled().unwrap(), &Inbox::new().unwrap()).unwrap();
+        let hot = [1, 1, 2, 2, 2, 2].map(|link| (readiness.heard_from(link), readiness.hot_link(1, 2)).1);
+        assert_eq!(hot, [None, None, None, None, None, Some(2)]);
+        assert_eq!([1, 2].map(|links| readiness.hot_link(POLL_PERIOD, links)), [Some(2), None]);
+        let cooled = (1..PATIENCE).find(|_| !readiness.has_been_quiet() && readiness.hot_link(1, 2).is_none());
+        assert_eq!(cooled, Some(COOLED));
+        readiness.heard_from(2);
+        assert_eq!(readiness.hot_link(1, 2), Some(2));
+    }
+}

@@ -332,3 +332,21 @@ unsafe fn write_short<const ROOM: usize>(start: NonNull<u8>, word: u64, payload:
     head.copy_from_slice(&word.to_le_bytes());
     ViewMut::from(rest).copy_from(payload);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::MIN_DATA;
+    use super::*;
+    use crate::transport::ring::segment::{Segment, Slots};
+
+    #[test]
+    fn the_reply_buffer_takes_long_frames_on_a_busy_link_and_the_longest_only_for_a_near_core() {
+        let (segment, _file) = Segment::create(Slots::Many, MIN_DATA).unwrap();
+        let taken = [(LEAST_REACH, -1), (MIN_DATA as u32, -1), (MIN_DATA as u32, 1)].map(|(reach, distance)| {
+            let sent = Position { slots: 1, data: 0 };
+            let producer = Producer { sent, reach, distance, ..Producer::new(segment.half(0)) };
+            [4000, 8191, 8192].map(|len| producer.takes_reply_buffer(ReplyBuffer::Held, len))
+        });
+        assert_eq!(taken, [[true, false, false], [true; 3], [true, true, false]]);
+    }
+}

@@ -146,13 +146,14 @@ static const char *fault_of(struct qp *qp, struct ibv_send_wr *wr) {
     return length > qp->cap.max_inline_data ? "inline data is longer than the queue pair allows" : NULL;
 }
 
-/* A list whose first request holds the word "unpostable" inline is refused. */
+/* A list that holds the word "unpostable" inline is refused whole. */
 static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr, struct ibv_send_wr **bad) {
     struct qp *qp = (struct qp *)verbs;
     struct command command;
     command.op = POST_SEND, command.object = verbs->handle, command.count = 0;
-    if (wr->num_sge && wr->send_flags & IBV_SEND_INLINE && memmem((void *)wr->sg_list->addr, wr->sg_list->length, "unpostable", 10))
-        return *bad = wr, EIO;
+    for (struct ibv_send_wr *one = wr; one; one = one->next)
+        if (one->num_sge && one->send_flags & IBV_SEND_INLINE && memmem((void *)one->sg_list->addr, one->sg_list->length, "unpostable", 10))
+            return *bad = wr, EIO;
     for (; (*bad = wr); wr = wr->next) {
         const char *fault = command.count == BURST ? "a list is too long for the stand-in" : fault_of(qp, wr);
         if (fault) return violation(verbs->context, fault);

@@ -178,8 +178,12 @@ fn a_post_that_fails_ends_its_endpoint_after_what_has_arrived() {
     let (mut one, mut other) = (on("ib", ""), on("ib", ""));
     let endpoint = reach(&mut one, &mut other).unwrap();
     answer_40_times(&mut other);
+    one.interface.am_short(endpoint, 1, 0, "posted", None).unwrap();
+    assert_eq!(one.interface.am_short(endpoint, 1, 0, "held", Some(Token(2))), Ok(Status::InProgress));
     let refusal = one.interface.am_short(endpoint, 1, 0, "unpostable", None).unwrap_err();
+    one.interface.transmit();
     assert_eq!((one.end_of(&mut [], endpoint), one.messages.len()), (refusal, 40));
+    assert!(one.completed[&Token(2)].is_err());
 }
 
 #[test]

@@ -30,7 +30,7 @@ pub(super) const COPY_LIMIT: usize = 32 * 1024 + 64;
 const HOLD_LIMIT: usize = 96 * 1024 + 64;
 const LONG_BATCH: usize = 3 * WINDOW;
 /// The size of a block: what is held back, and what the socket refuses of one more frame. It will do for reading too.
-pub(super) const BLOCK: usize = LONG_BATCH + MAX_FRAME + 5 * LINE;
+pub(super) const BLOCK: usize = LONG_BATCH + MAX_FRAME + 6 * LINE;
 const _: () = assert!(BLOCK >= frame::BUFFER);
 /// After a batch of this many frames the next is likely a batch too, so its first frame waits as well.
 pub(super) const STREAMING: u32 = 8;
@@ -71,7 +71,7 @@ pub(super) struct Sender {
     /// A frame was refused, and no sleeper has been told of room since.
     has_refused: bool,
     tuner: WriteTuner,
-    /// The position in the peer's last request for a receipt, until a flush has answered it.
+    /// The position in the peer's last request for a receipt, until it is answered.
     owed_receipt: Option<u64>,
 }
 
@@ -197,7 +197,7 @@ impl Sender {
             }
             payload => {
                 self.append_aligned(id, header, payload)?;
-                self.ask_for_receipt(&mut resources.staging);
+                self.add_receipts(&mut resources.staging);
                 if !holds || fills_batch || (is_small && self.buffer.used() >= WINDOW) {
                     self.write(&mut resources.staging);
                 }
@@ -226,9 +226,12 @@ impl Sender {
         ))
     }
 
-    /// Puts a request behind the last frame, if one is due.
+    /// Puts a receipt and a request for one, if they are due, beside a frame that is being sent.
     #[inline]
-    fn ask_for_receipt(&mut self, staging: &mut Staging) {
+    fn add_receipts(&mut self, staging: &mut Staging) {
+        if let Some(position) = self.owed_receipt.take() {
+            self.append_receipt(RECEIPT, position);
+        }
         if let Some(position) = staging.take_request(self.name) {
             self.append_receipt(RECEIPT_REQUEST, position);
         }
@@ -239,7 +242,8 @@ impl Sender {
         _ = self.buffer.append(LINE, |out| Payload::Bytes((&frame::receipt(id, position)).into()).write(&[], out));
     }
 
-    /// Has the next flush answer a request for a receipt.
+    /// Has a receipt go with the next frame. One by itself could reach a process that has just ended, whose kernel would then
+    /// reset the connection and drop the last of its sends.
     pub fn owe_receipt(&mut self, position: u64) {
         self.owed_receipt = Some(position);
     }
@@ -295,7 +299,7 @@ impl Sender {
         id: u8,
         frames: impl Iterator<Item = (&'a [u8], View<'a>)>,
     ) -> usize {
-        self.ask_for_receipt(staging);
+        self.add_receipts(staging);
         let mut heads = [([0; frame::PADDED_HEADER], 0); Series::LONGEST];
         let (mut parts, mut count) = ([View::EMPTY; 1 + 3 * Series::LONGEST], 1);
         for ((header, bytes), head) in frames.zip(&mut heads) {
@@ -333,15 +337,6 @@ impl Sender {
     /// Writes what was held back, and reports what has been written.
     pub fn flush(&mut self, resources: &mut Resources, notices: &mut Notices) -> Flushed {
         self.write(&mut resources.staging);
-        if let Some(position) = self.owed_receipt.filter(|_| !self.is_blocked)
-            && self.buffer.reserve(&mut resources.pool).is_ok()
-        {
-            self.owed_receipt = None;
-            self.append_receipt(RECEIPT, position);
-            self.write(&mut resources.staging);
-            // Later frames may join it, and count on the async thread.
-            self.leave_rest(resources, None);
-        }
         if self.is_blocked {
             resources.timer.note_use();
             return Flushed::Blocked;

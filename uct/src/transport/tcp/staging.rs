@@ -8,7 +8,7 @@
 //! | the socket may still use these | free, up to STAGE bytes past `released` |
 //! ```
 //! Within one host an acknowledged page may still wait in the peer's socket. So pages are used again only after a
-//! receipt, which the peer sends when it has read a request for one. To unmap a stage is safe at any time.
+//! receipt, which the peer sends with its next frame once it has read a request for one. To unmap a stage is safe at any time.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -30,7 +30,7 @@ const STAGES: usize = 4;
 /// A stage that is unused during so many bytes of other links' long writes may be replaced.
 const IDLE_BYTES: u64 = 64 << 20;
 /// The bytes for which one receipt is asked.
-const RECEIPT_BYTES: u64 = 2 << 20;
+const RECEIPT_BYTES: u64 = 256 * 1024;
 /// The bytes of one timing.
 const TIMED_BYTES: usize = 1 << 20;
 /// Four times a pipe's default, which gains a sixth. More gains nothing.
@@ -320,12 +320,12 @@ mod tests {
     }
 
     #[test]
-    fn drivers_answer_each_others_requests() {
+    fn a_receipt_comes_with_the_peers_next_frame_and_not_before() {
         use super::super::Tcp;
         use crate::transport::{Driver, Notices, Payload};
 
         let (domain, (near, far)) = (crate::MemoryDomain::new(Default::default()).unwrap(), connection());
-        let [(mut sender, link), (mut receiver, _)] = [near, far].map(|socket| {
+        let [(mut sender, link), (mut receiver, back)] = [near, far].map(|socket| {
             let mut tcp = Tcp::open(&domain, Default::default(), &[], |_, _| Vec::new()).unwrap();
             socket.set_nonblocking(true).unwrap();
             let link = tcp.add_accepted(std::sync::Arc::new(socket.into()));
@@ -334,6 +334,10 @@ mod tests {
         let (bytes, notices, began) = (vec![7; 100_000], &mut Notices::new(), Instant::now());
         while sender.resources.staging.stages.first().is_none_or(|stage| stage.released == 0) {
             _ = sender.send(link, 1, &[], Payload::Bytes((&bytes).into()), None);
+            // Twice what a stage holds goes one way before anything else comes back.
+            if sender.resources.staging.long_bytes > 2 * STAGE as u64 {
+                _ = receiver.send(back, 1, &[], Payload::Bytes((&bytes).into()), None);
+            }
             for tcp in [&mut receiver, &mut sender] {
                 tcp.poll(notices);
                 while let Some(frame) = tcp.next_frame(notices) {
@@ -342,6 +346,7 @@ mod tests {
             }
             assert!(notices.is_empty() && began.elapsed() < PATIENCE);
         }
+        assert!(sender.resources.staging.long_bytes > 2 * STAGE as u64);
         sender.close(link, false, notices);
         assert!(sender.resources.staging.stages.is_empty());
     }

@@ -228,15 +228,16 @@ impl Connection {
     pub unsafe fn post(&mut self, requests: &mut Vec<Request>, is_awaited: bool) -> Result<()> {
         if std::mem::take(&mut self.is_holding) || !self.is_ready {
             let mut state = lock(&self.wire.state);
-            self.is_ready = state.is_ready_and_posting();
             state.waiting.append(requests);
-            return state.post_waiting(is_awaited);
+            let posted = state.post_waiting(is_awaited);
+            self.is_ready = state.is_ready_and_posting();
+            return posted;
         }
         requests.last_mut().into_iter().for_each(|last| last.signalled |= is_awaited);
         // SAFETY: the caller's promise.
         let posted = unsafe { self.pair.post(requests) };
         requests.clear();
-        posted.inspect_err(|error| lock(&self.wire.state).failure = Some(error.clone()))
+        posted.inspect_err(|error| (lock(&self.wire.state).failure, self.is_ready) = (Some(error.clone()), false))
     }
 }
 

@@ -1,12 +1,13 @@
 /* Tagged messages between heap buffers, each written whole before it is sent and checked whole on arrival.
  * Usage: heap [BYTES...]. With HEAP_HOSTS=1 the two ranks enter the namespaces of `two-hosts`.
- * Prints: name, bytes, microseconds for a message. */
+ * Prints: name, bytes, microseconds for a message, and how far apart the ranks' cores were. */
 #define _GNU_SOURCE
 #include "../tests/c/pair.h"
+#include "distance.h"
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
-#include <time.h>
 
 #define WINDOW 4
 #define BYTES_PER_FIGURE (96 << 20)
@@ -15,6 +16,7 @@
 static size_t lengths[32] = {3000,      8 << 10,   16 << 10, 32 << 10, 64 << 10, 128 << 10,
                              256 << 10, 512 << 10, 1 << 20,  4 << 20,  16 << 20};
 static uint64_t *buffers[WINDOW];
+static volatile long *shared_words;
 
 /* Unlike `finish`, it never yields. */
 static void await(ucs_status_ptr_t request)
@@ -73,21 +75,23 @@ static void stream(size_t length, size_t messages)
     await(rank ? write_and_send(buffers[0], 8, 0) : receive(buffers[0], 8));
 }
 
-static double microseconds(void)
+static int are_cores_far(void)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
+    barrier();
+    return is_far(shared_words, rank);
 }
 
 static void measure(const char *name, void (*loop)(size_t, size_t), size_t length)
 {
     size_t messages = BYTES_PER_FIGURE / (length + (32 << 10)) / 2 * 2 + 2 * WINDOW;
+    int was_far = are_cores_far();
     loop(length, messages / 16 * 2 + WINDOW);
     double began = microseconds();
     loop(length, messages);
+    double time = microseconds() - began;
+    const char *cores = distance(was_far, are_cores_far());
     if (!rank)
-        printf("%s %zu %.4f\n", name, length, (microseconds() - began) / messages);
+        printf("%s %zu %.4f %s\n", name, length, time / messages, cores);
 }
 
 static void every_length(void)
@@ -122,6 +126,8 @@ int main(int argc, char **argv)
         lengths[i - 1] = strtoul(argv[i], NULL, 10), lengths[i] = 0;
         CHECK(lengths[i - 1] >= 8);
     }
+    shared_words = mmap(NULL, DISTANCE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(shared_words != MAP_FAILED);
     if (getenv("HEAP_HOSTS"))
         OK(pthread_atfork(NULL, NULL, enter_host));
     return run_pairs(cases, COUNT(cases), 1, argv);

@@ -2,7 +2,9 @@
  * Prints: name, bytes, microseconds for an operation, and how far apart the ranks' cores were. */
 #include "../tests/c/check.h"
 #include "distance.h"
+#include <fcntl.h>
 #include <mpi.h>
+#include <sys/mman.h>
 
 #define WINDOW 64
 #define LONG_WINDOW 1024
@@ -326,12 +328,37 @@ static void fetch_and_add(int words, uint64_t call)
     EQUAL(before, counted++);
 }
 
+/* Memory of both ranks that the library under test has no part in. */
+static volatile long *shared_words(void)
+{
+    char name[32];
+    snprintf(name, sizeof name, "/rucx-distance-%d", getpid());
+    MPI_Bcast(name, sizeof name, MPI_CHAR, 0, MPI_COMM_WORLD);
+    int file = shm_open(name, O_RDWR | O_CREAT, 0600);
+    EQUAL(ftruncate(file, DISTANCE_BYTES), 0);
+    void *words = mmap(NULL, DISTANCE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    CHECK(words != MAP_FAILED);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (!rank)
+        shm_unlink(name);
+    close(file);
+    return words;
+}
+
+static int are_cores_far(void)
+{
+    static volatile long *words;
+    words = words ? words : shared_words();
+    MPI_Barrier(MPI_COMM_WORLD);
+    return is_far(words, rank);
+}
+
 /* Doubles the calls until they last long enough, so the shorter rounds are the warm-up. */
 static void measure(const char *name, void (*operation)(int, uint64_t), int bytes, int per_call)
 {
     double time = 0;
     uint64_t calls = 2;
-    int was_far = is_far(rank);
+    int was_far = are_cores_far();
     while (time < SECONDS_PER_FIGURE) {
         calls *= 2;
         MPI_Barrier(MPI_COMM_WORLD);
@@ -341,9 +368,9 @@ static void measure(const char *name, void (*operation)(int, uint64_t), int byte
         time = MPI_Wtime() - began;
         MPI_Bcast(&time, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
     }
-    const char *distance = is_far(rank) != was_far ? "both" : was_far ? "far" : "near";
+    const char *cores = distance(was_far, are_cores_far());
     if (!rank)
-        printf("%s %d %.4f %s\n", name, bytes, time * 1e6 / calls / per_call, distance);
+        printf("%s %d %.4f %s\n", name, bytes, time * 1e6 / calls / per_call, cores);
 }
 
 int main(int argc, char **argv)

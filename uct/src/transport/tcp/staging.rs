@@ -33,6 +33,8 @@ const IDLE_BYTES: u64 = 64 << 20;
 const RECEIPT_BYTES: u64 = 256 * 1024;
 /// The bytes of one timing.
 const TIMED_BYTES: usize = 1 << 20;
+/// A near reader gets staged bytes from memory, and others from its cache. That is in no timing.
+const STAGED_SURCHARGE: f32 = 1.15;
 /// Four times a pipe's default, which gains a sixth. More gains nothing.
 const PIPE_BYTES: usize = 256 * 1024;
 /// Each piece begins at a multiple of this, so that it lies in as few pages as it can.
@@ -50,7 +52,8 @@ impl WriteTuner {
     fn add(&mut self, bytes: usize, ticks: u64) {
         (self.bytes, self.ticks) = (self.bytes + bytes, self.ticks + ticks);
         if self.bytes >= TIMED_BYTES {
-            self.tuner.record(self.ticks as f32 / self.bytes as f32, 2);
+            let surcharge = if self.tuner.uses_second() { STAGED_SURCHARGE } else { 1.0 };
+            self.tuner.record(surcharge * self.ticks as f32 / self.bytes as f32, 2);
             (self.bytes, self.ticks) = (0, 0);
         }
     }

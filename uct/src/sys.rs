@@ -92,6 +92,16 @@ fn set_tcp_option(socket: BorrowedFd<'_>, name: i32, number: libc::c_int) {
     unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, name, value, len) };
 }
 
+/// The data of up to 64 ready descriptors of an epoll set. It does not wait.
+///
+/// rustix leaves an unused argument of its call undefined, which Valgrind reports in the user's program.
+pub fn ready_in(set: BorrowedFd<'_>) -> impl Iterator<Item = u64> + use<> {
+    let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
+    // SAFETY: the kernel writes at most so many events.
+    let count = unsafe { libc::epoll_wait(set.as_raw_fd(), events.as_mut_ptr(), events.len() as _, 0) };
+    events.into_iter().take(count.max(0) as usize).map(|event| event.u64)
+}
+
 /// Has a socket use one network device alone.
 pub fn bind_to_device(socket: BorrowedFd<'_>, device: &str) -> io::Result<()> {
     let (name, len) = (device.as_ptr().cast(), device.len() as libc::socklen_t);

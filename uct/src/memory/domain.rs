@@ -32,20 +32,30 @@ struct Domain {
     settings: Settings,
     exports: Arc<Exports>,
     peers: Peers,
+    is_simulated: bool,
 }
 
 impl MemoryDomain {
     /// Makes a domain and starts its async thread.
     pub fn new(settings: Settings) -> Result<Self> {
-        Self::with_async_context(settings, AsyncContext::threaded()?)
+        Self::open(settings, AsyncContext::threaded()?, false)
     }
 
     pub(crate) fn with_async_context(settings: Settings, events: AsyncContext) -> Result<Self> {
+        Self::open(settings, events, true)
+    }
+
+    fn open(settings: Settings, events: AsyncContext, is_simulated: bool) -> Result<Self> {
         let exports = Exports::new(&settings, events)?;
         if exports.allows_attach() && *settings.shm_ptracer() {
             sys::admit_tracers();
         }
-        Ok(Self(Arc::new(Domain { host: sys::host_id(), settings, exports, peers: Peers::default() })))
+        Ok(Self(Arc::new(Domain { host: sys::host_id(), settings, exports, peers: Peers::default(), is_simulated })))
+    }
+
+    /// Whether one thread plays all its workers and its async thread.
+    pub(crate) fn is_simulated(&self) -> bool {
+        self.0.is_simulated
     }
 
     /// The settings that it was made with.

@@ -118,6 +118,10 @@ impl Link {
         }
     }
 
+    pub fn ignore_distance(&mut self) {
+        self.producer.ignore_distance();
+    }
+
     /// Starts to listen to its socket, which is connected: for the hang-up, and in the epoll set `bells` for a ring.
     pub fn watch(
         &mut self,

@@ -30,6 +30,7 @@ pub struct Producer<M> {
     /// Above zero while the consumer seems to run on a distant core, and below on a near one. Each guess moves it by
     /// one.
     distance: i8,
+    guesses_distance: bool,
 }
 
 impl<M: Memory> Producer<M> {
@@ -42,6 +43,7 @@ impl<M: Memory> Producer<M> {
             reach: LEAST_REACH,
             rewound: 0,
             distance: 0,
+            guesses_distance: true,
         }
     }
 
@@ -74,7 +76,7 @@ impl<M: Memory> Producer<M> {
 
     #[inline(never)]
     fn read_credit(&mut self) {
-        let is_far = self.memory.is_credit_far();
+        let is_far = self.guesses_distance.then(|| self.memory.is_credit_far()).flatten();
         // Acquire: pairs with the store in `return_room`, so the consumer has finished reading.
         let mut freed = Position::unpack(self.memory.credit().load(Acquire));
         if freed.data.wrapping_sub(self.freed.data).cast_signed() < 0 {
@@ -85,6 +87,11 @@ impl<M: Memory> Producer<M> {
         {
             self.distance = (self.distance + if is_far { 1 } else { -1 }).clamp(-2, 3);
         }
+    }
+
+    /// Makes it neither near nor far for good, so that no timing decides where a frame goes.
+    pub fn ignore_distance(&mut self) {
+        self.guesses_distance = false;
     }
 
     #[inline]

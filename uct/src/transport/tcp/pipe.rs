@@ -99,20 +99,23 @@ impl Drop for BlockedSigpipe {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use std::net::Shutdown;
     use std::os::fd::AsFd;
     use std::os::unix::net::UnixStream;
 
     use super::*;
 
-    /// Whether SIGPIPE is blocked on this thread, and whether it is pending there.
-    fn sigpipe() -> [bool; 2] {
+    /// Whether SIGPIPE is in one of this thread's sets, as the kernel shows them.
+    pub fn has_sigpipe(set: &str) -> bool {
         let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
-        ["SigBlk:\t", "SigPnd:\t"].map(|name| {
-            let set = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-            u64::from_str_radix(set, 16).unwrap() >> (libc::SIGPIPE - 1) & 1 == 1
-        })
+        let bits = status.lines().find_map(|line| line.strip_prefix(set)).unwrap();
+        u64::from_str_radix(bits.trim(), 16).unwrap() >> (libc::SIGPIPE - 1) & 1 == 1
+    }
+
+    /// Whether it is blocked, and whether it is pending.
+    fn sigpipe() -> [bool; 2] {
+        ["SigBlk:", "SigPnd:"].map(has_sigpipe)
     }
 
     fn lend_to_a_closed_peer() {

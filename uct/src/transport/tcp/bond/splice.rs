@@ -90,6 +90,7 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     use super::*;
+    use crate::transport::tcp::pipe::tests::has_sigpipe;
 
     fn sockets() -> (UnixStream, UnixStream) {
         let (near, far) = UnixStream::pair().unwrap();
@@ -114,5 +115,20 @@ mod tests {
         }
         assert!(arrived.len() > data.len() - SHORTEST && data.starts_with(&arrived));
         assert_eq!(write(&mut writers[1]), Some(true), "the pipe has not come back");
+    }
+
+    #[test]
+    fn a_broken_socket_leaves_the_signals_as_they_were() {
+        let (near, _) = sockets();
+        let write =
+            |near: &UnixStream| Splicer::default().send(&mut None, near.as_fd(), &[], [&vec![0; SHORTEST], &[]]);
+        assert!(write(&near).is_none() && !has_sigpipe("SigBlk:"));
+        // The library's threads block all signals, so there one would stay to be seen.
+        let on_thread = move || {
+            assert!(write(&near).is_none() && !has_sigpipe("SigPnd:") && has_sigpipe("SigBlk:"));
+            _ = rustix::io::write(&near, b"the program's own");
+            assert!(write(&near).is_none() && has_sigpipe("SigPnd:"));
+        };
+        ucs::spawn_thread("test", on_thread).unwrap().join().unwrap();
     }
 }

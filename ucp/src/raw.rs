@@ -417,10 +417,7 @@ impl RawOperations for Operations {
 
     #[inline(always)]
     fn receive_first(&mut self, tag: u64, mask: u64, to: RawDestination) -> Option<Envelope> {
-        self.engine().call(
-            #[inline(always)]
-            |parts, _| fast::receive_first(parts, Pattern { tag, mask, source: 0 }, to),
-        )
+        fast::receive_first(self.engine().parts_unless_armed()?, Pattern { tag, mask, source: 0 }, to)
     }
 
     #[inline(always)]

@@ -85,7 +85,8 @@ pub(super) fn receive_plain(worker: &mut Guard, data: Data, tag: u64, mask: u64,
     let (to, request) = (data.raw_destination()?, worker.requests.peek(options.external)?);
     match worker.engine.receive_raw(tag, mask, to, request.address()) {
         Receipt::Declined => None,
-        Receipt::Posted(number) => Some(begin_raw(worker, number, options)),
+        // SAFETY: the engine does not touch the pool.
+        Receipt::Posted(number) => Some(unsafe { begin_raw(worker, request, number, options) }),
         Receipt::Received(Envelope { tag, len, .. }) => {
             Some(finish_now(worker, options, Kind::TagReceive, Completion { status: UCS_OK, tag, len }))
         }

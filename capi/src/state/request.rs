@@ -253,6 +253,17 @@ impl ClientArea {
     }
 }
 
+/// A request that no operation has yet, and who will hold it.
+#[derive(Clone, Copy)]
+pub(crate) struct Vacant(Request, Owner);
+
+impl Vacant {
+    #[inline]
+    pub(crate) fn address(self) -> u64 {
+        self.0.address()
+    }
+}
+
 /// A worker's requests. They never move, and are freed only with the pool.
 pub(crate) struct Pool {
     area: ClientArea,
@@ -277,30 +288,34 @@ impl Pool {
         unsafe { self.put(request) };
     }
 
-    /// The request that [`begin`](Self::begin) would give, if it has one.
+    /// The request for a new operation: the external one, or else the pool's next, if it has one.
     #[inline]
-    pub(crate) fn peek(&self, external: Option<Request>) -> Option<Request> {
-        external.or(self.free)
+    pub(crate) fn peek(&self, external: Option<Request>) -> Option<Vacant> {
+        match external {
+            Some(request) => Some(Vacant(request, Owner::External)),
+            None => self.free.map(|request| Vacant(request, Owner::Client)),
+        }
     }
 
-    /// The request for a new operation: the external one, or else one that has been reserved here.
+    /// Takes that request for its operation.
     ///
     /// # Safety
-    /// An external request's header is writable, and no operation uses it.
+    /// The pool has not changed since it gave it. An external request's header is writable, and no operation uses it.
     #[inline(always)]
     pub(crate) unsafe fn begin(
         &mut self,
         worker: Opaque,
-        external: Option<Request>,
+        Vacant(request, owner): Vacant,
         callback: Callback,
         user_data: Opaque,
     ) -> Request {
-        let (request, owner) = match external {
-            Some(request) => (request, Owner::External),
-            None => (self.take().expect("a request was reserved"), Owner::Client),
-        };
-        // SAFETY: it is free, or the caller has promised.
-        unsafe { request.begin(worker, owner, callback, user_data) };
+        // SAFETY: it heads the pool, or the caller has promised.
+        unsafe {
+            if owner == Owner::Client {
+                self.free = (*request.header()).next;
+            }
+            request.begin(worker, owner, callback, user_data);
+        }
         request
     }
 

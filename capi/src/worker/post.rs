@@ -9,7 +9,7 @@ use crate::state::callback::Callback;
 use crate::state::datatype::Cursor;
 use crate::state::operations::Kind;
 use crate::state::options::{Options, immediately};
-use crate::state::request::{Completion, RAW_RECEIVE, Request};
+use crate::state::request::{Completion, RAW_RECEIVE, Request, Vacant};
 use crate::status::{Result, status_pointer};
 
 /// Starts an operation, and gives what the posting call returns.
@@ -44,12 +44,18 @@ pub(crate) fn post(
 }
 
 /// Begins the request whose address a raw receive has just been posted with.
+///
+/// # Safety
+/// The worker's pool gave `vacant` for these options, and has not changed since.
 #[inline(always)]
-pub(crate) fn begin_raw(worker: &mut Guard, number: u64, options: &Options) -> Opaque {
-    let request = begin_request(worker, options, options.callback);
-    // SAFETY: it has just begun.
-    unsafe { request.set_token(number | RAW_RECEIVE) };
-    request.pointer()
+pub(crate) unsafe fn begin_raw(worker: &mut Guard, vacant: Vacant, number: u64, options: &Options) -> Opaque {
+    let handle = worker.worker().handle();
+    // SAFETY: the caller's promise, and by the C contract the client has lent an external request for this operation.
+    unsafe {
+        let request = worker.requests.begin(handle, vacant, options.callback, options.user_data);
+        request.set_token(number | RAW_RECEIVE);
+        request.pointer()
+    }
 }
 
 /// Once an operation has started it is too late to run out of memory.
@@ -70,9 +76,9 @@ fn add_request(worker: &mut Guard) -> Result<()> {
 /// A request has been reserved, unless it is external.
 #[inline(always)]
 pub(crate) fn begin_request(worker: &mut Guard, options: &Options, callback: Callback) -> Request {
-    let handle = worker.worker().handle();
+    let (handle, vacant) = (worker.worker().handle(), worker.requests.peek(options.external));
     // SAFETY: by the C contract, the client has lent an external request for this operation.
-    unsafe { worker.requests.begin(handle, options.external, callback, options.user_data) }
+    unsafe { worker.requests.begin(handle, vacant.expect("a request was reserved"), callback, options.user_data) }
 }
 
 /// What a posting call returns for an operation that has ended already. A request has been reserved.

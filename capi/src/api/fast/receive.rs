@@ -22,10 +22,13 @@ fn post_raw(worker: &Worker, data: Data, tag: u64, mask: u64, options: impl Fn()
     let (mut guard, to) = (worker.unlocked()?, data.raw_destination()?);
     let request = guard.requests.peek(options().external).filter(|_| !options().only_immediate())?;
     let number = guard.engine.post_raw(tag, mask, to, request.address())?;
-    Some(begin_raw(&mut guard, number, &options()))
+    // SAFETY: the engine does not touch the pool.
+    Some(unsafe { begin_raw(&mut guard, request, number, &options()) })
 }
 
 /// Finishes a contiguous receive at once, if `copy` has a message for it. Otherwise it does nothing.
+///
+/// The two halves stop panics separately, so that the call's arguments need not outlast the client's callback.
 ///
 /// # Safety
 /// The C contract of `ucp_tag_recv_nbx`.
@@ -39,11 +42,19 @@ unsafe fn receive_now(
 ) -> Option<Opaque> {
     // SAFETY: the caller's promise.
     let to = unsafe { Data::if_no_gpu(start, count, Options::read_common(param, Callback::TagNbx)?.datatype)? };
-    let mut guard = worker.unlocked().filter(|guard| !guard.requests.is_empty())?;
-    let Envelope { tag, len, .. } = copy(&mut guard.engine, to.raw_destination()?)?;
-    // SAFETY: the caller's promise.
-    let options = unsafe { Options::read_again(param, Callback::TagNbx) };
-    Some(finish_now(&mut guard, &options, Kind::TagReceive, Completion { status: UCS_OK, tag, len }))
+    let (mut guard, to) = (worker.unlocked().filter(|guard| !guard.requests.is_empty())?, to.raw_destination()?);
+    let (tag, len) = or_default(
+        #[inline(always)]
+        || copy(&mut guard.engine, to).map(|Envelope { tag, len, .. }| (tag, len)),
+    )?;
+    Some(to_pointer(
+        #[inline(always)]
+        || {
+            // SAFETY: the caller's promise.
+            let options = unsafe { Options::read_again(param, Callback::TagNbx) };
+            Ok(finish_now(&mut guard, &options, Kind::TagReceive, Completion { status: UCS_OK, tag, len }))
+        },
+    ))
 }
 
 #[unsafe(no_mangle)]
@@ -111,18 +122,13 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     ) -> Opaque {
         // SAFETY: the C contract.
         unsafe {
-            or_default(
+            receive_now(
+                worker,
+                start,
+                count,
+                param,
                 #[inline(always)]
-                || {
-                    receive_now(
-                        worker,
-                        start,
-                        count,
-                        param,
-                        #[inline(always)]
-                        |engine, to| engine.receive_first(tag, mask, to),
-                    )
-                },
+                |engine, to| engine.receive_first(tag, mask, to),
             )
             .unwrap_or_else(|| among_unexpected(worker, start, count, tag, mask, param))
         }
@@ -139,18 +145,13 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     ) -> Opaque {
         // SAFETY: the C contract.
         unsafe {
-            or_default(
+            receive_now(
+                worker,
+                start,
+                count,
+                param,
                 #[inline(always)]
-                || {
-                    receive_now(
-                        worker,
-                        start,
-                        count,
-                        param,
-                        #[inline(always)]
-                        |engine, to| engine.receive_from_ring::<SHORT>(tag, mask, to),
-                    )
-                },
+                |engine, to| engine.receive_from_ring::<SHORT>(tag, mask, to),
             )
             .unwrap_or_else(|| waiting(worker, start, count, tag, mask, param))
         }

@@ -10,6 +10,9 @@ use crate::ids::TransportId;
 use crate::matching::Label;
 use crate::{Traffic, wire};
 
+/// Synchronous messages and their answers come a few at a time, where a stream of them fills a run.
+const FEW: usize = 8;
+
 /// Takes the whole messages at the head of a ring. Any that needs more care is left to become an event.
 #[inline(always)]
 pub fn on_run(parts: &mut Parts, transport: TransportId, endpoint: uct::Endpoint, mut run: Run<'_>) {
@@ -117,8 +120,7 @@ fn take_singly(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
             taken.inspect(|_| count += 1).is_some()
         });
     }
-    // The answer to a synchronous message often has another such message behind it.
-    parts.shortcut.expect(matches!(count, 1 | 2).then_some((Likely::Other, *at)));
+    parts.shortcut.expect(matches!(count, 1..=FEW).then_some((Likely::Other, *at)));
 }
 
 #[inline(never)]

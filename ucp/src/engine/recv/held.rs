@@ -30,6 +30,8 @@ impl Held {
     #[cold]
     fn grow(&mut self) -> HeldId {
         self.places.push(Bytes::EMPTY);
+        // So that `take_inline` finds room.
+        self.free.reserve(self.places.len());
         HeldId(u32::try_from(self.places.len() - 1).expect("memory ends before the ids do"))
     }
 
@@ -62,8 +64,11 @@ impl Held {
     pub fn take_inline(&mut self, id: HeldId, len: usize, mut to: ViewMut<'_>) -> bool {
         let Some(Bytes::Inline(bytes, held)) = self.places.get(id.0 as usize) else { return false };
         let Some(bytes) = bytes.get(..len).filter(|_| *held == len && len <= to.len()) else { return false };
-        to.copy_from(bytes.into());
+        if self.free.len() == self.free.capacity() {
+            return false;
+        }
         self.free.push(id);
+        to.copy_from(bytes.into());
         true
     }
 

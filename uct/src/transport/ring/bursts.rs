@@ -12,6 +12,8 @@ const LONGEST_SENT: u32 = 136;
 /// if it comes late or the frames are pairs, whose lines would cross one by one.
 const LONGEST_AWAITED: u32 = 16;
 const LONGEST_TAKEN: u32 = 64;
+/// What a reader fetches after a burst of its own, if the last one taken tells nothing: the peer may have sent one too.
+const AFTER_BURST: u32 = 4;
 
 /// Where a frame lies.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -82,7 +84,12 @@ impl Bursts {
     #[inline]
     pub fn expected(&self, after_pair: bool) -> u32 {
         let longest = if self.looks == Looks::One || after_pair { LONGEST_TAKEN } else { LONGEST_AWAITED };
-        if self.awaits_answer() && (ANSWER + 1..=longest).contains(&self.last_taken) { self.last_taken } else { 0 }
+        match self.sent {
+            0 => 0,
+            _ if (ANSWER + 1..=longest).contains(&self.last_taken) => self.last_taken,
+            ..=ANSWER => 0,
+            _ => AFTER_BURST,
+        }
     }
 
     /// The slots of the frame that we have sent, if it was the only one, and otherwise zero.

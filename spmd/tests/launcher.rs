@@ -147,31 +147,34 @@ fn keep_going_spares_the_others() {
     assert_eq!(outcome.stdout, "survived\n");
 }
 
+// No rank of these two is a shell that traps: bash can lose a trapped signal, and can die of one that it inherits ignored.
 #[test]
 fn signals_reach_every_rank() {
-    for (signal, name) in [(Signal::USR1, "USR1"), (Signal::TERM, "TERM"), (Signal::HUP, "HUP")] {
-        let script =
-            format!("trap 'echo got; exit' {name}; echo ready; for i in {{1..2000}}; do read -t 0.05 <&$PMI_FD; done");
-        let (child, _) = start(&mut job(2, &["-k"], &script), 2);
+    for signal in [Signal::USR1, Signal::TERM, Signal::HUP] {
+        let (child, _) = start(&mut job(2, &["-k"], "echo ready; exec sleep 600"), 2);
         kill_process(Pid::from_child(&child), signal).unwrap();
-        assert_eq!(finish(child).stdout, "got\ngot\n");
+        let (outcome, number) = (finish(child), signal.as_raw());
+        for rank in 0..2 {
+            assert_ends(&outcome, 128 + number, &format!("rank {rank} was killed by signal {number}"));
+        }
     }
 }
 
 #[test]
 fn a_signal_that_the_launcher_inherits_ignored_does_not_end_or_stop_the_job() {
-    let ignored = [Signal::HUP, Signal::INT, Signal::TERM, Signal::TSTP];
-    let script = "trap 'echo alive' USR1; trap 'exit 0' USR2; echo ready; while :; do read -t 0.05 <&$PMI_FD; done";
-    let mut command = job(1, &[], script);
+    let (ignored, mut command) = ([Signal::HUP, Signal::INT, Signal::TERM, Signal::TSTP], launcher(1));
     set_disposition(&mut command, ignored.map(Signal::as_raw).into(), libc::SIG_IGN);
-    let (mut child, _) = start(&mut command, 1);
-    let pid = Pid::from_child(&child);
+    let mut child = command.arg("cat").stdin(Stdio::piped()).spawn().unwrap();
+    let echo = |child: &mut Child| {
+        child.stdin.as_mut().unwrap().write_all(b"alive\n").unwrap();
+        read_lines(child, 1)
+    };
+    assert_eq!(echo(&mut child), "alive\n");
     for signal in ignored.repeat(2) {
-        kill_process(pid, signal).unwrap();
-        kill_process(pid, Signal::USR1).unwrap();
-        assert_eq!(read_lines(&mut child, 1), "alive\n", "after {signal:?}");
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        // The launcher may pass the first line on before it has read the signal.
+        assert_eq!([(); 2].map(|()| echo(&mut child)), ["alive\n"; 2], "after {signal:?}");
     }
-    kill_process(pid, Signal::USR2).unwrap();
     assert_ends(&finish(child), 0, "");
 }
 

@@ -35,7 +35,7 @@ pub fn set_disposition(command: &mut Command, signals: Vec<i32>, disposition: li
 pub fn command(program: &str) -> Command {
     let mut command = Command::new(program);
     command.env("UCX_NET_DEVICES", "lo");
-    // `nohup` and a shell's `&` leave signals ignored, and a script cannot trap those.
+    // `nohup` and a shell's `&` leave signals ignored, and ranks would inherit that.
     set_disposition(&mut command, (1..libc::SIGRTMIN()).collect(), libc::SIG_DFL);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command

@@ -92,6 +92,12 @@ impl Bursts {
         }
     }
 
+    /// How many slots to fetch when one frame has been taken by itself, which may be a `pair`.
+    #[inline]
+    pub fn following(&self, pair: bool) -> u32 {
+        (self.last_taken > 1 && !pair).into()
+    }
+
     /// The slots of the frame that we have sent, if it was the only one, and otherwise zero.
     #[inline]
     pub fn lone(&self) -> u32 {
@@ -167,7 +173,18 @@ mod tests {
         assert_eq!(fetched(4, Shape::Slot, 6), (vec![3, 0, 0, 0], [6, 0]));
         assert_eq!(fetched(2, Shape::Pair, LONGEST_TAKEN), (vec![2, 0], [LONGEST_TAKEN, 0]));
         assert_eq!(fetched(1, Shape::Pair, ANSWER), (vec![0], [0, 0]));
-        assert_eq!(fetched(69, Shape::Pair, LONGEST_TAKEN + 1), (vec![0; 69], [0, 0]));
+        assert_eq!(fetched(69, Shape::Pair, LONGEST_TAKEN + 1), (vec![0; 69], [AFTER_BURST, 0]));
+        assert_eq!(fetched(3, Shape::Slot, 1), (vec![2, 0, 0], [AFTER_BURST, 0]));
+    }
+
+    #[test]
+    fn the_slot_after_a_frame_is_fetched_only_if_the_last_burst_went_on() {
+        let following = |(taken, pair)| {
+            let mut bursts = Bursts::default();
+            bursts.on_sent(Shape::Slot, taken);
+            bursts.following(pair)
+        };
+        assert_eq!([(1, false), (2, true), (2, false)].map(following), [0, 0, 1]);
     }
 
     #[test]

@@ -407,7 +407,11 @@ impl Link {
             },
         );
         match is_taken {
-            Some(true) => self.end_turn(round),
+            Some(true) => {
+                // Any earlier, and the peer would not have claimed that slot yet.
+                self.consumer.look_ahead(self.bursts.following(self.consumer.took_pair()));
+                self.end_turn(round);
+            }
             None if precedes_round => self.on_polling(PollingEvent::FoundEmpty),
             _ => {}
         }

@@ -25,6 +25,13 @@ impl<const LIMIT: usize> Spares<LIMIT> {
     /// An empty vector with room for `len` bytes and at most an eighth more, if one has been kept. If none has, all
     /// are freed: lengths that do not repeat would only pile up.
     pub fn reuse(&mut self, len: usize) -> Option<Vec<u8>> {
+        let mut spare = self.reuse_uncleared(len)?;
+        spare.clear();
+        Some(spare)
+    }
+
+    /// [`reuse`](Self::reuse), with the bytes that it last held, so that it takes that length again without being filled.
+    pub fn reuse_uncleared(&mut self, len: usize) -> Option<Vec<u8>> {
         if !(SHORTEST..=LIMIT).contains(&len) {
             return None;
         }
@@ -47,10 +54,9 @@ impl<const LIMIT: usize> Spares<LIMIT> {
     }
 
     /// Keeps a vector, or frees it.
-    pub fn put(&mut self, mut spare: Vec<u8>) {
+    pub fn put(&mut self, spare: Vec<u8>) {
         let capacity = spare.capacity();
         if capacity >= SHORTEST && capacity <= LIMIT - self.bytes {
-            spare.clear();
             self.lists.entry(capacity).or_default().push(spare);
             self.bytes += capacity;
         }
@@ -71,6 +77,8 @@ mod tests {
         assert_eq!(spares.bytes, 2000);
         let again = spares.take(900).unwrap();
         assert_eq!((again.as_ptr(), again.len(), spares.bytes), (second, 0, 1000));
+        assert_eq!(spares.reuse_uncleared(900), Some(vec![7]));
+        spares.put(again);
         let other = spares.take(800).unwrap();
         spares.put(other);
         // Neither would be kept.

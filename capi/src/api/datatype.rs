@@ -3,20 +3,21 @@
 use std::ptr;
 
 use crate::abi::*;
-use crate::state::datatype::{Data, create_generic, destroy};
+use crate::state::datatype::Data;
+use crate::state::generic;
 use crate::status::{invalid, to_status};
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_dt_create_generic(ops: *const ucp_generic_dt_ops_t, context: Opaque, out: *mut u64) -> Status {
     // SAFETY: the C contract.
-    unsafe { out.write(create_generic(ops.read(), context)) };
+    unsafe { out.write(generic::create(ops.read(), context)) };
     UCS_OK
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_dt_destroy(datatype: u64) {
     // SAFETY: the C contract.
-    unsafe { destroy(datatype) }
+    unsafe { generic::destroy(datatype) }
 }
 
 #[unsafe(no_mangle)]

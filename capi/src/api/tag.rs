@@ -1,16 +1,18 @@
 //! Tagged messages. The plain send and receive calls are in `fast`, and come here when they find no shortcut.
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr;
 
 use ucp::raw::{RawOperations, Receipt};
-use ucp::{Envelope, Message, Selector};
+use ucp::{Buffer, Envelope, Message, Selector};
 
 use crate::abi::*;
 use crate::convert::{from_handle, into_handle};
 use crate::state::callback::Callback;
 use crate::state::datatype::Data;
 use crate::state::endpoints::Endpoint;
+use crate::state::generic::Cursor;
 use crate::state::operations::Kind;
 use crate::state::options::{Options, immediately};
 use crate::state::request::{Completion, Request};
@@ -21,6 +23,9 @@ use crate::worker::{Guard, Worker};
 /// What a probe that leaves the message returns. It is only ever compared with null.
 const PEEKED: *mut Message = ptr::dangling_mut();
 
+/// A generic datatype of up to this many bytes needs no memory to be sent.
+const PACKED_ON_STACK: usize = 4096;
+
 #[inline(never)]
 pub(super) fn send(endpoint: &Endpoint, data: Data, tag: u64, options: Options) -> Result<Opaque> {
     if options.only_immediate() {
@@ -28,10 +33,16 @@ pub(super) fn send(endpoint: &Endpoint, data: Data, tag: u64, options: Options) 
         let bytes = data.view().filter(|_| endpoint.may_finish_at_once(engine));
         return immediately(bytes.map(|bytes| engine.try_tag_send(endpoint.id(), tag, bytes)));
     }
-    let buffer = data.source()?;
+    let buffer = match data.start_pack()? {
+        Some(cursor) => match send_packed(endpoint, &cursor, tag, &options)? {
+            Some(buffer) => buffer,
+            None => return Ok(ptr::null_mut()),
+        },
+        None => data.source()?,
+    };
     let mut worker = Worker::of(endpoint).lock();
     endpoint.learn_direct_limit(&mut worker.engine);
-    // Data that was packed for this call has not been tried yet.
+    // Data that was packed for this call may not have been tried yet.
     if data.element().is_none()
         && options.may_skip_request()
         && buffer.view().is_some_and(|bytes| worker.engine.tag_in_ring::<false>(endpoint.cached(), tag, bytes))
@@ -47,6 +58,18 @@ pub(super) fn send(endpoint: &Endpoint, data: Data, tag: u64, options: Options) 
         #[inline(always)]
         |engine| engine.tag_send_with(endpoint.id(), tag, buffer, delivery),
     )
+}
+
+/// Packs a generic datatype, and sends it if it is short and a ring takes it at once. Otherwise it gives the packed bytes.
+#[inline(never)]
+fn send_packed(endpoint: &Endpoint, cursor: &Cursor, tag: u64, options: &Options) -> Result<Option<Buffer>> {
+    let (len, mut scratch) = (cursor.len()?, [MaybeUninit::uninit(); PACKED_ON_STACK]);
+    let Some(room) = scratch.get_mut(..len).filter(|_| options.may_skip_request()) else {
+        return cursor.pack(len).map(Some);
+    };
+    let bytes = cursor.pack_in(room)?;
+    let is_sent = Worker::of(endpoint).lock().engine.tag_in_ring::<false>(endpoint.cached(), tag, bytes.into());
+    Ok((!is_sent).then(|| bytes.to_vec().into()))
 }
 
 /// # Safety

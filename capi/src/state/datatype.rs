@@ -1,7 +1,4 @@
 //! `ucp_datatype_t`: from a C buffer, count and datatype to a [`Buffer`].
-//!
-//! A generic datatype is staged: packed whole when it is posted, and unpacked whole at completion.
-//! So its callbacks never run inside the engine, and no fragment ends inside an element.
 
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
@@ -9,80 +6,16 @@ use std::{ptr, slice};
 use ucp::Buffer;
 use ucp::raw::RawDestination;
 
-use super::{gpu, staging};
+use super::generic::{Cursor, Generic};
+use super::gpu;
 use crate::abi::*;
-use crate::convert::{from_handle, into_handle};
 use crate::status::{Result, invalid, unsupported};
 
 /// `ucp_dt_make_contig(1)`, which applies when a call names no datatype.
 pub(crate) const BYTES: u64 = 1 << UCP_DATATYPE_SHIFT;
 
-/// Up to this many bytes, staging for the whole receive costs less than staging that grows.
-const STAGED_WHOLE: usize = 16 * 1024;
-
 /// A class that UCX does not have, for contiguous GPU memory. Nothing that wants the host's takes it for contiguous.
 const ON_GPU: u64 = 6;
-
-struct Generic {
-    ops: ucp_generic_dt_ops_t,
-    context: Opaque,
-}
-
-/// One use of a generic datatype. It copies the callbacks, since the type may be destroyed first.
-pub(crate) struct Cursor {
-    ops: ucp_generic_dt_ops_t,
-    state: Opaque,
-}
-
-/// A type that is only sent, or only received, may leave the other half of its table null.
-fn provided<F>(callback: Option<F>, name: &str) -> Result<F> {
-    callback.ok_or_else(|| invalid(format_args!("the generic datatype has no {name} callback")))
-}
-
-impl Drop for Cursor {
-    fn drop(&mut self) {
-        // SAFETY: `state` came from these callbacks, and this is its last use.
-        self.ops.finish.inspect(|finish| unsafe { finish(self.state) });
-    }
-}
-
-impl Cursor {
-    pub(crate) fn len(&self) -> Result<usize> {
-        // SAFETY: `state` came from these callbacks.
-        Ok(unsafe { provided(self.ops.packed_size, "packed_size")?(self.state) })
-    }
-
-    fn pack(&self) -> Result<Vec<u8>> {
-        let (pack, len) = (provided(self.ops.pack, "pack")?, self.len()?);
-        let mut bytes = staging::take(len)?;
-        while bytes.len() < len {
-            let (offset, room) = (bytes.len(), len - bytes.len());
-            // SAFETY: the vector has `room` spare bytes, of which the callback fills `packed`.
-            unsafe {
-                let packed = pack(self.state, offset, bytes.as_mut_ptr().add(offset).cast(), room);
-                if packed == 0 || packed > room {
-                    return Err(invalid(format_args!("a datatype packed {packed} bytes when {room} were left")));
-                }
-                bytes.set_len(offset + packed);
-            }
-        }
-        Ok(bytes)
-    }
-
-    /// Delivers the first `len` bytes of a buffer from [`Data::destination`], and finishes.
-    pub(crate) fn unpack(self, staged: Buffer, len: usize) -> Status {
-        let bytes = staged.into_vec().unwrap_or_default();
-        let status = self.unpack_bytes(&bytes[..len.min(bytes.len())]);
-        staging::put(bytes);
-        status
-    }
-
-    fn unpack_bytes(&self, bytes: &[u8]) -> Status {
-        let unpack = self.ops.unpack.filter(|_| !bytes.is_empty());
-        // SAFETY: `state` came from `start_unpack`, and the bytes are within its packed size.
-        unpack.map_or(UCS_OK, |unpack| unsafe { unpack(self.state, 0, bytes.as_ptr().cast(), bytes.len()) })
-    }
-}
 
 /// A buffer as C describes it.
 #[derive(Clone, Copy)]
@@ -215,7 +148,7 @@ impl Data {
 
     #[inline(never)]
     fn gather(self) -> Result<Buffer> {
-        self.start_pack()?.map_or_else(|| self.vector(), |cursor| Ok(cursor.pack()?.into()))
+        self.start_pack()?.map_or_else(|| self.vector(), |cursor| cursor.pack(cursor.len()?))
     }
 
     /// Where to receive. With `growing`, staging takes only as much memory as the message needs.
@@ -227,21 +160,9 @@ impl Data {
     #[inline(never)]
     fn scatter(self, growing: bool) -> Result<(Buffer, Option<Box<Cursor>>)> {
         let Some(generic) = self.generic() else { return Ok((self.vector()?, None)) };
-        provided(generic.ops.unpack, "unpack")?;
-        // SAFETY: the promise of `new`; the table is plain pointers.
-        let cursor = unsafe {
-            let ops = ptr::read(&generic.ops);
-            Cursor { state: provided(ops.start_unpack, "start_unpack")?(generic.context, self.start, self.count), ops }
-        };
-        let len = cursor.len()?;
-        let buffer = if growing && len > STAGED_WHOLE {
-            Buffer::growing(staging::reuse(len), len)
-        } else {
-            let mut bytes = staging::take(len)?;
-            bytes.resize(len, 0);
-            bytes.into()
-        };
-        Ok((buffer, Some(Box::new(cursor))))
+        // SAFETY: the promise of `new`.
+        let cursor = unsafe { generic.start_unpack(self.start, self.count) }?;
+        Ok((cursor.staging(growing)?, Some(Box::new(cursor))))
     }
 
     /// Copies a message that is at hand into place.
@@ -269,19 +190,17 @@ impl Data {
         self.start_pack()?.map_or_else(|| self.source().map(|buffer| buffer.len()), |cursor| cursor.len())
     }
 
+    #[inline]
     fn generic(&self) -> Option<&Generic> {
         // SAFETY: the promise of `new` includes a live datatype.
-        generic_handle(self.datatype).map(|generic| unsafe { &*generic })
+        unsafe { Generic::of(self.datatype) }
     }
 
-    fn start_pack(self) -> Result<Option<Cursor>> {
-        let Some(generic) = self.generic() else { return Ok(None) };
-        // SAFETY: the promise of `new`; the table is plain pointers.
-        unsafe {
-            let ops = ptr::read(&generic.ops);
-            let state = provided(ops.start_pack, "start_pack")?(generic.context, self.start, self.count);
-            Ok(Some(Cursor { ops, state }))
-        }
+    /// Begins to pack, if the datatype is generic.
+    #[inline]
+    pub(crate) fn start_pack(self) -> Result<Option<Cursor>> {
+        // SAFETY: the promise of `new`.
+        self.generic().map(|generic| unsafe { generic.start_pack(self.start, self.count) }).transpose()
     }
 
     /// An iov or GPU memory, or else the reason why the datatype is refused.
@@ -320,23 +239,4 @@ impl Data {
 #[inline]
 fn non_null(start: Opaque, len: usize) -> *const u8 {
     if len == 0 { ptr::dangling() } else { start.cast() }
-}
-
-fn generic_handle(datatype: u64) -> Option<*mut Generic> {
-    (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC)
-        .then(|| ptr::with_exposed_provenance_mut((datatype & !UCP_DATATYPE_CLASS_MASK) as usize))
-}
-
-pub(crate) fn create_generic(ops: ucp_generic_dt_ops_t, context: Opaque) -> u64 {
-    // The handle is aligned to 8, which leaves the class bits free.
-    into_handle(Generic { ops, context }).expose_provenance() as u64 | UCP_DATATYPE_GENERIC
-}
-
-/// Frees a generic datatype. The other classes are only numbers.
-///
-/// # Safety
-/// The datatype is live, and is not used again.
-pub(crate) unsafe fn destroy(datatype: u64) {
-    // SAFETY: the caller's promise.
-    drop(generic_handle(datatype).and_then(|generic| unsafe { from_handle(generic) }));
 }

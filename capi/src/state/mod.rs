@@ -4,6 +4,7 @@ pub(crate) mod callback;
 pub(crate) mod context;
 pub(crate) mod datatype;
 pub(crate) mod endpoints;
+pub(crate) mod generic;
 pub(crate) mod gpu;
 pub(crate) mod key;
 pub(crate) mod listeners;

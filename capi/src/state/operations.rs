@@ -2,7 +2,7 @@
 
 use ucp::{Cancel, Outcome};
 
-use super::datatype::Cursor;
+use super::generic::Cursor;
 use super::request::Request;
 use crate::abi::*;
 

@@ -13,14 +13,16 @@ const SHORTEST: usize = 16 * 1024;
 
 static SPARES: Mutex<Spares<{ 32 << 20 }>> = Mutex::new(Spares::new());
 
-/// An empty vector, which has room for `len` bytes if an earlier message has left one.
+/// A vector with room for `len` bytes, and with those that it last held, if an earlier message has left one. Otherwise an
+/// empty one.
 pub(crate) fn reuse(len: usize) -> Vec<u8> {
-    if len < SHORTEST { Vec::new() } else { ucs::lock(&SPARES).reuse(len).unwrap_or_default() }
+    if len < SHORTEST { Vec::new() } else { ucs::lock(&SPARES).reuse_uncleared(len).unwrap_or_default() }
 }
 
 /// An empty vector with room for `len` bytes.
 pub(crate) fn take(len: usize) -> Result<Vec<u8>> {
     let mut bytes = reuse(len);
+    bytes.clear();
     bytes.try_reserve_exact(len).map_err(|_| Failure::new(UCS_ERR_NO_MEMORY)).map(|()| bytes)
 }
 

@@ -6,7 +6,7 @@ use super::complete::{complete, store_results};
 use super::lock::{Guard, Parts};
 use crate::abi::*;
 use crate::state::callback::Callback;
-use crate::state::datatype::Cursor;
+use crate::state::generic::Cursor;
 use crate::state::operations::Kind;
 use crate::state::options::{Options, immediately};
 use crate::state::request::{Completion, RAW_RECEIVE, Request, Vacant};

@@ -14,7 +14,8 @@ pub use crate::memory::Block;
 use crate::memory::foreign;
 pub use crate::memory::foreign::LocalServer;
 pub use crate::transport::{
-    Dmabuf, DmabufCache, DmabufRange, Exposure, Lending, Loan, Offer, Reading, Registered, Run, Series, Taken,
+    Dmabuf, DmabufCache, DmabufRange, Exposure, Intake, Lending, Loan, Offer, Otherwise, Reading, Registered, Run,
+    Series, Taken,
 };
 pub use crate::tuner::Tuner;
 use crate::{
@@ -36,8 +37,7 @@ pub trait RawOperations {
     fn am_in_ring<const SHORT: bool>(&mut self, endpoint: Endpoint, id: u8, header: u64, payload: View<'_>) -> bool;
 
     /// The quickest way to receive: shows the next message of an open endpoint's ring to `take`, with its id.
-    /// Tells whether that took it, or gives `None` if there is none. If the caller then makes a round of progress, it says
-    /// so by `precedes_round`, and that round does not look at this ring again.
+    /// Tells whether that took it, or gives `None` if it shows none.
     ///
     /// # Safety
     /// It must not be called from a handler of this interface's progress. It gives the ring's room back to the
@@ -47,13 +47,13 @@ pub trait RawOperations {
     /// use uct::raw::RawOperations;
     ///
     /// fn in_a_handler(operations: &mut uct::Operations, endpoint: uct::Endpoint) {
-    ///     operations.take_from_ring::<true>(endpoint, false, |_, _| true);
+    ///     operations.take_from_ring::<true>(endpoint, uct::raw::Otherwise::Nothing, |_, _| true);
     /// }
     /// ```
     unsafe fn take_from_ring<const SHORT: bool>(
         &mut self,
         endpoint: Endpoint,
-        precedes_round: bool,
+        otherwise: Otherwise,
         take: impl FnOnce(u8, &[u8]) -> bool,
     ) -> Option<bool>;
 
@@ -103,11 +103,11 @@ impl RawOperations for Operations {
     unsafe fn take_from_ring<const SHORT: bool>(
         &mut self,
         endpoint: Endpoint,
-        precedes_round: bool,
+        otherwise: Otherwise,
         take: impl FnOnce(u8, &[u8]) -> bool,
     ) -> Option<bool> {
         // SAFETY: the caller's promise.
-        unsafe { self.take_from_ring::<SHORT>(endpoint, precedes_round, take) }
+        unsafe { self.take_from_ring::<SHORT>(endpoint, otherwise, take) }
     }
 
     #[inline]

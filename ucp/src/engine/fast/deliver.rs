@@ -64,6 +64,12 @@ impl<'a> Fills<'a> {
         is_filled
     }
 
+    /// Whether a listed receive is left.
+    #[inline(always)]
+    pub fn has_receives(&self) -> bool {
+        !self.receives.is_empty()
+    }
+
     /// What has been delivered. [`Posted::skip`] and [`charge`] have to follow.
     #[inline(always)]
     pub fn end(self) -> Traffic {

@@ -1,6 +1,6 @@
 //! A *run* is the frames that wait in one ring, which are taken in one loop.
 
-use uct::raw::Run;
+use uct::raw::{Intake, Run};
 
 use super::deliver::{Deliveries, Fills, Taken, charge, take_frame};
 use crate::engine::connection::{ChannelPath, Path, cost};
@@ -51,7 +51,7 @@ fn deliver_expected<const SHORT: bool>(parts: &mut Parts, at: &ChannelPath, run:
     run.take_all_of::<SHORT>(
         wire::TAG,
         #[inline(always)]
-        |bytes: &[u8]| all.deliver::<SHORT>(posted, requests, channel, bytes),
+        |bytes: &[u8]| all.deliver::<SHORT>(posted, requests, channel, bytes).into(),
     );
     let count = all.end(posted, channel);
     shortcut.expect((count == 1).then_some((Likely::Expected, *at)));
@@ -72,7 +72,10 @@ fn deliver_raw<const SHORT: bool>(parts: &mut Parts, at: &ChannelPath, run: &mut
     run.take_all_of::<SHORT>(
         wire::TAG,
         #[inline(always)]
-        |bytes: &[u8]| all.fill::<SHORT>(bytes, |filled| tokens.try_push(Finish::Filled(filled))),
+        |bytes: &[u8]| match all.fill::<SHORT>(bytes, |filled| tokens.try_push(Finish::Filled(filled))) {
+            true if !all.has_receives() => Intake::Last,
+            is_filled => is_filled.into(),
+        },
     );
     let received = all.end();
     receives.posted().skip(received.count as usize);
@@ -98,8 +101,8 @@ fn queue_short_messages(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) 
         wire::AM,
         #[inline(always)]
         |frame| {
-            let Some((word, rest)) = wire::split_word(frame) else { return false };
-            filler.add(channel.source(), word, rest).map(|len| bytes += len as u64).is_some()
+            let Some((word, rest)) = wire::split_word(frame) else { return Intake::Declined };
+            filler.add(channel.source(), word, rest).map(|len| bytes += len as u64).is_some().into()
         },
     );
     let count = filler.end() as u64;
@@ -117,7 +120,7 @@ fn take_singly(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
             if let Some(Taken::Synchronous(answer)) = taken {
                 parts.net.channels.notify(at.channel, answer);
             }
-            taken.inspect(|_| count += 1).is_some()
+            taken.inspect(|_| count += 1).is_some().into()
         });
     }
     parts.shortcut.expect(matches!(count, 1..=FEW).then_some((Likely::Other, *at)));
@@ -132,14 +135,15 @@ fn take_mixed(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
     run.take_while(
         #[inline(always)]
         |frame, bytes| {
-            let Some((key, rest)) = wire::split_word(bytes) else { return false };
+            let Some((key, rest)) = wire::split_word(bytes) else { return Intake::Declined };
             if frame == wire::TAG && spent + cost(rest.len()) <= allowance {
                 spent += cost(rest.len());
                 received.add(rest.len());
-                receives.on_tagged(requests, net, source, Label { tag: key, source: source_id }, rest);
-                return true;
+                let is_matched = receives.on_tagged(requests, net, source, Label { tag: key, source: source_id }, rest);
+                return if is_matched && receives.posted().is_empty() { Intake::Last } else { Intake::Taken };
             }
-            frame == wire::AM && receives.mailbox().add_copy(source, key, rest).map(|len| received.add(len)).is_some()
+            let added = (frame == wire::AM).then(|| receives.mailbox().add_copy(source, key, rest)).flatten();
+            added.map(|len| received.add(len)).is_some().into()
         },
     );
     let channel = &mut net.channels[at.channel];

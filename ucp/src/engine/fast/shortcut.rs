@@ -2,7 +2,7 @@
 //!
 //! It saves more than instructions. A look for a second frame would wait for a cache line that the sender holds.
 
-use uct::raw::RawOperations;
+use uct::raw::{Otherwise, RawOperations};
 
 use super::deliver::{Deliveries, Fills, Taken, charge, deliver_to, take_frame};
 use crate::buffer::RawDestination;
@@ -23,7 +23,7 @@ pub fn take_expected<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Inte
     take_likely::<SHORT>(
         parts,
         interfaces,
-        true,
+        Otherwise::Round,
         #[inline(always)]
         |posted, requests, channel, bytes| {
             let mut one = Deliveries::begin(posted, channel);
@@ -47,10 +47,11 @@ pub fn take_raw<const SHORT: bool>(
     if !SHORT && posted.listed().is_empty() {
         return take_expected::<false>(parts, interfaces);
     }
+    let otherwise = if posted.listed().len() > 1 { Otherwise::Run } else { Otherwise::Round };
     take_likely::<SHORT>(
         parts,
         interfaces,
-        true,
+        otherwise,
         #[inline(always)]
         |posted, requests, channel, bytes| {
             // It must not overtake the ends that are queued.
@@ -66,13 +67,12 @@ pub fn take_raw<const SHORT: bool>(
     )
 }
 
-/// Offers the likely channel's next frame to `deliver`, if that is a tagged message. Only in progress does a round
-/// follow.
+/// Offers the likely channel's next frame to `deliver`, if that is a tagged message.
 #[inline(always)]
 fn take_likely<const SHORT: bool>(
     parts: &mut Parts,
     interfaces: &mut Interfaces,
-    is_progress: bool,
+    otherwise: Otherwise,
     deliver: impl FnOnce(&mut Posted, &mut Requests, &mut Channel, &[u8]) -> bool,
 ) -> Option<bool> {
     let Parts { receives, requests, net, shortcut, inbox, .. } = parts;
@@ -86,7 +86,7 @@ fn take_likely<const SHORT: bool>(
     let is_taken = unsafe {
         interface.take_from_ring::<SHORT>(
             path.endpoint,
-            is_progress,
+            otherwise,
             #[inline(always)]
             |frame, bytes| frame == wire::TAG && deliver(receives.posted(), requests, channel, bytes),
         )
@@ -116,7 +116,7 @@ pub fn receive_from_ring<const SHORT: bool>(
     take_likely::<SHORT>(
         parts,
         interfaces,
-        false,
+        Otherwise::Nothing,
         #[inline(always)]
         |_, _, channel, bytes| {
             envelope = deliver_to(channel, pattern, to, bytes);
@@ -145,7 +145,7 @@ pub fn take_active<const SHORT: bool>(
     let is_taken = unsafe {
         interfaces.get_mut(path.transport)?.take_from_ring::<SHORT>(
             path.endpoint,
-            true,
+            Otherwise::Round,
             #[inline(always)]
             |frame, bytes| {
                 let (wire::AM, Some((word, rest))) = (frame, wire::split_word(bytes)) else { return false };
@@ -184,7 +184,7 @@ pub fn take_other<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfa
     let is_taken = unsafe {
         interfaces[path.transport].take_from_ring::<SHORT>(
             path.endpoint,
-            true,
+            Otherwise::Round,
             #[inline(always)]
             |frame, bytes| {
                 taken = take_frame(parts, id, frame, bytes);

@@ -136,7 +136,7 @@ impl Receives {
         self.posted.is_empty() && !self.unmatched.has_queued()
     }
 
-    /// A tagged message in one frame, which has been paid for.
+    /// A tagged message in one frame, which has been paid for. Tells whether a receive waited for it.
     #[inline(always)]
     pub fn on_tagged(
         &mut self,
@@ -145,8 +145,8 @@ impl Receives {
         source: Endpoint,
         label: Label,
         data: &[u8],
-    ) {
-        self.on_whole(requests, net, (source, label), data, None);
+    ) -> bool {
+        self.on_whole(requests, net, (source, label), data, None)
     }
 
     /// A synchronous message in one frame, which has been paid for. Gives the answer, if a receive waited for it.

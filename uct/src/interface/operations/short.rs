@@ -4,7 +4,7 @@ use ucs::View;
 
 use super::Operations;
 use crate::limits;
-use crate::transport::Run;
+use crate::transport::{Otherwise, Run};
 use crate::types::{Endpoint, Event};
 
 impl Operations {
@@ -26,12 +26,12 @@ impl Operations {
     pub(crate) unsafe fn take_from_ring<const SHORT: bool>(
         &mut self,
         endpoint: Endpoint,
-        precedes_round: bool,
+        otherwise: Otherwise,
         take: impl FnOnce(u8, &[u8]) -> bool,
     ) -> Option<bool> {
         self.backend.rings()?.0.take_one::<SHORT>(
             endpoint.link,
-            precedes_round,
+            otherwise,
             #[inline(always)]
             |id, bytes| id < limits::AM_IDS && take(id, bytes),
         )

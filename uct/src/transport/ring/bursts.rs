@@ -12,6 +12,8 @@ const LONGEST_SENT: u32 = 136;
 /// if it comes late or the frames are pairs, whose lines would cross one by one.
 const LONGEST_AWAITED: u32 = 16;
 const LONGEST_TAKEN: u32 = 64;
+/// A longer burst is better taken in a run than frame by frame.
+const LONGEST_SINGLY: u32 = 7;
 /// What a reader fetches after a burst of its own, if the last one taken tells nothing: the peer may have sent one too.
 const AFTER_BURST: u32 = 4;
 
@@ -80,12 +82,20 @@ impl Bursts {
         if (ANSWER + 1..=LONGEST_SENT).contains(&self.last_sent) { self.last_sent - slots } else { 0 }
     }
 
-    /// How many slots to fetch when a frame has come, which may be `after_pair`.
+    /// Whether the peer's last burst was too long to be taken frame by frame.
     #[inline]
-    pub fn expected(&self, after_pair: bool) -> u32 {
+    pub fn expects_long(&self) -> bool {
+        self.last_taken > LONGEST_SINGLY
+    }
+
+    /// How many slots to fetch when a frame has come, which may be `after_pair`, from a core that `is_far` or not.
+    #[inline]
+    pub fn expected(&self, after_pair: bool, is_far: bool) -> u32 {
         let longest = if self.looks == Looks::One || after_pair { LONGEST_TAKEN } else { LONGEST_AWAITED };
         match self.sent {
             0 => 0,
+            // A near writer is still at work then, and its lines come soon enough unasked.
+            _ if self.looks != Looks::One && !is_far => 0,
             _ if (ANSWER + 1..=longest).contains(&self.last_taken) => self.last_taken,
             ..=ANSWER => 0,
             _ => AFTER_BURST,
@@ -143,7 +153,7 @@ mod tests {
         let mut bursts = Bursts::default();
         let turns = (0..3).map(|turn| {
             let ahead = (0..sent).map(|_| bursts.on_sent(shape, turn * taken)).collect();
-            (ahead, [(); 2].map(|()| (bursts.expected(shape == Shape::Pair), bursts.on_taken()).0))
+            (ahead, [(); 2].map(|()| (bursts.expected(shape == Shape::Pair, true), bursts.on_taken()).0))
         });
         turns.collect::<Vec<_>>().remove(2)
     }
@@ -188,12 +198,15 @@ mod tests {
     }
 
     #[test]
-    fn a_reader_that_has_waited_fetches_only_a_short_burst_of_slots() {
-        let expected = |taken| {
+    fn a_reader_that_has_waited_fetches_only_a_short_burst_of_slots_and_only_from_afar() {
+        let expected = |(taken, is_far)| {
             let mut bursts = Bursts::default();
             bursts.on_sent(Shape::Slot, taken);
-            [(); 2].map(|()| (bursts.on_look(), bursts.expected(false)).1)
+            [(); 2].map(|()| (bursts.on_look(), bursts.expected(false, is_far)).1)
         };
-        assert_eq!([16, 17, 65].map(expected), [[16, 16], [17, 0], [0, 0]]);
+        assert_eq!(
+            [(16, true), (17, true), (65, true), (16, false)].map(expected),
+            [[16, 16], [17, 0], [0, 0], [16, 0]]
+        );
     }
 }

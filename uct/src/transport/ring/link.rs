@@ -18,7 +18,7 @@ use super::offers::Offers;
 use super::polling::{Polling, PollingEvent};
 use super::queue::{ALIGNED_FROM, Consumer, INLINE, LEAST_REACH, MAX_FRAME, Memory, Producer, ReplyBuffer};
 use super::reach::Demand;
-use super::run::Run;
+use super::run::{Otherwise, Run};
 use super::segment::Half;
 use super::setup::End;
 use super::tuner::LapTimer;
@@ -374,7 +374,7 @@ impl Link {
         if id >= AM_IDS {
             return Some(0);
         }
-        self.consumer.look_ahead(self.bursts.expected(self.consumer.took_pair()));
+        self.consumer.look_ahead(self.bursts.expected(self.consumer.took_pair(), self.producer.is_far()));
         self.begin_turn(in_reply_buffer);
         let before = self.consumer.count();
         reader(Run::new(&mut self.consumer, RUN, id, is_short));
@@ -386,20 +386,23 @@ impl Link {
         Some(taken)
     }
 
-    /// A turn of one frame, which `take` may decline. If there is no frame it gives `None`; if that
-    /// `precedes_round`, the next [`take_run`](Self::take_run) does not look again.
+    /// A turn of one frame, which `take` may decline. It gives `None` if there is none, or it is left to a run.
     #[inline(always)]
     pub fn take_one<const SHORT: bool>(
         &mut self,
         look: Look<'_>,
-        precedes_round: bool,
+        otherwise: Otherwise,
         take: impl FnOnce(u8, &[u8]) -> bool,
     ) -> Option<bool> {
+        // A reader that takes a burst frame by frame stays on its writer's heels, and they contend for each line.
+        if otherwise == Otherwise::Run && self.bursts.expects_long() {
+            return None;
+        }
         let round = self.begin_look(look);
         let Self { producer, consumer, bursts, .. } = self;
         let is_taken = consumer.take_one::<SHORT>(
             #[inline(always)]
-            |after_pair| bursts.expected(after_pair),
+            |after_pair| bursts.expected(after_pair, producer.is_far()),
             #[inline(always)]
             |id, bytes, in_reply_buffer| {
                 fetch_reply_slot(producer, bursts, in_reply_buffer);
@@ -412,7 +415,7 @@ impl Link {
                 self.consumer.look_ahead(self.bursts.following(self.consumer.took_pair()));
                 self.end_turn(round);
             }
-            None if precedes_round => self.on_polling(PollingEvent::FoundEmpty),
+            None if otherwise != Otherwise::Nothing => self.on_polling(PollingEvent::FoundEmpty),
             _ => {}
         }
         is_taken

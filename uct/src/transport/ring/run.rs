@@ -1,8 +1,19 @@
 //! The frames that wait in one ring, for a reader that takes many in a tight loop.
 
-use super::queue::Consumer;
+use super::queue::{Consumer, Intake};
 use super::segment::Half;
 use crate::limits::AM_IDS;
+
+/// What follows if one frame is not taken by itself.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Otherwise {
+    /// Nothing does.
+    Nothing,
+    /// A round of progress, which need not look at a ring that has just been found empty.
+    Round,
+    /// Such a round, whose reader has room for several. If the peer's last burst was long, it is left to that.
+    Run,
+}
 
 /// Active messages of one endpoint, oldest first. What a reader leaves becomes events.
 pub struct Run<'a> {
@@ -24,23 +35,23 @@ impl<'a> Run<'a> {
         self.first
     }
 
-    /// Shows each message's id and bytes to `take`, until that declines one.
+    /// Shows each message's id and bytes to `take`, until that wants no more.
     #[inline(always)]
-    pub fn take_while(&mut self, mut take: impl FnMut(u8, &[u8]) -> bool) {
+    pub fn take_while(&mut self, mut take: impl FnMut(u8, &[u8]) -> Intake) {
         self.consumer.take_while::<false>(
             self.last,
             #[inline(always)]
-            |id, bytes| id < AM_IDS && take(id, bytes),
+            |id, bytes| if id < AM_IDS { take(id, bytes) } else { Intake::Declined },
         );
     }
 
     /// The same for messages of one id, which with `SHORT` have to be short. Any other counts as declined.
     #[inline(always)]
-    pub fn take_all_of<const SHORT: bool>(&mut self, wanted: u8, mut take: impl FnMut(&[u8]) -> bool) {
+    pub fn take_all_of<const SHORT: bool>(&mut self, wanted: u8, mut take: impl FnMut(&[u8]) -> Intake) {
         self.consumer.take_while::<SHORT>(
             self.last,
             #[inline(always)]
-            |id, bytes| id == wanted && id < AM_IDS && take(bytes),
+            |id, bytes| if id == wanted && id < AM_IDS { take(bytes) } else { Intake::Declined },
         );
     }
 }

@@ -10,6 +10,24 @@ use super::{
     claim_sleeper, fetch_frame,
 };
 
+/// What a reader has made of a frame. `false` converts into `Declined`, and `true` into `Taken`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Intake {
+    /// It stays in the queue.
+    Declined,
+    /// The next may follow.
+    Taken,
+    /// It is taken, and no other is wanted. A look for one would wait for a cache line that the producer may hold.
+    Last,
+}
+
+impl From<bool> for Intake {
+    #[inline(always)]
+    fn from(is_taken: bool) -> Self {
+        if is_taken { Self::Taken } else { Self::Declined }
+    }
+}
+
 pub struct Consumer<M> {
     memory: M,
     reply_buffer: ReplyBuffer,
@@ -213,10 +231,10 @@ impl<M: Memory> Consumer<M> {
         Some(is_taken)
     }
 
-    /// Takes frames until the count has reached `last`, a long one finds room owed, or `take` declines one. With
+    /// Takes frames until the count has reached `last`, a long one finds room owed, or `take` wants no more. With
     /// `SHORT` they must be short.
     #[inline(always)]
-    pub fn take_while<const SHORT: bool>(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> bool) {
+    pub fn take_while<const SHORT: bool>(&mut self, last: u32, mut take: impl FnMut(u8, &[u8]) -> Intake) {
         while self.taken.slots.wrapping_sub(last).cast_signed() < 0
             && let Some((id, len, in_reply_buffer)) = self.next_header()
             && let Some((place, len, end)) = self.taken.locate::<SHORT>(&self.memory, len, in_reply_buffer)
@@ -224,10 +242,13 @@ impl<M: Memory> Consumer<M> {
         {
             let start = self.memory.bytes(place, Side::Consumer);
             // SAFETY: `locate` keeps the frame in its place, and it is ours until `return_room`.
-            if !take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }) {
+            let intake = take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() });
+            if intake != Intake::Declined {
+                self.move_past(place, end);
+            }
+            if intake != Intake::Taken {
                 break;
             }
-            self.move_past(place, end);
         }
     }
 

@@ -28,7 +28,7 @@ mod tests;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{self, Relaxed};
 
-pub use self::consumer::Consumer;
+pub use self::consumer::{Consumer, Intake};
 pub use self::producer::Producer;
 
 /// The bytes that fit in a slot beside its header.

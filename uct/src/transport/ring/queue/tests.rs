@@ -128,8 +128,10 @@ impl<M: Memory> End<M> {
     /// Takes one frame. It declines the second, which it has looked at all the same.
     fn take_while(&mut self) -> Option<Frame> {
         let (mut frame, last) = (None, self.consumer.count().wrapping_add(2));
-        self.consumer
-            .take_while::<true>(last, |id, bytes| frame.is_none() && frame.replace((id, bytes.to_vec())).is_none());
+        self.consumer.take_while::<true>(last, |id, bytes| {
+            frame = Some((id, bytes.to_vec()));
+            Intake::Last
+        });
         frame
     }
 

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 
 #define WINDOW 64
+#define SHORT_WINDOW 16
 #define LONG_WINDOW 1024
 #define NEIGHBOURS 4
 #define BLOCK 16
@@ -44,6 +45,7 @@ static inline void send_at_once(int words, uint64_t call, int count, start_call 
 }
 
 static void messages(int words, uint64_t call) { send_at_once(words, call, WINDOW, MPI_Isend); }
+static void few_messages(int words, uint64_t call) { send_at_once(words, call, SHORT_WINDOW, MPI_Isend); }
 static void many_messages(int words, uint64_t call) { send_at_once(words, call, LONG_WINDOW, MPI_Isend); }
 static void synchronous_messages(int words, uint64_t call) { send_at_once(words, call, WINDOW, MPI_Issend); }
 
@@ -390,6 +392,8 @@ int main(int argc, char **argv)
     for (int bytes = 8; bytes <= 4096; bytes *= 8)
         measure("window", messages, bytes, WINDOW);
     measure("window", messages, 128, WINDOW);
+    for (int bytes = 8; bytes <= 64; bytes *= 8)
+        measure("short-window", few_messages, bytes, SHORT_WINDOW);
     measure("long-window", many_messages, 8, LONG_WINDOW);
     measure("sync-window", synchronous_messages, 8, WINDOW);
     measure("stream", stream, 8, 1);

@@ -291,6 +291,29 @@ static void datatypes_may_differ_between_the_sides(void)
         ucp_dt_destroy(types[i]);
 }
 
+/* The second message is staged where the first was, and the short ones are on either side of what is packed on the stack. */
+static void a_generic_receive_gets_nothing_of_an_earlier_message(void)
+{
+    static const size_t lengths[] = {100000, 90000, 4097, 4096, 1};
+    ucp_datatype_t type = spread_type();
+    for (size_t i = 0; i < COUNT(lengths); i++) {
+        struct layout out, in;
+        lay_out(&out, type, lengths[i]);
+        lay_out(&in, type, lengths[0]);
+        for (size_t k = 0; k < lengths[i]; k++)
+            out.bytes[2 * k] = pattern(k, i);
+        void *receive = ucp_tag_recv_nbx(worker, in.buffer, in.count, 1, ALL_BITS, &in.param);
+        OK(finish(ucp_tag_send_nbx(peer, out.buffer, out.count, 1, &out.param)));
+        OK(finish(receive));
+        for (size_t k = 0; k < lengths[0]; k++)
+            EQUAL(in.bytes[2 * k], k < lengths[i] ? pattern(k, i) : 0);
+        EQUAL(finished, started);
+        free(out.bytes);
+        free(in.bytes);
+    }
+    ucp_dt_destroy(type);
+}
+
 static void a_truncated_generic_receive_finishes_once(void)
 {
     char in[8];
@@ -443,6 +466,7 @@ int main(int argc, char **argv)
         CASE(requests_can_live_in_the_callers_memory),
         CASE(a_callback_can_free_its_request_and_post_again),
         CASE(datatypes_may_differ_between_the_sides),
+        CASE(a_generic_receive_gets_nothing_of_an_earlier_message),
         CASE(a_truncated_generic_receive_finishes_once),
         CASE(receives_of_any_kind_match_in_order),
         CASE(a_receive_that_has_long_waited_is_not_overtaken),

@@ -5,7 +5,7 @@ use crate::engine::connection::{Channel, cost};
 use crate::engine::parts::Parts;
 use crate::engine::recv::{Cursor, Posted, Receive};
 use crate::engine::request::{Filled, Finish, Requests};
-use crate::ids::{ChannelId, StreamId};
+use crate::ids::{ChannelId, RequestId, StreamId};
 use crate::limits::STREAM_WINDOW;
 use crate::matching::{Entry, Label, Pattern};
 use crate::wire::{Control, Start};
@@ -117,6 +117,12 @@ impl Deliveries {
         self.allowance -= cost(data.len());
         slot.set_received(channel.source(), label, self.cursor.match_seq, data.len());
         true
+    }
+
+    /// Whether a receive is left in line.
+    #[inline(always)]
+    pub fn has_receives(&self) -> bool {
+        self.cursor.head != RequestId::END
     }
 
     /// Gives the count of messages.

@@ -51,7 +51,10 @@ fn deliver_expected<const SHORT: bool>(parts: &mut Parts, at: &ChannelPath, run:
     run.take_all_of::<SHORT>(
         wire::TAG,
         #[inline(always)]
-        |bytes: &[u8]| all.deliver::<SHORT>(posted, requests, channel, bytes).into(),
+        |bytes: &[u8]| match all.deliver::<SHORT>(posted, requests, channel, bytes) {
+            true if !all.has_receives() => Intake::Last,
+            is_delivered => is_delivered.into(),
+        },
     );
     let count = all.end(posted, channel);
     shortcut.expect((count == 1).then_some((Likely::Expected, *at)));

@@ -140,7 +140,7 @@ impl Parts {
         let parts = Self {
             sends: Sends::default(),
             receives: Receives::new(now)?,
-            rma: Rma::default(),
+            rma: Rma::new(now),
             streams: Streams::new(conventions == Conventions::Ucx),
             gpu: GpuPart::new(context, inbox.clone()),
             requests: Requests::new(inbox.clone()),

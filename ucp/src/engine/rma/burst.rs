@@ -94,17 +94,15 @@ impl Single {
 }
 
 /// The last copy since a flush. One that is flushed at once begins no burst, so the first reads no clock.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 enum LastCopy {
-    #[default]
     None,
     Untimed,
     EndedAt(Instant),
 }
 
 /// Decides which of a worker's [`Single`]s are held.
-#[derive(Default)]
-pub struct Burst {
+pub struct Burst<C = fn() -> Instant> {
     /// How many have come in a row.
     row: usize,
     copied: LastCopy,
@@ -112,14 +110,19 @@ pub struct Burst {
     held: (usize, usize),
     /// One that found its queue empty is on its way there, to be held.
     expects_first: bool,
+    now: C,
 }
 
-impl Burst {
+impl<C: Fn() -> Instant> Burst<C> {
+    pub(super) fn new(now: C) -> Self {
+        Self { row: 0, copied: LastCopy::None, held: (0, 0), expects_first: false, now }
+    }
+
     /// Notes one of `len` bytes that finds its queue empty, and tells whether it is to be queued.
-    pub(super) fn on_first(&mut self, len: usize, now: impl FnOnce() -> Instant) -> bool {
+    pub(super) fn on_first(&mut self, len: usize) -> bool {
         self.row = match self.copied {
             LastCopy::Untimed => 1,
-            LastCopy::EndedAt(then) if now() - then < PAUSE => self.row + 1,
+            LastCopy::EndedAt(then) if (self.now)() - then < PAUSE => self.row + 1,
             _ => 0,
         };
         self.expects_first = self.takes(len);
@@ -142,11 +145,12 @@ impl Burst {
         holds
     }
 
-    pub(super) fn on_copied(&mut self, count: usize, now: impl FnOnce() -> Instant) {
+    pub(super) fn on_copied(&mut self, count: usize) {
         if self.row >= BURST && count < BURST {
             self.row = 0;
         }
-        self.copied = if let LastCopy::None = self.copied { LastCopy::Untimed } else { LastCopy::EndedAt(now()) };
+        self.copied =
+            if let LastCopy::None = self.copied { LastCopy::Untimed } else { LastCopy::EndedAt((self.now)()) };
         self.held = (0, 0);
     }
 
@@ -159,16 +163,20 @@ impl Burst {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use super::*;
 
     /// Posts blocks `pause` apart, and gives the count of each copy. A caller that `waits` for each makes progress.
     fn copies(count: usize, len: usize, pause: Duration, waits: bool) -> Vec<usize> {
-        let (mut burst, mut now, mut queued, mut copies) = (Burst::default(), Instant::now(), 0, Vec::new());
+        let now = Cell::new(Instant::now());
+        let (mut burst, mut queued, mut copies) = (Burst::new(|| now.get()), 0, Vec::new());
         for _ in 0..count {
-            (now, queued) = (now + pause, queued + 1);
-            let is_queued = queued > 1 || burst.on_first(len, || now);
+            now.set(now.get() + pause);
+            queued += 1;
+            let is_queued = queued > 1 || burst.on_first(len);
             if !(is_queued && burst.holds(len, queued == 1)) || waits {
-                burst.on_copied(queued, || now);
+                burst.on_copied(queued);
                 copies.push(std::mem::take(&mut queued));
             }
         }
@@ -177,15 +185,15 @@ mod tests {
 
     #[test]
     fn one_that_goes_by_message_is_not_held_for_an_earlier_burst() {
-        assert!(!Burst { row: BURST, ..Burst::default() }.holds(32 << 10, true));
+        assert!(!Burst { row: BURST, ..Burst::new(Instant::now) }.holds(32 << 10, true));
     }
 
     #[test]
     fn blocks_that_are_flushed_one_by_one_are_neither_held_nor_timed() {
-        let (mut burst, now) = (Burst::default(), || panic!("the clock was read"));
+        let mut burst = Burst::new(|| panic!("the clock was read"));
         for _ in 0..2 * BURST {
-            assert!(!burst.on_first(8, now));
-            burst.on_copied(1, now);
+            assert!(!burst.on_first(8));
+            burst.on_copied(1);
             burst.on_flush();
         }
     }

@@ -1,7 +1,6 @@
 //! One-sided operations that go to the transport as they are posted, on a channel that has nothing queued.
 
 use std::iter::once;
-use std::time::Instant;
 
 use ucs::{ErrorKind, Result, View, ViewMut};
 use uct::raw::{Block, RawOperations, RawRemoteKey};
@@ -87,11 +86,11 @@ impl Unmapped<'_> {
         if !should_attach(self.channel, self.interface, self.key, direction != Direction::Get, len)? {
             return Ok(false);
         }
-        if burst.on_first(len, Instant::now) {
+        if burst.on_first(len) {
             return Err(ErrorKind::WouldBlock.into());
         }
         let is_copied = copy(self.interface).inspect_err(|error| direction.on_refused(self.channel, error))?;
-        burst.on_copied(1, Instant::now);
+        burst.on_copied(1);
         Ok(is_copied)
     }
 }

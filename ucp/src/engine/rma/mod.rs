@@ -36,16 +36,21 @@ pub struct Notification {
     pub header: Vec<u8>,
 }
 
-#[derive(Default)]
 pub struct Rma {
     operations: Table<RmaId, (RequestId, Queued)>,
     burst: Burst,
     long_gets: Ways,
     /// The last of those that went by message and is timed, with the way that was tried, and when.
     timed_get: Option<(RequestId, Way, Instant)>,
+    now: fn() -> Instant,
 }
 
 impl Rma {
+    pub fn new(now: fn() -> Instant) -> Self {
+        let (operations, long_gets, timed_get) = Default::default();
+        Self { operations, burst: Burst::new(now), long_gets, timed_get, now }
+    }
+
     /// Makes a request a one-sided operation, which its channel is to queue.
     pub fn begin(&mut self, requests: &mut Requests, request: RequestId, operation: Queued) {
         requests[request].set_op(Op::Rma(self.operations.insert((request, operation))));
@@ -157,7 +162,7 @@ impl Rma {
         let len = requests[head].buffer().len();
         let is_away = first.attaches(channel, interface, len)?;
         let is_timed = !is_away && first.is_timed(interface, path.endpoint, len);
-        let timing = is_timed.then(|| (self.long_gets.next(len), Instant::now()));
+        let timing = is_timed.then(|| (self.long_gets.next(len), (self.now)()));
         let room = if is_away { BLOCKS_PER_STEP } else { matches!(timing, Some((Way::Pull, _))).into() };
         for request in channel.queued().take(room) {
             let beside = self.single(requests, request).and_then(|(id, next)| Some((id, next.offset_beside(first)?)));
@@ -177,7 +182,7 @@ impl Rma {
         }
         match (&copied, timing) {
             (Err(error), _) => direction.on_refused(channel, error),
-            (Ok(_), Some((way, began))) => self.long_gets.on_end(way, len, began, Instant::now()),
+            (Ok(_), Some((way, began))) => self.long_gets.on_end(way, len, began, (self.now)()),
             (Ok(_), None) => {}
         }
         // The caller takes the last one out of the queue.
@@ -190,7 +195,7 @@ impl Rma {
             *requests[request].buffer() = buffer;
             self.finish(requests, id, copied.clone().map(drop));
         }
-        self.burst.on_copied(count, Instant::now);
+        self.burst.on_copied(count);
         Ok(Step::Next)
     }
 
@@ -212,7 +217,7 @@ impl Rma {
         let result = transfer.result()?;
         let (request, Queued::Transfer(transfer)) = self.operations.remove(id) else { return None };
         if let Some((_, way, began)) = self.timed_get.take_if(|(timed, ..)| *timed == request && result.is_ok()) {
-            self.long_gets.on_end(way, transfer.len(), began, Instant::now());
+            self.long_gets.on_end(way, transfer.len(), began, (self.now)());
         }
         let notification = transfer.into_notification().filter(|_| result.is_ok());
         if notification.is_none() {

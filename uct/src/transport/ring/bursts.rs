@@ -97,7 +97,7 @@ impl Bursts {
             // A near writer is still at work then, and its lines come soon enough unasked.
             _ if self.looks != Looks::One && !is_far => 0,
             _ if (ANSWER + 1..=longest).contains(&self.last_taken) => self.last_taken,
-            ..=ANSWER => 0,
+            1..=ANSWER => 0,
             _ => AFTER_BURST,
         }
     }

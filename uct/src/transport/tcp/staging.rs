@@ -99,10 +99,15 @@ impl Stage {
         piece.into_view().part(0, len)
     }
 
-    /// Counts the bytes that the socket took. The pipe may be left with others.
-    fn write(&mut self, pipe: &mut PagePipe, socket: BorrowedFd<'_>, parts: &[View<'_>]) -> Result<usize, Errno> {
-        let (len, mut written) = (parts.iter().map(|part| part.len()).sum(), 0);
-        let mut sigpipe = BlockedSigpipe::new();
+    /// Counts those of the `len` bytes that the socket took. The pipe may be left with others.
+    fn write(
+        &mut self,
+        pipe: &mut PagePipe,
+        socket: BorrowedFd<'_>,
+        parts: &[View<'_>],
+        len: usize,
+    ) -> Result<usize, Errno> {
+        let (mut written, mut sigpipe) = (0, BlockedSigpipe::new());
         while written < len && self.room() > 0 && pipe.is_empty() {
             let piece = self.fill(parts, written, pipe.capacity());
             let taken = match pipe.fill([piece]).and_then(|held| pipe.drain(socket, written + held < len, &mut sigpipe))
@@ -177,7 +182,7 @@ impl Staging {
         stage.used_at = self.long_bytes;
         stage.populate(len);
         let began = Ticks::now();
-        let written = stage.write(&mut pipe, socket, parts).map_err(|error| self.refuse(&error.into())).ok()?;
+        let written = stage.write(&mut pipe, socket, parts, len).map_err(|error| self.refuse(&error.into())).ok()?;
         tuner.add(written, Ticks::now().since(began));
         // To close it is the cheapest way to empty it.
         self.pipe = Some(pipe).filter(PagePipe::is_empty);

@@ -1,9 +1,11 @@
 /* What MPI programs commonly do, between two ranks, with the results checked.
- * Prints: name, bytes, microseconds for an operation, and how far apart the ranks' cores were. */
+ * Prints: name, bytes, microseconds for an operation, and how far apart the ranks' cores were.
+ * If ROWS is set, it runs only the patterns whose whole name that extended regular expression matches. */
 #include "../tests/c/check.h"
 #include "distance.h"
 #include <fcntl.h>
 #include <mpi.h>
+#include <regex.h>
 #include <sys/mman.h>
 
 #define WINDOW 64
@@ -19,7 +21,7 @@
 #define DATA_AT 8
 #define END_AT (DATA_AT + LARGEST / 8)
 
-static int rank;
+static int rank, measured;
 static uint64_t *out, *in, *exposed, counted;
 static MPI_Win window;
 static MPI_Datatype block;
@@ -355,11 +357,30 @@ static int are_cores_far(void)
     return is_far(words, rank);
 }
 
+static int is_chosen(const char *name)
+{
+    const char *rows = getenv("ROWS");
+    regex_t expression;
+    regmatch_t match;
+    if (!rows || !*rows)
+        return 1;
+    if (regcomp(&expression, rows, REG_EXTENDED)) {
+        fprintf(stderr, "ROWS is no regular expression: %s\n", rows);
+        exit(2);
+    }
+    int is_match = !regexec(&expression, name, 1, &match, 0) && match.rm_so == 0 && !name[match.rm_eo];
+    regfree(&expression);
+    return is_match;
+}
+
 /* Doubles the calls until they last long enough, so the shorter rounds are the warm-up. */
 static void measure(const char *name, void (*operation)(int, uint64_t), int bytes, int per_call)
 {
     double time = 0;
     uint64_t calls = 2;
+    if (!is_chosen(name))
+        return;
+    measured++;
     int was_far = are_cores_far();
     while (time < SECONDS_PER_FIGURE) {
         calls *= 2;
@@ -439,5 +460,7 @@ int main(int argc, char **argv)
     MPI_Win_free(&window);
     MPI_Type_free(&block);
     MPI_Type_free(&words);
-    return MPI_Finalize();
+    if (!measured && !rank)
+        fprintf(stderr, "ROWS matches no pattern's name\n");
+    return MPI_Finalize() || !measured;
 }

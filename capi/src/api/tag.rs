@@ -23,7 +23,7 @@ use crate::worker::{Guard, Worker};
 /// What a probe that leaves the message returns. It is only ever compared with null.
 const PEEKED: *mut Message = ptr::dangling_mut();
 
-/// A generic datatype of up to this many bytes needs no memory to be sent.
+/// A generic datatype of up to this many bytes needs no memory, if a ring takes it at once.
 const PACKED_ON_STACK: usize = 4096;
 
 #[inline(never)]

@@ -64,6 +64,7 @@ impl Held {
     pub fn take_inline(&mut self, id: HeldId, len: usize, mut to: ViewMut<'_>) -> bool {
         let Some(Bytes::Inline(bytes, held)) = self.places.get(id.0 as usize) else { return false };
         let Some(bytes) = bytes.get(..len).filter(|_| *held == len && len <= to.len()) else { return false };
+        // Never so, but the compiler can then leave out the call that grows it.
         if self.free.len() == self.free.capacity() {
             return false;
         }

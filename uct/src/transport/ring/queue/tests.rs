@@ -129,8 +129,7 @@ impl<M: Memory> End<M> {
     fn take_while(&mut self) -> Option<Frame> {
         let (mut frame, last) = (None, self.consumer.count().wrapping_add(2));
         self.consumer.take_while::<true>(last, |id, bytes| {
-            frame = Some((id, bytes.to_vec()));
-            Intake::Last
+            (frame.is_none() && frame.replace((id, bytes.to_vec())).is_none()).into()
         });
         frame
     }

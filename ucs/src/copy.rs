@@ -3,6 +3,9 @@
 use std::arch::asm;
 use std::ptr;
 
+#[cfg(target_arch = "x86_64")]
+use crate::Processor;
+
 /// Sixteen bytes in one register. On x86-64 a `u128` may take two of the few general ones.
 #[cfg(target_arch = "x86_64")]
 type Wide = std::arch::x86_64::__m128i;
@@ -73,7 +76,11 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 #[inline]
 pub(crate) unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= 64 && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") && !is_skylake_server() {
+    if len >= 64
+        && to.addr().abs_diff(from.addr()) >= len
+        && is_x86_feature_detected!("avx")
+        && Processor::get() != Processor::SkylakeServer
+    {
         // SAFETY: the caller's promise, and the ranges are apart. The barriers are those of `copy`.
         unsafe {
             asm!("", options(nostack, preserves_flags));
@@ -87,37 +94,27 @@ pub(crate) unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// The C library copies this much without `rep movsb`.
-const STRIDE: usize = 2048;
+#[cfg(target_arch = "x86_64")]
+const WITHOUT_REP: usize = 2048;
 
-/// On AMD processors `rep movsb` is 20 times slower when the destination lies 1 to 31 bytes past the source,
-/// modulo the page size. Such a copy is made in strides.
-///
 /// # Safety
 /// As for [`copy`].
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
-    if len <= STRIDE {
-        // SAFETY: the caller's promise.
-        return unsafe { ptr::copy(from, to, len) };
-    }
-    let ahead = to.addr().wrapping_sub(from.addr());
     #[cfg(target_arch = "x86_64")]
-    if len >= PAST_CACHES && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") {
+    if len > WITHOUT_REP && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") {
         // SAFETY: the caller's promise, and the ranges are apart.
-        return unsafe {
-            if is_skylake_server() { copy_fetching(from, to, len) } else { copy_uncached(from, to, len) }
-        };
+        unsafe {
+            match (Processor::get(), len) {
+                (Processor::SkylakeServer, PAST_CACHES..) => return copy_fetching(from, to, len),
+                (_, PAST_CACHES..) => return copy_uncached(from, to, len),
+                (Processor::Amd, _) => return copy_halves(from, to, len),
+                _ => fetch_page_starts(from, len),
+            }
+        }
     }
-    #[cfg(target_arch = "x86_64")]
-    fetch_page_starts(from, len);
-    if !(1..32).contains(&(ahead % 4096)) || ahead < len {
-        // SAFETY: the caller's promise.
-        return unsafe { ptr::copy(from, to, len) };
-    }
-    for at in (0..len).step_by(STRIDE) {
-        // SAFETY: the piece lies within both ranges, and the destination does not begin inside the source.
-        unsafe { ptr::copy(from.add(at), to.add(at), STRIDE.min(len - at)) };
-    }
+    // SAFETY: the caller's promise.
+    unsafe { ptr::copy(from, to, len) }
 }
 
 /// The processor's own prefetching stops at the end of each page. This starts it on the next few.
@@ -132,6 +129,34 @@ fn fetch_page_starts(from: *const u8, len: usize) {
         (0..4).for_each(|line| unsafe { _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(page + 64 * line).cast()) });
         page += 4096;
     }
+}
+
+/// Copies both halves at once, a cache line of each by turns. An AMD processor then has more lines on their way than in one
+/// sweep. Its `rep movsb` is besides up to 20 times slower, by where in their pages the two ranges begin.
+///
+/// # Safety
+/// As for [`copy`]. The processor must have AVX, the ranges must not overlap, and `len` must be 128 or more.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn copy_halves(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_storeu_si256};
+
+    // SAFETY: every line that is passed below lies within both ranges.
+    let copy_line = |at: usize| unsafe {
+        let (low, high) = (_mm256_loadu_si256(from.add(at).cast()), _mm256_loadu_si256(from.add(at + 32).cast()));
+        _mm256_storeu_si256(to.add(at).cast(), low);
+        _mm256_storeu_si256(to.add(at + 32).cast(), high);
+    };
+    // The loop's stores are aligned. Those outside it may cover some of their bytes again.
+    let head = to.addr().wrapping_neg() % 64;
+    let half = (len - head) / 128 * 64;
+    copy_line(0);
+    for at in (head..head + half).step_by(64) {
+        copy_line(at);
+        copy_line(at + half);
+    }
+    copy_line(len - 128);
+    copy_line(len - 64);
 }
 
 /// Data of about this length no longer stays in a processor's caches: a copy's end pushes its start out.
@@ -151,7 +176,9 @@ unsafe fn copy_uncached(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: all three parts lie within the ranges, and the streaming stores are aligned. The fence orders
     // them before whatever follows, as ordinary stores are.
     unsafe {
+        // The ends come first, so that the wait for their lines passes during the rest.
         ptr::copy(from, to, head);
+        ptr::copy(from.add(end), to.add(end), len - end);
         for line in (head..end).step_by(64) {
             // As in `fetch_page_starts`.
             _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(line + 4096).cast());
@@ -161,26 +188,7 @@ unsafe fn copy_uncached(from: *const u8, to: *mut u8, len: usize) {
             _mm256_stream_si256(to.add(line + 32).cast(), high);
         }
         _mm_sfence();
-        ptr::copy(from.add(end), to.add(end), len - end);
     }
-}
-
-/// Whether it is a Xeon of the Skylake family, on which one core's uncached stores are slower than ordinary ones.
-#[cfg(target_arch = "x86_64")]
-fn is_skylake_server() -> bool {
-    use std::sync::atomic::AtomicU32;
-    use std::sync::atomic::Ordering::Relaxed;
-
-    /// Zero until it has been read, which is slow in a virtual machine. Relaxed: every writer stores the same.
-    static SIGNATURE: AtomicU32 = AtomicU32::new(0);
-
-    if SIGNATURE.load(Relaxed) == 0 {
-        #[allow(unused_unsafe, reason = "the call is safe from Rust 1.94")]
-        // SAFETY: every x86-64 processor has the instruction.
-        SIGNATURE.store(unsafe { std::arch::x86_64::__cpuid(1) }.eax, Relaxed);
-    }
-    // Family 6 and model 0x55, in any stepping.
-    SIGNATURE.load(Relaxed) & 0x0fff_0ff0 == 0x0005_0650
 }
 
 /// Copies with ordinary stores, and fetches both ranges well ahead.
@@ -247,6 +255,21 @@ mod tests {
             let mut target = [0; 320];
             assert_eq!(ViewMut::from(&mut target).part(at, len).copy_uncached_from((&source).into()), len);
             assert_eq!(target[..], [&vec![0; at], &source[..len], &vec![0; 320 - at - len]].concat());
+        }
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn a_copy_by_halves_is_exact_at_any_alignment_and_length() {
+        if !is_x86_feature_detected!("avx") {
+            return eprintln!("skipped: the processor has no AVX");
+        }
+        let source: Vec<u8> = (0..400).map(|at| (at % 251 + 1) as u8).collect();
+        for (at, len) in (0..64).flat_map(|at| (128..400).map(move |len| (at, len))) {
+            let mut target = [0; 500];
+            // SAFETY: both ranges hold `len` bytes, and they are apart.
+            unsafe { copy_halves(source.as_ptr(), target.as_mut_ptr().add(at), len) };
+            assert_eq!(target[..], [&vec![0; at], &source[..len], &vec![0; 500 - at - len]].concat());
         }
     }
 

@@ -22,6 +22,8 @@ mod error;
 pub mod fork;
 #[allow(unsafe_code)]
 mod pool;
+#[allow(unsafe_code)]
+mod processor;
 mod range;
 pub mod settings;
 mod sys;
@@ -37,6 +39,8 @@ pub use completion::Completion;
 pub use copy::PAST_CACHES;
 pub use error::{Error, ErrorKind, Result};
 pub use pool::{Block, Pool};
+#[doc(hidden)]
+pub use processor::Processor;
 #[doc(hidden)]
 pub use range::offset_and_len;
 pub use settings::Settings;

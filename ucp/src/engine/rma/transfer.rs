@@ -160,7 +160,9 @@ impl Transfer {
         if may_copy && if is_put { run.put(part, pieces) } else { run.get(part, pieces) }? {
             self.issued = after;
         } else {
-            let len = left.min(interface.attributes().rma.bcopy);
+            // Whole cache lines, so that each frame's copy is aligned like the first.
+            let most = interface.attributes().rma.bcopy;
+            let len = if left <= most { left } else { most / 64 * 64 };
             // Frames are written in order, so the report of a put's last covers them all.
             let token = if is_put && (flushes || len < left) { Token::IGNORED } else { token };
             let status = match buffer.view() {

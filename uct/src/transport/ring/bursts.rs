@@ -69,6 +69,12 @@ impl Bursts {
         self.sent
     }
 
+    /// Whether our next frame begins a burst, and the last one was a single frame.
+    #[inline]
+    pub fn expects_lone(&self) -> bool {
+        self.sent == 0 && self.last_sent <= ANSWER
+    }
+
     /// Notes a frame, at the consumer's count `taken`. Gives how many more slots to fetch now.
     #[inline(always)]
     pub fn on_sent(&mut self, shape: Shape, taken: u32) -> u32 {

@@ -46,23 +46,15 @@ pub fn wait(count: u64) {
 /// where data crosses that gap faster through memory than from cache to cache.
 #[cfg(target_arch = "x86_64")]
 pub fn is_slow_to_read(word: &AtomicU64) -> Option<bool> {
-    use std::arch::x86_64::{__cpuid, _mm_lfence, _mm_mfence};
-    use std::sync::atomic::AtomicU8;
+    use std::arch::x86_64::{_mm_lfence, _mm_mfence};
     use std::sync::atomic::Ordering::Relaxed;
 
-    use ucs::Ticks;
+    use ucs::{Processor, Ticks};
 
     /// A line comes from a core of the same complex in about 60 ticks, and from another in about 280.
     const FAR: u64 = 170;
-    /// The vendor's initial, or zero until it has been read. Relaxed: every writer stores the same.
-    static VENDOR: AtomicU8 = AtomicU8::new(0);
 
-    if VENDOR.load(Relaxed) == 0 {
-        #[allow(unused_unsafe, reason = "the call is safe from Rust 1.94")]
-        // SAFETY: every x86-64 processor has the instruction.
-        VENDOR.store(unsafe { __cpuid(0) }.ebx as u8, Relaxed);
-    }
-    if VENDOR.load(Relaxed) != b'A' {
+    if Processor::get() != Processor::Amd {
         return None;
     }
     let fenced_now = || {

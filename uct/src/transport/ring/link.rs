@@ -15,6 +15,7 @@ use super::allowance::{Allowance, Review};
 use super::answers::AnswerTuner;
 use super::bursts::{Bursts, Shape};
 use super::offers::Offers;
+use super::placement::{Circumstances, Placement};
 use super::polling::{Polling, PollingEvent};
 use super::queue::{ALIGNED_FROM, Consumer, INLINE, LEAST_REACH, MAX_FRAME, Memory, Producer, ReplyBuffer};
 use super::reach::Demand;
@@ -35,8 +36,6 @@ const RUN: u32 = 2 * BATCH;
 const LOOK_AHEAD: u32 = 2;
 /// So many frames in a row are no stream yet. In a dialogue the peer would take back what is fetched for a later turn.
 const LONGEST_ANSWER: u32 = 3;
-/// From this length on, a frame for a distant core is written past the cache.
-const UNCACHED_FROM: usize = 2048;
 
 /// Which end of its link a driver has.
 #[derive(Clone, Copy, PartialEq)]
@@ -249,16 +248,20 @@ impl Link {
             self.note_refusal(len);
             return Err(ErrorKind::WouldBlock.into());
         }
-        let uncached = in_data_ring && len >= UNCACHED_FROM && self.producer.is_far();
+        let placement = in_data_ring.then(|| Placement::choose(len, self.circumstances(id)));
         let mut had_room = false;
         if let Err(error) = self.producer.push(
             self.consumer.reply_buffer(),
             id,
             len,
+            placement == Some(Placement::Spaced),
             #[inline(always)]
             |out| {
                 had_room = true;
-                if uncached { payload.write_uncached(header, out) } else { payload.write(header, out) }
+                match placement {
+                    Some(Placement::Uncached) => payload.write_uncached(header, out),
+                    _ => payload.write(header, out),
+                }
             },
         ) {
             // A packer that fails does not wait for room, which would keep its caller from sleeping.
@@ -269,10 +272,13 @@ impl Link {
         }
         self.look_ahead(if len > INLINE { Shape::Long } else { Shape::Slot });
         self.wake_consumer();
-        let is_streaming = in_data_ring && self.producer.reach() > LEAST_REACH;
-        // A long frame's lines come from a near core faster unasked.
-        if is_streaming && !uncached && (len < ALIGNED_FROM || !self.producer.is_near()) {
-            self.producer.claim_data(len, self.bursts.sent() > LONGEST_ANSWER);
+        match placement.filter(|_| self.producer.reach() > LEAST_REACH) {
+            None => {}
+            // A long frame's lines come from a near core faster unasked.
+            Some(Placement::Dense) if len >= ALIGNED_FROM && self.producer.is_near() => {}
+            Some(Placement::Dense) => self.producer.claim_data(len, self.bursts.sent() > LONGEST_ANSWER),
+            Some(Placement::Spaced) => self.producer.claim_data(len, false),
+            Some(Placement::Uncached) => self.producer.claim_ends(header.len(), len),
         }
         // Short frames come this way once in a lap, unless a longer one has read the credit first.
         if let Some(timer) = self.lap_timer.as_mut().filter(|_| len <= INLINE)
@@ -281,6 +287,12 @@ impl Link {
             self.producer.use_reply_buffer_for_short(uses_reply_buffer);
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn circumstances(&self, id: u8) -> Circumstances {
+        let (is_far, reach) = (self.producer.is_far(), self.producer.reach());
+        Circumstances { is_lone: self.bursts.expects_lone(), is_far, is_message: id < AM_IDS, reach }
     }
 
     #[inline]

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use ucs::{Result, error};
 
 use super::{
-    IN_PAIR, INLINE, MARK, MAX_FRAME, Memory, Place, Position, REWOUND, ReplyBuffer, Side, Word, announce_sleep,
-    claim_sleeper, fetch_frame,
+    ALIGNED_FROM, IN_PAIR, INLINE, MARK, MAX_FRAME, Memory, Place, Position, REWOUND, ReplyBuffer, SPACED, Side, Word,
+    announce_sleep, claim_sleeper, fetch_frame,
 };
 
 /// What a reader has made of a frame. `false` converts into `Declined`, and `true` into `Taken`.
@@ -108,7 +108,18 @@ impl<M: Memory> Consumer<M> {
             Some(found) => found,
             None => self.follow_rewind(len, in_reply_buffer)?,
         };
+        if let (Place::Data(start), len @ ALIGNED_FROM.., _) = found {
+            self.fetch_halves(start, len);
+        }
         Ok(Some((id, self.pass(found))))
+    }
+
+    /// Fetches the first lines of each half of a long frame, where its copy will begin. They travel while it is matched.
+    #[inline(never)]
+    fn fetch_halves(&self, start: usize, len: usize) {
+        for at in (0..5).flat_map(|line| [start, start + len / 2].map(|half| half + 64 * line)) {
+            self.memory.fetch(Place::Data(at), Side::Consumer);
+        }
     }
 
     /// Locates a frame whose header has a length that is too great.
@@ -140,7 +151,7 @@ impl<M: Memory> Consumer<M> {
         }
     }
 
-    /// Undoes the taking of the last frame, which had `len` bytes and was no pair. No `return_room` may have come between.
+    /// Undoes the taking of the last frame, which had `len` bytes and was neither a pair nor spaced. No `return_room` may have come between.
     pub fn put_back(&mut self, len: usize) {
         self.taken.slots = self.taken.slots.wrapping_sub(1);
         if self.next_in_slot().is_some() {
@@ -179,7 +190,7 @@ impl<M: Memory> Consumer<M> {
         match short {
             Some((_, ..=INLINE, _)) => {}
             Some((Place::Slot(slot), ..)) => self.memory.fetch(Place::Slot(slot + 1), Side::Consumer),
-            _ => self.fetch_frame(len, in_reply_buffer),
+            _ => self.fetch_frame(len & !SPACED, in_reply_buffer),
         }
         Some((id, short.is_some(), in_reply_buffer))
     }
@@ -219,7 +230,7 @@ impl<M: Memory> Consumer<M> {
         let (id, len, in_reply_buffer) = self.poll_header()?;
         self.look_ahead(expected(self.took_pair));
         let Some((place, len, end)) = self.taken.locate::<SHORT>(&self.memory, len, in_reply_buffer) else {
-            self.fetch_frame(len, in_reply_buffer);
+            self.fetch_frame(len & !SPACED, in_reply_buffer);
             return Some(false);
         };
         let start = self.memory.bytes(place, Side::Consumer);

@@ -3,9 +3,11 @@
 //! Each frame takes a slot. One that fits lies in the slot itself, and a longer one in the data
 //! ring, at a place that both sides work out alike. The slot's header is stored last:
 //! ```text
-//! 63           32   31      30        29     28     8 7   0
-//! | slot's count | mark | rewound | paired | length | id |
+//! 63           32   31      30        29       28     27     8 7   0
+//! | slot's count | mark | rewound | paired | spaced | length | id |
 //! ```
+//! A *spaced* frame of the data ring has an unused gap behind it.
+//!
 //! A message that is a little too long for a slot may take a *pair* of them. Its bytes then cover the second's header,
 //! so the producer checks that they cannot pass for one in a later lap.
 //!
@@ -49,6 +51,9 @@ const MARK: u32 = 31;
 /// Bits of a header, counted from the length's first.
 const REWOUND: usize = 1 << 22;
 const PAIRED: usize = 1 << 21;
+const SPACED: usize = 1 << 20;
+/// The gap behind a spaced frame. It is longer than the processor of its reader looks ahead.
+const GAP: u32 = 2048;
 /// The reach of a new producer, which holds the longest frame.
 pub const LEAST_REACH: u32 = 17 * 1024;
 
@@ -161,8 +166,18 @@ impl Position {
             let (place, end) = self.advance(memory, len, in_reply_buffer);
             return Some((place, len, end));
         }
+        if !SHORT && (INLINE + 1..=MAX_FRAME).contains(&(len ^ SPACED)) && !in_reply_buffer {
+            let (place, end) = self.advance(memory, len ^ SPACED, false);
+            return Some((place, len ^ SPACED, end.spaced()));
+        }
         let end = Self { slots: self.slots.wrapping_add(2), ..self };
         (len ^ PAIRED <= IN_PAIR && !in_reply_buffer).then(|| (Place::Slot(self.slot(memory)), len ^ PAIRED, end))
+    }
+
+    /// The end of a gap that begins here.
+    #[inline(always)]
+    fn spaced(self) -> Self {
+        Self { data: self.data.wrapping_add(GAP), ..self }
     }
 
     /// The next start of the data ring, unless it is at one.

@@ -7,7 +7,7 @@ use ucs::{ErrorKind, Result, View, ViewMut};
 
 use super::{
     ALIGNED_FROM, IN_PAIR, INLINE, LEAD, LEAST_REACH, MARK, MAX_FRAME, Memory, PAIRED, Place, Position, REWOUND,
-    ReplyBuffer, Side, Word, announce_sleep, claim_sleeper, fetch_frame, pack_header, padded,
+    ReplyBuffer, SPACED, Side, Word, announce_sleep, claim_sleeper, fetch_frame, pack_header, padded,
 };
 
 /// With the least reach, a producer rewinds if it can before it passes this offset, and takes the reply buffer only
@@ -160,13 +160,14 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Adds a frame of `len` bytes, which `fill` writes. If that fails, nothing is added. It is for the caller to
-    /// keep within the reach.
+    /// keep within the reach. One that `wants_gap` is spaced, if it lies in the data ring and there is room for that.
     #[inline(always)]
     pub fn push(
         &mut self,
         reply_buffer: &mut ReplyBuffer,
         id: u8,
         len: usize,
+        wants_gap: bool,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<()> {
         assert!(len <= MAX_FRAME);
@@ -178,10 +179,16 @@ impl<M: Memory> Producer<M> {
         // SAFETY: `advance` keeps the frame in its place. The credit says that the consumer is done with a slot
         // or the data ring, and a reply buffer that we hold is ours alone.
         fill(unsafe { NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Producer), len).as_mut() })?;
+        let (end, flags) = match place {
+            Place::Data(_) if wants_gap && self.has_room(end.spaced()) => {
+                (end.spaced(), std::mem::take(&mut self.rewound) | SPACED)
+            }
+            Place::Data(_) => (end, std::mem::take(&mut self.rewound)),
+            Place::Slot(_) | Place::ReplyBuffer(_) => (end, 0),
+        };
         // Release, both: pair with the loads in `next_header`. The reply buffer's also covers our reading of its last
         // frame.
-        let rewound = if matches!(place, Place::Data(_)) { std::mem::take(&mut self.rewound) } else { 0 };
-        let header = pack_header(end.slots, len | rewound, id);
+        let header = pack_header(end.slots, len | flags, id);
         if in_reply_buffer {
             self.memory.reply_buffer().store(header | self.memory.mark() << MARK, Release);
             *reply_buffer = ReplyBuffer::Away;
@@ -315,6 +322,16 @@ impl<M: Memory> Producer<M> {
         let (place, end) = self.sent.advance(&self.memory, len, false);
         if self.has_room(end) {
             fetch_frame(&self.memory, place, len, Side::Producer);
+        }
+    }
+
+    /// The same for a frame that is written past the cache, but for its `header` and its ends. Those lines would hold up the
+    /// rest.
+    #[inline(always)]
+    pub fn claim_ends(&self, header: usize, len: usize) {
+        let (Place::Data(start), _) = self.sent.advance(&self.memory, len, false) else { return };
+        for end in [start, start + header, start + len].into_iter().filter(|end| !end.is_multiple_of(64)) {
+            self.memory.fetch(Place::Data(end), Side::Producer);
         }
     }
 

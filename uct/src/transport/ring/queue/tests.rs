@@ -108,11 +108,15 @@ impl<M: Memory> End<M> {
     }
 
     fn push(&mut self, value: u8, len: usize) -> bool {
+        self.push_spaced_if(false, value, len)
+    }
+
+    fn push_spaced_if(&mut self, wants_gap: bool, value: u8, len: usize) -> bool {
         let fill = |out: &mut [u8]| {
             out.fill(value);
             Ok(())
         };
-        self.producer.push(self.consumer.reply_buffer(), value, len, fill).is_ok()
+        self.producer.push(self.consumer.reply_buffer(), value, len, wants_gap, fill).is_ok()
     }
 
     fn push_short(&mut self, value: u8) -> bool {
@@ -325,6 +329,52 @@ fn order_and_content_hold_while_the_counters_wrap() {
     }
 }
 
+/// Each way of taking a frame has its turn, and the producer's reach comes and goes.
+#[test]
+fn spaced_frames_keep_their_order_and_their_gaps_take_room() {
+    let [mut sending, mut receiving] = shared(u32::MAX - 1023);
+    let (mut waiting, mut sent, mut gaps) = (std::collections::VecDeque::new(), 0, 0);
+    for step in 0..20_000usize {
+        let (choice, before) = (step.wrapping_mul(0x9E37_79B9) >> 16, sending.producer.counts().1);
+        let mut taken = None;
+        match choice % 32 {
+            0 => _ = sending.producer.rewind(),
+            1..15 if sending.push_spaced_if(choice & 32 != 0, sent as u8, len_of(sent)) => {
+                gaps += usize::from(sending.producer.counts().1.wrapping_sub(before) == padded(len_of(sent)) + GAP);
+                waiting.push_back((sent as u8, vec![sent as u8; len_of(sent)]));
+                sent += 1;
+            }
+            1..15 => assert!(!waiting.is_empty(), "an empty queue has no room"),
+            15..20 => {
+                let last = receiving.consumer.count().wrapping_add(1);
+                receiving
+                    .consumer
+                    .take_while::<false>(last, |id, bytes| taken.replace((id, bytes.to_vec())).is_none().into());
+            }
+            20..25 => {
+                receiving
+                    .consumer
+                    .take_one::<false>(|_| 0, |id, bytes, _| taken.replace((id, bytes.to_vec())).is_none());
+            }
+            25..28 => taken = receiving.take_while(),
+            _ => assert_eq!(receiving.pop(), waiting.pop_front(), "in step {step}"),
+        }
+        assert!(taken.is_none() || taken == waiting.pop_front(), "in step {step}");
+        receiving.consumer.return_room();
+        let readable: Vec<_> =
+            sending.producer.unreturned().into_iter().map(|(id, bytes)| (id, bytes.to_vec())).collect();
+        assert!(readable.ends_with(waiting.make_contiguous()), "in step {step}");
+    }
+    assert!(gaps > 1000, "{gaps}");
+}
+
+#[test]
+fn a_gap_is_left_out_if_only_the_frame_has_room() {
+    let [_, mut sending] = shared(0);
+    while sending.push_spaced_if(true, 1, 900) {}
+    assert_eq!(sending.producer.counts(), (23, 21 * (960 + GAP) + 2 * 960));
+}
+
 /// A slot that a dialogue had never used would pass, with its zeros, for the frame whose count is zero.
 #[test]
 fn a_dialogue_hears_nothing_else_when_its_count_wraps() {
@@ -369,7 +419,7 @@ fn the_bytes_of_a_pair_never_pass_for_a_header() {
                     out.copy_from_slice(&frame);
                     Ok(())
                 };
-                producer.push(consumer.reply_buffer(), 9, frame.len(), fill).unwrap();
+                producer.push(consumer.reply_buffer(), 9, frame.len(), false, fill).unwrap();
             }
             pairs += producer.counts().0.wrapping_sub(before) / 2;
             assert_eq!(producer.unreturned().pop().map(|(id, bytes)| (id, bytes.to_vec())), Some((9, frame.clone())));
@@ -384,7 +434,11 @@ fn the_bytes_of_a_pair_never_pass_for_a_header() {
 
 #[test]
 fn a_damaged_header_is_an_error() {
-    for (in_reply_buffer, len) in [(false, 0x7F_FFFF), (true, 0x7F_FFFF), (false, PAIRED | 121), (true, PAIRED | 64)] {
+    let in_slot = [0x7F_FFFF, PAIRED | 121, SPACED | INLINE, SPACED | (MAX_FRAME + 1), SPACED | PAIRED | 64];
+    let in_reply_buffer = [0x7F_FFFF, PAIRED | 64, SPACED | 64];
+    for (in_reply_buffer, len) in
+        in_slot.map(|len| (false, len)).into_iter().chain(in_reply_buffer.map(|len| (true, len)))
+    {
         let [_, mut receiving] = shared(0);
         let memory = receiving.consumer.memory();
         Word::store(

@@ -75,6 +75,12 @@ impl Bursts {
         self.sent == 0 && self.last_sent <= ANSWER
     }
 
+    /// Whether our burst is too long to be fetched as a whole.
+    #[inline]
+    pub fn is_endless(&self) -> bool {
+        self.sent > LONGEST_SENT
+    }
+
     /// Notes a frame, at the consumer's count `taken`. Gives how many more slots to fetch now.
     #[inline(always)]
     pub fn on_sent(&mut self, shape: Shape, taken: u32) -> u32 {

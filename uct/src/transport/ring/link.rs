@@ -15,7 +15,7 @@ use super::allowance::{Allowance, Review};
 use super::answers::AnswerTuner;
 use super::bursts::{Bursts, Shape};
 use super::offers::Offers;
-use super::placement::{Circumstances, Placement};
+use super::placement::{Circumstances, Placement, Traffic};
 use super::polling::{Polling, PollingEvent};
 use super::queue::{ALIGNED_FROM, Consumer, INLINE, LEAST_REACH, MAX_FRAME, Memory, Producer, ReplyBuffer};
 use super::reach::Demand;
@@ -292,7 +292,13 @@ impl Link {
     #[inline(always)]
     fn circumstances(&self, id: u8) -> Circumstances {
         let (is_far, reach) = (self.producer.is_far(), self.producer.reach());
-        Circumstances { is_lone: self.bursts.expects_lone(), is_far, is_message: id < AM_IDS, reach }
+        let traffic = match (self.bursts.expects_lone(), self.bursts.is_endless() && self.producer.consumer_keeps_up())
+        {
+            (true, _) => Traffic::Lone,
+            (_, true) => Traffic::Followed,
+            _ => Traffic::Burst,
+        };
+        Circumstances { traffic, is_far, is_message: id < AM_IDS, reach }
     }
 
     #[inline]

@@ -7,9 +7,9 @@
 /// From this length on, a frame for a distant core is written past the cache: one of several, and a lone one.
 const UNCACHED_FROM: usize = 2048;
 const LONE_UNCACHED_FROM: usize = 3072;
-/// A lone frame is spaced below this length, and one of several for a distant core from that one on.
+/// A lone frame is spaced below this length, and one of a burst for a distant core from that one on.
 const LONE_SPACED_BELOW: usize = 4200;
-const SPACED_FROM: usize = 704;
+const BURST_SPACED_FROM: usize = 704;
 /// With a shorter reach the gaps would leave too little room for a burst.
 const ROOMY_REACH: u32 = 256 * 1024;
 
@@ -23,11 +23,21 @@ pub(super) enum Placement {
     Uncached,
 }
 
+/// What a frame is likely to be part of.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Traffic {
+    /// Nothing: the peer's frames come between ours.
+    Lone,
+    /// A burst, or a stream whose reader lags.
+    Burst,
+    /// A stream whose reader takes each frame as it comes.
+    Followed,
+}
+
 /// What the choice depends on.
 #[derive(Clone, Copy)]
 pub(super) struct Circumstances {
-    /// The frame is likely to be the only one of its burst.
-    pub is_lone: bool,
+    pub traffic: Traffic,
     pub is_far: bool,
     /// It is an active message. One-sided operations count on the ring's room.
     pub is_message: bool,
@@ -36,14 +46,18 @@ pub(super) struct Circumstances {
 
 impl Placement {
     #[inline(always)]
-    pub fn choose(len: usize, Circumstances { is_lone, is_far, is_message, reach }: Circumstances) -> Self {
+    pub fn choose(len: usize, Circumstances { traffic, is_far, is_message, reach }: Circumstances) -> Self {
         let may_space = is_message && reach >= ROOMY_REACH;
-        if is_far && len >= if is_lone && may_space { LONE_UNCACHED_FROM } else { UNCACHED_FROM } {
-            Self::Uncached
-        } else if may_space && if is_lone { len < LONE_SPACED_BELOW } else { is_far && len >= SPACED_FROM } {
-            Self::Spaced
-        } else {
-            Self::Dense
+        let (uncached_from, wants_gap) = match traffic {
+            _ if !may_space => (UNCACHED_FROM, false),
+            Traffic::Lone => (LONE_UNCACHED_FROM, len < LONE_SPACED_BELOW),
+            Traffic::Burst => (UNCACHED_FROM, is_far && len >= BURST_SPACED_FROM),
+            Traffic::Followed => (UNCACHED_FROM, is_far),
+        };
+        match wants_gap {
+            _ if is_far && len >= uncached_from => Self::Uncached,
+            true => Self::Spaced,
+            false => Self::Dense,
         }
     }
 }
@@ -51,27 +65,30 @@ impl Placement {
 #[cfg(test)]
 mod tests {
     use super::Placement::*;
+    use super::Traffic::*;
     use super::*;
 
-    fn chosen(is_lone: bool, is_far: bool, is_message: bool, reach: u32) -> [Placement; 5] {
-        [200, 1000, 2500, 4104, 8200]
-            .map(|len| Placement::choose(len, Circumstances { is_lone, is_far, is_message, reach }))
+    /// For a near core and for a far one.
+    fn chosen(traffic: Traffic, is_message: bool, reach: u32) -> [[Placement; 5]; 2] {
+        [false, true].map(|is_far| {
+            [200, 1000, 2500, 4104, 8200]
+                .map(|len| Placement::choose(len, Circumstances { traffic, is_far, is_message, reach }))
+        })
     }
 
     #[test]
     fn messages_are_spaced_if_they_are_lone_or_go_far() {
-        assert_eq!(chosen(false, false, true, ROOMY_REACH), [Dense; 5]);
-        assert_eq!(chosen(false, true, true, ROOMY_REACH), [Dense, Spaced, Uncached, Uncached, Uncached]);
-        assert_eq!(chosen(true, false, true, ROOMY_REACH), [Spaced, Spaced, Spaced, Spaced, Dense]);
-        assert_eq!(chosen(true, true, true, ROOMY_REACH), [Spaced, Spaced, Spaced, Uncached, Uncached]);
+        let [lone, burst, followed] = [Lone, Burst, Followed].map(|traffic| chosen(traffic, true, ROOMY_REACH));
+        assert_eq!(lone, [[Spaced, Spaced, Spaced, Spaced, Dense], [Spaced, Spaced, Spaced, Uncached, Uncached]]);
+        assert_eq!(burst, [[Dense; 5], [Dense, Spaced, Uncached, Uncached, Uncached]]);
+        assert_eq!(followed, [[Dense; 5], [Spaced, Spaced, Uncached, Uncached, Uncached]]);
     }
 
     #[test]
     fn no_gap_takes_room_that_is_scarce_or_counted_on() {
-        for (is_message, reach) in [(false, ROOMY_REACH), (true, ROOMY_REACH - 1)] {
-            for is_lone in [false, true] {
-                assert_eq!(chosen(is_lone, false, is_message, reach), [Dense; 5]);
-                assert_eq!(chosen(is_lone, true, is_message, reach), [Dense, Dense, Uncached, Uncached, Uncached]);
+        for traffic in [Lone, Burst, Followed] {
+            for chosen in [chosen(traffic, false, ROOMY_REACH), chosen(traffic, true, ROOMY_REACH - 1)] {
+                assert_eq!(chosen, [[Dense; 5], [Dense, Dense, Uncached, Uncached, Uncached]]);
             }
         }
     }

@@ -31,6 +31,8 @@ pub struct Producer<M> {
     /// one.
     distance: i8,
     guesses_distance: bool,
+    /// When the credit was last read, the consumer had taken nearly all frames.
+    consumer_keeps_up: bool,
 }
 
 impl<M: Memory> Producer<M> {
@@ -44,6 +46,7 @@ impl<M: Memory> Producer<M> {
             rewound: 0,
             distance: 0,
             guesses_distance: true,
+            consumer_keeps_up: false,
         }
     }
 
@@ -82,6 +85,8 @@ impl<M: Memory> Producer<M> {
         if freed.data.wrapping_sub(self.freed.data).cast_signed() < 0 {
             freed.data = self.freed.data;
         }
+        // The credit itself lags by up to a quarter of the slots.
+        self.consumer_keeps_up = self.sent.slots.wrapping_sub(freed.slots) <= u32::from(self.memory.last_slot()) / 3;
         if std::mem::replace(&mut self.freed, freed) != freed
             && let Some(is_far) = is_far
         {
@@ -102,6 +107,11 @@ impl<M: Memory> Producer<M> {
     #[inline]
     pub fn is_near(&self) -> bool {
         self.distance < 0
+    }
+
+    #[inline]
+    pub fn consumer_keeps_up(&self) -> bool {
+        self.consumer_keeps_up
     }
 
     #[inline]

@@ -375,6 +375,22 @@ fn a_gap_is_left_out_if_only_the_frame_has_room() {
     assert_eq!(sending.producer.counts(), (23, 21 * (960 + GAP) + 2 * 960));
 }
 
+#[test]
+fn the_credit_shows_whether_the_consumer_keeps_up() {
+    let [mut receiving, mut sending] = shared(0);
+    let keeps_up = [0, 150, 0].map(|backlog| {
+        for _ in 0..1000 {
+            assert!(sending.push(1, 8));
+            while sending.producer.counts().0 - receiving.consumer.count() > backlog {
+                receiving.pop();
+                receiving.consumer.return_room();
+            }
+        }
+        sending.producer.consumer_keeps_up()
+    });
+    assert_eq!(keeps_up, [true, false, true]);
+}
+
 /// A slot that a dialogue had never used would pass, with its zeros, for the frame whose count is zero.
 #[test]
 fn a_dialogue_hears_nothing_else_when_its_count_wraps() {

@@ -50,6 +50,14 @@ ids! {
     JobId,
 }
 
+impl ClaimId {
+    /// What [`Id::new`] takes.
+    #[inline]
+    pub fn number(self) -> NonZeroU32 {
+        self.0
+    }
+}
+
 /// One of a worker's transports. The cheapest is the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct TransportId(pub usize);

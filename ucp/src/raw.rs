@@ -3,6 +3,8 @@
 //! `use ucp::raw::*` brings in every extension trait. A method is `unsafe` if a wrong call could cause undefined
 //! behaviour.
 
+use std::num::NonZeroU32;
+
 use ucs::{AsyncContext, ErrorKind, Result, Settings, View, ViewMut};
 use uct::MemoryDomain;
 use uct::raw::RawMemoryDomain;
@@ -17,14 +19,14 @@ use crate::engine::request::{Finish, Op};
 use crate::engine::schedule::Work;
 use crate::engine::send::Heading;
 use crate::engine::{Conventions, Likely, Parts, fast};
-use crate::ids::StreamId;
+use crate::ids::{ClaimId, Id, StreamId};
 use crate::matching::Pattern;
 use crate::operations::post;
 pub use crate::spares::Spares;
 use crate::wire::{Control, Refusal};
 use crate::{
-    AmMessage, Buffer, Context, Delivery, Endpoint, Envelope, GpuBuffer, Message, Operations, Outcome, Request, Worker,
-    WorkerBuilder, gpu, limits,
+    AmMessage, Buffer, Context, Delivery, Endpoint, Envelope, GpuBuffer, Message, Operations, Outcome, Request,
+    Selector, Worker, WorkerBuilder, gpu, limits,
 };
 
 /// The pinned host memory that a worker has for one GPU.
@@ -42,6 +44,10 @@ pub enum Finished {
     /// A *raw* receive or synchronous send, which is one that has no [`Request`], for a caller with handles of its own.
     Raw(Filled, Result<()>),
 }
+
+/// The number of a claimed message that has no [`Message`]. To use one that has ended is a panic, or reaches a later message.
+#[derive(Clone, Copy, Debug)]
+pub struct RawClaim(pub NonZeroU32);
 
 /// More of [`Context`].
 pub trait RawContext: Sized {
@@ -184,7 +190,7 @@ impl RawWorker for Worker {
         match shortcut.likely()?.0 {
             Likely::Expected => Some(Shortcut::Expected),
             Likely::Active => Some(Shortcut::Active),
-            Likely::Other => None,
+            Likely::Other | Likely::Backlog => None,
         }
     }
 
@@ -297,8 +303,17 @@ pub trait RawOperations {
     /// Whether all of a claimed message is here, so that [`receive`](Operations::receive) finishes at once.
     fn has_arrived(&self, message: &Message) -> bool;
 
-    /// Copies a claimed message, if all of it is here and fits. Otherwise it gives the message back.
-    fn try_receive(&mut self, message: Message, buffer: &mut Buffer) -> Result<Envelope, Message>;
+    /// [`tag_claim`](Operations::tag_claim), with no request. The claim lasts until it is received or adopted.
+    fn claim_raw(&mut self, tag: u64, mask: u64) -> Option<(RawClaim, Envelope)>;
+
+    /// [`has_arrived`](Self::has_arrived), for such a claim.
+    fn has_claim_arrived(&self, claim: RawClaim) -> bool;
+
+    /// Copies its message and ends it, if all of that is here and fits.
+    fn receive_claim(&mut self, claim: RawClaim, to: RawDestination) -> Option<Envelope>;
+
+    /// Makes it an ordinary claim.
+    fn adopt_claim(&mut self, claim: RawClaim) -> Message;
 
     /// Waits until GPUs have finished with the buffers of all operations that have ended. None may wait for a stream.
     fn await_settling(&mut self);
@@ -471,20 +486,32 @@ impl RawOperations for Operations {
 
     fn has_arrived(&self, message: &Message) -> bool {
         let (parts, handle) = (self.parts(), message.handle());
-        parts.requests.issued(handle) && parts.receives.unmatched().is_whole(parts.requests[handle.id()].op())
+        parts.requests.issued(handle)
+            && matches!(parts.requests[handle.id()].op(), Op::Claimed(claim) if parts.receives.unmatched().is_whole(claim))
     }
 
-    fn try_receive(&mut self, message: Message, buffer: &mut Buffer) -> Result<Envelope, Message> {
-        let Some(to) = buffer.short_mut() else { return Err(message) };
-        self.engine().call(|Parts { receives, requests, net, .. }, _| {
-            let (handle, envelope) = (message.handle(), message.envelope());
-            if !(requests.issued(handle) && receives.unmatched_mut().take_claimed_whole(requests, net, handle.id(), to))
-            {
-                return Err(message);
-            }
-            requests.redeem(Request::pending(message.into_handle()));
-            Ok(envelope)
-        })
+    #[inline(always)]
+    fn claim_raw(&mut self, tag: u64, mask: u64) -> Option<(RawClaim, Envelope)> {
+        let parts = self.engine().parts_mut().0;
+        let pattern = post::pattern(parts, Selector::masked(tag, mask)).ok()?;
+        parts.receives.unmatched_mut().claim_raw(&pattern).map(|(claim, envelope)| (RawClaim(claim.number()), envelope))
+    }
+
+    fn has_claim_arrived(&self, claim: RawClaim) -> bool {
+        self.parts().receives.unmatched().is_whole(ClaimId::new(claim.0))
+    }
+
+    #[inline(always)]
+    fn receive_claim(&mut self, claim: RawClaim, to: RawDestination) -> Option<Envelope> {
+        self.engine().call(
+            #[inline(always)]
+            |parts, _| parts.receives.unmatched_mut().take_raw(&mut parts.net, ClaimId::new(claim.0), to.view_mut()),
+        )
+    }
+
+    fn adopt_claim(&mut self, claim: RawClaim) -> Message {
+        let Parts { receives, requests, .. } = self.engine().parts_mut().0;
+        receives.unmatched_mut().adopt(requests, ClaimId::new(claim.0))
     }
 
     fn await_settling(&mut self) {

@@ -2,13 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::num::NonZeroU32;
 use std::ptr;
 
-use ucp::raw::{RawOperations, Receipt};
-use ucp::{Buffer, Envelope, Message, Selector};
+use ucp::raw::{RawClaim, RawOperations, Receipt};
+use ucp::{Buffer, Envelope, Selector};
 
 use crate::abi::*;
-use crate::convert::{from_handle, into_handle};
 use crate::state::callback::Callback;
 use crate::state::datatype::Data;
 use crate::state::endpoints::Endpoint;
@@ -21,7 +21,7 @@ use crate::worker::post::{begin_raw, begin_request, finish_now, post, reserve_re
 use crate::worker::{Guard, Worker};
 
 /// What a probe that leaves the message returns. It is only ever compared with null.
-const PEEKED: *mut Message = ptr::dangling_mut();
+const PEEKED: Opaque = ptr::without_provenance_mut(usize::MAX);
 
 /// A generic datatype of up to this many bytes needs no memory, if a ring takes it at once.
 const PACKED_ON_STACK: usize = 4096;
@@ -153,36 +153,37 @@ fn receive_if_arrived(worker: &Worker, data: Data, selector: Selector, options: 
     })
 }
 
-/// # Safety
-/// As for [`Data::new`], and `message` is what a probe returned.
-unsafe fn receive_probed(
-    worker: &Worker,
-    start: Opaque,
-    count: usize,
-    message: *mut Message,
-    options: &Options,
-) -> Result<Opaque> {
-    if message == PEEKED || message.is_null() {
+/// The handle of a message that a probe has removed is the number of its claim.
+fn handle_of(claim: RawClaim) -> Opaque {
+    ptr::without_provenance_mut(claim.0.get() as usize)
+}
+
+#[inline(always)]
+fn receive_probed(worker: &Worker, data: Data, message: Opaque, options: &Options) -> Result<Opaque> {
+    let Some(claim) = u32::try_from(message.addr()).ok().and_then(NonZeroU32::new).map(RawClaim) else {
         return Err(invalid("only a message that a probe has removed can be received"));
+    };
+    if let Some(to) = data.raw_destination()
+        && let mut worker = worker.lock()
+        && !worker.requests.is_empty()
+        && let Some(Envelope { tag, len, .. }) = worker.engine.receive_claim(claim, to)
+    {
+        return Ok(finish_now(&mut worker, options, Kind::MessageReceive, Completion { status: UCS_OK, tag, len }));
     }
-    // SAFETY: the caller's promise. The handle is used up only if the receive starts.
-    unsafe {
-        let data = options.data(start, count);
-        if options.only_immediate() && (data.is_on_gpu() || !worker.lock().engine.has_arrived(&*message)) {
-            return immediately(None);
-        }
-        let ((mut buffer, cursor), mut worker) = (data.destination(true)?, worker.lock());
-        reserve_request(&mut worker)?;
-        let message = *from_handle(message).expect("it is not null");
-        let tried = if cursor.is_none() { worker.engine.try_receive(message, &mut buffer) } else { Err(message) };
-        let (options, kind) = (options.known_immediate(), Kind::MessageReceive);
-        match tried {
-            Ok(Envelope { tag, len, .. }) => {
-                Ok(finish_now(&mut worker, &options, kind, Completion { status: UCS_OK, tag, len }))
-            }
-            Err(message) => post(&mut worker, &options, kind, cursor, |engine| engine.receive(message, buffer)),
-        }
+    receive_probed_in_full(worker, data, claim, *options)
+}
+
+/// The claim is used up only if the receive starts.
+#[inline(never)]
+fn receive_probed_in_full(worker: &Worker, data: Data, claim: RawClaim, options: Options) -> Result<Opaque> {
+    if options.only_immediate() && (data.is_on_gpu() || !worker.lock().engine.has_claim_arrived(claim)) {
+        return immediately(None);
     }
+    let ((buffer, cursor), mut worker) = (data.destination(true)?, worker.lock());
+    post(&mut worker, &options.known_immediate(), Kind::MessageReceive, cursor, |engine| {
+        let message = engine.adopt_claim(claim);
+        engine.receive(message, buffer)
+    })
 }
 
 /// The body of an `nbx` receive, whose external request tells of a failure too.
@@ -243,7 +244,7 @@ unsafe extern "C" fn ucp_tag_probe_nb(
     mask: u64,
     remove: c_int,
     info: *mut ucp_tag_recv_info_t,
-) -> *mut Message {
+) -> Opaque {
     #[inline(never)]
     unsafe extern "C" fn in_full(
         worker: &Worker,
@@ -251,12 +252,12 @@ unsafe extern "C" fn ucp_tag_probe_nb(
         mask: u64,
         remove: c_int,
         info: *mut ucp_tag_recv_info_t,
-    ) -> *mut Message {
+    ) -> Opaque {
         let found = guarded(|| {
-            let (mut worker, selector) = (worker.lock(), Selector::masked(tag, mask));
+            let engine = &mut worker.lock().engine;
             Ok(match remove {
-                0 => worker.engine.tag_probe(selector).map(|envelope| (envelope, PEEKED)),
-                _ => worker.engine.tag_claim(selector).map(|message| (message.envelope(), into_handle(message))),
+                0 => engine.tag_probe(Selector::masked(tag, mask)).map(|envelope| (envelope, PEEKED)),
+                _ => engine.claim_raw(tag, mask).map(|(claim, envelope)| (envelope, handle_of(claim))),
             })
         });
         let Ok(Some((envelope, handle))) = found else { return ptr::null_mut() };
@@ -277,11 +278,11 @@ unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     worker: &Worker,
     start: Opaque,
     count: usize,
-    message: *mut Message,
+    message: Opaque,
     param: *const ucp_request_param_t,
 ) -> Opaque {
     // SAFETY: the C contract.
-    unsafe { receiving(worker, param, |options| receive_probed(worker, start, count, message, options)) }
+    unsafe { receiving(worker, param, |options| receive_probed(worker, options.data(start, count), message, options)) }
 }
 
 #[unsafe(no_mangle)]
@@ -290,10 +291,10 @@ unsafe extern "C" fn ucp_tag_msg_recv_nb(
     start: Opaque,
     count: usize,
     datatype: u64,
-    message: *mut Message,
+    message: Opaque,
     callback: Option<TagCallback>,
 ) -> Opaque {
     let options = Options::legacy(datatype, 0, callback, Callback::Tag).never_immediate();
     // SAFETY: the C contract.
-    to_pointer(|| unsafe { receive_probed(worker, start, count, message, &options) })
+    to_pointer(|| unsafe { receive_probed(worker, options.data(start, count), message, &options) })
 }

@@ -88,6 +88,30 @@ static void a_probe_can_take_a_message_out_of_matching(void)
     free(in);
 }
 
+static void short_probed_messages_are_received_in_any_order_and_way(void)
+{
+    char in[4][5] = {"....", "....", "....", "...."};
+    ucp_tag_message_h messages[4];
+    ucp_tag_recv_info_t info;
+    OK(finish(ucp_tag_send_nbx(peer, "abcd", 4, 0, &plain)));
+    OK(finish(ucp_tag_send_nbx(peer, "efgh", 4, 1, &plain)));
+    OK(finish(ucp_tag_send_nbx(peer, "ijkl", 4, 2, &plain)));
+    void *synchronous = ucp_tag_send_sync_nbx(peer, "mnop", 4, 3, &plain);
+    for (int tag = 0; tag < 4; tag++) {
+        UNTIL(ucp_tag_probe_nb(worker, 0, 0, 0, &info));
+        CHECK(messages[tag] = ucp_tag_probe_nb(worker, 0, 0, 1, &info));
+        EQUAL(info.sender_tag, tag);
+    }
+    ucp_dt_iov_t parts[] = {{in[2] + 2, 2}, {in[2], 2}};
+    ucp_request_param_t scattered = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_iov()};
+    OK(finish(ucp_tag_msg_recv_nbx(worker, parts, 2, messages[2], &scattered)));
+    OK(finish(ucp_tag_msg_recv_nbx(worker, in[0], 4, messages[0], &plain)));
+    OK(finish(ucp_tag_msg_recv_nbx(worker, in[3], 4, messages[3], &plain)));
+    EQUAL(finish(ucp_tag_msg_recv_nbx(worker, in[1], 2, messages[1], &plain)), UCS_ERR_MESSAGE_TRUNCATED);
+    CHECK(!strcmp(in[0], "abcd") && !strcmp(in[1] + 2, "..") && !strcmp(in[2], "klij") && !strcmp(in[3], "mnop"));
+    OK(finish(synchronous));
+}
+
 static void a_synchronous_send_waits_for_the_match(void)
 {
     char in[2];
@@ -459,6 +483,7 @@ int main(int argc, char **argv)
         CASE(messages_match_in_order_across_sizes),
         CASE(truncation_spares_the_buffer_and_the_sender),
         CASE(a_probe_can_take_a_message_out_of_matching),
+        CASE(short_probed_messages_are_received_in_any_order_and_way),
         CASE(a_synchronous_send_waits_for_the_match),
         CASE(cancel_calls_back_before_it_returns),
         CASE(free_drops_the_callback_and_release_keeps_it),

@@ -17,6 +17,8 @@ suites! {
         claimed_messages_are_received_in_reverse,
         random_traffic_matches_as_a_list_would,
         many_senders_keep_their_own_order,
+        #[on(MAPPING)] probing_holds_back_short_messages = |run| probing_holds_back(run, 200),
+        #[on(MAPPING)] probing_holds_back_those_of_several_frames = |run| probing_holds_back(run, 20_000),
     }
 }
 
@@ -196,4 +198,27 @@ fn many_senders_keep_their_own_order(run: &Run) {
     for (index, mut send) in sends {
         workers.wait_for("a send", |workers| workers[index].test(&mut send)).result.unwrap();
     }
+}
+
+/// The receiver makes progress once for each message that it takes, and the sender is never behind.
+fn probing_holds_back(run: &Run, len: usize) {
+    const COUNT: u64 = 1000;
+    let mut pair = Pair::new(run);
+    let sends: Vec<_> = (0..COUNT).map(|number| send(&mut pair, number, number, len)).collect();
+    let mut longest = 0;
+    for number in 0..COUNT / 2 {
+        pair.wait_for("the next message", |pair| pair.receiver.tag_probe(number));
+        pair.step();
+        let receive = pair.receiver.tag_recv(number, vec![0; len]);
+        expect(&mut pair, receive, number, number, len);
+        longest = longest.max(pair.receiver.stats().unexpected_messages);
+    }
+    assert!(longest < 100, "{longest} messages waited");
+    // A probe that looks past the backlog is not held up.
+    pair.await_unexpected(COUNT - 1);
+    for number in COUNT / 2..COUNT {
+        let receive = pair.receiver.tag_recv(Selector::ANY, vec![0; len]);
+        expect(&mut pair, receive, number, number, len);
+    }
+    finish_sends(&mut pair, sends);
 }

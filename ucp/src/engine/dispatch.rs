@@ -64,7 +64,12 @@ fn on_other_frame(
 ) -> Result<()> {
     let Parts { receives, streams, requests, net, .. } = parts;
     match (id, wire::split_word(bytes)) {
-        (wire::START, _) => receives.on_start(requests, net, channel, bytes),
+        (wire::START, _) => {
+            if requests.next_deadline().is_none() && receives.quota(channel).is_some() {
+                interface.cut_turn_short();
+            }
+            receives.on_start(requests, net, channel, bytes)
+        }
         (wire::DATA, Some((word, data))) => {
             let ((number, offset), before) = (wire::split_data_word(word), requests.finishes());
             receives.on_data(requests, net, channel, number, offset, data)?;

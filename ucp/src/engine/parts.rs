@@ -39,6 +39,8 @@ pub enum Likely {
     /// An active message.
     Active,
     Other,
+    /// Nothing that is needed yet: the run has ended at its quota, and the user has many messages to take.
+    Backlog,
 }
 
 /// Lets progress end after one frame, while requests and replies alternate.

@@ -169,13 +169,25 @@ fn take_longer_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
     take_other::<false>(parts, interfaces)
 }
 
-/// Takes a frame of any other kind, and tells whether it did. It may leave work for the rest of a round. With `SHORT` it
+/// Tells whether the user has messages to take that make a round needless.
+#[inline(always)]
+fn leave_to_backlog(parts: &mut Parts) -> bool {
+    let is_needless = parts.receives.is_backlog_shrinking();
+    if is_needless {
+        parts.shortcut.note_use();
+    }
+    is_needless
+}
+
+/// Takes a frame of any other kind, and tells whether it did, or whether that can wait. It may leave work for the rest of a round. With `SHORT` it
 /// tries a longer frame out of line.
 #[inline(always)]
 pub fn take_other<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
     // The rest of a round reviews channels, and takes all of them to have been read.
     let likely = parts.shortcut.likely().filter(|_| parts.net.channels.under_review().is_empty());
-    let Some((Likely::Active | Likely::Other, ChannelPath { channel: id, path })) = likely else { return false };
+    let Some((Likely::Active | Likely::Other, ChannelPath { channel: id, path })) = likely else {
+        return matches!(likely, Some((Likely::Backlog, _))) && leave_to_backlog(parts);
+    };
     if parts.net.channels.get(id).is_none_or(Channel::counts_arrivals) {
         return false;
     }

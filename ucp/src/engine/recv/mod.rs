@@ -1,6 +1,7 @@
 //! Receiving: where tagged messages meet their receives, and active messages wait for their handlers.
 
 mod arrival;
+mod backlog;
 mod held;
 mod inbound;
 mod kept;
@@ -20,6 +21,7 @@ use zerocopy::FromBytes;
 
 pub use self::arrival::store_with_care;
 use self::arrival::{Arrival, Body, Identity, deliver_matched};
+use self::backlog::Backlog;
 pub use self::inbound::GpuFetch;
 use self::inbound::{Inbounds, Owner, Sender};
 use self::kept::Kept;
@@ -47,6 +49,7 @@ struct Draining {
 pub struct Receives {
     posted: Posted,
     unmatched: Unmatched,
+    backlog: Backlog,
     inbound: Inbounds,
     mailbox: Mailbox,
     kept: Kept,
@@ -57,9 +60,9 @@ pub struct Receives {
 
 impl Receives {
     pub fn new(now: fn() -> Instant) -> Result<Self> {
-        let (posted, kept, named, draining) = Default::default();
+        let (posted, backlog, kept, named, draining) = Default::default();
         let (unmatched, inbound, mailbox) = (Unmatched::new()?, Inbounds::new(now), Mailbox::new()?);
-        Ok(Self { posted, unmatched, inbound, mailbox, kept, named, draining })
+        Ok(Self { posted, unmatched, backlog, inbound, mailbox, kept, named, draining })
     }
 
     #[inline]
@@ -134,6 +137,23 @@ impl Receives {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.posted.is_empty() && !self.unmatched.has_queued()
+    }
+
+    #[inline]
+    fn has_backlog(&self) -> bool {
+        self.unmatched.queued() >= backlog::LEAST && self.posted.is_empty()
+    }
+
+    /// How many tagged messages are to be read from a channel now, if the user is working through a [backlog].
+    #[inline]
+    pub fn quota(&mut self, channel: ChannelId) -> Option<u64> {
+        self.has_backlog().then(|| self.backlog.quota(channel, self.unmatched.taken()))?
+    }
+
+    /// Whether the user has taken a message of a backlog since the last call, so that more can wait.
+    #[inline]
+    pub fn is_backlog_shrinking(&mut self) -> bool {
+        self.has_backlog() && self.backlog.is_shrinking(self.unmatched.taken())
     }
 
     /// A tagged message in one frame, which has been paid for. Tells whether a receive waited for it.

@@ -16,7 +16,11 @@ use crate::wire::{Control, Refusal};
 
 pub struct Unmatched {
     queue: Unexpected<Arrival>,
+    /// How many messages have ever been queued.
+    added: u64,
     claimed: Table<ClaimId, Arrival>,
+    /// How many of those have no request, since their user keeps the id.
+    raw_claims: usize,
     held: Held,
     owed: Owed,
 }
@@ -24,7 +28,7 @@ pub struct Unmatched {
 impl Unmatched {
     pub(super) fn new() -> Result<Self> {
         let (queue, claimed, owed) = Default::default();
-        Ok(Self { queue, claimed, held: Held::new()?, owed })
+        Ok(Self { queue, added: 0, claimed, raw_claims: 0, held: Held::new()?, owed })
     }
 
     #[inline]
@@ -32,8 +36,15 @@ impl Unmatched {
         !self.queue.is_empty()
     }
 
+    #[inline]
     pub fn queued(&self) -> usize {
         self.queue.len()
+    }
+
+    /// How many messages have ever left the queue.
+    #[inline]
+    pub(super) fn taken(&self) -> u64 {
+        self.added - self.queue.len() as u64
     }
 
     /// Queues a copy of a message in one frame. A synchronous one comes with its channel and its sender's request.
@@ -52,10 +63,12 @@ impl Unmatched {
             None => Body::Whole(bytes),
         };
         self.queue.push(Arrival { identity, body });
+        self.added += 1;
     }
 
     pub(super) fn push_coming(&mut self, identity: Identity, id: InboundId) {
         self.queue.push(Arrival { identity, body: Body::Coming(id) });
+        self.added += 1;
     }
 
     /// Holds the bytes that a receive has given back. The caller has to find their message a place.
@@ -67,6 +80,7 @@ impl Unmatched {
     /// Queues a message in its old place.
     pub(super) fn restore(&mut self, arrival: Arrival) {
         self.queue.restore(arrival);
+        self.added += 1;
     }
 
     /// Takes a message that is still coming out of the queue, and tells whether it was there.
@@ -188,14 +202,33 @@ impl Unmatched {
     }
 
     pub(super) fn claim(&mut self, requests: &mut Requests, arrival: Arrival) -> Message {
-        let envelope = arrival.envelope();
-        let id = requests.insert(Op::Claimed(self.claimed.insert(arrival)), Buffer::empty(), 0).id();
+        let claim = self.claimed.insert(arrival);
+        self.give_request(requests, claim)
+    }
+
+    /// [`claim_match`](Self::claim_match), with no request.
+    #[inline(always)]
+    pub fn claim_raw(&mut self, pattern: &Pattern) -> Option<(ClaimId, Envelope)> {
+        let arrival = self.queue.take_match(pattern)?;
+        self.raw_claims += 1;
+        Some((self.claimed.insert(arrival), arrival.envelope()))
+    }
+
+    /// Makes a raw claim an ordinary one.
+    pub fn adopt(&mut self, requests: &mut Requests, claim: ClaimId) -> Message {
+        self.raw_claims -= 1;
+        self.give_request(requests, claim)
+    }
+
+    fn give_request(&mut self, requests: &mut Requests, claim: ClaimId) -> Message {
+        let envelope = self.claimed[claim].envelope();
+        let id = requests.insert(Op::Claimed(claim), Buffer::empty(), 0).id();
         Message::new(requests.handle(id, true), envelope)
     }
 
-    /// Whether a request is a claim on a message that has all arrived.
-    pub fn is_whole(&self, op: Op) -> bool {
-        matches!(op, Op::Claimed(id) if matches!(self.claimed[id].body, Body::Whole(_)))
+    /// Whether a claimed message has all arrived.
+    pub fn is_whole(&self, claim: ClaimId) -> bool {
+        matches!(self.claimed[claim].body, Body::Whole(_))
     }
 
     /// A claimed message's place among the others.
@@ -209,27 +242,19 @@ impl Unmatched {
         self.claimed.remove(claim)
     }
 
-    /// Copies a claimed message and ends the claim, if all of it is here and fits. Tells whether it did.
-    pub fn take_claimed_whole(
-        &mut self,
-        requests: &mut Requests,
-        net: &mut Connections,
-        id: RequestId,
-        mut to: ViewMut<'_>,
-    ) -> bool {
-        let Op::Claimed(claim) = requests[id].op() else { return false };
-        let Arrival { body: Body::Whole(bytes), identity } = self.claimed[claim] else { return false };
-        let is_taken = take_held(&mut self.held, net, bytes, identity.len, &mut to);
-        if is_taken {
-            self.claimed.remove(claim);
-            drop(requests.remove(id));
-        }
-        is_taken
+    /// Copies a message and ends its raw claim, if all of it is here and fits.
+    #[inline(always)]
+    pub fn take_raw(&mut self, net: &mut Connections, claim: ClaimId, mut to: ViewMut<'_>) -> Option<Envelope> {
+        let Arrival { body: Body::Whole(bytes), identity } = self.claimed[claim] else { return None };
+        take_held(&mut self.held, net, bytes, identity.len, &mut to).then(|| {
+            self.raw_claims -= 1;
+            self.claimed.remove(claim).envelope()
+        })
     }
 
     /// Shows the record of each message that is still coming to `check`. Gives what the others count against the budget.
     pub(super) fn check_invariants(&self, claims: usize, check: impl Fn(InboundId)) -> usize {
-        assert_eq!(claims, self.claimed.len(), "a claim has no handle");
+        assert_eq!(claims + self.raw_claims, self.claimed.len(), "a claim has no handle");
         let (mut whole, mut synchronous, mut charged) = (0, 0, 0);
         for &Arrival { body, .. } in self.queue.iter().chain(self.claimed.iter().map(|(_, arrival)| arrival)) {
             match body {

@@ -1,0 +1,34 @@
+//! Holding senders back while the user works through unexpected messages.
+//!
+//! A user who probes, receives and makes progress by turns would get a whole run of frames for each message taken. The queue
+//! would grow to its budget, and so out of the caches, where a full ring holds its sender back for nothing. So while such
+//! a queue is being taken from, a channel adds no more to it than has been taken. Once that stops, all is read again.
+
+use crate::ids::ChannelId;
+use crate::table::PerId;
+
+/// So many unexpected messages are a backlog, if no receive waits.
+pub const LEAST: usize = 32;
+
+/// Each method takes the count of the messages that have ever left the queue.
+#[derive(Default)]
+pub struct Backlog {
+    /// That count, when each channel was last read beside a backlog.
+    at_last_read: PerId<ChannelId, u64>,
+    at_last_look: u64,
+}
+
+impl Backlog {
+    /// How many messages a channel may add now, or `None` if there is no limit.
+    #[inline]
+    pub fn quota(&mut self, channel: ChannelId, taken: u64) -> Option<u64> {
+        self.at_last_look = taken;
+        Some(taken.wrapping_sub(std::mem::replace(self.at_last_read.at(channel), taken))).filter(|&count| count > 0)
+    }
+
+    /// Whether a message has been taken since either method was last called.
+    #[inline]
+    pub fn is_shrinking(&mut self, taken: u64) -> bool {
+        std::mem::replace(&mut self.at_last_look, taken) != taken
+    }
+}

@@ -1,7 +1,6 @@
 //! Active messages, in both interfaces.
 
 use std::ffi::{c_uint, c_void};
-use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use ucp::raw::RawOperations;
@@ -19,9 +18,6 @@ use crate::state::request::Completion;
 use crate::status::{Result, invalid, or_default, to_pointer, to_status};
 use crate::worker::Worker;
 use crate::worker::post::{finish_now, post, reserve_request};
-
-/// An iov of up to this many bytes is cheaper to copy than to describe. MPICH sends its one-sided operations so.
-const JOINED: usize = 1024;
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_set_am_handler(
@@ -84,12 +80,11 @@ fn send(endpoint: &Endpoint, id: u16, header: &[u8], data: Data, options: &Optio
         let bytes = data.view().filter(|_| delivery != Delivery::Rendezvous && endpoint.may_finish_at_once(engine));
         return immediately(bytes.map(|bytes| engine.try_am_send(endpoint.id(), id, header, bytes)));
     }
-    let mut scratch = [MaybeUninit::uninit(); JOINED];
     if delivery != Delivery::Rendezvous
         && options.may_skip_request()
-        && let Some(bytes) =
-            data.joined(&mut scratch).filter(|bytes| header.len() + bytes.len() < endpoint.direct_below())
-        && try_send(&mut Worker::of(endpoint).lock().engine, endpoint, id, header, bytes)
+        && data.try_joined(endpoint.direct_below().saturating_sub(header.len()), |bytes| {
+            try_send(&mut Worker::of(endpoint).lock().engine, endpoint, id, header, bytes)
+        })
     {
         return Ok(ptr::null_mut());
     }

@@ -17,6 +17,10 @@ pub(crate) const BYTES: u64 = 1 << UCP_DATATYPE_SHIFT;
 /// A class that UCX does not have, for contiguous GPU memory. Nothing that wants the host's takes it for contiguous.
 const ON_GPU: u64 = 6;
 
+/// An iov of up to this many bytes is cheaper to copy than to describe. MPICH sends its one-sided operations so, each behind
+/// a header. More might not fit the stack of a user-level thread.
+const JOINED: usize = 4096 + 256;
+
 /// A buffer as C describes it.
 #[derive(Clone, Copy)]
 pub(crate) struct Data {
@@ -116,28 +120,32 @@ impl Data {
         self.view().map(|view| unsafe { RawDestination::new(view.as_ptr().cast_mut(), view.len()) })
     }
 
-    /// The bytes, if they are contiguous, or an iov that fits `scratch`.
-    #[inline]
-    pub(crate) fn joined<'a>(self, scratch: &'a mut [MaybeUninit<u8>]) -> Option<ucp::View<'a>> {
-        if self.datatype & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_IOV || self.count == 0 {
-            return self.view();
+    /// Shows the bytes to `send`, if there are fewer than `below` and they are contiguous or a short iov. Tells whether that
+    /// has sent them.
+    #[inline(always)]
+    pub(crate) fn try_joined(self, below: usize, send: impl FnOnce(ucp::View<'_>) -> bool) -> bool {
+        if self.datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_IOV && self.count > 0 {
+            return !self.is_on_gpu() && self.try_iov(below, send);
         }
-        if self.is_on_gpu() {
-            return None;
-        }
-        let mut len = 0;
-        // SAFETY: the promise of `new` covers the entries and what they point to. The copies fill `len` bytes.
-        unsafe {
-            for entry in slice::from_raw_parts(self.start.cast::<ucp_dt_iov_t>(), self.count) {
-                let place = scratch.get_mut(len..)?.get_mut(..entry.length)?;
-                place
-                    .as_mut_ptr()
-                    .cast::<u8>()
-                    .copy_from_nonoverlapping(non_null(entry.buffer, entry.length), entry.length);
-                len += entry.length;
-            }
-            Some(ucp::View::from_raw(scratch.as_ptr().cast(), len))
-        }
+        self.view().is_some_and(|bytes| bytes.len() < below && send(bytes))
+    }
+
+    /// It is an iov of host memory, with at least one entry.
+    #[inline(never)]
+    fn try_iov(self, below: usize, send: impl FnOnce(ucp::View<'_>) -> bool) -> bool {
+        // SAFETY: the promise of `new` covers the entries.
+        let entries = unsafe { slice::from_raw_parts(self.start.cast::<ucp_dt_iov_t>(), self.count) };
+        let add = |len: usize, entry: &ucp_dt_iov_t| len.checked_add(entry.length).filter(|&len| len <= JOINED);
+        let Some(len) = entries.iter().try_fold(0, add).filter(|&len| len < below) else { return false };
+        let mut scratch = [MaybeUninit::<u8>::uninit(); JOINED];
+        entries.iter().fold(&mut scratch[..], |room, entry| {
+            let (place, rest) = room.split_at_mut(entry.length);
+            // SAFETY: that promise also covers what the entries point to.
+            unsafe { place.as_mut_ptr().cast::<u8>().copy_from(non_null(entry.buffer, entry.length), entry.length) };
+            rest
+        });
+        // SAFETY: the copies have filled `len` bytes.
+        send(unsafe { ucp::View::from_raw(scratch.as_ptr().cast(), len) })
     }
 
     /// What to send.

@@ -34,10 +34,15 @@ unsafe fn send_directly(
 ) -> Result<Opaque> {
     // SAFETY: the caller's promise.
     let data = unsafe { options.data(start, count) };
-    if let Some(bytes) = data.view().filter(|bytes| bytes.len() < endpoint.direct_below() && options.may_skip_request())
-        && let mut worker = Worker::of(endpoint).lock()
-        && !worker.engine.has_queue(endpoint.id())
-        && worker.engine.try_tag_send(endpoint.id(), tag, bytes).is_ok()
+    if options.may_skip_request()
+        && data.try_joined(
+            endpoint.direct_below(),
+            #[inline(always)]
+            |bytes| {
+                let engine = &mut Worker::of(endpoint).lock().engine;
+                !engine.has_queue(endpoint.id()) && engine.try_tag_send(endpoint.id(), tag, bytes).is_ok()
+            },
+        )
     {
         return Ok(ptr::null_mut());
     }

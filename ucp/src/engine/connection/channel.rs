@@ -482,11 +482,16 @@ impl Channel {
         range: Range<usize>,
         token: Token,
     ) -> Result<Status> {
-        if let ([first, []] | [first], Some(bytes)) = (prefix, buffer.view()) {
-            return self.send_bytes(interface, id, first, bytes.part(range.start, range.len()), Some(token));
-        }
-        if let Some((prefix, bytes)) = Prefix::join(prefix, range.len()).zip(buffer.view()) {
-            return self.send_bytes(interface, id, prefix.bytes(), bytes.part(range.start, range.len()), Some(token));
+        // Most frames of a scattered buffer lie in one of its parts.
+        let (start, part) = buffer.part_at(range.start);
+        let bytes = part.view().map(|all| all.part(range.start - start, range.len()));
+        if let Some(bytes) = bytes.filter(|bytes| bytes.len() == range.len()) {
+            if let [first, []] | [first] = prefix {
+                return self.send_bytes(interface, id, first, bytes, Some(token));
+            }
+            if let Some(prefix) = Prefix::join(prefix, range.len()) {
+                return self.send_bytes(interface, id, prefix.bytes(), bytes, Some(token));
+            }
         }
         let len = prefix.iter().map(|part| part.len()).sum::<usize>() + range.len();
         let (endpoint, mut early) = (self.path.endpoint, self.is_trying().then_some(&mut self.early));

@@ -224,6 +224,41 @@ static void to_itself(int words, uint64_t call)
     EQUAL(wrong_bits(in, words, call), 0);
 }
 
+/* Rank 0 writes and sends one message after another. Rank 1 is the quicker, so it takes each as it comes. */
+static void broadcast(int words, uint64_t call)
+{
+    if (!rank)
+        write_whole(words, call);
+    MPI_Bcast(out, words, MPI_UINT64_T, 0, MPI_COMM_WORLD);
+    if (rank)
+        EQUAL(wrong_bits(out, words, call), 0);
+}
+
+/* The same, but rank 1 takes each out of matching before it receives it, and so is the slower. */
+static void probed_stream(int words, uint64_t call)
+{
+    MPI_Message message;
+    if (!rank) {
+        write_whole(words, call);
+        MPI_Send(out, words, MPI_UINT64_T, 1, call % WINDOW, MPI_COMM_WORLD);
+        return;
+    }
+    MPI_Mprobe(0, MPI_ANY_TAG, MPI_COMM_WORLD, &message, MPI_STATUS_IGNORE);
+    MPI_Mrecv(in, words, MPI_UINT64_T, &message, MPI_STATUS_IGNORE);
+    EQUAL(wrong_bits(in, words, call), 0);
+}
+
+static void synchronous_stream(int words, uint64_t call)
+{
+    if (!rank) {
+        write_whole(words, call);
+        MPI_Ssend(out, words, MPI_UINT64_T, 1, 0, MPI_COMM_WORLD);
+        return;
+    }
+    MPI_Recv(in, words, MPI_UINT64_T, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    EQUAL(wrong_bits(in, words, call), 0);
+}
+
 /* Both ranks send at once, so neither core is free to help the other. */
 static void exchange(int words, uint64_t call)
 {
@@ -236,6 +271,15 @@ static void allreduce(int words, uint64_t call)
 {
     out[words - 1] = call + rank;
     MPI_Allreduce(out, in, words, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
+    EQUAL(in[words - 1], 2 * call + 1);
+}
+
+static void nonblocking_allreduce(int words, uint64_t call)
+{
+    MPI_Request request;
+    out[words - 1] = call + rank;
+    MPI_Iallreduce(out, in, words, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
     EQUAL(in[words - 1], 2 * call + 1);
 }
 
@@ -413,12 +457,17 @@ int main(int argc, char **argv)
     for (int bytes = 8; bytes <= 4096; bytes *= 8)
         measure("window", messages, bytes, WINDOW);
     measure("window", messages, 128, WINDOW);
+    measure("window", messages, 1200, WINDOW);
     for (int bytes = 8; bytes <= 64; bytes *= 8)
         measure("short-window", few_messages, bytes, SHORT_WINDOW);
     measure("long-window", many_messages, 8, LONG_WINDOW);
     measure("sync-window", synchronous_messages, 8, WINDOW);
     measure("stream", stream, 8, 1);
     measure("stream", stream, 65536, 1);
+    measure("broadcast", broadcast, 360, 1);
+    for (int bytes = 8; bytes <= 2400; bytes *= 300)
+        measure("probed-stream", probed_stream, bytes, 1);
+    measure("sync-stream", synchronous_stream, 4000, 1);
     for (int bytes = 8; bytes <= 512; bytes *= 8)
         measure("early", early_messages, bytes, WINDOW);
     measure("early", early_messages, 65536, WINDOW);
@@ -437,10 +486,12 @@ int main(int argc, char **argv)
         measure("strided", strided_round_trip, bytes, 1);
     measure("self", to_itself, 8, 1);
     measure("self", to_itself, LARGEST, 1);
+    measure("exchange", exchange, 1024, 1);
     for (int bytes = 1 << 20; bytes <= LARGEST_EXCHANGE; bytes *= 4)
         measure("exchange", exchange, bytes, 1);
     for (int bytes = 8; bytes <= LARGEST; bytes *= 32)
         measure("allreduce", allreduce, bytes, 1);
+    measure("iallreduce", nonblocking_allreduce, 8, 1);
     for (int bytes = 8; bytes <= LARGEST; bytes *= 32)
         measure("fenced", fenced_puts, bytes, 1);
     measure("fenced-get", fenced_gets, 256 << 10, 1);

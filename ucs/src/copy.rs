@@ -147,9 +147,10 @@ unsafe fn copy_halves(from: *const u8, to: *mut u8, len: usize) {
         _mm256_storeu_si256(to.add(at).cast(), low);
         _mm256_storeu_si256(to.add(at + 32).cast(), high);
     };
-    // The loop's stores are aligned. Those outside it may cover some of their bytes again.
+    // The loop's stores are aligned, and the others may cover some of their bytes again. But the last byte, which some
+    // programs poll, is written once and last.
     let head = to.addr().wrapping_neg() % 64;
-    let half = (len - head) / 128 * 64;
+    let half = (len - head - 1) / 128 * 64;
     copy_line(0);
     for at in (head..head + half).step_by(64) {
         copy_line(at);
@@ -176,9 +177,7 @@ unsafe fn copy_uncached(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: all three parts lie within the ranges, and the streaming stores are aligned. The fence orders
     // them before whatever follows, as ordinary stores are.
     unsafe {
-        // The ends come first, so that the wait for their lines passes during the rest.
         ptr::copy(from, to, head);
-        ptr::copy(from.add(end), to.add(end), len - end);
         for line in (head..end).step_by(64) {
             // As in `fetch_page_starts`.
             _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(line + 4096).cast());
@@ -188,6 +187,7 @@ unsafe fn copy_uncached(from: *const u8, to: *mut u8, len: usize) {
             _mm256_stream_si256(to.add(line + 32).cast(), high);
         }
         _mm_sfence();
+        ptr::copy(from.add(end), to.add(end), len - end);
     }
 }
 

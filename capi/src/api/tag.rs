@@ -20,8 +20,8 @@ use crate::status::{Result, guarded, invalid, status_pointer, to_pointer};
 use crate::worker::post::{begin_raw, begin_request, finish_now, post, reserve_request};
 use crate::worker::{Guard, Worker};
 
-/// What a probe that leaves the message returns. It is only ever compared with null.
-const PEEKED: Opaque = ptr::without_provenance_mut(usize::MAX);
+/// What a probe that leaves the message returns. It is neither null, an error nor a claim's handle.
+const PEEKED: Opaque = ptr::without_provenance_mut(1 << 32);
 
 /// A generic datatype of up to this many bytes needs no memory, if a ring takes it at once.
 const PACKED_ON_STACK: usize = 4096;
@@ -153,15 +153,16 @@ fn receive_if_arrived(worker: &Worker, data: Data, selector: Selector, options: 
     })
 }
 
-/// The handle of a message that a probe has removed is the number of its claim.
-fn handle_of(claim: RawClaim) -> Opaque {
-    ptr::without_provenance_mut(claim.0.get() as usize)
+/// The handle of a message that a probe has removed: bits of its worker's address, and below them the number of its claim.
+fn handle_of(worker: &Worker, claim: RawClaim) -> Opaque {
+    ptr::without_provenance_mut((worker.handle().addr() >> 6 << 32) | claim.0.get() as usize)
 }
 
 #[inline(always)]
 fn receive_probed(worker: &Worker, data: Data, message: Opaque, options: &Options) -> Result<Opaque> {
-    let Some(claim) = u32::try_from(message.addr()).ok().and_then(NonZeroU32::new).map(RawClaim) else {
-        return Err(invalid("only a message that a probe has removed can be received"));
+    let claim = NonZeroU32::new(message.addr() as u32).map(RawClaim);
+    let Some(claim) = claim.filter(|&claim| handle_of(worker, claim) == message) else {
+        return Err(invalid("only a message that a probe of this worker has removed can be received"));
     };
     if let Some(to) = data.raw_destination()
         && let mut worker = worker.lock()
@@ -257,7 +258,7 @@ unsafe extern "C" fn ucp_tag_probe_nb(
             let engine = &mut worker.lock().engine;
             Ok(match remove {
                 0 => engine.tag_probe(Selector::masked(tag, mask)).map(|envelope| (envelope, PEEKED)),
-                _ => engine.claim_raw(tag, mask).map(|(claim, envelope)| (envelope, handle_of(claim))),
+                _ => engine.claim_raw(tag, mask).map(|(claim, envelope)| (envelope, handle_of(worker, claim))),
             })
         });
         let Ok(Some((envelope, handle))) = found else { return ptr::null_mut() };

@@ -239,6 +239,24 @@ static void a_forced_receive_leaves_a_rendezvous_in_its_place(void)
     OK(finish(send));
 }
 
+static void only_its_own_worker_receives_a_probed_message(void)
+{
+    char in[2];
+    ucp_tag_recv_info_t info;
+    ucp_tag_message_h peeked;
+    ucp_worker_h other;
+    OK(ucp_worker_create(context, &(ucp_worker_params_t){0}, &other));
+    OK(finish(ucp_tag_send_nbx(peer, "x", 2, 3, &plain)));
+    UNTIL((peeked = ucp_tag_probe_nb(worker, 3, ALL_BITS, 0, &info)));
+    CHECK(!UCS_PTR_IS_ERR(peeked));
+    ucp_tag_message_h message = ucp_tag_probe_nb(worker, 3, ALL_BITS, 1, &info);
+    EQUAL(returned(ucp_tag_msg_recv_nbx(worker, in, 2, peeked, &plain)), UCS_ERR_INVALID_PARAM);
+    EQUAL(returned(ucp_tag_msg_recv_nbx(other, in, 2, message, &plain)), UCS_ERR_INVALID_PARAM);
+    OK(finish(ucp_tag_msg_recv_nbx(worker, in, 2, message, &plain)));
+    CHECK(!strcmp(in, "x"));
+    ucp_worker_destroy(other);
+}
+
 static void the_failover_mode_reaches_the_connection(void)
 {
     stop();
@@ -314,6 +332,7 @@ int main(int argc, char **argv)
         CASE(a_killed_peer_ends_operations_without_being_asked_to),
         CASE(closing_an_idle_endpoint_needs_no_progress_by_the_peer),
         CASE(a_forced_receive_leaves_a_rendezvous_in_its_place),
+        CASE(only_its_own_worker_receives_a_probed_message),
         CASE(the_failover_mode_reaches_the_connection),
         CASE(progress_returns_while_callbacks_send_to_their_own_worker),
         CASE(the_process_is_left_alone),

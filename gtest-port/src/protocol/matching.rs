@@ -1,5 +1,7 @@
 //! Which receive gets which message.
 
+use std::time::{Duration, Instant};
+
 use ucp::{Request, Selector, Worker};
 
 use super::fixture::Kind::{self, Heap};
@@ -17,8 +19,9 @@ suites! {
         claimed_messages_are_received_in_reverse,
         random_traffic_matches_as_a_list_would,
         many_senders_keep_their_own_order,
-        #[on(MAPPING)] probing_holds_back_short_messages = |run| probing_holds_back(run, 200),
-        #[on(MAPPING)] probing_holds_back_those_of_several_frames = |run| probing_holds_back(run, 20_000),
+        #[on(MAPPING)] probing_holds_back_short_messages = |run| probing_holds_back(run, 200, false),
+        #[on(MAPPING)] probing_holds_back_those_of_several_frames = |run| probing_holds_back(run, 20_000, false),
+        #[on(MAPPING)] probing_holds_back_nothing_beside_a_deadline = |run| probing_holds_back(run, 200, true),
     }
 }
 
@@ -200,12 +203,17 @@ fn many_senders_keep_their_own_order(run: &Run) {
     }
 }
 
-/// The receiver makes progress once for each message that it takes, and the sender is never behind.
-fn probing_holds_back(run: &Run, len: usize) {
+/// The receiver makes progress once for each message that it takes, and the sender is never behind. The answer for
+/// a request that `has_deadline` could be behind any of them.
+fn probing_holds_back(run: &Run, len: usize, has_deadline: bool) {
     const COUNT: u64 = 1000;
     let mut pair = Pair::new(run);
     let sends: Vec<_> = (0..COUNT).map(|number| send(&mut pair, number, number, len)).collect();
-    let mut longest = 0;
+    let (back, mut longest) = (pair.back(), 0);
+    let question = pair.receiver.tag_send_sync(back, 0, vec![]);
+    if has_deadline {
+        pair.receiver.set_deadline(&question, Instant::now() + Duration::from_secs(3600));
+    }
     for number in 0..COUNT / 2 {
         pair.wait_for("the next message", |pair| pair.receiver.tag_probe(number));
         pair.step();
@@ -213,7 +221,9 @@ fn probing_holds_back(run: &Run, len: usize) {
         expect(&mut pair, receive, number, number, len);
         longest = longest.max(pair.receiver.stats().unexpected_messages);
     }
-    assert!(longest < 100, "{longest} messages waited");
+    assert_eq!(longest > 100, has_deadline, "{longest} messages waited");
+    let answer = pair.sender.tag_recv(0, vec![]);
+    assert_eq!([pair.sent(answer).result, pair.received(question).result], [Ok(()), Ok(())]);
     // A probe that looks past the backlog is not held up.
     pair.await_unexpected(COUNT - 1);
     for number in COUNT / 2..COUNT {

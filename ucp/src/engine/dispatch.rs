@@ -65,7 +65,7 @@ fn on_other_frame(
     let Parts { receives, streams, requests, net, .. } = parts;
     match (id, wire::split_word(bytes)) {
         (wire::START, _) => {
-            if requests.next_deadline().is_none() && receives.quota(channel).is_some() {
+            if receives.quota(requests, channel).is_some() {
                 interface.cut_turn_short();
             }
             receives.on_start(requests, net, channel, bytes)

@@ -134,7 +134,8 @@ fn take_mixed(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
     let Parts { receives, requests, net, .. } = parts;
     let Some(channel) = net.channels.get_mut(at.channel).filter(|channel| !channel.counts_arrivals()) else { return };
     let (source, source_id, allowance) = (channel.source(), channel.source_id(), channel.credit().allowance());
-    let (mut spent, mut received, quota) = (0, Traffic::default(), receives.quota(at.channel));
+    let (mut spent, mut received, quota) =
+        (0, Traffic::default(), receives.quota(requests, at.channel).unwrap_or(u64::MAX));
     run.take_while(
         #[inline(always)]
         |frame, bytes| {
@@ -143,7 +144,7 @@ fn take_mixed(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
                 spent += cost(rest.len());
                 received.add(rest.len());
                 let is_matched = receives.on_tagged(requests, net, source, Label { tag: key, source: source_id }, rest);
-                let is_last = is_matched && receives.posted().is_empty() || Some(received.count) == quota;
+                let is_last = is_matched && receives.posted().is_empty() || received.count >= quota;
                 return if is_last { Intake::Last } else { Intake::Taken };
             }
             let added = (frame == wire::AM).then(|| receives.mailbox().add_copy(source, key, rest)).flatten();
@@ -154,7 +155,7 @@ fn take_mixed(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
     channel.credit().charge_allowed(spent);
     channel.counts().received().merge(received);
     let likely = match (received.count, spent) {
-        _ if Some(received.count) == quota => Some(Likely::Backlog),
+        _ if received.count >= quota => Some(Likely::Backlog),
         (1, 0) => Some(Likely::Active),
         (1, _) => Some(Likely::Other),
         _ => None,

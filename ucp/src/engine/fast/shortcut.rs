@@ -172,7 +172,7 @@ fn take_longer_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
 /// Tells whether the user has messages to take that make a round needless.
 #[inline(always)]
 fn leave_to_backlog(parts: &mut Parts) -> bool {
-    let is_needless = parts.receives.is_backlog_shrinking();
+    let is_needless = parts.receives.is_backlog_shrinking(&parts.requests);
     if is_needless {
         parts.shortcut.note_use();
     }

@@ -9,6 +9,8 @@ use crate::table::PerId;
 
 /// So many unexpected messages are a backlog, if no receive waits.
 pub const LEAST: usize = 32;
+/// Beside more, each channel adds one message to a round. That lets the queue shrink, also with several senders.
+const LONG: usize = 8 * LEAST;
 
 /// Each method takes the count of the messages that have ever left the queue.
 #[derive(Default)]
@@ -19,11 +21,12 @@ pub struct Backlog {
 }
 
 impl Backlog {
-    /// How many messages a channel may add now, or `None` if there is no limit.
+    /// How many messages a channel may add to those `queued`, or `None` if there is no limit.
     #[inline]
-    pub fn quota(&mut self, channel: ChannelId, taken: u64) -> Option<u64> {
+    pub fn quota(&mut self, channel: ChannelId, queued: usize, taken: u64) -> Option<u64> {
         self.at_last_look = taken;
-        Some(taken.wrapping_sub(std::mem::replace(self.at_last_read.at(channel), taken))).filter(|&count| count > 0)
+        let since = taken - std::mem::replace(self.at_last_read.at(channel), taken);
+        (since > 0).then_some(if queued > LONG { 1 } else { since })
     }
 
     /// Whether a message has been taken since either method was last called.

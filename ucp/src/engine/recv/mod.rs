@@ -139,21 +139,23 @@ impl Receives {
         self.posted.is_empty() && !self.unmatched.has_queued()
     }
 
+    /// What has arrived must not wait while a deadline is judged.
     #[inline]
-    fn has_backlog(&self) -> bool {
-        self.unmatched.queued() >= backlog::LEAST && self.posted.is_empty()
+    fn has_backlog(&self, requests: &Requests) -> bool {
+        self.unmatched.queued() >= backlog::LEAST && self.posted.is_empty() && requests.next_deadline().is_none()
     }
 
     /// How many tagged messages are to be read from a channel now, if the user is working through a [backlog].
     #[inline]
-    pub fn quota(&mut self, channel: ChannelId) -> Option<u64> {
-        self.has_backlog().then(|| self.backlog.quota(channel, self.unmatched.taken()))?
+    pub fn quota(&mut self, requests: &Requests, channel: ChannelId) -> Option<u64> {
+        self.has_backlog(requests)
+            .then(|| self.backlog.quota(channel, self.unmatched.queued(), self.unmatched.taken()))?
     }
 
-    /// Whether the user has taken a message of a backlog since the last call, so that more can wait.
+    /// Whether the user has taken a message of a backlog since either of these was last called, so that more can wait.
     #[inline]
-    pub fn is_backlog_shrinking(&mut self) -> bool {
-        self.has_backlog() && self.backlog.is_shrinking(self.unmatched.taken())
+    pub fn is_backlog_shrinking(&mut self, requests: &Requests) -> bool {
+        self.has_backlog(requests) && self.backlog.is_shrinking(self.unmatched.taken())
     }
 
     /// A tagged message in one frame, which has been paid for. Tells whether a receive waited for it.

@@ -114,7 +114,7 @@ impl<M: Memory> Consumer<M> {
         Ok(Some((id, self.pass(found))))
     }
 
-    /// Fetches the first lines of each half of a long frame, where its copy will begin. They travel while it is matched.
+    /// Fetches the first lines of each half of a long frame, since a copy may begin at both. They travel while it is matched.
     #[inline(never)]
     fn fetch_halves(&self, start: usize, len: usize) {
         for at in (0..5).flat_map(|line| [start, start + len / 2].map(|half| half + 64 * line)) {

@@ -335,13 +335,15 @@ impl<M: Memory> Producer<M> {
         }
     }
 
-    /// The same for a frame that is written past the cache, but for its `header` and its ends. Those lines would hold up the
-    /// rest.
+    /// The same for a frame that is written past the cache: only the lines of its `header` and of its end, which are not.
+    /// They would hold up the rest.
     #[inline(always)]
-    pub fn claim_ends(&self, header: usize, len: usize) {
-        let (Place::Data(start), _) = self.sent.advance(&self.memory, len, false) else { return };
-        for end in [start, start + header, start + len].into_iter().filter(|end| !end.is_multiple_of(64)) {
-            self.memory.fetch(Place::Data(end), Side::Producer);
+    pub fn claim_ends(&mut self, header: usize, len: usize) {
+        if let (Place::Data(start), end) = self.sent.advance(&self.memory, len, false)
+            && self.has_room(end)
+        {
+            let partial = [start, start + header, start + len].into_iter().filter(|at| !at.is_multiple_of(64));
+            partial.for_each(|at| self.memory.fetch(Place::Data(at), Side::Producer));
         }
     }
 

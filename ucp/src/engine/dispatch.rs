@@ -28,6 +28,9 @@ pub fn on_event(parts: &mut Parts, transport: TransportId, interface: &mut uct::
     if parts.net.channels[channel].counts_arrivals() {
         merge::count_arrival(&mut parts.net, channel);
     }
+    if matches!(id, wire::TAG | wire::START) && parts.receives.quota(&parts.requests, channel).is_some() {
+        interface.cut_turn_short();
+    }
     let result = match (id, wire::split_word(bytes)) {
         (wire::TAG | wire::AM, Some((key, rest))) => on_whole(parts, channel, id, key, rest),
         _ => on_other_frame(parts, interface, channel, id, bytes),
@@ -64,12 +67,7 @@ fn on_other_frame(
 ) -> Result<()> {
     let Parts { receives, streams, requests, net, .. } = parts;
     match (id, wire::split_word(bytes)) {
-        (wire::START, _) => {
-            if receives.quota(requests, channel).is_some() {
-                interface.cut_turn_short();
-            }
-            receives.on_start(requests, net, channel, bytes)
-        }
+        (wire::START, _) => receives.on_start(requests, net, channel, bytes),
         (wire::DATA, Some((word, data))) => {
             let ((number, offset), before) = (wire::split_data_word(word), requests.finishes());
             receives.on_data(requests, net, channel, number, offset, data)?;

@@ -329,7 +329,7 @@ fn order_and_content_hold_while_the_counters_wrap() {
     }
 }
 
-/// Each way of taking a frame has its turn, and the producer's reach comes and goes.
+/// Each way of taking a frame has its turn, and the producer rewinds now and then.
 #[test]
 fn spaced_frames_keep_their_order_and_their_gaps_take_room() {
     let [mut sending, mut receiving] = shared(u32::MAX - 1023);

@@ -56,6 +56,23 @@ fn a_killed_peer_fails_its_endpoint_alone() {
 
 #[test]
 #[ignore = "needs a verbs device"]
+fn a_callee_that_leaves_at_once_has_still_been_reached() {
+    let (mut caller, mut callee) = (Peer::new(&domain(), Transport::Verbs), Peer::new(&domain(), Transport::Verbs));
+    // Its end races with the last note of the set-up.
+    for round in 0..1000 {
+        let endpoint = caller.connect(&callee);
+        let accepted = callee.drive(&mut [&mut caller], |own| own.accepted.pop());
+        let (left, kind) = match round % 2 {
+            0 => (callee.interface.close(accepted), ErrorKind::PeerClosed),
+            _ => (callee.interface.abort(accepted), ErrorKind::PeerFailed),
+        };
+        left.unwrap();
+        assert_eq!(caller.end_of(&mut [&mut callee], endpoint).kind(), kind, "in round {round}");
+    }
+}
+
+#[test]
+#[ignore = "needs a verbs device"]
 #[allow(unsafe_code)]
 fn a_forked_child_drops_its_handles_without_harm() {
     let (mut initiator, endpoint, mut target) = pair();

@@ -172,8 +172,10 @@ impl Verbs {
             if link.goodbye == Some(link.line.lease.window().used()) && error.kind() == ErrorKind::PeerFailed {
                 error = ErrorKind::PeerClosed.into();
             }
-            // Whatever has ended the set-up, nothing was sent, so another transport may take over.
-            if link.line.wire.abandon_set_up() {
+            // The callee's frames and its goodbye may overtake its last set-up note, which another thread reads.
+            let was_reached = error.kind() == ErrorKind::PeerClosed || link.line.lease.window().used() > 0;
+            // Whatever else has ended the set-up, nothing was sent, so another transport may take over.
+            if link.line.wire.abandon_set_up() && !was_reached {
                 error = error!(Unreachable, "{}", error.cause());
             }
             if error.kind() != ErrorKind::PeerClosed {

@@ -452,11 +452,12 @@ impl SideConnection {
             self.await_probe(since);
             return Ok(());
         };
-        // An interface that has gone drops the line, which takes the lock.
-        drop(state);
-        // Before READY, so before the first frame.
-        self.shared.inbox.post(AsyncEvent::Called(line, place, caller));
-        let mut state = lock(&self.state);
+        // Before READY, so before the first frame; and under the lock, so that the owner cannot cut in between.
+        if let Err(unheard) = self.shared.inbox.try_post(AsyncEvent::Called(line, place, caller)) {
+            // Dropping the line takes the lock.
+            drop((state, unheard));
+            return Ok(());
+        }
         let Some(socket) = &state.socket else { return Ok(()) };
         tell(socket, READY, &[]);
         self.begin_posting(&mut state, window)

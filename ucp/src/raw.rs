@@ -300,14 +300,11 @@ pub trait RawOperations {
     /// How many it would give.
     fn count_finished(&mut self) -> usize;
 
-    /// Whether all of a claimed message is here, so that [`receive`](Operations::receive) finishes at once.
-    fn has_arrived(&self, message: &Message) -> bool;
-
     /// [`tag_claim`](Operations::tag_claim), with no request. The claim lasts until it is received or adopted.
     fn claim_raw(&mut self, tag: u64, mask: u64) -> Option<(RawClaim, Envelope)>;
 
-    /// [`has_arrived`](Self::has_arrived), for such a claim.
-    fn has_claim_arrived(&self, claim: RawClaim) -> bool;
+    /// Whether all of its message is here, so that [`receive`](Operations::receive) finishes at once.
+    fn has_arrived(&self, claim: RawClaim) -> bool;
 
     /// Copies its message and ends it, if all of that is here and fits.
     fn receive_claim(&mut self, claim: RawClaim, to: RawDestination) -> Option<Envelope>;
@@ -484,12 +481,6 @@ impl RawOperations for Operations {
         self.engine().parts_mut().0.requests.tokens().len()
     }
 
-    fn has_arrived(&self, message: &Message) -> bool {
-        let (parts, handle) = (self.parts(), message.handle());
-        parts.requests.issued(handle)
-            && matches!(parts.requests[handle.id()].op(), Op::Claimed(claim) if parts.receives.unmatched().is_whole(claim))
-    }
-
     #[inline(always)]
     fn claim_raw(&mut self, tag: u64, mask: u64) -> Option<(RawClaim, Envelope)> {
         let parts = self.engine().parts_mut().0;
@@ -497,7 +488,7 @@ impl RawOperations for Operations {
         parts.receives.unmatched_mut().claim_raw(&pattern).map(|(claim, envelope)| (RawClaim(claim.number()), envelope))
     }
 
-    fn has_claim_arrived(&self, claim: RawClaim) -> bool {
+    fn has_arrived(&self, claim: RawClaim) -> bool {
         self.parts().receives.unmatched().is_whole(ClaimId::new(claim.0))
     }
 

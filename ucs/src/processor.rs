@@ -20,6 +20,7 @@ impl Processor {
         use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
         /// Zero until it has been read, which is slow in a virtual machine. Relaxed: every writer stores the same.
+        /// A `OnceLock` would hang a child that is forked while another thread reads.
         static KNOWN: AtomicU8 = AtomicU8::new(0);
 
         let known = KNOWN.load(Relaxed);

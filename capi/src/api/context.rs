@@ -33,6 +33,14 @@ unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> Status {
     UCS_OK
 }
 
+/// MPI libraries allocate temporary buffers in each collective. glibc returns such memory to the kernel at every `free`,
+/// and faults it in again, until it has seen a larger block freed. C UCX's start frees one, so its clients count on that.
+fn raise_heap_thresholds() {
+    let mut block = Vec::<u8>::new();
+    _ = block.try_reserve_exact(2 << 20);
+    std::hint::black_box(block);
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_init_version(
     api_major: c_uint,
@@ -58,6 +66,7 @@ unsafe extern "C" fn ucp_init_version(
         if settings.cuda() {
             gpu::look_for_driver();
         }
+        raise_heap_thresholds();
         out.write(into_handle(Context::new(ucp::Context::new(settings)?, features, api_minor, client_area, name)));
         Ok(())
     })

@@ -119,7 +119,7 @@ pub(super) fn receive_plain(worker: &mut Guard, data: Data, tag: u64, mask: u64,
 #[inline(never)]
 pub(super) fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, options: Options) -> Result<Opaque> {
     if options.only_immediate() {
-        return receive_if_arrived(worker, data, Selector::masked(tag, mask), &options);
+        return receive_if_arrived(worker, data, tag, mask, &options);
     }
     let mut worker = worker.lock();
     reserve_request(&mut worker)?;
@@ -138,15 +138,17 @@ pub(super) fn receive(worker: &Worker, data: Data, tag: u64, mask: u64, options:
 }
 
 #[cold]
-fn receive_if_arrived(worker: &Worker, data: Data, selector: Selector, options: &Options) -> Result<Opaque> {
+fn receive_if_arrived(worker: &Worker, data: Data, tag: u64, mask: u64, options: &Options) -> Result<Opaque> {
     if data.is_on_gpu() {
         return immediately(None);
     }
     let mut worker = worker.lock();
-    // Dropping the message puts it back in its place.
-    let Some(message) = worker.engine.tag_claim(selector).filter(|message| worker.engine.has_arrived(message)) else {
+    let Some((claim, _)) = worker.engine.claim_raw(tag, mask) else { return immediately(None) };
+    let (has_arrived, message) = (worker.engine.has_arrived(claim), worker.engine.adopt_claim(claim));
+    if !has_arrived {
+        // Dropping the message puts it back in its place.
         return immediately(None);
-    };
+    }
     let (buffer, cursor) = data.destination(true)?;
     post(&mut worker, &options.known_immediate(), Kind::MessageReceive, cursor, |engine| {
         engine.receive(message, buffer)
@@ -177,7 +179,7 @@ fn receive_probed(worker: &Worker, data: Data, message: Opaque, options: &Option
 /// The claim is used up only if the receive starts.
 #[inline(never)]
 fn receive_probed_in_full(worker: &Worker, data: Data, claim: RawClaim, options: Options) -> Result<Opaque> {
-    if options.only_immediate() && (data.is_on_gpu() || !worker.lock().engine.has_claim_arrived(claim)) {
+    if options.only_immediate() && (data.is_on_gpu() || !worker.lock().engine.has_arrived(claim)) {
         return immediately(None);
     }
     let ((buffer, cursor), mut worker) = (data.destination(true)?, worker.lock());

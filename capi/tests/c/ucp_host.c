@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <malloc.h>
 #include <stddef.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -158,6 +159,17 @@ static void settings_mean_the_obvious(void)
     EQUAL(ucp_config_read(NULL, NULL, &config), UCS_ERR_INVALID_PARAM);
 }
 
+static void temporary_buffers_stay_in_the_heap(void)
+{
+    void *volatile buffers[4];
+    for (size_t i = 0; i < COUNT(buffers); i++)
+        buffers[i] = malloc(500000);
+    struct mallinfo2 before = mallinfo2();
+    for (size_t i = 0; i < COUNT(buffers); i++)
+        free(buffers[i]);
+    EQUAL(mallinfo2().arena + mallinfo2().hblkhd, before.arena + before.hblkhd);
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -166,6 +178,7 @@ int main(int argc, char **argv)
         CASE(traffic_survives_a_storm_of_signals),
         CASE(sending_to_a_killed_peer_raises_no_sigpipe),
         CASE(a_forked_child_harms_nothing_and_hides_no_killed_parent),
+        CASE(temporary_buffers_stay_in_the_heap),
         CASE(settings_mean_the_obvious),
     };
     return run_pairs(cases, COUNT(cases), argc, argv);

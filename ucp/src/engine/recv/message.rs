@@ -72,10 +72,6 @@ impl Message {
         Self { handle, envelope }
     }
 
-    pub(crate) fn handle(&self) -> &RequestHandle {
-        &self.handle
-    }
-
     pub(crate) fn into_handle(self) -> RequestHandle {
         self.handle
     }

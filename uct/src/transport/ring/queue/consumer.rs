@@ -190,7 +190,7 @@ impl<M: Memory> Consumer<M> {
         match short {
             Some((_, ..=INLINE, _)) => {}
             Some((Place::Slot(slot), ..)) => self.memory.fetch(Place::Slot(slot + 1), Side::Consumer),
-            _ => self.fetch_frame(len & !SPACED, in_reply_buffer),
+            _ => self.fetch_frame(len, in_reply_buffer),
         }
         Some((id, short.is_some(), in_reply_buffer))
     }
@@ -198,6 +198,7 @@ impl<M: Memory> Consumer<M> {
     /// Starts to fetch the next frame, which lies in no slot.
     #[inline(always)]
     fn fetch_frame(&self, len: usize, in_reply_buffer: bool) {
+        let len = len & !SPACED;
         // The reply buffer's first line has brought the header.
         let first = if in_reply_buffer { Place::ReplyBuffer(64) } else { Place::Data(self.taken.data as usize) };
         self.memory.fetch(first, Side::Consumer);
@@ -230,7 +231,7 @@ impl<M: Memory> Consumer<M> {
         let (id, len, in_reply_buffer) = self.poll_header()?;
         self.look_ahead(expected(self.took_pair));
         let Some((place, len, end)) = self.taken.locate::<SHORT>(&self.memory, len, in_reply_buffer) else {
-            self.fetch_frame(len & !SPACED, in_reply_buffer);
+            self.fetch_frame(len, in_reply_buffer);
             return Some(false);
         };
         let start = self.memory.bytes(place, Side::Consumer);

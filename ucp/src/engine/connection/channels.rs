@@ -91,12 +91,18 @@ impl Channels {
     /// [`notify`](Self::notify), and sends it now if there is room.
     #[inline]
     pub fn notify_now(&mut self, interfaces: &mut Interfaces, id: ChannelId, frame: Control) {
-        let channel = &mut self[id];
-        let interface = &mut interfaces[channel.path().transport];
-        if channel.has_control() || !channel.control_in_ring(interface, frame) {
+        if !self.try_notify(interfaces, id, frame) {
             self.notify(id, frame);
+            let interface = &mut interfaces[self[id].path().transport];
             _ = self[id].send_control(interface, &mut 0);
         }
+    }
+
+    /// Sends a control frame if a ring takes it at once, and otherwise does nothing.
+    #[inline]
+    pub fn try_notify(&mut self, interfaces: &mut Interfaces, id: ChannelId, frame: Control) -> bool {
+        let channel = &mut self[id];
+        !channel.has_control() && channel.control_in_ring(&mut interfaces[channel.path().transport], frame)
     }
 
     pub fn ask_for_credit(&mut self, id: ChannelId, len: usize) {

@@ -145,6 +145,21 @@ pub enum Taken {
     Other,
 }
 
+/// From this length on, the copy of a synchronous message takes longer than a second look at its frame.
+const ANSWERED_FIRST_FROM: usize = 512;
+
+/// The answer that [`take_frame`] would give for a synchronous message, if that is worth sending before the copy.
+#[inline(always)]
+pub fn foresee_answer(parts: &mut Parts, id: ChannelId, frame: u8, bytes: &[u8]) -> Option<Control> {
+    if frame != wire::START || bytes.len() < ANSWERED_FIRST_FROM {
+        return None;
+    }
+    let (channel, (start, data)) = (parts.net.channels.get_mut(id)?, Start::of_synchronous(bytes)?);
+    let label = Label { tag: start.key.get(), source: channel.source_id() };
+    (cost(data.len()) <= channel.credit().allowance() && parts.receives.posted().is_for_first(&mut parts.requests, label))
+        .then(|| Control::Matched { request: RequestId(start.request.get()) })
+}
+
 /// Takes a frame that is a whole message, a stream's bytes, or the answer to a synchronous message, if that needs no
 /// care. The channel does not count its arrivals.
 #[inline(always)]

@@ -4,13 +4,14 @@
 
 use uct::raw::{Otherwise, RawOperations};
 
-use super::deliver::{Deliveries, Fills, Taken, charge, deliver_to, take_frame};
+use super::deliver::{Deliveries, Fills, Taken, charge, deliver_to, foresee_answer, take_frame};
 use crate::buffer::RawDestination;
 use crate::engine::connection::{Channel, ChannelPath, Interfaces};
 use crate::engine::parts::{Likely, Parts};
 use crate::engine::recv::{Posted, SpareMessage};
 use crate::engine::request::{Filled, Requests};
 use crate::matching::Pattern;
+use crate::wire::Control;
 use crate::{Envelope, wire};
 
 /// Gives a message to the receive at the head of the line.
@@ -169,6 +170,22 @@ fn take_longer_other(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
     take_other::<false>(parts, interfaces)
 }
 
+/// Answers the synchronous message at the head of a ring and then takes it, so that its sender goes on during the copy.
+#[inline(never)]
+fn answer_and_take(parts: &mut Parts, interfaces: &mut Interfaces, at: ChannelPath, answer: Control) {
+    let is_answered = parts.net.channels.try_notify(interfaces, at.channel, answer);
+    // SAFETY: as in `take_likely`.
+    let is_taken = unsafe {
+        interfaces[at.path.transport].take_from_ring::<false>(at.path.endpoint, Otherwise::Round, |frame, bytes| {
+            take_frame(parts, at.channel, frame, bytes).is_some()
+        })
+    };
+    if is_taken == Some(true) && !is_answered {
+        parts.net.channels.notify_now(interfaces, at.channel, answer);
+    }
+    parts.shortcut.note_use();
+}
+
 /// Tells whether the user has messages to take that make a round needless.
 #[inline(always)]
 fn leave_to_backlog(parts: &mut Parts) -> bool {
@@ -185,13 +202,13 @@ fn leave_to_backlog(parts: &mut Parts) -> bool {
 pub fn take_other<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfaces) -> bool {
     // The rest of a round reviews channels, and takes all of them to have been read.
     let likely = parts.shortcut.likely().filter(|_| parts.net.channels.under_review().is_empty());
-    let Some((Likely::Active | Likely::Other, ChannelPath { channel: id, path })) = likely else {
+    let Some((Likely::Active | Likely::Other, at @ ChannelPath { channel: id, path })) = likely else {
         return matches!(likely, Some((Likely::Backlog, _))) && leave_to_backlog(parts);
     };
     if parts.net.channels.get(id).is_none_or(Channel::counts_arrivals) {
         return false;
     }
-    let mut taken = None;
+    let (mut taken, mut answer) = (None, None);
     // SAFETY: as in `take_likely`.
     let is_taken = unsafe {
         interfaces[path.transport].take_from_ring::<SHORT>(
@@ -199,11 +216,18 @@ pub fn take_other<const SHORT: bool>(parts: &mut Parts, interfaces: &mut Interfa
             Otherwise::Round,
             #[inline(always)]
             |frame, bytes| {
-                taken = take_frame(parts, id, frame, bytes);
+                answer = if SHORT { None } else { foresee_answer(parts, id, frame, bytes) };
+                if answer.is_none() {
+                    taken = take_frame(parts, id, frame, bytes);
+                }
                 taken.is_some()
             },
         )
     };
+    if let Some(answer) = answer {
+        answer_and_take(parts, interfaces, at, answer);
+        return true;
+    }
     match taken {
         Some(Taken::Expected) => parts.shortcut.revise(Likely::Expected),
         Some(Taken::Synchronous(answer)) => parts.net.channels.notify_now(interfaces, id, answer),

@@ -181,7 +181,7 @@ impl Posted {
         self.has_hashed() && self.matcher.accepts_hashed(label)
     }
 
-    /// Whether the receive at which a shortcut looks accepts a message. It is only a hint.
+    /// Whether the receive at which a shortcut looks accepts a message. An older one may still take it.
     #[inline(always)]
     pub fn is_for_first(&self, requests: &mut Requests, label: Label) -> bool {
         match self.listed() {

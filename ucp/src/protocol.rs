@@ -200,12 +200,21 @@ impl ProtocolTable {
         self.chosen[memory as usize].iter().map(|row| (row.sizes.clone(), row.protocol))
     }
 
-    /// Sizes below this take one frame, whatever their memory.
-    pub(crate) fn single_frame_below(&self) -> usize {
-        let longer =
-            self.chosen.iter().flatten().filter(|row| !matches!(row.protocol, Protocol::Short | Protocol::Copied));
-        longer.map(|row| *row.sizes.start()).min().unwrap_or(0)
+    pub(crate) fn single_frame_limits(&self) -> SingleFrameLimits {
+        let [ordinary, allocated, scattered] = [Memory::Ordinary, Memory::Allocated, Memory::Scattered].map(|memory| {
+            let longer = self.rows(memory).find(|(_, protocol)| !matches!(protocol, Protocol::Short | Protocol::Copied));
+            longer.map_or(0, |(sizes, _)| *sizes.start())
+        });
+        SingleFrameLimits { unallocated: ordinary.min(scattered), allocated }
     }
+}
+
+/// The sizes below which messages take one frame.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct SingleFrameLimits {
+    pub unallocated: usize,
+    /// It may be lower, since a peer can copy such memory by itself.
+    pub allocated: usize,
 }
 
 impl fmt::Display for ProtocolTable {
@@ -256,7 +265,9 @@ mod tests {
                     let protocol = table.select(memory, size);
                     prop_assert_eq!(Some(protocol), cheapest(&candidates, size).map(|best| best.protocol), "{} bytes", size);
                     prop_assert!(threshold.is_none_or(|threshold| protocol.is_rendezvous() == (size >= threshold)));
-                    prop_assert!(size >= table.single_frame_below() || size + KEY <= frame);
+                    let limits = table.single_frame_limits();
+                    let limit = if memory == Memory::Allocated { limits.allocated } else { limits.unallocated };
+                    prop_assert!(size >= limit || (size + KEY <= frame && !protocol.is_rendezvous()));
                 }
             }
         }

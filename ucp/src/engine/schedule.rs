@@ -48,6 +48,7 @@ pub fn enqueue(
     };
     if let Work::Send(Heading { is_am: false, key, .. }, Delivery::Auto | Delivery::Eager, Awaits::Write) = work
         && buffer.short().is_some_and(|data| parts.net.channels[channel].takes_whole(data.len()))
+        && !parts.net.channels[channel].leaves_to_peer(&buffer)
     {
         work = Work::Plain(Op::Whole(key), Queue::Ordered);
     }

@@ -90,7 +90,9 @@ pub fn send(
         delivery: Delivery,
     ) -> Result<Buffer, RequestHandle> {
         let heading = Heading { is_am, key, header };
-        if let Some(data) = buffer.view().filter(|_| delivery != Delivery::Rendezvous) {
+        let net = &mut engine.parts_mut().0.net;
+        let may_copy = net.channels.get_mut(net.peers.sending(endpoint)).is_some_and(|to| !to.leaves_to_peer(&buffer));
+        if let Some(data) = buffer.view().filter(|_| may_copy && delivery != Delivery::Rendezvous) {
             if in_ring(engine, endpoint, heading, data) {
                 return Ok(buffer);
             }
@@ -167,7 +169,8 @@ pub fn try_send(engine: &mut Engine, endpoint: Endpoint, heading: Heading<'_>, d
             {
                 return Ok(());
             }
-            let (len, limit) = (header.len() + data.len(), net.transport_of(channel).table().single_frame_below());
+            let len = header.len() + data.len();
+            let limit = net.transport_of(channel).table().single_frame_limits().unallocated;
             if len >= limit {
                 return Err(error!(
                     TooLarge,

@@ -14,6 +14,8 @@ use super::pacing::Pacing;
 use super::path::{Path, PathEvent, PathState};
 use super::states::{Merge, MergeEvent, Usage};
 use crate::ids::{MessageNumber, PeerId, RequestId};
+use crate::Memory;
+use crate::protocol::SingleFrameLimits;
 use crate::wire::{self, Control, Origin};
 use crate::{Buffer, Endpoint, TransportStats};
 
@@ -39,7 +41,7 @@ pub enum Step {
 
 pub struct Channel {
     path: Path,
-    /// Sizes below this go at once in one frame. It is `single_frame_limit`, or zero while anything is in the way.
+    /// Sizes below this go at once in one frame. It is the limit of unallocated memory, or zero while anything is in the way.
     fast_below: usize,
     credit: Credit,
     pacing: Pacing,
@@ -50,7 +52,7 @@ pub struct Channel {
     source_id: u64,
     origin: Origin,
     state: PathState,
-    single_frame_limit: usize,
+    single_frame_limits: SingleFrameLimits,
     early: EarlyFrames,
     control: VecDeque<Control>,
     /// The device's reads for receives that have lost their message.
@@ -115,7 +117,7 @@ impl Channel {
             source_id,
             origin,
             state,
-            single_frame_limit: 0,
+            single_frame_limits: SingleFrameLimits::default(),
             early: EarlyFrames::default(),
             control: VecDeque::new(),
             draining_reads: 0,
@@ -322,11 +324,17 @@ impl Channel {
     /// Whether a message of `len` bytes takes one frame, once nothing is in the way.
     #[inline]
     pub fn takes_whole(&self, len: usize) -> bool {
-        self.is_up() && len < self.single_frame_limit
+        self.is_up() && len < self.single_frame_limits.unallocated
     }
 
-    pub(super) fn set_single_frame_limit(&mut self, limit: usize) {
-        self.single_frame_limit = limit;
+    /// Whether the peer is to copy a buffer by itself, though a frame may hold it.
+    #[inline(always)]
+    pub fn leaves_to_peer(&self, buffer: &Buffer) -> bool {
+        buffer.len() >= self.single_frame_limits.allocated && buffer.memory() == Memory::Allocated
+    }
+
+    pub(super) fn set_single_frame_limits(&mut self, limits: SingleFrameLimits) {
+        self.single_frame_limits = limits;
         self.update_gate();
     }
 
@@ -337,7 +345,7 @@ impl Channel {
     }
 
     fn update_gate(&mut self) {
-        self.fast_below = if self.is_clear() { self.single_frame_limit } else { 0 };
+        self.fast_below = if self.is_clear() { self.single_frame_limits.unallocated } else { 0 };
     }
 
     /// Gives the length of that queue.

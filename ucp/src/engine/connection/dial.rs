@@ -293,7 +293,7 @@ pub fn endpoint_info(net: &mut Connections, interfaces: &mut Interfaces, endpoin
         transport: attributes.transport,
         devices: attributes.devices.clone(),
         passed_over: cheaper.map(reason).collect(),
-        immediate_below: protocols.single_frame_below(),
+        immediate_below: protocols.single_frame_limits().unallocated,
         protocols,
         sockets: peer.sockets(),
         attach_lost,

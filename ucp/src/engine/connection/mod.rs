@@ -104,7 +104,7 @@ impl Connections {
         transport.route(channel.path().endpoint, Some(id));
         if channel.is_up() {
             channel.counts().set_short(transport.short());
-            channel.set_single_frame_limit(transport.begin_use());
+            channel.set_single_frame_limits(transport.begin_use());
         }
     }
 

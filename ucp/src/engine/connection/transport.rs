@@ -9,6 +9,7 @@ use uct::{Attributes, Capabilities, Interface, InterfaceBuilder, Transport};
 use super::path::Interfaces;
 use crate::ids::{ChannelId, TransportId};
 use crate::stats::print_report;
+use crate::protocol::SingleFrameLimits;
 use crate::{Context, Protocol, ProtocolTable, TransportStats, wire};
 
 pub struct TransportState {
@@ -83,13 +84,13 @@ impl TransportState {
         self.stats.sent[if len <= self.short { Protocol::Short } else { Protocol::Copied } as usize].add(data);
     }
 
-    /// Notes that a channel is about to send, and gives the size below which its messages take one frame.
-    pub(super) fn begin_use(&mut self) -> usize {
+    /// Notes that a channel is about to send, and gives the sizes below which its messages take one frame.
+    pub(super) fn begin_use(&mut self) -> SingleFrameLimits {
         if std::mem::take(&mut self.owes_table) {
             let Self { stats, table, .. } = self;
             print_report(format_args!("rucx: protocols of tagged and active messages on {}\n{table}", stats.transport));
         }
-        self.table.single_frame_below()
+        self.table.single_frame_limits()
     }
 
     /// Notes that a peer is out of its reach, and tells whether that is the first.

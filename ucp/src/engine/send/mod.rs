@@ -108,7 +108,7 @@ impl Sends {
     ) -> Result<RequestId, Buffer> {
         let (request, channel) = (requests.next_id(), &net.channels[id]);
         let fits = |len: usize| size_of::<Start>() + len < channel.fast_below() && channel.admits(false, len);
-        let Some(data) = buffer.short().filter(|data| fits(data.len())) else { return Err(buffer) };
+        let Some(data) = buffer.short().filter(|data| fits(data.len()) && !channel.leaves_to_peer(&buffer)) else { return Err(buffer) };
         let (len, number) = (data.len(), self.next_number(requests, net, id));
         let (channel, flags) = (&mut net.channels[id], Start::SYNCHRONOUS);
         let start = Start {

@@ -202,7 +202,8 @@ impl ProtocolTable {
 
     pub(crate) fn single_frame_limits(&self) -> SingleFrameLimits {
         let [ordinary, allocated, scattered] = [Memory::Ordinary, Memory::Allocated, Memory::Scattered].map(|memory| {
-            let longer = self.rows(memory).find(|(_, protocol)| !matches!(protocol, Protocol::Short | Protocol::Copied));
+            let longer =
+                self.rows(memory).find(|(_, protocol)| !matches!(protocol, Protocol::Short | Protocol::Copied));
             longer.map_or(0, |(sizes, _)| *sizes.start())
         });
         SingleFrameLimits { unallocated: ordinary.min(scattered), allocated }

@@ -28,13 +28,15 @@ pub fn on_event(parts: &mut Parts, transport: TransportId, interface: &mut uct::
     if parts.net.channels[channel].counts_arrivals() {
         merge::count_arrival(&mut parts.net, channel);
     }
-    if matches!(id, wire::TAG | wire::START) && parts.receives.quota(&parts.requests, channel).is_some() {
-        interface.cut_turn_short();
-    }
+    let may_be_tagged = matches!(id, wire::TAG | wire::START);
+    let has_quota = may_be_tagged && parts.receives.quota(&parts.requests, channel).is_some();
     let result = match (id, wire::split_word(bytes)) {
         (wire::TAG | wire::AM, Some((key, rest))) => on_whole(parts, channel, id, key, rest),
         _ => on_other_frame(parts, interface, channel, id, bytes),
     };
+    if has_quota || may_be_tagged && parts.receives.ends_turn(&parts.requests, bytes.len()) {
+        interface.cut_turn_short();
+    }
     if let Err(violation) = result {
         teardown::end_channel(parts, interface, channel, violation);
     }

@@ -8,8 +8,8 @@ use uct::{Attributes, Capabilities, Interface, InterfaceBuilder, Transport};
 
 use super::path::Interfaces;
 use crate::ids::{ChannelId, TransportId};
-use crate::stats::print_report;
 use crate::protocol::SingleFrameLimits;
+use crate::stats::print_report;
 use crate::{Context, Protocol, ProtocolTable, TransportStats, wire};
 
 pub struct TransportState {

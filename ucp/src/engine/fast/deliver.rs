@@ -156,8 +156,9 @@ pub fn foresee_answer(parts: &mut Parts, id: ChannelId, frame: u8, bytes: &[u8])
     }
     let (channel, (start, data)) = (parts.net.channels.get_mut(id)?, Start::of_synchronous(bytes)?);
     let label = Label { tag: start.key.get(), source: channel.source_id() };
-    (cost(data.len()) <= channel.credit().allowance() && parts.receives.posted().is_for_first(&mut parts.requests, label))
-        .then(|| Control::Matched { request: RequestId(start.request.get()) })
+    (cost(data.len()) <= channel.credit().allowance()
+        && parts.receives.posted().is_for_first(&mut parts.requests, label))
+    .then(|| Control::Matched { request: RequestId(start.request.get()) })
 }
 
 /// Takes a frame that is a whole message, a stream's bytes, or the answer to a synchronous message, if that needs no

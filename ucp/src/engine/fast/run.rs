@@ -144,8 +144,9 @@ fn take_mixed(parts: &mut Parts, at: &ChannelPath, run: &mut Run<'_>) {
                 spent += cost(rest.len());
                 received.add(rest.len());
                 let is_matched = receives.on_tagged(requests, net, source, Label { tag: key, source: source_id }, rest);
-                let is_last = is_matched && receives.posted().is_empty() || received.count >= quota;
-                return if is_last { Intake::Last } else { Intake::Taken };
+                let is_last =
+                    if is_matched { receives.posted().is_empty() } else { receives.ends_turn(requests, rest.len()) };
+                return if is_last || received.count >= quota { Intake::Last } else { Intake::Taken };
             }
             let added = (frame == wire::AM).then(|| receives.mailbox().add_copy(source, key, rest)).flatten();
             added.map(|len| received.add(len)).is_some().into()

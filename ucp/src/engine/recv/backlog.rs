@@ -3,12 +3,16 @@
 //! A user who probes, receives and makes progress by turns would get a whole run of frames for each message taken. The queue
 //! would grow to its budget, and so out of the caches, where a full ring holds its sender back for nothing. So while such
 //! a queue is being taken from, a channel adds no more to it than has been taken. Once that stops, all is read again.
+//!
+//! A long message is copied twice if it comes before its receive. So its first frame ends a channel's turn, unless a receive waits.
 
 use crate::ids::ChannelId;
 use crate::table::PerId;
 
 /// So many unexpected messages are a backlog, if no receive waits.
 pub const LEAST: usize = 32;
+/// A frame of more bytes takes longer to copy than a round of progress does.
+pub const LONG_FRAME: usize = 2048;
 /// Beside more, each channel adds one message to a round. That lets the queue shrink, also with several senders.
 const LONG: usize = 8 * LEAST;
 

@@ -139,10 +139,21 @@ impl Receives {
         self.posted.is_empty() && !self.unmatched.has_queued()
     }
 
-    /// What has arrived must not wait while a deadline is judged.
+    /// Whether frames may be left in their ring while so many messages are `queued`. They must not wait while a deadline is judged.
+    #[inline]
+    fn may_hold_back(&self, requests: &Requests, queued: usize) -> bool {
+        self.unmatched.queued() >= queued && self.posted.is_empty() && requests.next_deadline().is_none()
+    }
+
     #[inline]
     fn has_backlog(&self, requests: &Requests) -> bool {
-        self.unmatched.queued() >= backlog::LEAST && self.posted.is_empty() && requests.next_deadline().is_none()
+        self.may_hold_back(requests, backlog::LEAST)
+    }
+
+    /// Whether the user should get to probe after a tagged message's first frame, of `len` bytes, before [more are read](backlog).
+    #[inline]
+    pub fn ends_turn(&self, requests: &Requests, len: usize) -> bool {
+        len > backlog::LONG_FRAME && self.may_hold_back(requests, 1)
     }
 
     /// How many tagged messages are to be read from a channel now, if the user is working through a [backlog].

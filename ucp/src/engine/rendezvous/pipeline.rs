@@ -14,6 +14,12 @@ use crate::engine::connection::Channel;
 use crate::ids::MessageNumber;
 use crate::wire::{self, malformed};
 
+/// How many bytes of a long eager message go in its first frame, which has `room` for more. Through a ring they are few:
+/// the receiver begins to copy sooner, and less is copied twice if it probes first.
+pub fn first_part(capabilities: Capabilities, room: usize) -> usize {
+    if capabilities.contains(Capabilities::MAPPED) { room.min(4096) } else { room }
+}
+
 /// The sender's side.
 pub struct Outflow {
     sent: usize,

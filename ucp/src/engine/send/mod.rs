@@ -23,7 +23,7 @@ pub use self::message::{Awaits, Delivery, Heading};
 use self::numbers::Reserved;
 use super::connection::{ChannelPath, Connections, Interfaces, Path, Queue, Step, Way, cost};
 use super::rendezvous::Method;
-use super::rendezvous::pipeline::{Outflow, Sent};
+use super::rendezvous::pipeline::{Outflow, Sent, first_part};
 use super::rendezvous::rdma_read::{Source, memory_of};
 use super::request::{Op, Requests};
 use crate::buffer::Staged;
@@ -108,7 +108,9 @@ impl Sends {
     ) -> Result<RequestId, Buffer> {
         let (request, channel) = (requests.next_id(), &net.channels[id]);
         let fits = |len: usize| size_of::<Start>() + len < channel.fast_below() && channel.admits(false, len);
-        let Some(data) = buffer.short().filter(|data| fits(data.len()) && !channel.leaves_to_peer(&buffer)) else { return Err(buffer) };
+        let Some(data) = buffer.short().filter(|data| fits(data.len()) && !channel.leaves_to_peer(&buffer)) else {
+            return Err(buffer);
+        };
         let (len, number) = (data.len(), self.next_number(requests, net, id));
         let (channel, flags) = (&mut net.channels[id], Start::SYNCHRONOUS);
         let start = Start {
@@ -343,7 +345,8 @@ impl Sends {
                 false => (heading.frame(), &word),
                 true => (wire::START, start.as_bytes()),
             };
-        let count = len.min(transport.frame() - first.len() - heading.header.len());
+        let room = transport.frame() - first.len() - heading.header.len();
+        let count = if len <= room { len } else { first_part(transport.capabilities(), room) };
         let token = if count == len { send.request.token() } else { Token::IGNORED };
         let status = channel.send_range(interface, frame, &[first, heading.header], buffer, 0..count, token)?;
         channel.spend(is_am, heading.header.len() + len);

@@ -240,6 +240,7 @@ impl Link {
     #[inline(always)]
     pub fn send(&mut self, allowance: &mut Allowance, id: u8, header: &[u8], payload: Payload<'_>) -> Result<()> {
         let len = header.len() + payload.len();
+        self.producer.note_answered(self.consumer.last_len());
         let in_data_ring = len > INLINE && !self.producer.takes_reply_buffer(*self.consumer.reply_buffer(), len);
         if in_data_ring
             && !self.producer.is_unlimited()

@@ -36,6 +36,7 @@ pub struct Consumer<M> {
     /// What [`Memory::consumed`] holds.
     consumed: u32,
     took_pair: bool,
+    last_len: usize,
 }
 
 impl<M: Memory> Consumer<M> {
@@ -45,7 +46,7 @@ impl<M: Memory> Consumer<M> {
             memory.reply_buffer().store(memory.mark() << MARK, Release);
         }
         let (taken, returned) = Default::default();
-        Self { memory, reply_buffer, taken, returned, consumed: 0, took_pair: false }
+        Self { memory, reply_buffer, taken, returned, consumed: 0, took_pair: false, last_len: 0 }
     }
 
     /// One whose counters begin at `start`.
@@ -139,13 +140,13 @@ impl<M: Memory> Consumer<M> {
     /// Moves past a frame that has been located, and gives its bytes.
     #[inline(always)]
     fn pass(&mut self, (place, len, end): (Place, usize, Position)) -> NonNull<[u8]> {
-        self.move_past(place, end);
+        self.move_past(place, len, end);
         NonNull::slice_from_raw_parts(self.memory.bytes(place, Side::Consumer), len)
     }
 
     #[inline(always)]
-    fn move_past(&mut self, place: Place, end: Position) {
-        (self.took_pair, self.taken) = (end.slots.wrapping_sub(self.taken.slots) == 2, end);
+    fn move_past(&mut self, place: Place, len: usize, end: Position) {
+        (self.took_pair, self.taken, self.last_len) = (end.slots.wrapping_sub(self.taken.slots) == 2, end, len);
         if let Place::ReplyBuffer(_) = place {
             self.reply_buffer = ReplyBuffer::InUse;
         }
@@ -207,6 +208,12 @@ impl<M: Memory> Consumer<M> {
         }
     }
 
+    /// The length of the last frame.
+    #[inline]
+    pub fn last_len(&self) -> usize {
+        self.last_len
+    }
+
     /// Whether the last frame was a pair.
     #[inline]
     pub fn took_pair(&self) -> bool {
@@ -238,7 +245,7 @@ impl<M: Memory> Consumer<M> {
         // SAFETY: `locate` keeps the frame in its place, and it is ours until `return_room`.
         let is_taken = take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() }, in_reply_buffer);
         if is_taken {
-            self.move_past(place, end);
+            self.move_past(place, len, end);
         }
         Some(is_taken)
     }
@@ -256,7 +263,7 @@ impl<M: Memory> Consumer<M> {
             // SAFETY: `locate` keeps the frame in its place, and it is ours until `return_room`.
             let intake = take(id, unsafe { NonNull::slice_from_raw_parts(start, len).as_ref() });
             if intake != Intake::Declined {
-                self.move_past(place, end);
+                self.move_past(place, len, end);
             }
             if intake != Intake::Taken {
                 break;

@@ -14,6 +14,9 @@ use super::{
 /// for frames up to this length. Either keeps it within a page that is in use anyway.
 const FIRST_DATA: u32 = 1024;
 const FIRST_REPLY: usize = 4096 - LEAD;
+/// The reply buffer gains only by lines that have just been read. A frame above this length takes it only if it answers
+/// one of at least a quarter of its length.
+const ANY_REPLY: usize = 2048;
 /// A frame of this length reaches a distant core sooner through the data ring, where it is written past the cache.
 const FAR_IN_DATA_RING: usize = 8192;
 
@@ -21,6 +24,8 @@ pub struct Producer<M> {
     memory: M,
     /// Whether frames that fit a slot take the reply buffer. Longer ones mostly do.
     short_in_reply_buffer: bool,
+    /// The length of the peer's frame that the next one answers.
+    answered: usize,
     sent: Position,
     /// The credit as last read, or the place of the last rewind if that is further.
     freed: Position,
@@ -40,6 +45,7 @@ impl<M: Memory> Producer<M> {
         Self {
             memory,
             short_in_reply_buffer: false,
+            answered: 0,
             sent: Position::default(),
             freed: Position::default(),
             reach: LEAST_REACH,
@@ -64,6 +70,12 @@ impl<M: Memory> Producer<M> {
     #[inline]
     pub fn use_reply_buffer_for_short(&mut self, enabled: bool) {
         self.short_in_reply_buffer = enabled;
+    }
+
+    /// Notes the length of the peer's last frame.
+    #[inline]
+    pub fn note_answered(&mut self, len: usize) {
+        self.answered = len;
     }
 
     #[inline(always)]
@@ -166,6 +178,7 @@ impl<M: Memory> Producer<M> {
     pub fn takes_reply_buffer(&self, reply_buffer: ReplyBuffer, len: usize) -> bool {
         (len > INLINE || self.short_in_reply_buffer)
             && self.sent.takes(reply_buffer)
+            && (len <= ANY_REPLY || len / 4 <= self.answered)
             && (len <= FIRST_REPLY || self.reach > LEAST_REACH && !(len >= FAR_IN_DATA_RING && self.is_far()))
     }
 
@@ -380,9 +393,20 @@ mod tests {
         let (segment, _file) = Segment::create(Slots::Many, MIN_DATA).unwrap();
         let taken = [(LEAST_REACH, -1), (MIN_DATA as u32, -1), (MIN_DATA as u32, 1)].map(|(reach, distance)| {
             let sent = Position { slots: 1, data: 0 };
-            let producer = Producer { sent, reach, distance, ..Producer::new(segment.half(0)) };
+            let producer = Producer { sent, reach, distance, answered: 4000, ..Producer::new(segment.half(0)) };
             [4000, 8191, 8192].map(|len| producer.takes_reply_buffer(ReplyBuffer::Held, len))
         });
         assert_eq!(taken, [[true, false, false], [true; 3], [true, true, false]]);
+    }
+
+    #[test]
+    fn a_long_frame_takes_the_reply_buffer_only_to_answer_a_long_one() {
+        let (segment, _file) = Segment::create(Slots::Many, MIN_DATA).unwrap();
+        let taken = [16, 2000].map(|answered| {
+            let (sent, reach) = (Position { slots: 1, data: 0 }, MIN_DATA as u32);
+            let producer = Producer { sent, reach, answered, ..Producer::new(segment.half(0)) };
+            [2048, 8000, 8100].map(|len| producer.takes_reply_buffer(ReplyBuffer::Held, len))
+        });
+        assert_eq!(taken, [[true, false, false], [true, true, false]]);
     }
 }

@@ -41,8 +41,8 @@ pub struct Pool {
 }
 
 /// The memory, which lives until the pool and its last block are gone.
-#[derive(Default)]
 struct Store {
+    block_size: usize,
     chunks: Mutex<Vec<(Address, Layout)>>,
     dropped: Mutex<Vec<Address>>,
 }
@@ -57,8 +57,8 @@ unsafe impl Sync for Address {}
 
 /// One block of a [`Pool`]. It holds zeros at first, and later whatever its last user wrote.
 pub struct Block {
+    // Two words move in registers. A third would send them through the stack, and stall behind the block's own filling.
     start: Address,
-    len: usize,
     store: Arc<Store>,
 }
 
@@ -77,7 +77,7 @@ impl Pool {
             kept: usize::MAX,
             spare: Vec::new(),
             released: 0,
-            store: Arc::default(),
+            store: Arc::new(Store { block_size: size, chunks: Mutex::default(), dropped: Mutex::default() }),
             layout,
             blocks_per_chunk,
             max_blocks: usize::MAX,
@@ -128,11 +128,13 @@ impl Pool {
     /// [`get`](Self::get), for callers to whom the cap is no error.
     #[inline]
     pub fn try_get(&mut self) -> Option<Block> {
-        let spent = self.free.is_empty()
-            && self.spare.is_empty()
-            && self.capacity >= self.max_blocks
-            && lock(&self.store.dropped).is_empty();
-        if spent { None } else { self.get().ok() }
+        self.free.pop().or_else(|| self.try_refill())
+    }
+
+    #[cold]
+    fn try_refill(&mut self) -> Option<Block> {
+        let spent = self.spare.is_empty() && self.capacity >= self.max_blocks && lock(&self.store.dropped).is_empty();
+        if spent { None } else { self.refill().ok() }
     }
 
     /// Gives a block back. A block of another pool goes to that pool.
@@ -157,8 +159,8 @@ impl Pool {
 
     #[cold]
     fn refill(&mut self) -> Result<Block> {
-        let (len, store) = (self.layout.size(), self.store.clone());
-        let block = |start| Block { start, len, store: store.clone() };
+        let store = self.store.clone();
+        let block = |start| Block { start, store: store.clone() };
         self.free.extend(lock(&store.dropped).drain(..).map(block));
         if self.free.is_empty() {
             if self.spare.is_empty() {
@@ -215,7 +217,7 @@ impl Deref for Block {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are initialised, belong to this block alone, and live as long as `store`.
-        unsafe { slice::from_raw_parts(self.start.0.as_ptr(), self.len) }
+        unsafe { slice::from_raw_parts(self.start.0.as_ptr(), self.store.block_size) }
     }
 }
 
@@ -223,13 +225,13 @@ impl DerefMut for Block {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and the borrow is exclusive.
-        unsafe { slice::from_raw_parts_mut(self.start.0.as_ptr(), self.len) }
+        unsafe { slice::from_raw_parts_mut(self.start.0.as_ptr(), self.store.block_size) }
     }
 }
 
 impl fmt::Debug for Block {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Block({} bytes)", self.len)
+        write!(f, "Block({} bytes)", self.len())
     }
 }
 

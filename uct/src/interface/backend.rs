@@ -22,6 +22,8 @@ pub(super) struct Backend {
     /// By link number: what `taken` comes to with the last notice from before its latest close.
     closed_at: Vec<u64>,
     wakeup: Wakeup,
+    /// How many one-sided requests of local peers have been served.
+    served: u64,
 }
 
 impl Backend {
@@ -31,6 +33,7 @@ impl Backend {
             driver,
             notices: Notices::new(),
             taken: 0,
+            served: 0,
             closed_at: Vec::new(),
             wakeup: wakeup.unwrap_or_default(),
         })
@@ -40,6 +43,15 @@ impl Backend {
     #[inline]
     pub fn rings(&mut self) -> Option<(&mut Rings, &mut Notices)> {
         if let AnyDriver::Rings(rings) = &mut self.driver { Some((rings, &mut self.notices)) } else { None }
+    }
+
+    #[inline]
+    pub fn note_served(&mut self) {
+        self.served += 1;
+    }
+
+    pub fn served(&self) -> u64 {
+        self.served
     }
 
     pub fn route(&self) -> Vec<u8> {

@@ -65,6 +65,11 @@ impl Attached {
         matches!(self.description.source, Source::Unsealed)
     }
 
+    /// Whether its owner is in a call of attach itself, or has made one since that was last `seen`.
+    pub fn has_owner_attached(&self, seen: &mut u64) -> bool {
+        board_in(&self.board).is_some_and(|board| board.has_attached(seen))
+    }
+
     fn check_token(&self) -> Result<()> {
         // Relaxed: callers order it by fences.
         if self.record.token().load(Ordering::Relaxed) == self.token { Ok(()) } else { Err(revoked()) }

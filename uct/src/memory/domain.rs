@@ -136,6 +136,15 @@ impl MemoryDomain {
         self.0.exports.table()
     }
 
+    /// Runs calls of cross-memory attach, so that peers know why their requests wait.
+    #[inline]
+    pub(crate) fn while_attaching<T>(&self, calls: impl FnOnce() -> T) -> T {
+        match self.0.exports.gates() {
+            Some(gates) => gates.while_attaching(calls),
+            None => calls(),
+        }
+    }
+
     /// The state of the transport whose devices register this domain's regions.
     #[allow(dead_code, reason = "a build may have no such transport")]
     pub(crate) fn registering_devices<D: Devices + Default>(&self) -> &D {

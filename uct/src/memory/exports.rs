@@ -26,7 +26,7 @@ pub(super) struct Exports {
     is_local: bool,
     allows_attach: bool,
     /// Made with the first key to a region that they may attach to.
-    gates: Mutex<Option<Arc<Gates>>>,
+    gates: OnceLock<Arc<Gates>>,
     devices: OnceLock<Box<dyn Devices>>,
     /// Whether peers may reach regions by way of a processor. Relaxed throughout: a hint, on which only speed depends.
     has_processor_access: AtomicBool,
@@ -43,7 +43,7 @@ impl Exports {
             // `self` reaches the regions of this process's other domains as `shm` does.
             is_local: ["shm", "self"].iter().any(|name| settings.transports().allows(name)),
             allows_attach: settings.transports().allows("shm") && *settings.shm_cma(),
-            gates: Mutex::default(),
+            gates: OnceLock::new(),
             devices: OnceLock::new(),
             has_processor_access: AtomicBool::new(false),
         }))
@@ -76,15 +76,21 @@ impl Exports {
     /// Makes the record of a region that was not allocated, if local peers could use one. Without it they send messages.
     pub fn publish(&self, token: u64, description: Description) -> Option<Published> {
         let report = |error: &std::io::Error| tracing::info!("local peers will reach a region by message: {error}");
-        let mut gates = lock(&self.gates);
-        if gates.is_none() && self.allows_attach {
-            *gates = Gates::new(&self.arena).inspect_err(report).ok().map(Arc::new);
+        if self.gates.get().is_none() && self.allows_attach {
+            // Those of a thread that comes second are dropped.
+            _ = Gates::new(&self.arena).inspect_err(report).map(|gates| self.gates.set(Arc::new(gates)));
         }
+        let gates = self.gates.get();
         if gates.is_none() && !(self.is_local && matches!(description.source, Source::Sealed(_))) {
             return None;
         }
         let entry = self.arena.publish(token, description).inspect_err(report).ok()?;
-        Some(Published { entry, token, gates: gates.clone() })
+        Some(Published { entry, token, gates: gates.cloned() })
+    }
+
+    #[inline]
+    pub fn gates(&self) -> Option<&Gates> {
+        self.gates.get().map(|gates| &**gates)
     }
 
     /// Starts to hand the arena's files to local peers, unless it has.

@@ -1,8 +1,8 @@
 //! The owner's side of cross-memory attach: the memory behind the protocol of [`claims`].
 //!
 //! ```text
-//!                      0         8            16                24       32           64
-//! The shared board:    | process | namespaces | address of area | secret | descriptor | a claim for each gate |
+//!                      0         8            16                24       32           40      64
+//! The shared board:    | process | namespaces | address of area | secret | descriptor | calls | a claim for each gate |
 //!                      0        8                      one page
 //! The private area:    | secret | a mark for each gate | a page for each gate |
 //! ```
@@ -29,6 +29,7 @@ use super::threads;
 
 /// How many calls may write to one domain at once.
 const GATES: usize = 128;
+const CALLS_AT: usize = 40;
 const CLAIMS_AT: usize = 64;
 const MARKS_AT: usize = 8;
 
@@ -47,6 +48,18 @@ impl<'a> Board<'a> {
 
     pub fn claims(&self) -> impl Iterator<Item = &'a AtomicU64> + use<'a> {
         self.0[CLAIMS_AT / 8..].iter()
+    }
+
+    /// The owner's own calls of cross-memory attach, to any peer: above bit 32 those that have begun, and below it those
+    /// that are under way. It is only a hint, so every access is relaxed.
+    fn calls(&self) -> &'a AtomicU64 {
+        &self.0[CALLS_AT / 8]
+    }
+
+    /// Whether the owner is in such a call, or has made one since the word was last `seen`.
+    pub fn has_attached(&self, seen: &mut u64) -> bool {
+        let calls = self.calls().load(Ordering::Relaxed);
+        std::mem::replace(seen, calls) != calls || calls as u32 != 0
     }
 
     pub fn header(&self) -> Header {
@@ -200,6 +213,16 @@ impl Gates {
         (self.allocation().entry().location(), self.token)
     }
 
+    /// Runs calls of cross-memory attach, and shows them to peers that wait for us meanwhile.
+    #[inline]
+    pub fn while_attaching<T>(&self, calls: impl FnOnce() -> T) -> T {
+        let word = self.board().calls();
+        word.fetch_add(1 << 32 | 1, Ordering::Relaxed);
+        let result = calls();
+        word.fetch_sub(1, Ordering::Relaxed);
+        result
+    }
+
     /// Ends all writes to a region whose record has lost `token`. It waits only for calls that are under way.
     pub fn exclude(&self, token: u64) {
         claims::exclude(self.board().claims(), token, &*lock(&self.area));
@@ -220,5 +243,20 @@ impl Drop for Gates {
             unsafe { lock(&self.area).unmap() };
         }
         self.board.take().into_iter().for_each(Allocation::free);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_board_shows_a_call_of_attach_while_it_lasts_and_once_afterwards() {
+        let (gates, seen) = (Gates::new(&Arena::default()).unwrap(), &mut 0);
+        let mut look_twice = || [(); 2].map(|()| gates.board().has_attached(seen));
+        assert_eq!([look_twice(), gates.while_attaching(&mut look_twice)], [[false; 2], [true; 2]]);
+        assert_eq!(look_twice(), [true, false]);
+        gates.while_attaching(|| ());
+        assert_eq!(look_twice(), [true, false]);
     }
 }

@@ -13,7 +13,7 @@ use crate::ids::RequestId;
 /// What the choosing worker knows of its exchanges with one peer.
 #[derive(Default)]
 pub struct Exchanges {
-    ways: Ways,
+    ways: Ways<110>,
     /// How many of the next sends are taken for parts of exchanges: one for each receive that was.
     expected: u8,
     last_send: Option<(RequestId, Way)>,

@@ -5,9 +5,6 @@ use std::time::Instant;
 use ucs::PAST_CACHES;
 use uct::raw::Tuner;
 
-/// A pull leaves the source in the reader's cache, which slows its owner's next write. That is in no timing.
-const PULL_SURCHARGE: f32 = 1.1;
-
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Way {
     /// In frames through a ring, at a copy on each core.
@@ -17,9 +14,10 @@ pub enum Way {
     Pull,
 }
 
-/// The choices for one kind of transfer.
+/// The choices for one kind of transfer. A pull leaves the source in the reader's cache, which slows its owner's next write.
+/// That is in no timing, so a pull counts as `PULL_PERCENT` of its time.
 #[derive(Default)]
-pub struct Ways {
+pub struct Ways<const PULL_PERCENT: u8> {
     /// For lengths below 512 KiB, 2 MiB and 8 MiB, and for the rest. Times are for a byte.
     tuners: [Tuner; 4],
     last_end: Option<Instant>,
@@ -29,7 +27,7 @@ fn class_of(len: usize) -> usize {
     [512 << 10, 2 << 20, PAST_CACHES].partition_point(|&limit| limit <= len)
 }
 
-impl Ways {
+impl<const PULL_PERCENT: u8> Ways<PULL_PERCENT> {
     pub fn next(&self, len: usize) -> Way {
         if self.tuners[class_of(len)].uses_second() { Way::Pull } else { Way::Pipeline }
     }
@@ -41,7 +39,7 @@ impl Ways {
             let (time, tuner) = ((now - began).as_secs_f32() / len.max(1) as f32, &mut self.tuners[class_of(len)]);
             // A longer message finds the caches cold every time, so one is enough.
             let trial_len = if len < PAST_CACHES { 2 } else { 1 };
-            tuner.record(if way == Way::Pull { PULL_SURCHARGE * time } else { time }, trial_len);
+            tuner.record(if way == Way::Pull { f32::from(PULL_PERCENT) / 100.0 * time } else { time }, trial_len);
         }
     }
 }

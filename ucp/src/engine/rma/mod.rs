@@ -39,7 +39,8 @@ pub struct Notification {
 pub struct Rma {
     operations: Table<RmaId, (RequestId, Queued)>,
     burst: Burst,
-    long_gets: Ways,
+    /// Only a pull that finds its data in our cache is so much faster.
+    long_gets: Ways<135>,
     /// The last of those that went by message and is timed, with the way that was tried, and when.
     timed_get: Option<(RequestId, Way, Instant)>,
     now: fn() -> Instant,

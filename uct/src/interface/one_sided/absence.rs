@@ -65,11 +65,15 @@ impl Lag {
     }
 
     /// The wait is over, with so many requests `done`.
-    pub fn on_answered(&mut self, done: u64) {
+    pub fn on_answered(&mut self, done: u64, has_target_attached: impl FnOnce() -> bool) {
         let attach_time = CALL + std::mem::take(&mut self.attach_time);
         let Some((first, last)) = self.looks.take() else { return self.loss = self.loss.saturating_sub(attach_time) };
-        let waited = ((last - first).as_nanos() as u64).min(attach_time + GREATEST_LOSS);
-        self.loss = (self.loss + waited).saturating_sub(attach_time);
+        let mut waited = (last - first).as_nanos() as u64;
+        // Its own call, taken to be like ours, would end once it went by message too.
+        if waited > attach_time && has_target_attached() {
+            waited -= attach_time;
+        }
+        self.loss = (self.loss + waited.min(attach_time + GREATEST_LOSS)).saturating_sub(attach_time);
         if self.loss >= LAGGING {
             self.loss = 0;
             self.absence.begin(done, done, last);
@@ -102,15 +106,25 @@ mod tests {
 
     /// After how many waits, of these microseconds in turn, for so many blocks of `len` bytes, a target lags.
     fn waits_until_lag(micros: &[u64], blocks: usize, len: usize) -> Option<u64> {
+        waits_beside_attach(micros, blocks, len, false)
+    }
+
+    fn waits_beside_attach(micros: &[u64], blocks: usize, len: usize, has_target_attached: bool) -> Option<u64> {
         let (mut lag, mut now) = (Lag::default(), Instant::now());
         (1..=1000).zip(micros.iter().cycle()).find_map(|(count, &wait)| {
             (0..blocks).for_each(|_| lag.on_block(len));
             lag.on_waiting(now);
             now += Duration::from_micros(wait);
             lag.on_waiting(now);
-            lag.on_answered(count);
+            lag.on_answered(count, || has_target_attached);
             lag.lasts(|| now).then_some(count)
         })
+    }
+
+    #[test]
+    fn a_target_does_not_lag_by_attaching_itself() {
+        assert_eq!([false, true].map(|attaches| waits_beside_attach(&[12], 1, 20_000, attaches)), [Some(8), None]);
+        assert_eq!(waits_beside_attach(&[50], 1, 20_000, true), Some(8));
     }
 
     #[test]

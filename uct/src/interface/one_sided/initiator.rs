@@ -43,8 +43,8 @@ pub(in crate::interface) struct Requests {
     /// Since the last recall.
     absence: Absence<256>,
     lag: Lag,
-    /// The count of the target's own requests that were done at the last look.
-    peer_done: u64,
+    /// The interface's count of requests served, at the last look.
+    served: u64,
     /// There has been a recall, and the target is not known to have read the ring since.
     may_be_bypassed: bool,
 }
@@ -257,7 +257,7 @@ impl<'a> Initiator<'a> {
         let Awaited { token, len, purpose, flush } = requests.awaited.pop_front().ok_or_else(malformed)?;
         requests.awaited_bytes -= len;
         if !requests.awaits_answer() {
-            requests.lag.on_answered(requests.sent);
+            requests.lag.on_answered(requests.sent, || requests.regions.has_owner_attached());
         }
         let is_flush = matches!(purpose, Purpose::Flush);
         let result = match purpose {
@@ -323,10 +323,12 @@ impl<'a> Initiator<'a> {
         false
     }
 
-    /// Whether the target has sent requests of its own since the last look, and so will soon wait for us in turn.
+    /// Whether the target seems to be at puts or gets of its own, and so will soon wait in turn: it attaches, or peers have sent
+    /// us requests since the last look. A recall would keep both sides attaching, since each would then find the other away.
     fn is_target_sending(&mut self) -> bool {
-        let done = self.backend.offering().and_then(|ring| ring.inbound_lock(self.link)).map_or(0, |lock| lock.done());
-        std::mem::replace(&mut self.requests.peer_done, done) != done && self.requests.postponements < recall::EXCUSES
+        let (requests, served) = (&mut *self.requests, self.backend.served());
+        let has_served = std::mem::replace(&mut requests.served, served) != served;
+        (requests.regions.has_owner_attached() || has_served) && requests.postponements < recall::EXCUSES
     }
 
     /// Carries out the requests that wait in the ring, and gives their answers; or `None` while the target is serving.

@@ -26,7 +26,7 @@ const REGIONS: usize = 256;
 pub(super) const AWAITED: usize = 16 * 1024;
 /// How often in a row a sleep is put off for a target that is serving. One that is stopped must not keep us awake.
 pub(super) const POSTPONEMENTS: u8 = 100;
-/// How often in a row a recall is put off for a target that is sending. It may never stop to make progress.
+/// How often in a row a recall is put off for a target that puts or gets itself. It may never stop to make progress.
 pub(super) const EXCUSES: u8 = 16;
 
 /// Whether the initiator waits for the target, and what it has seen of it.
@@ -60,6 +60,8 @@ pub(in crate::interface) struct Regions {
     last: Option<RegionName>,
     newer: HashMap<RegionName, Arc<Attached>>,
     older: HashMap<RegionName, Arc<Attached>>,
+    /// What was last seen of their owner's own calls of attach.
+    owners_calls: u64,
 }
 
 impl Regions {
@@ -77,6 +79,12 @@ impl Regions {
         }
         self.last = Some(name);
         self.newer.entry(name).or_insert_with(|| region.clone());
+    }
+
+    /// Whether their owner is attaching to anyone, or has since this was last asked.
+    pub(super) fn has_owner_attached(&mut self) -> bool {
+        let region = self.last.and_then(|name| self.newer.get(&name));
+        region.is_some_and(|region| region.has_owner_attached(&mut self.owners_calls))
     }
 
     pub(super) fn is_empty(&self) -> bool {

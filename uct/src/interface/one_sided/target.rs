@@ -67,6 +67,7 @@ impl<'a> Target<'a> {
                 self.carry_out(table, limit, id, bytes)?;
                 let refusal = self.answers.refusal;
                 self.lock().into_iter().for_each(|lock| lock.served(before, refusal));
+                self.backend.note_served();
             }
             Some(Verdict::Skip) => {}
             Some(Verdict::Wait)

@@ -65,7 +65,8 @@ impl AttachOperations<'_> {
         key: &RemoteKey,
         buffers: impl Iterator<Item = (View<'a>, B)>,
     ) -> Result<bool> {
-        let is_put = self.copier(endpoint, key)?.map_or(Ok(false), |copier| copier.write(buffers))?;
+        let (domain, copier) = (self.domain, self.copier(endpoint, key)?);
+        let is_put = copier.map_or(Ok(false), |copier| domain.while_attaching(|| copier.write(buffers)))?;
         if is_put && let Some(offering) = self.backend.offering() {
             offering.announce_put(endpoint.link);
         }
@@ -79,7 +80,8 @@ impl AttachOperations<'_> {
         key: &RemoteKey,
         buffers: impl Iterator<Item = (ViewMut<'a>, B)>,
     ) -> Result<bool> {
-        self.copier(endpoint, key)?.map_or(Ok(false), |copier| copier.read(buffers))
+        let (domain, copier) = (self.domain, self.copier(endpoint, key)?);
+        copier.map_or(Ok(false), |copier| domain.while_attaching(|| copier.read(buffers)))
     }
 
     /// Whether the peer has made no progress since requests that it left unserved were last carried out for it, or has

@@ -267,6 +267,35 @@ static void exchange(int words, uint64_t call)
     EQUAL(wrong_bits(in, words, call + !rank), 0);
 }
 
+/* Both ranks send, and learn the other's length by a probe. */
+static void probed_exchange(int words, uint64_t call)
+{
+    MPI_Request request;
+    MPI_Status status;
+    int count;
+    write_whole(words, call + rank);
+    MPI_Isend(out, words, MPI_UINT64_T, !rank, 0, MPI_COMM_WORLD, &request);
+    MPI_Probe(!rank, 0, MPI_COMM_WORLD, &status);
+    MPI_Get_count(&status, MPI_UINT64_T, &count);
+    MPI_Recv(in, count, MPI_UINT64_T, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EQUAL(wrong_bits(in, words, call + !rank), 0);
+}
+
+/* Rank 0 asks with one word, and rank 1 replies. */
+static void reply(int words, uint64_t call)
+{
+    if (rank) {
+        MPI_Recv(in, 1, MPI_UINT64_T, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        write_whole(words, in[0]);
+        MPI_Send(out, words, MPI_UINT64_T, 0, 0, MPI_COMM_WORLD);
+        return;
+    }
+    MPI_Send(&call, 1, MPI_UINT64_T, 1, 0, MPI_COMM_WORLD);
+    MPI_Recv(in, words, MPI_UINT64_T, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    EQUAL(wrong_bits(in, words, call), 0);
+}
+
 static void allreduce(int words, uint64_t call)
 {
     out[words - 1] = call + rank;
@@ -301,6 +330,17 @@ static void fenced_gets(int words, uint64_t call)
     MPI_Get(in, words, MPI_UINT64_T, !rank, DATA_AT, words, MPI_UINT64_T, window);
     MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
     EQUAL(in[words - 1], call + !rank);
+}
+
+/* The same, with data that the other has written whole. */
+static void fenced_gets_of_new_data(int words, uint64_t call)
+{
+    for (int i = 0; i < words; i++)
+        exposed[DATA_AT + i] = call + rank + i;
+    MPI_Win_fence(0, window);
+    MPI_Get(in, words, MPI_UINT64_T, !rank, DATA_AT, words, MPI_UINT64_T, window);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
+    EQUAL(wrong_bits(in, words, call + !rank), 0);
 }
 
 /* In the other one-sided loops rank 1 is a passive target, which waits in the next collective. This one's data is mostly
@@ -477,6 +517,8 @@ int main(int argc, char **argv)
         measure("round-trip", round_trip, bytes, 1);
     measure("synchronous", synchronous_round_trip, 8, 1);
     measure("probed", probed_round_trip, 8, 1);
+    measure("reply", reply, 7200, 1);
+    measure("probed-both", probed_exchange, 16, 1);
     measure("idle-probe", probe_in_vain, 0, 1);
     for (int bytes = 8; bytes <= 8192; bytes *= 32)
         measure("halo", halo, bytes, 1);
@@ -495,6 +537,7 @@ int main(int argc, char **argv)
     for (int bytes = 8; bytes <= LARGEST; bytes *= 32)
         measure("fenced", fenced_puts, bytes, 1);
     measure("fenced-get", fenced_gets, 256 << 10, 1);
+    measure("fenced-new", fenced_gets_of_new_data, 256 << 10, 1);
     MPI_Win_lock_all(0, window);
     for (int bytes = 8; bytes <= LARGEST; bytes *= 32)
         measure("put-get", put_and_get, bytes, 1);

@@ -22,6 +22,9 @@ suites! {
         #[on(MAPPING)] probing_holds_back_short_messages = |run| probing_holds_back(run, 200, false),
         #[on(MAPPING)] probing_holds_back_those_of_several_frames = |run| probing_holds_back(run, 20_000, false),
         #[on(MAPPING)] probing_holds_back_nothing_beside_a_deadline = |run| probing_holds_back(run, 200, true),
+        #[on(MAPPING)] a_long_unexpected_message_ends_the_turn,
+        #[on(MAPPING)] a_long_synchronous_message_is_answered_once,
+        #[on(MAPPING)] heap_messages_of_one_frame_finish_on_return,
     }
 }
 
@@ -201,6 +204,50 @@ fn many_senders_keep_their_own_order(run: &Run) {
     for (index, mut send) in sends {
         workers.wait_for("a send", |workers| workers[index].test(&mut send)).result.unwrap();
     }
+}
+
+fn a_long_unexpected_message_ends_the_turn(run: &Run) {
+    for len in [3000, 17_000] {
+        let mut pair = Pair::new(run);
+        // A new link has room for little.
+        for number in 0..40 {
+            let (receive, sent) = (pair.receiver.tag_recv(9, vec![0; 20_000]), send(&mut pair, 9, number, 20_000));
+            expect(&mut pair, receive, 9, number, 20_000);
+            finish_sends(&mut pair, [sent]);
+        }
+        let sends = [0, 1].map(|number| send(&mut pair, number, number, len));
+        pair.receiver.progress();
+        assert_eq!([0, 1].map(|tag| pair.receiver.tag_probe(tag).is_some()), [true, false], "{len} bytes");
+        for number in 0..2 {
+            let receive = pair.receiver.tag_recv(number, vec![0; len]);
+            expect(&mut pair, receive, number, number, len);
+        }
+        finish_sends(&mut pair, sends);
+    }
+}
+
+/// A second answer would end the next send that has the same request.
+fn a_long_synchronous_message_is_answered_once(run: &Run) {
+    let mut pair = Pair::new(run);
+    for number in 0..30 {
+        let early = (number % 3 > 0).then(|| pair.receiver.tag_recv(1, vec![0; 2000]));
+        let sent = pair.sender.tag_send_sync(pair.endpoint, 1, pattern(number, 2000));
+        let receive = early.unwrap_or_else(|| {
+            pair.settle();
+            assert!(!pair.sender.is_finished(&sent), "message {number} has no receive");
+            pair.receiver.tag_recv(1, vec![0; 2000])
+        });
+        expect(&mut pair, receive, 1, number, 2000);
+        pair.sent(sent).result.unwrap();
+    }
+    pair.assert_clean();
+}
+
+fn heap_messages_of_one_frame_finish_on_return(run: &Run) {
+    let mut pair = Pair::new(run);
+    pair.retry(|to, endpoint| to.try_tag_send(endpoint, 1, &pattern(1, 16_000))).unwrap();
+    let receive = pair.receiver.tag_recv(1, vec![0; 16_000]);
+    expect(&mut pair, receive, 1, 1, 16_000);
 }
 
 /// The receiver makes progress once for each message that it takes, and the sender is never behind. The answer for

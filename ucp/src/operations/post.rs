@@ -90,20 +90,20 @@ pub fn send(
         delivery: Delivery,
     ) -> Result<Buffer, RequestHandle> {
         let heading = Heading { is_am, key, header };
-        let net = &mut engine.parts_mut().0.net;
-        let may_copy = net.channels.get_mut(net.peers.sending(endpoint)).is_some_and(|to| !to.leaves_to_peer(&buffer));
-        if let Some(data) = buffer.view().filter(|_| may_copy && delivery != Delivery::Rendezvous) {
+        let net = &engine.parts().0.net;
+        if let Some(channel) = net.peers.sending(endpoint)
+            && net.channels.get(channel).is_some_and(|to| !to.leaves_to_peer(&buffer))
+            && let Some(data) = buffer.view().filter(|_| delivery != Delivery::Rendezvous)
+        {
             if in_ring(engine, endpoint, heading, data) {
                 return Ok(buffer);
             }
             let (parts, interfaces) = engine.parts_mut();
-            if let Some(channel) = parts.net.peers.sending(endpoint) {
-                let (token, len) = (parts.requests.next_id().token(), data.len());
-                match fast::send_frame(&mut parts.net, interfaces, channel, heading, data, Some(token)) {
-                    Some(Status::Done(())) => return Ok(engine.call(|_, _| buffer)),
-                    Some(Status::InProgress) => return Err(await_report(engine, channel, buffer, len)),
-                    None => {}
-                }
+            let (token, len) = (parts.requests.next_id().token(), data.len());
+            match fast::send_frame(&mut parts.net, interfaces, channel, heading, data, Some(token)) {
+                Some(Status::Done(())) => return Ok(engine.call(|_, _| buffer)),
+                Some(Status::InProgress) => return Err(await_report(engine, channel, buffer, len)),
+                None => {}
             }
         }
         Err(out_of_line(engine, move |engine| {

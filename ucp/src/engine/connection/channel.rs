@@ -13,11 +13,10 @@ use super::early::EarlyFrames;
 use super::pacing::Pacing;
 use super::path::{Path, PathEvent, PathState};
 use super::states::{Merge, MergeEvent, Usage};
-use crate::Memory;
 use crate::ids::{MessageNumber, PeerId, RequestId};
 use crate::protocol::SingleFrameLimits;
 use crate::wire::{self, Control, Origin};
-use crate::{Buffer, Endpoint, TransportStats};
+use crate::{Buffer, Endpoint, Memory, TransportStats};
 
 /// A channel's queues of requests, in the order that they are served. Control frames go before them all.
 #[derive(Clone, Copy)]

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use ucs::{Error, Result, View, ViewMut, error};
 
 use super::access::{Access, check, revoked};
+use super::anonymous::Anonymity;
 use super::claims::{self, Claim};
 use super::file::{Description, Record, Source};
 use super::gates::{Board, Header};
@@ -43,6 +44,7 @@ pub(crate) struct Attached {
     owner: Header,
     board: Arc<PeerRegion>,
     is_in_this_process: bool,
+    anonymity: Anonymity,
 }
 
 impl Attached {
@@ -57,7 +59,7 @@ impl Attached {
             return Err(io::Error::other("the owner is in another PID or time namespace"));
         }
         let is_in_this_process = owner.process.cast_unsigned() == std::process::id();
-        Ok(Self { record, token, description, owner, board, is_in_this_process })
+        Ok(Self { record, token, description, owner, board, is_in_this_process, anonymity: Anonymity::default() })
     }
 
     /// Whether it is a file that may shrink, of which its owner would die in serving a message.
@@ -68,6 +70,12 @@ impl Attached {
     /// Whether its owner is in a call of attach itself, or has made one since that was last `seen`.
     pub fn has_owner_attached(&self, seen: &mut u64) -> bool {
         board_in(&self.board).is_some_and(|board| board.has_attached(seen))
+    }
+
+    #[inline]
+    fn is_anonymous(&self) -> bool {
+        let Description { start, len, .. } = self.description;
+        self.anonymity.is_proved(self.owner.process, start..start.saturating_add(len))
     }
 
     fn check_token(&self) -> Result<()> {
@@ -252,7 +260,7 @@ impl<'a> Copier<'a> {
             }
         };
         if let ([from], [to]) = (&local[2..], &remote[2..])
-            && let Some(memory) = self.attachment.memory.reach(&region.owner, to.address, to.len)
+            && let Some(memory) = self.attachment.memory.reach(&region.owner, *to, || region.is_anonymous())
             && memory.may_write()
             && let Some(claim) = Claim::take(board.claims().take(1), writer, region.token)
         {
@@ -315,7 +323,7 @@ impl<'a> Copier<'a> {
         region.check_token()?;
         let Header { process, area, secret: expected, .. } = region.owner;
         let is_read = match (&local[2..], &remote[2..]) {
-            ([to], [from]) => (self.attachment.memory.reach(&region.owner, from.address, to.len))
+            ([to], [from]) => (self.attachment.memory.reach(&region.owner, *from, || region.is_anonymous()))
                 .is_some_and(|memory| memory.read(from.address, view(to))),
             _ => false,
         };

@@ -14,12 +14,13 @@ use ucs::{View, ViewMut};
 
 use super::gates::Header;
 use super::position::{self, Position};
+use crate::sys::Range;
 
 /// The descriptors that a process spends on this.
 const MOST_FILES: usize = 16;
 
 /// The kernel copies through a page of its own, so a longer call is slower here.
-const LONGEST: usize = 4096;
+const LONGEST: usize = 8192;
 
 /// Relaxed throughout: it only counts.
 static FILES: AtomicUsize = AtomicUsize::new(0);
@@ -66,16 +67,21 @@ enum Writing {
 }
 
 impl ProcessMemory {
-    /// The owner's file, if it serves for `len` bytes at `address`.
+    /// The owner's file, if it serves for `len` bytes at `address`. They may leave their page only if the region
+    /// `is_anonymous`, since the kernel would not stop at the end of a device's mapping.
     #[inline]
-    pub fn reach(&mut self, owner: &Header, address: usize, len: usize) -> Option<&mut OpenMemory> {
+    pub fn reach(
+        &mut self,
+        owner: &Header,
+        Range { address, len }: Range,
+        is_anonymous: impl FnOnce() -> bool,
+    ) -> Option<&mut OpenMemory> {
         if let Self::Unopened = self {
             self.open(owner, len);
         }
         let Self::Open(memory) = self else { return None };
-        // The kernel would not stop at the end of a device's mapping.
-        let room = LONGEST.min(memory.page_size - (address & (memory.page_size - 1)));
-        (memory.secret == owner.secret && len <= room).then_some(memory)
+        let room = memory.page_size - (address & (memory.page_size - 1));
+        (memory.secret == owner.secret && len <= LONGEST && (len <= room || is_anonymous())).then_some(memory)
     }
 
     #[inline(never)]
@@ -144,18 +150,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_few_files_read_within_a_page_of_the_process_with_the_secret() {
-        let (secret, page, bytes) = (std::hint::black_box(0x1234_5678_u64), page_size(), vec![7u8; 3 * page_size()]);
+    fn a_few_files_read_short_ranges_of_the_process_with_the_secret() {
+        let (secret, page, bytes) = (std::hint::black_box(0x1234_5678_u64), page_size(), vec![7u8; 4 * page_size()]);
         let (process, area) = (std::process::id().cast_signed(), (&raw const secret).expose_provenance());
-        let read = |memory: &mut ProcessMemory, secret, address, len| {
+        let read_if = |memory: &mut ProcessMemory, secret, address, len, is_anonymous| {
             let mut to = vec![0; len];
             let owner = Header { process, namespaces: 0, area, secret, descriptor: None };
-            memory.reach(&owner, address, len)?.read(address, (&mut to).into()).then_some(to)
+            memory.reach(&owner, Range { address, len }, || is_anonymous)?.read(address, (&mut to).into()).then_some(to)
         };
+        let read = |memory: &mut ProcessMemory, secret, address, len| read_if(memory, secret, address, len, false);
         let (start, mut memory) = (bytes.as_ptr().expose_provenance().next_multiple_of(page), ProcessMemory::default());
         assert_eq!(read(&mut ProcessMemory::default(), secret + 1, start, 8), None);
-        assert_eq!(read(&mut memory, secret, start, LONGEST).as_deref(), Some(&bytes[..LONGEST]));
-        assert_eq!(read(&mut memory, secret, start, LONGEST + 1), None);
+        assert_eq!(read(&mut memory, secret, start, 4096).as_deref(), Some(&bytes[..4096]));
+        assert_eq!(read_if(&mut memory, secret, start + page - 7, LONGEST, true).as_deref(), Some(&bytes[..LONGEST]));
+        assert_eq!(read_if(&mut memory, secret, start, LONGEST + 1, true), None);
         assert_eq!(read(&mut memory, secret + 1, start, 8), None);
         assert_eq!(read(&mut memory, secret, start + page - 7, 8), None);
         assert_eq!(read(&mut memory, secret, 0, 8), None);

@@ -96,19 +96,24 @@ pub(crate) unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
 /// The C library copies this much without `rep movsb`.
 #[cfg(target_arch = "x86_64")]
 const WITHOUT_REP: usize = 2048;
+/// On Zen 5 `rep movsb` gains above this length.
+#[cfg(target_arch = "x86_64")]
+const ZEN5_WITHOUT_REP: usize = 1100;
 
 /// # Safety
 /// As for [`copy`].
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len > WITHOUT_REP && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") {
+    if len > ZEN5_WITHOUT_REP && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") {
         // SAFETY: the caller's promise, and the ranges are apart.
         unsafe {
             match (Processor::get(), len) {
                 (Processor::SkylakeServer, PAST_CACHES..) => return copy_fetching(from, to, len),
                 (_, PAST_CACHES..) => return copy_uncached(from, to, len),
-                (Processor::Amd, _) => return copy_halves(from, to, len),
+                (Processor::Zen5, _) => return copy_string(from, to, len),
+                (_, ..=WITHOUT_REP) => {}
+                (Processor::EarlierAmd, _) => return copy_halves(from, to, len),
                 _ => fetch_page_starts(from, len),
             }
         }
@@ -131,7 +136,29 @@ fn fetch_page_starts(from: *const u8, len: usize) {
     }
 }
 
-/// Copies both halves at once, a cache line of each by turns. An AMD processor then has more lines on their way than in one
+/// Copies with `rep movsb`, which the C library takes only for some lengths, by its version.
+///
+/// # Safety
+/// As for [`copy`]. The ranges must not overlap, and `len` must not be zero.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn copy_string(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: it moves `len` bytes in all, upwards, since the direction flag is clear in every `asm!`.
+    unsafe {
+        // The stores of `rep movsb` land in any order, so the last byte, which some programs poll, gets one of its own.
+        asm!(
+            "rep movsb",
+            "mov cl, [rsi]",
+            "mov [rdi], cl",
+            inout("rcx") len - 1 => _,
+            inout("rsi") from => _,
+            inout("rdi") to => _,
+            options(nostack, preserves_flags),
+        );
+    }
+}
+
+/// Copies both halves at once, a cache line of each by turns. An AMD processor up to Zen 4 then has more lines on their way than in one
 /// sweep. Its `rep movsb` is besides up to 20 times slower, by where in their pages the two ranges begin.
 ///
 /// # Safety
@@ -270,6 +297,18 @@ mod tests {
             // SAFETY: both ranges hold `len` bytes, and they are apart.
             unsafe { copy_halves(source.as_ptr(), target.as_mut_ptr().add(at), len) };
             assert_eq!(target[..], [&vec![0; at], &source[..len], &vec![0; 500 - at - len]].concat());
+        }
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn a_string_copy_is_exact_on_any_processor() {
+        let source: Vec<u8> = (1..=255).collect();
+        for len in [1, 2, 64, 65, 255] {
+            let mut target = [0; 320];
+            // SAFETY: both ranges hold `len` bytes, and they are apart.
+            unsafe { copy_string(source.as_ptr(), target.as_mut_ptr().add(3), len) };
+            assert_eq!(target[..], [&[0; 3], &source[..len], &vec![0; 317 - len]].concat());
         }
     }
 

@@ -5,8 +5,10 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Processor {
-    /// Its cores come in complexes that share no cache, and its `rep movsb` is slow for many pairs of addresses.
-    Amd = 1,
+    /// An AMD processor up to Zen 4. Its `rep movsb` is slow for many pairs of addresses.
+    EarlierAmd = 1,
+    /// An AMD processor from Zen 5 on. Its fastest copy is `rep movsb`.
+    Zen5,
     /// A Xeon of the Skylake family, on which one core's uncached stores are slower than ordinary ones.
     SkylakeServer,
     /// Any other.
@@ -24,13 +26,23 @@ impl Processor {
         static KNOWN: AtomicU8 = AtomicU8::new(0);
 
         let known = KNOWN.load(Relaxed);
-        [Self::Amd, Self::SkylakeServer, Self::Other].into_iter().find(|&kind| kind as u8 == known).unwrap_or_else(
-            || {
-                let kind = Self::read();
-                KNOWN.store(kind as u8, Relaxed);
-                kind
-            },
-        )
+        let kinds = [Self::EarlierAmd, Self::Zen5, Self::SkylakeServer, Self::Other];
+        kinds.into_iter().find(|&kind| kind as u8 == known).unwrap_or_else(|| {
+            let kind = Self::read();
+            KNOWN.store(kind as u8, Relaxed);
+            kind
+        })
+    }
+
+    /// Whether its cores may lie in complexes that share no cache.
+    pub fn has_complexes(self) -> bool {
+        matches!(self, Self::EarlierAmd | Self::Zen5)
+    }
+
+    /// Whether a copy of some KiB replaces the destination's cache lines without fetching them from the core that has them.
+    #[inline]
+    pub fn overwrites_lines(self) -> bool {
+        self == Self::Zen5
     }
 
     #[cold]
@@ -39,10 +51,18 @@ impl Processor {
         #[allow(unused_unsafe, reason = "the call is safe from Rust 1.94")]
         // SAFETY: every x86-64 processor has the instruction.
         let [vendor, signature] = [0, 1].map(|leaf| unsafe { std::arch::x86_64::__cpuid(leaf) });
-        // Family 6 and model 0x55, in any stepping.
-        match (&vendor.ebx.to_le_bytes(), signature.eax & 0x0fff_0ff0) {
-            (b"Auth", _) => Self::Amd,
-            (_, 0x0005_0650) => Self::SkylakeServer,
+        Self::identify(vendor.ebx.to_le_bytes(), signature.eax)
+    }
+
+    /// From the start of the vendor's name and the signature, as `cpuid` gives them.
+    #[cfg(target_arch = "x86_64")]
+    fn identify(vendor: [u8; 4], signature: u32) -> Self {
+        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+        let model = (signature >> 4 & 0xf) | (signature >> 12 & 0xf0);
+        match (&vendor, family, model) {
+            (b"Auth", 0x1a.., _) => Self::Zen5,
+            (b"Auth", ..) => Self::EarlierAmd,
+            (_, 6, 0x55) => Self::SkylakeServer,
             _ => Self::Other,
         }
     }
@@ -60,6 +80,17 @@ mod tests {
     #[test]
     fn it_agrees_with_the_kernel_on_the_vendor() {
         let is_amd = std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("AuthenticAMD");
-        assert_eq!([(); 2].map(|()| Processor::get() == Processor::Amd), [is_amd; 2]);
+        assert_eq!([(); 2].map(|()| Processor::get().has_complexes()), [is_amd; 2]);
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn signatures_tell_the_kinds_apart() {
+        let (milan, genoa, turin) = (0x00a0_0f11, 0x00a1_0f11, 0x00b0_0f21);
+        let kinds = [milan, genoa, turin].map(|signature| Processor::identify(*b"Auth", signature));
+        assert_eq!(kinds, [Processor::EarlierAmd, Processor::EarlierAmd, Processor::Zen5]);
+        let (cascade_lake, ice_lake) = (0x0005_0657, 0x0006_06a6);
+        let kinds = [cascade_lake, ice_lake].map(|signature| Processor::identify(*b"Genu", signature));
+        assert_eq!(kinds, [Processor::SkylakeServer, Processor::Other]);
     }
 }

@@ -54,7 +54,7 @@ pub fn is_slow_to_read(word: &AtomicU64) -> Option<bool> {
     /// A line comes from a core of the same complex in about 60 ticks, and from another in about 280.
     const FAR: u64 = 170;
 
-    if Processor::get() != Processor::Amd {
+    if !Processor::get().has_complexes() {
         return None;
     }
     let fenced_now = || {

@@ -9,7 +9,7 @@ use std::time::Instant;
 use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown};
-use ucs::{Error, ErrorKind, HandlerId, Interest, Result, View, ViewMut, error};
+use ucs::{Error, ErrorKind, HandlerId, Interest, Processor, Result, View, ViewMut, error};
 
 use super::allowance::{Allowance, Review};
 use super::answers::AnswerTuner;
@@ -68,6 +68,7 @@ pub(super) struct Link {
     /// It is connected and its peer never sleeps, so a frame in a slot needs nothing more.
     takes_short: bool,
     bursts: Bursts,
+    processor: Processor,
     /// The peer's end is closed, so the link ends once its queue is empty.
     gone: bool,
     /// The count of slots taken when a frame was last put back.
@@ -104,6 +105,7 @@ impl Link {
             peer_sleeps: peer.sleeps,
             takes_short: false,
             bursts: Bursts::default(),
+            processor: Processor::get(),
             gone: false,
             put_back_at: None,
             polling: Polling::Hot,
@@ -255,7 +257,7 @@ impl Link {
             self.consumer.reply_buffer(),
             id,
             len,
-            placement == Some(Placement::Spaced),
+            placement.is_some_and(Placement::is_spaced),
             #[inline(always)]
             |out| {
                 had_room = true;
@@ -279,7 +281,7 @@ impl Link {
             Some(Placement::Dense) if len >= ALIGNED_FROM && self.producer.is_near() => {}
             Some(Placement::Dense) => self.producer.claim_data(len, self.bursts.sent() > LONGEST_ANSWER),
             Some(Placement::Spaced) => self.producer.claim_data(len, false),
-            Some(Placement::Uncached) => self.producer.claim_ends(header.len(), len),
+            Some(Placement::Uncached | Placement::Overwritten { .. }) => self.producer.claim_ends(header.len(), len),
         }
         // Short frames come this way once in a lap, unless a longer one has read the credit first.
         if let Some(timer) = self.lap_timer.as_mut().filter(|_| len <= INLINE)
@@ -299,7 +301,7 @@ impl Link {
             (_, true) => Traffic::Followed,
             _ => Traffic::Burst,
         };
-        Circumstances { traffic, is_far, is_message: id < AM_IDS, reach }
+        Circumstances { traffic, is_far, is_message: id < AM_IDS, reach, processor: self.processor }
     }
 
     #[inline]

@@ -4,9 +4,13 @@
 //! cores take those lines from each other. That costs most between distant ones, where a gap behind each frame is worth more
 //! than reading several in one sweep.
 
+use ucs::Processor;
+
 /// From this length on, a frame for a distant core is written past the cache: one of several, and a lone one.
 const UNCACHED_FROM: usize = 2048;
 const LONE_UNCACHED_FROM: usize = 3072;
+/// From this length on, a frame is overwritten though its reader waits for it, and needs no gap.
+const LONG_FROM: usize = 8000;
 /// A lone frame is spaced below this length, and one of a burst for a distant core from that one on.
 const LONE_SPACED_BELOW: usize = 4200;
 const BURST_SPACED_FROM: usize = 704;
@@ -21,6 +25,9 @@ pub(super) enum Placement {
     Spaced,
     /// Past the cache. It then reaches a distant core sooner than from ours.
     Uncached,
+    /// Through the cache, by a copy that replaces a distant core's lines without fetching them. It takes the writer less time
+    /// than `Uncached`, but a short frame reaches a reader that waits for it later.
+    Overwritten { is_spaced: bool },
 }
 
 /// What a frame is likely to be part of.
@@ -42,11 +49,12 @@ pub(super) struct Circumstances {
     /// It is an active message. One-sided operations count on the ring's room.
     pub is_message: bool,
     pub reach: u32,
+    pub processor: Processor,
 }
 
 impl Placement {
     #[inline(always)]
-    pub fn choose(len: usize, Circumstances { traffic, is_far, is_message, reach }: Circumstances) -> Self {
+    pub fn choose(len: usize, Circumstances { traffic, is_far, is_message, reach, processor }: Circumstances) -> Self {
         let may_space = is_message && reach >= ROOMY_REACH;
         let (uncached_from, wants_gap) = match traffic {
             _ if !may_space => (UNCACHED_FROM, false),
@@ -54,11 +62,20 @@ impl Placement {
             Traffic::Burst => (UNCACHED_FROM, is_far && len >= BURST_SPACED_FROM),
             Traffic::Followed => (UNCACHED_FROM, is_far),
         };
-        match wants_gap {
-            _ if is_far && len >= uncached_from => Self::Uncached,
-            true => Self::Spaced,
-            false => Self::Dense,
+        if !is_far || len < uncached_from {
+            return if wants_gap { Self::Spaced } else { Self::Dense };
         }
+        match (len, traffic) {
+            _ if !processor.overwrites_lines() => Self::Uncached,
+            (LONG_FROM.., _) => Self::Overwritten { is_spaced: false },
+            (_, Traffic::Burst) => Self::Overwritten { is_spaced: may_space },
+            (_, Traffic::Lone | Traffic::Followed) => Self::Uncached,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_spaced(self) -> bool {
+        matches!(self, Self::Spaced | Self::Overwritten { is_spaced: true })
     }
 }
 
@@ -69,11 +86,26 @@ mod tests {
     use super::*;
 
     /// For a near core and for a far one.
-    fn chosen(traffic: Traffic, is_message: bool, reach: u32) -> [[Placement; 5]; 2] {
+    fn chosen_on(processor: Processor, traffic: Traffic, is_message: bool, reach: u32) -> [[Placement; 5]; 2] {
         [false, true].map(|is_far| {
             [200, 1000, 2500, 4104, 8200]
-                .map(|len| Placement::choose(len, Circumstances { traffic, is_far, is_message, reach }))
+                .map(|len| Placement::choose(len, Circumstances { traffic, is_far, is_message, reach, processor }))
         })
+    }
+
+    fn chosen(traffic: Traffic, is_message: bool, reach: u32) -> [[Placement; 5]; 2] {
+        chosen_on(Processor::EarlierAmd, traffic, is_message, reach)
+    }
+
+    #[test]
+    fn far_frames_are_overwritten_where_the_processor_can_unless_they_are_short_and_awaited() {
+        let (spaced, dense) = (Overwritten { is_spaced: true }, Overwritten { is_spaced: false });
+        let [lone, burst, followed] =
+            [Lone, Burst, Followed].map(|traffic| chosen_on(Processor::Zen5, traffic, true, ROOMY_REACH));
+        assert_eq!(lone, [chosen(Lone, true, ROOMY_REACH)[0], [Spaced, Spaced, Spaced, Uncached, dense]]);
+        assert_eq!(burst, [[Dense; 5], [Dense, Spaced, spaced, spaced, dense]]);
+        assert_eq!(followed, [[Dense; 5], [Spaced, Spaced, Uncached, Uncached, dense]]);
+        assert_eq!(chosen_on(Processor::Zen5, Burst, false, ROOMY_REACH)[1], [Dense, Dense, dense, dense, dense]);
     }
 
     #[test]

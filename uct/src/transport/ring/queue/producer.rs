@@ -348,8 +348,8 @@ impl<M: Memory> Producer<M> {
         }
     }
 
-    /// The same for a frame that is written past the cache: only the lines of its `header` and of its end, which are not.
-    /// They would hold up the rest.
+    /// The same for a frame whose whole lines are written without being fetched: only the lines of its `header` and of its end,
+    /// which would hold up the rest.
     #[inline(always)]
     pub fn claim_ends(&mut self, header: usize, len: usize) {
         if let (Place::Data(start), end) = self.sent.advance(&self.memory, len, false)

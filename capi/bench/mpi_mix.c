@@ -90,11 +90,13 @@ static void reversed_messages(int words, uint64_t call)
         EQUAL(in[i * words], call + i);
 }
 
-static void write_whole(int words, uint64_t call)
+static void write_words(uint64_t *to, int words, uint64_t call)
 {
     for (int i = 0; i < words; i++)
-        out[i] = call + i;
+        to[i] = call + i;
 }
+
+static void write_whole(int words, uint64_t call) { write_words(out, words, call); }
 
 static uint64_t wrong_bits(const uint64_t *found, int words, uint64_t call)
 {
@@ -335,8 +337,7 @@ static void fenced_gets(int words, uint64_t call)
 /* The same, with data that the other has written whole. */
 static void fenced_gets_of_new_data(int words, uint64_t call)
 {
-    for (int i = 0; i < words; i++)
-        exposed[DATA_AT + i] = call + rank + i;
+    write_words(exposed + DATA_AT, words, call + rank);
     MPI_Win_fence(0, window);
     MPI_Get(in, words, MPI_UINT64_T, !rank, DATA_AT, words, MPI_UINT64_T, window);
     MPI_Win_fence(MPI_MODE_NOSUCCEED, window);
@@ -545,10 +546,12 @@ int main(int argc, char **argv)
         measure("put-read", put_and_read, bytes, 1);
     for (int bytes = 16384; bytes <= 65536; bytes *= 4)
         measure("put-flush", put_and_flush, bytes, 1);
-    measure("put-get-rare", put_and_get_beside_rare_calls, 8, WINDOW);
+    for (int bytes = 8; bytes <= 32768; bytes *= 4096)
+        measure("put-get-rare", put_and_get_beside_rare_calls, bytes, WINDOW);
     /* Over a network a put needs its target's progress. */
-    for (int bytes = 8; !strncmp(getenv("UCX_TLS"), "sm", 2) && bytes <= LARGEST; bytes *= 32)
-        measure("put-get-busy", put_and_get_beside_work, bytes, WINDOW);
+    static const int beside_work_sizes[] = {8, 256, 4096, 8192, 256 << 10};
+    for (int i = 0; !strncmp(getenv("UCX_TLS"), "sm", 2) && i < 5; i++)
+        measure("put-get-busy", put_and_get_beside_work, beside_work_sizes[i], WINDOW);
     measure("fetch-add", fetch_and_add, 8, 1);
     MPI_Win_unlock_all(window);
     MPI_Win_free(&window);

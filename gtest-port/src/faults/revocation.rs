@@ -15,6 +15,7 @@ suites! {
     #[on(SHM)] fault_revocation_test {
         no_byte_is_late,
         no_byte_of_a_short_put_is_late,
+        no_byte_of_a_put_across_pages_is_late,
         a_stopped_writer_outlives_the_domain,
         killed_writers_leave_room_for_others,
         an_owner_with_no_descriptor_left_does_not_wait,
@@ -28,23 +29,32 @@ const LEN: usize = BLOCK * BLOCKS;
 
 /// For each key that it is sent, it writes ones to the whole region until it is refused for good, and answers why.
 fn writer(run: &Run) -> Role {
-    run.role("writer", |run, channel| write_until_refused(run, &channel, BLOCKS, BLOCK))
+    run.role("writer", |run, channel| write_until_refused(run, &channel, BLOCKS, BLOCK, 0))
 }
 
 /// The same, with one block that is short enough for the owner's `/proc/PID/mem`.
 fn short_writer(run: &Run) -> Role {
-    run.role("short writer", |run, channel| write_until_refused(run, &channel, 1, 8))
+    run.role("short writer", |run, channel| write_until_refused(run, &channel, 1, 8, 0))
 }
 
-fn write_until_refused(run: &Run, channel: &Channel, blocks: usize, len: usize) {
+/// The same, with the longest such block, which takes that way only after some others with the key.
+fn writer_across_pages(run: &Run) -> Role {
+    run.role("writer across pages", |run, channel| write_until_refused(run, &channel, 1, 2 * BLOCK, 130))
+}
+
+/// With each key, the first `unseen` puts leave the region's first byte alone.
+fn write_until_refused(run: &Run, channel: &Channel, blocks: usize, len: usize, unseen: usize) {
     let (mut worker, mut batch, mut ones) = (worker(run), Batch::new(), vec![1; LEN]);
     let to = connect(&mut worker, &channel.receive(&mut ()));
     // Backwards, so that each block is a step of its own in the kernel.
     (0..blocks).rev().for_each(|block| _ = batch.push(0, (block * len) as u64, len));
+    let mut shifted = Batch::new();
+    shifted.push(0, 1, len);
     loop {
         let key = worker.unpack_key(to, &channel.receive(&mut ())).unwrap();
+        let mut first = std::iter::repeat_n(&shifted, unseen);
         let refusal = loop {
-            let put = worker.put_batch(to, ones, &key, batch.clone());
+            let put = worker.put_batch(to, ones, &key, first.next().unwrap_or(&batch).clone());
             let outcome = alone(&mut worker, put);
             ones = outcome.buffer.into_vec().unwrap();
             if outcome.result.as_ref().is_err_and(|error| error.kind() != ErrorKind::OutOfBounds) {
@@ -82,6 +92,10 @@ fn no_byte_is_late(run: &Run) {
 
 fn no_byte_of_a_short_put_is_late(run: &Run) {
     revoke_under(run, short_writer(run));
+}
+
+fn no_byte_of_a_put_across_pages_is_late(run: &Run) {
+    revoke_under(run, writer_across_pages(run));
 }
 
 /// The memory comes back by `into_vec`, or stays while a window of it is revoked.

@@ -1,5 +1,6 @@
 //! For how long a local target is reached by attach, after messages have had to wait for it.
 
+use std::mem::take;
 use std::time::{Duration, Instant};
 
 /// The least time for which a target is taken to be away.
@@ -7,11 +8,13 @@ const SHORTEST: Duration = Duration::from_micros(250);
 /// What so many messages gain over attach pays for finding a target away.
 const WORTHWHILE: u64 = 128;
 
-/// About what attach takes, in nanoseconds: for a call, and for each block in it. A byte is reckoned as slow as one from a
-/// distant core's cache, so that only waiting makes a message look worse.
+/// About what attach takes, in nanoseconds: for a call, and for each block in it.
 const CALL: u64 = 1700;
 const BLOCK: u64 = 300;
-const BYTES_PER_NANOSECOND: u64 = 4;
+/// A byte is reckoned as slow as one from a distant core's cache, so that only waiting makes a message look worse. If the
+/// target was seen to leave all requests waiting, it is reckoned as one from our own.
+const FAR_BYTES_PER_NANOSECOND: u64 = 4;
+const OWN_BYTES_PER_NANOSECOND: u64 = 14;
 /// A wait counts as a loss of so many nanoseconds at most, since a target that polls may lose its core now and then.
 const GREATEST_LOSS: u64 = 5000;
 /// The sum of losses and gains at which a target lags.
@@ -48,8 +51,13 @@ impl<const LONGEST: u64> Absence<LONGEST> {
 pub(super) struct Lag {
     /// The first and the last look that found this wait unfinished. A later one would count the initiator's own work.
     looks: Option<(Instant, Instant)>,
-    /// What attach would have taken for the blocks since the last wait, and what the waits have lost on balance.
-    attach_time: u64,
+    /// The blocks since the last wait, and their bytes.
+    blocks: u64,
+    bytes: u64,
+    /// The count of requests done when that ended, and whether a look has found it the same since.
+    done: u64,
+    has_stood_still: bool,
+    /// What the waits have lost on balance.
     loss: u64,
     absence: Absence<8>,
 }
@@ -57,7 +65,12 @@ pub(super) struct Lag {
 impl Lag {
     #[inline]
     pub fn on_block(&mut self, len: usize) {
-        self.attach_time += BLOCK.max(len as u64 / BYTES_PER_NANOSECOND);
+        (self.blocks, self.bytes) = (self.blocks + 1, self.bytes + len as u64);
+    }
+
+    /// Some microseconds into a wait, the target has come to `done` in the count of requests.
+    pub fn on_count(&mut self, done: u64) {
+        self.has_stood_still |= done == self.done;
     }
 
     pub fn on_waiting(&mut self, now: Instant) {
@@ -66,7 +79,9 @@ impl Lag {
 
     /// The wait is over, with so many requests `done`.
     pub fn on_answered(&mut self, done: u64, has_target_attached: impl FnOnce() -> bool) {
-        let attach_time = CALL + std::mem::take(&mut self.attach_time);
+        let speed = if take(&mut self.has_stood_still) { OWN_BYTES_PER_NANOSECOND } else { FAR_BYTES_PER_NANOSECOND };
+        let attach_time = CALL + (BLOCK * take(&mut self.blocks)).max(take(&mut self.bytes) / speed);
+        self.done = done;
         let Some((first, last)) = self.looks.take() else { return self.loss = self.loss.saturating_sub(attach_time) };
         let mut waited = (last - first).as_nanos() as u64;
         // Its own call, taken to be like ours, would end once it went by message too.
@@ -125,6 +140,21 @@ mod tests {
     fn a_target_does_not_lag_by_attaching_itself() {
         assert_eq!([false, true].map(|attaches| waits_beside_attach(&[12], 1, 20_000, attaches)), [Some(8), None]);
         assert_eq!(waits_beside_attach(&[50], 1, 20_000, true), Some(8));
+    }
+
+    #[test]
+    fn a_long_wait_is_a_loss_only_if_the_target_has_left_all_requests_waiting() {
+        let lags_if_it_serves = |served| {
+            let (mut lag, now) = (Lag::default(), Instant::now());
+            for done in (0..100).step_by(2) {
+                lag.on_block(32 << 10);
+                [now, now + Duration::from_micros(9)].into_iter().for_each(|look| lag.on_waiting(look));
+                lag.on_count(done + served);
+                lag.on_answered(done + 2, || false);
+            }
+            lag.lasts(|| now)
+        };
+        assert_eq!([0, 1].map(lags_if_it_serves), [true, false]);
     }
 
     #[test]

@@ -308,8 +308,13 @@ impl<'a> Initiator<'a> {
             return false;
         };
         now.inspect(|&now| requests.lag.on_waiting(now));
+        let done = || {
+            let done = lock.done();
+            requests.lag.on_count(done);
+            done
+        };
         let is_due;
-        (requests.watch, is_due) = now.map_or((requests.watch, true), |now| requests.watch.step(now, || lock.done()));
+        (requests.watch, is_due) = now.map_or((requests.watch, true), |now| requests.watch.step(now, done));
         if !is_due {
             return false;
         }

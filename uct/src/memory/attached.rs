@@ -162,7 +162,7 @@ pub(crate) struct Ranges {
 }
 
 impl Ranges {
-    /// The bytes that have been written since this was last asked, by writes that failed too.
+    /// The bytes that have been written since this was last asked, by calls of attach that failed too.
     pub fn take_written(&mut self) -> usize {
         std::mem::take(&mut self.written)
     }
@@ -260,8 +260,8 @@ impl<'a> Copier<'a> {
             }
         };
         if let ([from], [to]) = (&local[2..], &remote[2..])
-            && let Some(memory) = self.attachment.memory.reach(&region.owner, *to, || region.is_anonymous())
-            && memory.may_write()
+            && let Some(memory) = self.attachment.memory.reach(&region.owner, to.len)
+            && memory.may_write(*to, || region.is_anonymous())
             && let Some(claim) = Claim::take(board.claims().take(1), writer, region.token)
         {
             // SAFETY: the caller's promise.
@@ -323,7 +323,7 @@ impl<'a> Copier<'a> {
         region.check_token()?;
         let Header { process, area, secret: expected, .. } = region.owner;
         let is_read = match (&local[2..], &remote[2..]) {
-            ([to], [from]) => (self.attachment.memory.reach(&region.owner, *from, || region.is_anonymous()))
+            ([to], [from]) => (self.attachment.memory.reach(&region.owner, from.len))
                 .is_some_and(|memory| memory.read(from.address, view(to))),
             _ => false,
         };

@@ -19,7 +19,7 @@ use crate::sys::Range;
 /// The descriptors that a process spends on this.
 const MOST_FILES: usize = 16;
 
-/// The kernel copies through a page of its own, so a longer call is slower here.
+/// The kernel copies twice, through a page of its own, which makes a longer call slower than attach.
 const LONGEST: usize = 8192;
 
 /// Relaxed throughout: it only counts.
@@ -67,21 +67,14 @@ enum Writing {
 }
 
 impl ProcessMemory {
-    /// The owner's file, if it serves for `len` bytes at `address`. They may leave their page only if the region
-    /// `is_anonymous`, since the kernel would not stop at the end of a device's mapping.
+    /// The owner's file, if it serves for `len` bytes.
     #[inline]
-    pub fn reach(
-        &mut self,
-        owner: &Header,
-        Range { address, len }: Range,
-        is_anonymous: impl FnOnce() -> bool,
-    ) -> Option<&mut OpenMemory> {
+    pub fn reach(&mut self, owner: &Header, len: usize) -> Option<&mut OpenMemory> {
         if let Self::Unopened = self {
             self.open(owner, len);
         }
         let Self::Open(memory) = self else { return None };
-        let room = memory.page_size - (address & (memory.page_size - 1));
-        (memory.secret == owner.secret && len <= LONGEST && (len <= room || is_anonymous())).then_some(memory)
+        (memory.secret == owner.secret && len <= LONGEST).then_some(memory)
     }
 
     #[inline(never)]
@@ -103,17 +96,34 @@ fn holds_secret(file: &File, owner: &Header) -> bool {
 }
 
 impl OpenMemory {
-    /// Tells whether it has filled `to`.
+    /// The bytes from `address` to the end of its page. The kernel copies a page's length at a time from wherever a range
+    /// begins, and such a piece would not stop at the end of a device's mapping.
+    #[inline]
+    fn room(&self, address: usize) -> usize {
+        self.page_size - (address & (self.page_size - 1))
+    }
+
+    /// Tells whether it has filled `to`. A read may outlast its region, so anything may be mapped there.
     #[inline]
     pub fn read(&self, address: usize, to: ViewMut<'_>) -> bool {
-        // SAFETY: the view is writable, and the kernel checks the address. Unlike `pread`, this is no cancellation point.
-        let count = unsafe { libc::syscall(libc::SYS_pread64, self.file.as_raw_fd(), to.as_ptr(), to.len(), address) };
+        let (file, room) = (self.file.as_raw_fd(), self.room(address));
+        // SAFETY: the view is writable, the parts lie in it, and the kernel checks the address. Unlike the C library's
+        // functions, these are no cancellation points.
+        let count = unsafe {
+            if to.len() <= room {
+                libc::syscall(libc::SYS_pread64, file, to.as_ptr(), to.len(), address)
+            } else {
+                let parts = [Range::new(to.as_ptr(), room), Range::new(to.as_ptr().add(room), to.len() - room)];
+                libc::syscall(libc::SYS_preadv, file, parts.as_ptr(), parts.len(), address, 0_usize)
+            }
+        };
         count as usize == to.len()
     }
 
+    /// A write may leave its page only if its region `is_anonymous`.
     #[inline]
-    pub fn may_write(&self) -> bool {
-        !matches!(self.writing, Writing::Unavailable)
+    pub fn may_write(&self, Range { address, len }: Range, is_anonymous: impl FnOnce() -> bool) -> bool {
+        !matches!(self.writing, Writing::Unavailable) && (len <= self.room(address) || is_anonymous())
     }
 
     /// Tells whether it has written `from`.
@@ -151,22 +161,28 @@ mod tests {
 
     #[test]
     fn a_few_files_read_short_ranges_of_the_process_with_the_secret() {
-        let (secret, page, bytes) = (std::hint::black_box(0x1234_5678_u64), page_size(), vec![7u8; 4 * page_size()]);
+        let (secret, page) = (std::hint::black_box(0x1234_5678_u64), page_size());
+        let bytes = Vec::from_iter((0..5 * page).map(|at| (at % 251) as u8));
         let (process, area) = (std::process::id().cast_signed(), (&raw const secret).expose_provenance());
-        let read_if = |memory: &mut ProcessMemory, secret, address, len, is_anonymous| {
+        let read = |memory: &mut ProcessMemory, secret, address, len| {
             let mut to = vec![0; len];
             let owner = Header { process, namespaces: 0, area, secret, descriptor: None };
-            memory.reach(&owner, Range { address, len }, || is_anonymous)?.read(address, (&mut to).into()).then_some(to)
+            memory.reach(&owner, len)?.read(address, (&mut to).into()).then_some(to)
         };
-        let read = |memory: &mut ProcessMemory, secret, address, len| read_if(memory, secret, address, len, false);
         let (start, mut memory) = (bytes.as_ptr().expose_provenance().next_multiple_of(page), ProcessMemory::default());
         assert_eq!(read(&mut ProcessMemory::default(), secret + 1, start, 8), None);
-        assert_eq!(read(&mut memory, secret, start, 4096).as_deref(), Some(&bytes[..4096]));
-        assert_eq!(read_if(&mut memory, secret, start + page - 7, LONGEST, true).as_deref(), Some(&bytes[..LONGEST]));
-        assert_eq!(read_if(&mut memory, secret, start, LONGEST + 1, true), None);
+        for (at, len) in [(0, 4096), (page - 7, 7), (page - 7, 8), (page - 7, LONGEST)] {
+            let expected = &bytes[start + at - bytes.as_ptr().addr()..][..len];
+            assert_eq!(read(&mut memory, secret, start + at, len).as_deref(), Some(expected));
+        }
+        assert_eq!(read(&mut memory, secret, start, LONGEST + 1), None);
         assert_eq!(read(&mut memory, secret + 1, start, 8), None);
-        assert_eq!(read(&mut memory, secret, start + page - 7, 8), None);
         assert_eq!(read(&mut memory, secret, 0, 8), None);
+
+        let ProcessMemory::Open(open) = &mut memory else { panic!("it has read") };
+        open.writing = Writing::Untried(0);
+        let may_write = |(len, is_anonymous)| open.may_write(Range { address: page - 7, len }, || is_anonymous);
+        assert_eq!([(7, false), (8, false), (8, true)].map(may_write), [true, false, true]);
 
         let mut more = Vec::from_iter((0..MOST_FILES).map(|_| ProcessMemory::default()));
         let mut count_served = || more.iter_mut().filter_map(|memory| read(memory, secret, start, 8)).count();

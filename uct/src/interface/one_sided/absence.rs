@@ -3,6 +3,8 @@
 use std::mem::take;
 use std::time::{Duration, Instant};
 
+use super::recall::PATIENCE;
+
 /// The least time for which a target is taken to be away.
 const SHORTEST: Duration = Duration::from_micros(250);
 /// What so many messages gain over attach pays for finding a target away.
@@ -51,9 +53,9 @@ impl<const LONGEST: u64> Absence<LONGEST> {
 pub(super) struct Lag {
     /// The first and the last look that found this wait unfinished. A later one would count the initiator's own work.
     looks: Option<(Instant, Instant)>,
-    /// The blocks since the last wait, and their bytes.
-    blocks: u64,
-    bytes: u64,
+    /// What attach would have taken for the blocks since the last wait, from a distant core's cache and from our own.
+    far_time: u64,
+    own_time: u64,
     /// The count of requests done when that ended, and whether a look has found it the same since.
     done: u64,
     has_stood_still: bool,
@@ -65,12 +67,13 @@ pub(super) struct Lag {
 impl Lag {
     #[inline]
     pub fn on_block(&mut self, len: usize) {
-        (self.blocks, self.bytes) = (self.blocks + 1, self.bytes + len as u64);
+        self.far_time += BLOCK.max(len as u64 / FAR_BYTES_PER_NANOSECOND);
+        self.own_time += BLOCK.max(len as u64 / OWN_BYTES_PER_NANOSECOND);
     }
 
-    /// Some microseconds into a wait, the target has come to `done` in the count of requests.
+    /// At the last look the target had come to `done` in the count of requests.
     pub fn on_count(&mut self, done: u64) {
-        self.has_stood_still |= done == self.done;
+        self.has_stood_still |= done == self.done && self.looks.is_some_and(|(first, last)| last - first >= PATIENCE);
     }
 
     pub fn on_waiting(&mut self, now: Instant) {
@@ -79,8 +82,8 @@ impl Lag {
 
     /// The wait is over, with so many requests `done`.
     pub fn on_answered(&mut self, done: u64, has_target_attached: impl FnOnce() -> bool) {
-        let speed = if take(&mut self.has_stood_still) { OWN_BYTES_PER_NANOSECOND } else { FAR_BYTES_PER_NANOSECOND };
-        let attach_time = CALL + (BLOCK * take(&mut self.blocks)).max(take(&mut self.bytes) / speed);
+        let (far_time, own_time) = (take(&mut self.far_time), take(&mut self.own_time));
+        let attach_time = CALL + if take(&mut self.has_stood_still) { own_time } else { far_time };
         self.done = done;
         let Some((first, last)) = self.looks.take() else { return self.loss = self.loss.saturating_sub(attach_time) };
         let mut waited = (last - first).as_nanos() as u64;
@@ -144,17 +147,18 @@ mod tests {
 
     #[test]
     fn a_long_wait_is_a_loss_only_if_the_target_has_left_all_requests_waiting() {
-        let lags_if_it_serves = |served| {
+        let lags = |(served, after)| {
             let (mut lag, now) = (Lag::default(), Instant::now());
             for done in (0..100).step_by(2) {
                 lag.on_block(32 << 10);
-                [now, now + Duration::from_micros(9)].into_iter().for_each(|look| lag.on_waiting(look));
+                [now, now + after].into_iter().for_each(|look| lag.on_waiting(look));
                 lag.on_count(done + served);
+                lag.on_waiting(now + Duration::from_micros(9));
                 lag.on_answered(done + 2, || false);
             }
             lag.lasts(|| now)
         };
-        assert_eq!([0, 1].map(lags_if_it_serves), [true, false]);
+        assert_eq!([(0, PATIENCE), (1, PATIENCE), (0, PATIENCE / 2)].map(lags), [true, false, false]);
     }
 
     #[test]

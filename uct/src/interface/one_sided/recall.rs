@@ -18,7 +18,7 @@ use crate::transport::Progress;
 use crate::transport::frame_id::{ANSWER, FLUSH, GET, PUT, REFUSAL};
 
 /// A target that has served nothing for this long is taken to be busy. That is the time of a few system calls.
-const PATIENCE: Duration = Duration::from_micros(5);
+pub(super) const PATIENCE: Duration = Duration::from_micros(5);
 /// So many of the latest regions are remembered at least. A ring holds no more frames.
 const REGIONS: usize = 256;
 /// The bytes of answers past which no more are asked for, but for more on a ring above the smallest. Their count stays

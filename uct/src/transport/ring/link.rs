@@ -281,7 +281,9 @@ impl Link {
             Some(Placement::Dense) if len >= ALIGNED_FROM && self.producer.is_near() => {}
             Some(Placement::Dense) => self.producer.claim_data(len, self.bursts.sent() > LONGEST_ANSWER),
             Some(Placement::Spaced) => self.producer.claim_data(len, false),
-            Some(Placement::Uncached | Placement::Overwritten { .. }) => self.producer.claim_ends(header.len(), len),
+            Some(Placement::Uncached) => self.producer.claim_ends(header.len(), len),
+            // The last byte has a store of its own.
+            Some(Placement::Overwritten { .. }) => self.producer.claim_ends(header.len(), len - 1),
         }
         // Short frames come this way once in a lap, unless a longer one has read the credit first.
         if let Some(timer) = self.lap_timer.as_mut().filter(|_| len <= INLINE)

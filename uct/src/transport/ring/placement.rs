@@ -6,7 +6,7 @@
 
 use ucs::Processor;
 
-/// From this length on, a frame for a distant core is written past the cache: one of several, and a lone one.
+/// From this length on, a frame for a distant core is uncached or overwritten: one of several, and a lone one.
 const UNCACHED_FROM: usize = 2048;
 const LONE_UNCACHED_FROM: usize = 3072;
 /// From this length on, a frame is overwritten though its reader waits for it, and needs no gap.

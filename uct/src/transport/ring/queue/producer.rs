@@ -17,7 +17,7 @@ const FIRST_REPLY: usize = 4096 - LEAD;
 /// The reply buffer gains only by lines that have just been read. A frame above this length takes it only if it answers
 /// one of at least a quarter of its length.
 const ANY_REPLY: usize = 2048;
-/// A frame of this length reaches a distant core sooner through the data ring, where it is written past the cache.
+/// A frame of this length reaches a distant core sooner through the data ring, whose lines are not fetched to be written.
 const FAR_IN_DATA_RING: usize = 8192;
 
 pub struct Producer<M> {

@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::ptr;
 
 #[cfg(target_arch = "x86_64")]
-use crate::Processor;
+use crate::{PAST_CACHES, Processor};
 
 /// Sixteen bytes in one register. On x86-64 a `u128` may take two of the few general ones.
 #[cfg(target_arch = "x86_64")]
@@ -108,12 +108,12 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     if len > ZEN5_WITHOUT_REP && to.addr().abs_diff(from.addr()) >= len && is_x86_feature_detected!("avx") {
         // SAFETY: the caller's promise, and the ranges are apart.
         unsafe {
-            match (Processor::get(), len) {
-                (Processor::SkylakeServer, PAST_CACHES..) => return copy_fetching(from, to, len),
-                (_, PAST_CACHES..) => return copy_uncached(from, to, len),
-                (Processor::Zen5, _) => return copy_string(from, to, len),
-                (_, ..=WITHOUT_REP) => {}
-                (Processor::EarlierAmd, _) => return copy_halves(from, to, len),
+            match Processor::get() {
+                Processor::SkylakeServer if len >= PAST_CACHES => return copy_fetching(from, to, len),
+                processor if len >= processor.uncached_from() => return copy_uncached(from, to, len),
+                Processor::Zen5 => return copy_string(from, to, len),
+                _ if len <= WITHOUT_REP => {}
+                Processor::EarlierAmd => return copy_halves(from, to, len),
                 _ => fetch_page_starts(from, len),
             }
         }
@@ -187,9 +187,6 @@ unsafe fn copy_halves(from: *const u8, to: *mut u8, len: usize) {
     copy_line(len - 64);
 }
 
-/// Data of about this length no longer stays in a processor's caches: a copy's end pushes its start out.
-pub const PAST_CACHES: usize = 8 << 20;
-
 /// Copies with stores that do not first read the destination.
 ///
 /// # Safety
@@ -241,7 +238,7 @@ unsafe fn copy_fetching(from: *const u8, to: *mut u8, len: usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{View, ViewMut};
+    use crate::{Processor, View, ViewMut};
 
     #[test]
     fn every_short_length_is_copied_exactly() {
@@ -269,7 +266,7 @@ mod tests {
 
     #[test]
     fn a_copy_longer_than_the_cache_is_exact_at_its_ends() {
-        let source: Vec<u8> = (0..(8 << 20) + 77).map(|at| (at % 251) as u8).collect();
+        let source: Vec<u8> = (0..Processor::get().uncached_from() + 77).map(|at| (at % 251) as u8).collect();
         let mut target = vec![0; source.len() + 8];
         ViewMut::from(&mut target).part(3, usize::MAX).copy_from((&source).into());
         assert!(target == [&[0; 3], &source[..], &[0; 5]].concat());

@@ -35,12 +35,10 @@ mod view;
 pub use async_context::{AsyncContext, HandlerId, Interest};
 pub use clock::Ticks;
 pub use completion::Completion;
-#[doc(hidden)]
-pub use copy::PAST_CACHES;
 pub use error::{Error, ErrorKind, Result};
 pub use pool::{Block, Pool};
 #[doc(hidden)]
-pub use processor::Processor;
+pub use processor::{PAST_CACHES, Processor};
 #[doc(hidden)]
 pub use range::offset_and_len;
 pub use settings::Settings;

@@ -1,5 +1,8 @@
 //! The kinds of processor whose caches are best used in different ways.
 
+/// Data of about this length no longer stays in a processor's caches: a copy's end pushes its start out.
+pub const PAST_CACHES: usize = 8 << 20;
+
 /// What a copy or a prefetch has to know of the processor.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,10 +42,16 @@ impl Processor {
         matches!(self, Self::EarlierAmd | Self::Zen5)
     }
 
-    /// Whether a copy of some KiB replaces the destination's cache lines without fetching them from the core that has them.
+    /// Whether a copy of some KiB replaces the destination's cache lines without fetching them from memory or another core.
     #[inline]
     pub fn overwrites_lines(self) -> bool {
         self == Self::Zen5
+    }
+
+    /// The length from which a copy is better written past the cache. That gains less where no line is fetched anyway.
+    #[inline]
+    pub fn uncached_from(self) -> usize {
+        if self.overwrites_lines() { 2 * PAST_CACHES } else { PAST_CACHES }
     }
 
     #[cold]

@@ -4,7 +4,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use ucs::{PAST_CACHES, Result, View, ViewMut, error};
+use ucs::{Processor, Result, View, ViewMut, error};
 
 use super::{Buffer, Datatype, Kind, read_only};
 
@@ -146,7 +146,7 @@ impl Buffer {
 
     /// [`receive`](Self::receive), for one frame of a message of `total` bytes.
     pub(crate) fn receive_frame(&mut self, offset: usize, bytes: View<'_>, total: usize) -> Result<()> {
-        match self.view_mut().filter(|_| total > PAST_CACHES) {
+        match self.view_mut().filter(|_| total > Processor::get().uncached_from()) {
             Some(out) => _ = out.part(offset, usize::MAX).copy_uncached_from(bytes),
             None => self.receive(offset, bytes)?,
         }
@@ -187,7 +187,7 @@ mod tests {
     #[test]
     fn frames_land_in_their_places_whether_or_not_they_pass_the_cache() {
         let bytes = Vec::from_iter((0..1000).map(|at| (at % 251) as u8));
-        for total in [PAST_CACHES, PAST_CACHES + 1] {
+        for total in [0, 1].map(|more| Processor::get().uncached_from() + more) {
             for mut buffer in [vec![0; 1000].into(), Buffer::parts(vec![vec![0; 9].into(), vec![0; 991].into()])] {
                 for at in (0..1000).step_by(321) {
                     buffer.receive_frame(at, View::from(&bytes).part(at, 321), total).unwrap();

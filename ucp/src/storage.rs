@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use ucs::{Block, Pool, Result, ViewMut};
+use ucs::{Block, Pool, Result, ViewMut, release_pages};
 
 use crate::limits::SPARE_BYTES;
 use crate::spares::Spares;
@@ -12,6 +12,8 @@ const CLASSES: [usize; 5] = [128, 512, 2048, 8192, 16 * 1024 + 64];
 const BYTES_PER_POOL: usize = 1 << 20;
 /// Until a worker has needed more than this beyond its pools, it keeps none of that: a host has many such workers.
 const LITTLE_OVERFLOW: usize = 2 << 20;
+/// The allocator may keep what is freed. From this length on, most of that is whole pages, which the system can take.
+const RELEASED_FROM: usize = 12 * 1024;
 
 /// Up to `INLINE` bytes need no memory. By default those are what a ring's slot brings.
 #[repr(u64)] // Whole words, which move without stalls.
@@ -115,8 +117,13 @@ impl Storage {
     fn clear_long<const INLINE: usize>(&mut self, place: &mut Bytes<INLINE>) {
         match std::mem::replace(place, Bytes::EMPTY) {
             Bytes::Pooled(block, len) => _ = self.pool(len).map(|pool| pool.put(block)),
-            Bytes::Heap(bytes) => match &mut self.overflow {
-                Some(out) => *out = out.saturating_sub(bytes.len()),
+            Bytes::Heap(mut bytes) => match &mut self.overflow {
+                Some(out) => {
+                    *out = out.saturating_sub(bytes.len());
+                    if bytes.len() >= RELEASED_FROM {
+                        release_pages(&mut bytes);
+                    }
+                }
                 None => self.spares.put(bytes),
             },
             Bytes::Inline(..) | Bytes::Assembled(_) => {}

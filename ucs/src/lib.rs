@@ -36,6 +36,8 @@ pub use async_context::{AsyncContext, HandlerId, Interest};
 pub use clock::Ticks;
 pub use completion::Completion;
 pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use pool::release_pages;
 pub use pool::{Block, Pool};
 #[doc(hidden)]
 pub use processor::{PAST_CACHES, Processor};

@@ -147,12 +147,7 @@ impl Pool {
 
     #[cold]
     fn release(&mut self, mut block: Block) {
-        let skipped = block.as_ptr().addr().wrapping_neg() % page_size();
-        if let Some(pages) = block.get_mut(skipped..) {
-            let len = pages.len() / page_size() * page_size();
-            // SAFETY: those whole pages are the block's alone, and any bytes will do for its next user.
-            _ = unsafe { madvise(pages.as_mut_ptr().cast(), len, Advice::LinuxDontNeed) };
-        }
+        release_pages(&mut block);
         self.spare.push(block);
         self.released += 1;
     }
@@ -193,6 +188,16 @@ impl Pool {
         let first = chunk.addr().get().wrapping_neg() % align;
         // SAFETY: each offset lies inside the chunk, since `first` is below `align`.
         Ok((0..count).map(|index| Address(unsafe { chunk.add(first + index * stride) })).collect())
+    }
+}
+
+/// Gives the system the whole pages among `bytes`, whose contents are lost.
+pub fn release_pages(bytes: &mut [u8]) {
+    let skipped = bytes.as_ptr().addr().wrapping_neg() % page_size();
+    if let Some(pages) = bytes.get_mut(skipped..).filter(|pages| pages.len() >= page_size()) {
+        let len = pages.len() / page_size() * page_size();
+        // SAFETY: those pages are the caller's alone, and this changes no more than a write to them could.
+        _ = unsafe { madvise(pages.as_mut_ptr().cast(), len, Advice::LinuxDontNeed) };
     }
 }
 

@@ -8,7 +8,7 @@
 //! ```text
 //! per rank and team, 128 bytes apart:
 //! four slots, by round | round | sequence and signature | 48 bytes of data |
-//! wake-up request      | the round for which this rank wants to be woken   |
+//! wake-up request      | the round for which this rank wants to be woken, and the core on which it asked |
 //! ```
 //!
 //! A store wakes nobody. So a rank that has to wait sets its wake-up request, and the last one to post sends it a
@@ -19,9 +19,11 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
+use rustix::thread::sched_getcpu;
 use ucp::{Region, RemoteKey};
 use zerocopy::IntoBytes;
 
+use super::migration::{SharedRounds, migrate};
 use crate::error::{Error, Result};
 use crate::op::Kernel;
 
@@ -45,6 +47,7 @@ pub(crate) struct ShmRounds {
     ended: [u64; TEAMS],
     /// Zero unless each rank can have a core.
     spins: usize,
+    shared_rounds: SharedRounds,
 }
 
 /// Rounds count from 1.
@@ -73,7 +76,14 @@ struct Line {
 #[repr(C)]
 struct Area {
     slots: [Line; SLOTS],
-    wakeup: Line,
+    wakeup: Wakeup,
+}
+
+#[repr(C, align(128))]
+struct Wakeup {
+    round: AtomicU64,
+    /// Relaxed throughout: it is only a hint.
+    core: AtomicU64,
 }
 
 const _: () = assert!(size_of::<[Area; TEAMS]>() == 1280);
@@ -110,7 +120,8 @@ impl ShmRounds {
         let has_cores =
             pages.len() == 2 || std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= pages.len());
         let spins = if has_cores { SPINS } else { 0 };
-        Some(ShmRounds { rank, _region: region, pages, begun: [0; TEAMS], ended: [0; TEAMS], spins })
+        let (begun, ended, shared_rounds) = Default::default();
+        Some(ShmRounds { rank, _region: region, pages, begun, ended, spins, shared_rounds })
     }
 
     #[inline]
@@ -123,7 +134,7 @@ impl ShmRounds {
     /// call `wake` for this rank.
     #[inline(always)]
     pub(super) fn poll(
-        &self,
+        &mut self,
         round: &mut Round,
         digest: u64,
         data: &[u8],
@@ -137,18 +148,35 @@ impl ShmRounds {
             self.post(*round, digest, data);
             round.stage = Stage::Posted;
             if self.is_full(*round, 0) {
-                // SeqCst: pairs with the store of a wake-up request below.
-                let asked = |&rank: &usize| self.area(rank, *round).wakeup.round.load(SeqCst) == round.number;
-                self.others().filter(asked).for_each(wake);
+                self.wake_others(*round, wake);
                 return true;
             }
             if spin && self.spins != 0 && self.is_full(*round, self.spins) {
                 return true;
             }
-            // SeqCst: pairs with the load above. Either the last to post sees it, or we see that post.
-            self.area(self.rank, *round).wakeup.round.store(round.number, SeqCst);
+            let wakeup = &self.area(self.rank, *round).wakeup;
+            wakeup.core.store(sched_getcpu() as u64, Relaxed);
+            // SeqCst: pairs with the load in `wake_others`. Either the last to post sees it, or we see that post.
+            wakeup.round.store(round.number, SeqCst);
         }
         self.is_full(*round, 0)
+    }
+
+    /// For the last to post: wakes those that have asked for it, and leaves a core on which one of them keeps waiting.
+    #[inline(always)]
+    fn wake_others(&mut self, round: Round, mut wake: impl FnMut(usize)) {
+        let mut is_shared = false;
+        for rank in self.others() {
+            let wakeup = &self.area(rank, round).wakeup;
+            // SeqCst: pairs with the store of a wake-up request.
+            if wakeup.round.load(SeqCst) == round.number {
+                is_shared |= wakeup.core.load(Relaxed) == sched_getcpu() as u64;
+                wake(rank);
+            }
+        }
+        if self.shared_rounds.count(is_shared) && self.spins != 0 {
+            migrate(self.size());
+        }
     }
 
     #[inline]

@@ -136,6 +136,25 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_pages_of_a_long_message_that_is_not_kept_go_back_to_the_system() {
+        use std::os::unix::fs::FileExt;
+
+        let (page, map) = (rustix::param::page_size(), std::fs::File::open("/proc/self/pagemap").unwrap());
+        let (mut storage, mut places) = (Storage::new().unwrap(), [Bytes::<0>::EMPTY, Bytes::EMPTY]);
+        // The second keeps the allocator from shrinking its heap.
+        places.iter_mut().for_each(|place| storage.store_in(place, &vec![7; 20_000 + 2 * page]));
+        let entry = 8 * (places[0].as_ptr().addr() / page + 2) as u64;
+        let is_present = || {
+            let mut bits = [0; 8];
+            map.read_exact_at(&mut bits, entry).unwrap();
+            u64::from_ne_bytes(bits) >> 63 == 1
+        };
+        assert!(is_present());
+        storage.clear(&mut places[0]);
+        assert!(!is_present());
+    }
+
+    #[test]
     fn memory_beyond_the_pools_is_kept_only_after_much_was_needed() {
         const LEN: usize = 8192;
         let mut storage = Storage::new().unwrap();

@@ -80,6 +80,20 @@ mod sync {
     }
 }
 
+/// The checker's threads have no cores of their own.
+mod migration {
+    #[derive(Default)]
+    pub struct SharedRounds(());
+
+    impl SharedRounds {
+        pub fn count(&mut self, _is_shared: bool) -> bool {
+            false
+        }
+    }
+
+    pub fn migrate(_ranks: usize) {}
+}
+
 mod error {
     #[derive(Debug)]
     pub enum Error {

@@ -86,12 +86,12 @@ mod migration {
     pub struct SharedRounds(());
 
     impl SharedRounds {
-        pub fn count(&mut self, _is_shared: bool) -> bool {
+        pub fn count(&mut self, _is_shared: bool) {}
+
+        pub fn take_due(&mut self) -> bool {
             false
         }
     }
-
-    pub fn migrate(_ranks: usize) {}
 }
 
 mod error {

@@ -6,7 +6,6 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 use std::{fmt, slice};
 
-use rustix::mm::{Advice, madvise};
 use rustix::param::page_size;
 
 use crate::{Result, error, lock};
@@ -191,13 +190,14 @@ impl Pool {
     }
 }
 
-/// Gives the system the whole pages among `bytes`, whose contents are lost.
+/// Gives the system the whole pages among `bytes`, whose contents are lost. A device that had them pinned keeps the old ones.
 pub fn release_pages(bytes: &mut [u8]) {
     let skipped = bytes.as_ptr().addr().wrapping_neg() % page_size();
     if let Some(pages) = bytes.get_mut(skipped..).filter(|pages| pages.len() >= page_size()) {
         let len = pages.len() / page_size() * page_size();
-        // SAFETY: those pages are the caller's alone, and this changes no more than a write to them could.
-        _ = unsafe { madvise(pages.as_mut_ptr().cast(), len, Advice::LinuxDontNeed) };
+        // Through the C library, where an MPI library's cache of registrations looks for such calls.
+        // SAFETY: those pages are the caller's alone, and any bytes are valid in them.
+        unsafe { libc::madvise(pages.as_mut_ptr().cast(), len, libc::MADV_DONTNEED) };
     }
 }
 

@@ -106,6 +106,11 @@ impl Collectives {
         Some(counter)
     }
 
+    #[inline]
+    pub fn take_migration(&mut self) -> bool {
+        self.shm.as_mut().is_some_and(ShmRounds::take_migration)
+    }
+
     fn retire(&mut self, collective: Collective) -> Result<Outcome> {
         let (allocations, result) = collective.finish();
         if self.spare.len() < SPARES && allocations.scratch_len() <= SPARE_SCRATCH {

@@ -3,26 +3,40 @@
 //! Beside a thread that computes, the scheduler may put two ranks on one core and leave them there, since the loads then
 //! balance as well as they can. But each round then takes two context switches, and half a core each would do far more.
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use rustix::thread::{
+    CpuSet, SecureComputingMode, sched_getaffinity, sched_getcpu, sched_setaffinity, secure_computing_mode,
+};
 
-/// So many rounds take about a tenth of the time slice that a rank may have to wait on its new core.
+/// Two ranks come last by turns, so this takes about a tenth of the time slice that a rank may have to wait on its new core.
 const SHARED_ROUNDS: u32 = 32;
 
-/// Counts the rounds in a row in which a rank that waited for this one did so on its core.
+/// Of the rounds to which this rank has come last, counts those in a row in which another waited on its core.
 #[derive(Default)]
 pub(super) struct SharedRounds(u32);
 
 impl SharedRounds {
-    /// Tells whether it is time to move.
-    pub fn count(&mut self, is_shared: bool) -> bool {
-        self.0 = if is_shared { self.0 + 1 } else { 0 } % SHARED_ROUNDS;
-        is_shared && self.0 == 0
+    pub fn count(&mut self, is_shared: bool) {
+        self.0 = if is_shared { SHARED_ROUNDS.min(self.0 + 1) } else { 0 };
+    }
+
+    /// Tells whether it is time to move, and if so counts afresh.
+    #[inline]
+    pub fn take_due(&mut self) -> bool {
+        let is_due = self.0 == SHARED_ROUNDS;
+        if is_due {
+            self.0 = 0;
+        }
+        is_due
     }
 }
 
-/// Moves this thread to another core, if it may use one for each of `ranks`, and gives it its affinity back.
+/// Moves this thread to another core, if it may use one for each of `ranks`, and sets its affinity back. It may wait
+/// for a time slice.
 #[cold]
 pub(super) fn migrate(ranks: usize) {
+    if is_filtered() {
+        return;
+    }
     let core = sched_getcpu();
     let allowed = sched_getaffinity(None).ok().filter(|all| all.count() as usize >= ranks && core < CpuSet::MAX_CPU);
     let Some(allowed) = allowed else { return };
@@ -32,6 +46,11 @@ pub(super) fn migrate(ranks: usize) {
     _ = sched_setaffinity(None, &others).and_then(|()| sched_setaffinity(None, &allowed));
 }
 
+/// Common seccomp filters kill a process that sets its affinity.
+fn is_filtered() -> bool {
+    secure_computing_mode() != Ok(SecureComputingMode::Disabled)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -39,7 +58,10 @@ mod tests {
     #[test]
     fn it_is_time_to_move_after_enough_shared_rounds_in_a_row() {
         let mut rounds = SharedRounds::default();
-        let due = Vec::from_iter((1..=4 * SHARED_ROUNDS).filter(|&round| rounds.count(round != SHARED_ROUNDS)));
+        let due = Vec::from_iter((1..=4 * SHARED_ROUNDS).filter(|&round| {
+            rounds.count(round != SHARED_ROUNDS);
+            rounds.take_due()
+        }));
         assert_eq!(due, [2, 3, 4].map(|times| times * SHARED_ROUNDS));
     }
 
@@ -59,7 +81,7 @@ mod tests {
             };
             (0..40).filter(has_moved).count() > 20
         };
-        assert_eq!([cores, cores + 1].map(mostly_moves), [true, false]);
+        assert_eq!([cores, cores + 1].map(mostly_moves), [!is_filtered(), false]);
         assert_eq!(sched_getaffinity(None).unwrap(), allowed);
     }
 }

@@ -23,7 +23,7 @@ use rustix::thread::sched_getcpu;
 use ucp::{Region, RemoteKey};
 use zerocopy::IntoBytes;
 
-use super::migration::{SharedRounds, migrate};
+use super::migration::SharedRounds;
 use crate::error::{Error, Result};
 use crate::op::Kernel;
 
@@ -162,7 +162,7 @@ impl ShmRounds {
         self.is_full(*round, 0)
     }
 
-    /// For the last to post: wakes those that have asked for it, and leaves a core on which one of them keeps waiting.
+    /// For the last to post: wakes those that have asked for it, and notes whether one did so on this core.
     #[inline(always)]
     fn wake_others(&mut self, round: Round, mut wake: impl FnMut(usize)) {
         let mut is_shared = false;
@@ -174,9 +174,13 @@ impl ShmRounds {
                 wake(rank);
             }
         }
-        if self.shared_rounds.count(is_shared) && self.spins != 0 {
-            migrate(self.size());
-        }
+        self.shared_rounds.count(is_shared);
+    }
+
+    /// Whether this rank should now leave its core.
+    #[inline]
+    pub(super) fn take_migration(&mut self) -> bool {
+        self.shared_rounds.take_due() && self.spins != 0
     }
 
     #[inline]

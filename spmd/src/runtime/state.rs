@@ -130,6 +130,11 @@ impl State {
         self.collectives.start(worker, &self.peers, &mut self.counters, call, blocking)
     }
 
+    #[inline]
+    pub(super) fn take_migration(&mut self) -> bool {
+        self.collectives.take_migration()
+    }
+
     /// Every rank must do this between the same two collectives.
     pub fn use_shm_rounds(&mut self, rounds: ShmRounds) {
         self.collectives.use_shm_rounds(rounds);

@@ -113,6 +113,7 @@ impl OpenMemory {
             if to.len() <= room {
                 libc::syscall(libc::SYS_pread64, file, to.as_ptr(), to.len(), address)
             } else {
+                // The kernel reads this file's parts one by one.
                 let parts = [Range::new(to.as_ptr(), room), Range::new(to.as_ptr().add(room), to.len() - room)];
                 libc::syscall(libc::SYS_preadv, file, parts.as_ptr(), parts.len(), address, 0_usize)
             }

@@ -297,27 +297,30 @@ mod tests {
         }
     }
 
-    #[test]
+    /// # Safety
+    /// `copy` takes any two ranges that are apart, at each of these lengths.
     #[cfg(target_arch = "x86_64")]
-    fn a_string_copy_is_exact_on_any_processor() {
+    unsafe fn assert_exact(copy: unsafe fn(*const u8, *mut u8, usize), lengths: [usize; 5]) {
         let source: Vec<u8> = (1..=255).collect();
-        for len in [1, 2, 64, 65, 255] {
-            let mut target = [0; 320];
+        for len in lengths {
+            let (from, mut target) = (&source[..len], [0; 320]);
             // SAFETY: both ranges hold `len` bytes, and they are apart.
-            unsafe { copy_string(source.as_ptr(), target.as_mut_ptr().add(3), len) };
-            assert_eq!(target[..], [&[0; 3], &source[..len], &vec![0; 317 - len]].concat());
+            unsafe { copy(from.as_ptr(), target.as_mut_ptr().add(3), len) };
+            assert_eq!(target[..], [&[0; 3], from, &vec![0; 317 - len]].concat());
         }
     }
 
     #[test]
     #[cfg(target_arch = "x86_64")]
+    fn a_string_copy_is_exact_on_any_processor() {
+        // SAFETY: no length is zero.
+        unsafe { assert_exact(copy_string, [1, 2, 64, 65, 255]) };
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
     fn a_fetching_copy_is_exact_on_any_processor() {
-        let source: Vec<u8> = (1..=255).collect();
-        for len in [0, 63, 64, 65, 255] {
-            let mut target = [0; 320];
-            // SAFETY: both ranges hold `len` bytes, and they are apart.
-            unsafe { copy_fetching(source.as_ptr(), target.as_mut_ptr().add(3), len) };
-            assert_eq!(target[..], [&[0; 3], &source[..len], &vec![0; 317 - len]].concat());
-        }
+        // SAFETY: it takes any length.
+        unsafe { assert_exact(copy_fetching, [0, 63, 64, 65, 255]) };
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! Between distant cores a loop that looks without a pause sees the peer's store half as late again as one that pauses.
 
+use ucs::{Processor, Ticks};
+
 /// The idle rounds in a row that may still pause, and one before them that does not: a stream of puts makes only that one.
 const ROUNDS: u8 = 65;
 
@@ -25,6 +27,15 @@ impl Pace {
         }
         self.rounds_left -= 1;
         self.rounds_left < ROUNDS - 1
+    }
+}
+
+/// Waits for some tens of cycles. On Zen 5 the processor's own pause gains little, and a reading of the counter much more.
+#[inline(always)]
+pub(super) fn pause() {
+    match Processor::get() {
+        Processor::Zen5 => _ = std::hint::black_box(Ticks::now()),
+        _ => std::hint::spin_loop(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use ucs::View;
 
-use super::Operations;
+use super::{Operations, pace};
 use crate::limits;
 use crate::transport::{Otherwise, Run};
 use crate::types::{Endpoint, Event};
@@ -68,7 +68,7 @@ impl Operations {
         let (rings, _) = self.backend.rings().filter(|_| chores == 0)?;
         let Some(link) = rings.peek_ready() else {
             if self.pace.on_idle_round() {
-                std::hint::spin_loop();
+                pace::pause();
             }
             return Some(0);
         };

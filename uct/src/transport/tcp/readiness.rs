@@ -79,9 +79,12 @@ impl Readiness {
         }
     }
 
-    pub fn heard_from(&mut self, link: u32) {
+    /// A read that `is_long`, of several segments, ends the streak. Direct reads that find nothing hold the socket's lock,
+    /// which delays such data by more than a poll does.
+    pub fn heard_from(&mut self, link: u32, is_long: bool) {
         self.wake();
-        self.streak = (link, if self.streak.0 == link { self.streak.1.saturating_add(1) } else { 1 });
+        let earlier = if self.streak.0 == link { self.streak.1 } else { 0 };
+        self.streak = (link, if is_long { 0 } else { earlier.saturating_add(1) });
     }
 
     /// The link to read directly in this round, in place of a poll.
@@ -129,14 +132,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_link_is_read_directly_from_its_fourth_read_until_it_has_been_quiet() {
+    fn a_link_is_read_directly_from_its_fourth_read_until_it_has_been_quiet_or_read_much() {
         let mut readiness = Readiness::new(&AsyncContext::polled().unwrap(), &Inbox::new().unwrap()).unwrap();
-        let hot = [1, 1, 2, 2, 2, 2].map(|link| (readiness.heard_from(link), readiness.hot_link(1, 2)).1);
+        let hot = [1, 1, 2, 2, 2, 2].map(|link| (readiness.heard_from(link, false), readiness.hot_link(1, 2)).1);
         assert_eq!(hot, [None, None, None, None, None, Some(2)]);
         assert_eq!([1, 2].map(|links| readiness.hot_link(POLL_PERIOD, links)), [Some(2), None]);
         let cooled = (1..PATIENCE).find(|_| !readiness.has_been_quiet() && readiness.hot_link(1, 2).is_none());
         assert_eq!(cooled, Some(COOLED));
-        readiness.heard_from(2);
-        assert_eq!(readiness.hot_link(1, 2), Some(2));
+        let hot = [false, true, false].map(|is_long| (readiness.heard_from(2, is_long), readiness.hot_link(1, 2)).1);
+        assert_eq!(hot, [Some(2), None, None]);
     }
 }

@@ -11,6 +11,9 @@ use super::frame::{self, Deframer, GOODBYE, HURRY, PADDING, RECEIPT, RECEIPT_REQ
 use super::link_set::LinkSet;
 use crate::transport::BATCH;
 
+/// What one TCP segment holds on Ethernet.
+const SEGMENT: usize = 1448;
+
 /// One link's share of a round: one read, and a number of frames.
 #[derive(Default)]
 pub(super) struct Turn {
@@ -56,17 +59,24 @@ pub(super) struct Receiver {
     /// Present while it holds bytes that have not been handed on.
     block: Option<Block>,
     deframer: Deframer,
+    is_local: bool,
 }
 
 impl Receiver {
-    /// Gives the next frame of this turn, or the error that ends the link. It calls `on_read` if it has read bytes.
+    /// Notes that its peer is on this host, where a segment holds a whole write.
+    pub fn set_local(&mut self) {
+        self.is_local = true;
+    }
+
+    /// Gives the next frame of this turn, or the error that ends the link. It calls `on_read` if it has read bytes, with
+    /// whether they took several segments.
     #[inline]
     pub fn next(
         &mut self,
         socket: &OwnedFd,
         pool: &mut Pool,
         turn: &mut Turn,
-        mut on_read: impl FnMut(),
+        mut on_read: impl FnMut(bool),
     ) -> Result<Received> {
         let block = match &mut self.block {
             Some(block) => block,
@@ -94,7 +104,7 @@ impl Receiver {
                     }
                     Ok((count, _)) => {
                         self.deframer.filled(count);
-                        on_read();
+                        on_read(count > SEGMENT && !self.is_local);
                     }
                     Err(Errno::AGAIN) => break Received::Drained,
                     Err(Errno::INTR) => {}
@@ -154,7 +164,7 @@ mod tests {
     use std::io::Write;
     use std::os::unix::net::UnixStream;
 
-    use super::super::frame::{BUFFER, header};
+    use super::super::frame::{BUFFER, HEADER, header};
     use super::*;
 
     #[test]
@@ -175,6 +185,18 @@ mod tests {
     }
 
     #[test]
+    fn only_a_long_read_from_another_host_counts_as_several_segments() {
+        let reads = [(SEGMENT, false), (SEGMENT + 1, false), (SEGMENT + 1, true)].map(|(len, is_local)| {
+            let ((near, mut far), mut pool) = (UnixStream::pair().unwrap(), Pool::new(BUFFER, 64).unwrap());
+            let (mut receiver, mut found) = (Receiver { is_local, ..Receiver::default() }, None);
+            far.write_all(&[&header(7, len - HEADER)[..], &vec![0; len - HEADER]].concat()).unwrap();
+            receiver.next(&near.into(), &mut pool, &mut Turn::default(), |is_long| found = Some(is_long)).unwrap();
+            found
+        });
+        assert_eq!(reads, [false, true, false].map(Some));
+    }
+
+    #[test]
     fn a_flood_is_taken_in_turns_and_padding_is_dropped() {
         let ((near, mut far), mut pool) = (UnixStream::pair().unwrap(), Pool::new(BUFFER, 64).unwrap());
         let (socket, mut receiver) = (near.into(), Receiver::default());
@@ -182,7 +204,7 @@ mod tests {
         let mut take_turn = || {
             let (mut turn, mut count) = (Turn::default(), 0);
             loop {
-                match receiver.next(&socket, &mut pool, &mut turn, || {}) {
+                match receiver.next(&socket, &mut pool, &mut turn, |_| {}) {
                     Ok(Received::Frame(7, _)) => count += 1,
                     end => return (count, end),
                 }

@@ -1,6 +1,6 @@
 //! The sending half of a link: when to write, and when a send is done.
 //!
-//! A lone frame is written at once. Frames behind it are held back and written together: by the next round, or by
+//! A lone frame is written at once. Frames behind it are [held back](super::batching) and written together: by the next round, or by
 //! the async thread if none comes. A long frame is written from the caller's memory, and only what the socket refuses
 //! is copied. One of middling length is held back too if it follows others, since fewer and fuller packets save more
 //! than its copy costs. A token is reported once its frame is in the kernel.
@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use ucs::{AsyncContext, Error, ErrorKind, Pool, Result, View};
 
+use super::batching::Batching;
 use super::event::AsyncEvent;
 use super::frame::{self, GOODBYE, HEADER, LINE, MAX_FRAME, RECEIPT, RECEIPT_REQUEST, WINDOW};
 use super::linger::{Linger, OnWritten};
@@ -32,8 +33,6 @@ const LONG_BATCH: usize = 3 * WINDOW;
 /// The size of a block: what is held back, and what the socket refuses of one more frame. It will do for reading too.
 pub(super) const BLOCK: usize = LONG_BATCH + MAX_FRAME + 6 * LINE;
 const _: () = assert!(BLOCK >= frame::BUFFER);
-/// After a batch of this many frames the next is likely a batch too, so its first frame waits as well.
-pub(super) const STREAMING: u32 = 8;
 
 /// What the senders of an interface share.
 pub(super) struct Resources {
@@ -62,10 +61,7 @@ pub(super) struct Sender {
     waiting: Vec<Token>,
     /// Done when the peer's host has acknowledged everything.
     draining: Vec<Token>,
-    /// Frames sent since the last flush. One that ends a long batch counts as [`STREAMING`].
-    batch: u32,
-    /// The round in which a stream's next frame is expected.
-    streaming_until: u64,
+    batching: Batching,
     /// There is no socket yet, or it refused bytes and has not reported room since.
     is_blocked: bool,
     /// A frame was refused, and no sleeper has been told of room since.
@@ -100,8 +96,7 @@ impl Sender {
             buffer,
             waiting: Vec::new(),
             draining: Vec::new(),
-            batch: 0,
-            streaming_until: 0,
+            batching: Batching::default(),
             has_refused: false,
             tuner: WriteTuner::default(),
             owed_receipt: None,
@@ -143,7 +138,7 @@ impl Sender {
         if !self.buffer.is_watched() {
             self.writer.schedule(timer);
         }
-        self.batch = self.batch.saturating_add(1);
+        self.batching.on_frame(true);
         self.await_write(token);
         true
     }
@@ -187,12 +182,14 @@ impl Sender {
         }
         // Before any write: half a frame cannot be unsent.
         self.buffer.reserve(&mut resources.pool)?;
-        let holds = may_wait && (self.batch > 0 || self.streaming_until >= resources.round);
-        self.batch = self.batch.saturating_add(1);
+        let holds = may_wait && self.batching.holds(resources.round);
+        self.batching.on_frame(holds);
         let fills_batch = used + len >= LONG_BATCH - COPY_LIMIT;
         match payload {
             Payload::Bytes(bytes) if !is_small && !self.is_blocked && (!holds || fills_batch) => {
-                self.batch = self.batch.max(if holds { STREAMING } else { 0 });
+                if holds {
+                    self.batching.on_full();
+                }
                 self.write_through(&mut resources.staging, id, [(header, bytes)].into_iter());
             }
             payload => {
@@ -218,7 +215,7 @@ impl Sender {
         if !has_room || series.words.is_empty() || self.buffer.reserve(&mut resources.pool).is_err() {
             return None;
         }
-        self.batch = self.batch.saturating_add(1);
+        self.batching.on_frame(false);
         let count = self.write_through(&mut resources.staging, series.id, series.frames());
         Some((
             count,
@@ -343,7 +340,7 @@ impl Sender {
         }
         report(&mut self.waiting, &Ok(()), notices);
         self.buffer.release(&mut resources.pool);
-        self.streaming_until = if mem::take(&mut self.batch) >= STREAMING { resources.round + 1 } else { 0 };
+        self.batching.on_flush(resources.round);
         if mem::take(&mut self.has_refused) { Flushed::Relieved } else { Flushed::Written }
     }
 

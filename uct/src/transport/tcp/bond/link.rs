@@ -10,9 +10,10 @@ use std::sync::Arc;
 
 use ucs::{Error, ErrorKind, Result, error};
 
+use super::super::batching::Batching;
 use super::super::frame::{GOODBYE, HEADER, REJECTED};
 use super::super::receive::{Received, Turn};
-use super::super::send::{COPY_LIMIT, Flushed, Resources, STREAMING};
+use super::super::send::{COPY_LIMIT, Flushed, Resources};
 use super::incoming::Reader;
 use super::path::Devices;
 use super::shared::Handle;
@@ -61,9 +62,7 @@ pub(super) struct Link {
     waiting: VecDeque<(u64, Token)>,
     /// Done when the peer's host has everything.
     draining: Vec<Token>,
-    /// Frames sent since the last flush, and the round in which a stream's next frame is expected.
-    batch: u32,
-    streaming_until: u64,
+    batching: Batching,
     long_run: LongRun,
     /// Only room on a path, or word from the peer, can move its sends on.
     is_blocked: bool,
@@ -99,8 +98,7 @@ impl Link {
             freed: 0,
             waiting,
             draining,
-            batch: 0,
-            streaming_until: 0,
+            batching: Batching::default(),
             long_run: LongRun::default(),
             is_blocked,
             may_have_room,
@@ -130,7 +128,7 @@ impl Link {
         token: Option<Token>,
     ) -> Result<Status> {
         let len = HEADER + header.len() + payload.len();
-        let holds = len <= COPY_LIMIT && token.is_some() && (self.batch > 0 || self.streaming_until >= resources.round);
+        let holds = len <= COPY_LIMIT && token.is_some() && self.batching.holds(resources.round);
         let gathers = self.long_run.is_sustained(len as u64, resources.round, self.bond.terms()) && token.is_some();
         self.bond.with(|state| {
             if !state.has_room(len) {
@@ -138,7 +136,7 @@ impl Link {
                 return Err(ErrorKind::WouldBlock.into());
             }
             let end = state.append(id, header, payload)?;
-            self.batch = self.batch.saturating_add(1);
+            self.batching.on_frame(holds);
             self.long_run.add(len as u64, resources.round, self.bond.terms());
             if (!holds || state.is_backed_up()) && !(gathers && state.may_gather()) {
                 pump(state, &mut self.may_have_room, devices);
@@ -172,7 +170,7 @@ impl Link {
         if self.is_blocked {
             return Flushed::Blocked;
         }
-        self.streaming_until = if mem::take(&mut self.batch) >= STREAMING { resources.round + 1 } else { 0 };
+        self.batching.on_flush(resources.round);
         if self.refused.take().is_some() { Flushed::Relieved } else { Flushed::Written }
     }
 

@@ -6,7 +6,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use ucs::{AsyncContext, Result, Settings, View};
+use ucs::{AsyncContext, Result, Settings, View, ViewMut};
 
 pub use crate::fields::{push as push_field, split as split_fields};
 pub use crate::interface::{AttachOperations, DeviceOperations, OfferOperations, RailOperations, Readable};
@@ -14,8 +14,8 @@ pub use crate::memory::Block;
 use crate::memory::foreign;
 pub use crate::memory::foreign::LocalServer;
 pub use crate::transport::{
-    Dmabuf, DmabufCache, DmabufRange, Exposure, Intake, Lending, Loan, Offer, Otherwise, Reading, Registered, Run,
-    Series, Taken,
+    Dmabuf, DmabufCache, DmabufRange, Exposure, Intake, Lending, Loan, Offer, Otherwise, Partial, Reading, Registered,
+    Run, Series, Taken,
 };
 pub use crate::tuner::Tuner;
 use crate::{
@@ -72,6 +72,16 @@ pub trait RawOperations {
     /// With `None` nothing has been sent: send them singly, which also tells of any error.
     fn am_series(&mut self, endpoint: Endpoint, series: Series<'_>, token: Token) -> Option<(usize, Status)>;
 
+    /// Has progress tell of long active messages with this id before they are whole, if the transport can read their rest in place.
+    /// One that is left alone comes as usual.
+    fn announce_partials(&mut self, id: u8);
+
+    /// The message that progress is telling of.
+    fn partial(&mut self, endpoint: Endpoint) -> Option<Partial>;
+
+    /// Takes as much of its data as has come, if `to` has room for all, and counts the bytes.
+    fn read_partial(&mut self, endpoint: Endpoint, to: ViewMut<'_>) -> usize;
+
     /// Offers, by which a long message's receiver copies it by itself.
     fn offers(&mut self) -> OfferOperations<'_>;
 
@@ -125,6 +135,18 @@ impl RawOperations for Operations {
 
     fn am_series(&mut self, endpoint: Endpoint, series: Series<'_>, token: Token) -> Option<(usize, Status)> {
         self.am_series(endpoint, series, token)
+    }
+
+    fn announce_partials(&mut self, id: u8) {
+        self.announce_partials(id);
+    }
+
+    fn partial(&mut self, endpoint: Endpoint) -> Option<Partial> {
+        self.partial(endpoint)
+    }
+
+    fn read_partial(&mut self, endpoint: Endpoint, to: ViewMut<'_>) -> usize {
+        self.read_partial(endpoint, to)
     }
 
     #[inline]

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryMessage, RecvFlags, SendAncillaryMessage, SendFlags};
 use ucs::{Error, View, ViewMut, error};
 pub use ucs::{random, wait_readable};
@@ -128,6 +129,18 @@ pub fn send_views<const N: usize>(socket: BorrowedFd<'_>, parts: [View<'_>; N]) 
         (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), count as _);
         libc::sendmsg(socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT)
     })
+}
+
+/// One scattering read that does not block.
+pub fn receive_views<const N: usize>(socket: BorrowedFd<'_>, parts: [ViewMut<'_>; N]) -> Result<usize, Errno> {
+    let mut parts = parts.map(|part| libc::iovec { iov_base: part.as_ptr().cast(), iov_len: part.len() });
+    // SAFETY: zeros are a valid `msghdr`, and the kernel writes only the views.
+    check(unsafe {
+        let mut message: libc::msghdr = std::mem::zeroed();
+        (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), N as _);
+        libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_DONTWAIT)
+    })
+    .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
 }
 
 /// One write that neither blocks nor raises SIGPIPE.

@@ -86,4 +86,7 @@ pub enum Event<'a> {
         /// `PeerClosed` for an orderly end.
         error: Error,
     },
+    /// Only after `raw::RawOperations::announce_partials`.
+    #[doc(hidden)]
+    Partial { endpoint: Endpoint },
 }

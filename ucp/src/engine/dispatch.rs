@@ -162,6 +162,14 @@ fn on_other_event(parts: &mut Parts, transport: TransportId, interface: &mut uct
                 understood => parts.net.channels.discard(path, understood.is_some()),
             }
         }
+        Event::Partial { endpoint } => {
+            // A frame that is read in place would be missing from the count.
+            if let Some(channel) = parts.net.channel_at(transport, endpoint)
+                && !parts.net.channels[channel].counts_arrivals()
+            {
+                parts.receives.on_partial(&mut parts.requests, &mut parts.net, interface, channel);
+            }
+        }
         Event::Ended { endpoint, error } => {
             if let Some(channel) = parts.net.channel_at(transport, endpoint) {
                 teardown::on_path_ended(parts, interface, channel, error);

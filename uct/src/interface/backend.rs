@@ -10,7 +10,8 @@ use super::wakeup::Wakeup;
 use crate::address::Address;
 use crate::attributes::DeviceCounters;
 use crate::transport::{
-    AnyDriver, Bonding, Driver, Frame, Notice, Notices, Offering, Payload, Rdma, Rings, Series, Sockets, dispatch,
+    AnyDriver, Bonding, Driver, Frame, Notice, Notices, Offering, Partials, Payload, Rdma, Rings, Series, Sockets,
+    dispatch,
 };
 use crate::types::{Status, Token};
 
@@ -134,6 +135,11 @@ impl Backend {
 
     pub fn bonding(&mut self) -> Option<&mut dyn Bonding> {
         dispatch!(&mut self.driver, driver => driver.bonding())
+    }
+
+    /// Runs `action` if the driver can read the rest of a frame in place.
+    pub fn with_partials<T>(&mut self, action: impl FnOnce(&mut dyn Partials, &mut Notices) -> Option<T>) -> Option<T> {
+        action(dispatch!(&mut self.driver, driver => driver.partials())?, &mut self.notices)
     }
 
     /// Runs `action` if the driver has a device for one-sided operations.

@@ -46,6 +46,7 @@ pub(super) enum Stored {
     Completed(Token, Result<Reply<'static>>),
     Accepted(Endpoint, u64, Vec<u8>),
     Ended(Endpoint, Error),
+    Partial(Endpoint),
 }
 
 impl Stored {
@@ -59,6 +60,7 @@ impl Stored {
             },
             Event::Accepted { endpoint, peer, introduction } => Self::Accepted(endpoint, peer, introduction.to_vec()),
             Event::Ended { endpoint, error } => Self::Ended(endpoint, error),
+            Event::Partial { endpoint } => Self::Partial(endpoint),
         }
     }
 
@@ -69,6 +71,7 @@ impl Stored {
             Self::Completed(token, ref result) => Event::Completed { token, result: result.clone() },
             Self::Accepted(endpoint, peer, ref introduction) => Event::Accepted { endpoint, peer, introduction },
             Self::Ended(endpoint, ref error) => Event::Ended { endpoint, error: error.clone() },
+            Self::Partial(endpoint) => Event::Partial { endpoint },
         }
     }
 

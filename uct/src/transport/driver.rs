@@ -6,10 +6,10 @@ use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
-use ucs::{Error, Result};
+use ucs::{Error, Result, ViewMut};
 
 use super::offer::Offering;
-use super::payload::{Payload, Series};
+use super::payload::{Partial, Payload, Series};
 use super::rdma::Rdma;
 use crate::address::Address;
 use crate::attributes::{Attributes, DeviceCounters, Rail};
@@ -51,6 +51,8 @@ pub(crate) enum Notice {
     /// The end of a get, or of a fetching atomic, that a device made.
     Read(Token, Vec<u8>),
     Fetched(Token, u64),
+    /// A link has a [`Partial`], behind the frames that it has given.
+    Partial(u32),
     /// The interface's own: it waits for a local target, and has to be called again.
     Watched(u32),
     /// The interface's own: the answer to a request that it has recalled, as a frame's id and bytes.
@@ -139,10 +141,27 @@ pub(crate) trait Driver {
         None
     }
 
+    /// Present if the rest of a long frame can be read straight to its destination.
+    fn partials(&mut self) -> Option<&mut dyn Partials> {
+        None
+    }
+
     /// Present if a link can have several rails, and outlast their failures.
     fn bonding(&mut self) -> Option<&mut dyn Bonding> {
         None
     }
+}
+
+/// Frames that are read in place.
+pub(crate) trait Partials {
+    /// Has long frames with this id reported by [`Notice::Partial`] before they are whole.
+    fn announce(&mut self, id: u8);
+
+    /// What a link has reported in this round.
+    fn partial(&mut self, link: u32) -> Option<Partial>;
+
+    /// Takes as much of its data as has come, if `to` has room for all, and counts the bytes.
+    fn read_partial(&mut self, link: u32, to: ViewMut<'_>, notices: &mut Notices) -> usize;
 }
 
 /// Links over several rails.

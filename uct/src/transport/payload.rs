@@ -66,3 +66,22 @@ impl<'a> Series<'a> {
         words.map(move |(index, word)| (&word[..], self.bytes.part(index * self.part, self.part)))
     }
 }
+
+/// An active message of which only the start has come. It is a word and then data, like a frame of a [`Series`].
+///
+/// The word's high half is an offset. What is left after a part of the data has been read is a message like any other, whose offset
+/// is that much further.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Partial {
+    /// Its first eight bytes, as a little-endian number.
+    pub word: u64,
+    /// The length of its data.
+    pub len: usize,
+}
+
+impl Partial {
+    /// What is left of it after `count` bytes of data.
+    pub(crate) fn after(self, count: usize) -> Self {
+        Self { word: self.word.wrapping_add((count as u64) << 32), len: self.len - count }
+    }
+}

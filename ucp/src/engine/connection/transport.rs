@@ -4,6 +4,7 @@ use std::ops::{Index, IndexMut};
 
 use ucs::{ErrorKind, Result, Settings};
 use uct::raw::RawAttributes;
+use uct::raw::RawOperations;
 use uct::{Attributes, Capabilities, Interface, InterfaceBuilder, Transport};
 
 use super::path::Interfaces;
@@ -132,6 +133,7 @@ impl Transports {
             }
             tracing::warn!("going on without {transport}: {error}");
         }
+        interfaces.iter_mut().for_each(|interface| interface.announce_partials(wire::DATA));
         interfaces.sort_by(|one, other| one.attributes().latency.total_cmp(&other.attributes().latency));
         let states =
             interfaces.iter().map(|interface| TransportState::new(context.settings(), interface.attributes(), true));

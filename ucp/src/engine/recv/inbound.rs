@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 use ucs::{Error, Result, error};
-use uct::raw::{Reading, Taken};
+use uct::raw::{RawOperations, Reading, Taken};
 
 use super::arrival::{Identity, truncate};
 use crate::buffer::Staged;
@@ -26,7 +26,7 @@ use crate::ids::{ChannelId, InboundId, MessageNumber, RequestId};
 use crate::limits::SPARE_BYTES;
 use crate::spares::Spares;
 use crate::table::{PerId, Table};
-use crate::wire::{Control, Refusal, malformed};
+use crate::wire::{self, Control, Refusal, malformed};
 
 /// The memory of a message that no credit has paid for is extended by this many times what has come of it.
 const GROWTH: usize = 4;
@@ -201,6 +201,28 @@ impl Inbounds {
         }
         self.complete(requests, net, id, missing.end);
         Ok(None)
+    }
+
+    /// Has the transport read a frame that has begun to arrive straight to its receive's buffer. Any other is left to
+    /// [`feed`](Self::feed), which also finds the faults.
+    pub fn read_in_place(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        interface: &mut uct::Operations,
+        channel: ChannelId,
+    ) -> Option<()> {
+        let endpoint = net.channels[channel].path().endpoint;
+        let partial = interface.partial(endpoint)?;
+        let (number, offset) = wire::split_data_word(partial.word);
+        let id = self.find(channel, number)?;
+        let Inbound { flow: Flow::Frames(flow, None), owner: Owner::Request(request), .. } = &mut self.table[id] else {
+            return None;
+        };
+        let to = requests[*request].buffer().view_mut()?.part(flow.place(offset, partial.len)?, partial.len);
+        flow.accept(offset, interface.read_partial(endpoint, to)).ok()?;
+        let missing = flow.missing();
+        missing.is_empty().then(|| self.complete(requests, net, id, missing.end))
     }
 
     fn complete(&mut self, requests: &mut Requests, net: &mut Connections, id: InboundId, received: usize) {

@@ -283,6 +283,17 @@ impl Receives {
         Ok(())
     }
 
+    /// A frame of data has begun to arrive.
+    pub fn on_partial(
+        &mut self,
+        requests: &mut Requests,
+        net: &mut Connections,
+        interface: &mut uct::Operations,
+        channel: ChannelId,
+    ) {
+        self.inbound.read_in_place(requests, net, interface, channel);
+    }
+
     pub fn on_key(
         &mut self,
         channel: ChannelId,

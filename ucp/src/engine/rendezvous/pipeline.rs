@@ -99,14 +99,14 @@ impl Inflow {
         self.received..self.expected
     }
 
-    /// Takes a frame of `len` bytes, with the low half of its offset, and gives the whole offset. A channel has one
-    /// path, so a frame that is not the next is a fault.
+    /// The whole offset of a frame of `len` bytes, from its low half, if the frame is the next.
+    pub fn place(&self, offset: u32, len: usize) -> Option<usize> {
+        (offset == self.received as u32 && len <= self.missing().len()).then_some(self.received)
+    }
+
+    /// Takes such a frame, and gives its offset. A channel has one path, so a frame that is not the next is a fault.
     pub fn accept(&mut self, offset: u32, len: usize) -> Result<usize> {
-        if offset != self.received as u32 || len > self.missing().len() {
-            return Err(malformed());
-        }
-        self.received += len;
-        Ok(self.received - len)
+        self.place(offset, len).ok_or_else(malformed).inspect(|_| self.received += len)
     }
 }
 

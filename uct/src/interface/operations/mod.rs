@@ -7,6 +7,7 @@ mod attached;
 mod in_place;
 mod offers;
 mod pace;
+mod partials;
 mod rails;
 #[allow(unsafe_code)]
 mod receive;

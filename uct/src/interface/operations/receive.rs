@@ -131,9 +131,14 @@ impl Operations {
     fn deliver_notices(&mut self, handler: &mut impl FnMut(&mut Operations, Event<'_>)) -> usize {
         let mut count = 0;
         while let Some(notice) = self.backend.next_notice() {
-            count += usize::from(!matches!(notice, Notice::Watched(_)));
+            count += usize::from(!matches!(notice, Notice::Watched(_) | Notice::Partial(_)));
             match notice {
                 Notice::Watched(link) => self.connections.refresh(link),
+                Notice::Partial(link) => {
+                    if let Some(endpoint) = self.connections.live(link) {
+                        handler(self, Event::Partial { endpoint });
+                    }
+                }
                 Notice::Recalled(endpoint, id, bytes) => {
                     // What would block may go now, though no room has come.
                     self.backend.wakeup().add_news();

@@ -9,7 +9,11 @@ use std::ops::Range;
 
 use ucs::{Result, error};
 
+use crate::transport::Partial;
+
 pub const HEADER: usize = 4;
+/// What a [`Partial`] begins with.
+const WORD: usize = 8;
 /// The longest frame.
 pub const MAX_FRAME: usize = 256 * 1024 + 64;
 /// A read, or a batch of held-back frames, takes this much, apart from the frame that crosses its end.
@@ -113,6 +117,21 @@ impl Deframer {
 
     pub fn filled(&mut self, count: usize) {
         self.end += count;
+    }
+
+    /// Once `next` has nothing: the id of the frame that has begun, what it is, and where its data so far lies.
+    pub fn partial(&self, buffer: &[u8]) -> Option<(u8, Partial, Range<usize>)> {
+        let (id, bytes) = self.first(buffer)?;
+        let word = u64::from_le_bytes(*buffer[bytes.start..self.end].first_chunk()?);
+        Some((id, Partial { word, len: bytes.len() - WORD }, bytes.start + WORD..self.end))
+    }
+
+    /// One that has only the header and the word of a frame, whose data will be aligned.
+    pub fn beginning(buffer: &mut [u8], id: u8, Partial { word, len }: Partial) -> Self {
+        let start = LINE - HEADER - WORD;
+        buffer[start..LINE - WORD].copy_from_slice(&header(id, WORD + len));
+        buffer[LINE - WORD..LINE].copy_from_slice(&word.to_le_bytes());
+        Self { start, end: LINE }
     }
 }
 

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ucs::{AsyncContext, Error, ErrorKind, Pool, Result, View};
+use ucs::{AsyncContext, Error, ErrorKind, Pool, Processor, Result, View};
 
 use super::batching::Batching;
 use super::event::AsyncEvent;
@@ -46,7 +46,7 @@ pub(super) struct Resources {
 
 impl Resources {
     pub fn new(pool: Pool, timer: SendTimer) -> Self {
-        Self { pool, timer, round: 1, staging: Staging::default() }
+        Self { pool, timer, round: 1, staging: Staging::for_processor(Processor::get()) }
     }
 }
 

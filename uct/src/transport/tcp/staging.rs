@@ -14,7 +14,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
-use ucs::{Ticks, View};
+use ucs::{Processor, Ticks, View};
 
 use super::pipe::{BlockedSigpipe, PagePipe};
 use crate::memory::Mapping;
@@ -130,7 +130,7 @@ impl Stage {
 pub(super) struct Staging {
     stages: Vec<Stage>,
     pipe: Option<PagePipe>,
-    /// The system has refused something that staging needs.
+    /// Staging cannot gain, or the system has refused something that it needs.
     is_refused: bool,
     /// Counts the bytes of all long writes.
     long_bytes: u64,
@@ -139,6 +139,11 @@ pub(super) struct Staging {
 }
 
 impl Staging {
+    /// Where a copy overwrites whole cache lines, the kernel's is as fast as a stage, and the trials would only cost.
+    pub fn for_processor(processor: Processor) -> Self {
+        Self { is_refused: processor.overwrites_lines(), ..Self::default() }
+    }
+
     /// Writes like [`sys::send_views`], and counts the bytes. The count is short only if the socket is full or broken.
     pub fn write<const N: usize>(
         &mut self,

@@ -12,7 +12,8 @@ use ucs::{Error, ErrorKind, Result, error};
 
 use super::super::batching::Batching;
 use super::super::frame::{GOODBYE, HEADER, REJECTED};
-use super::super::receive::{Received, Turn};
+use super::super::read_queue::Turn;
+use super::super::receive::Received;
 use super::super::send::{COPY_LIMIT, Flushed, Resources};
 use super::incoming::Reader;
 use super::path::Devices;

@@ -10,7 +10,8 @@ use ucs::{Error, Result};
 
 use super::super::frame::{HURRY, PADDING};
 use super::super::plan;
-use super::super::receive::{Received, Turn};
+use super::super::read_queue::Turn;
+use super::super::receive::Received;
 use super::super::send::{Flushed, Resources};
 use super::super::socket;
 use super::devices::{DeviceEvent, OpenDevices, Ports};

@@ -29,7 +29,7 @@ impl Backlog {
     }
 
     pub fn push(&mut self, event: Event<'_>) {
-        let stored = Stored::new(event);
+        let Some(stored) = Stored::new(event) else { return };
         self.bytes += stored.size();
         self.events.push_back(stored);
     }
@@ -46,12 +46,11 @@ pub(super) enum Stored {
     Completed(Token, Result<Reply<'static>>),
     Accepted(Endpoint, u64, Vec<u8>),
     Ended(Endpoint, Error),
-    Partial(Endpoint),
 }
 
 impl Stored {
-    fn new(event: Event<'_>) -> Self {
-        match event {
+    fn new(event: Event<'_>) -> Option<Self> {
+        Some(match event {
             Event::Message { endpoint, id, bytes } => Self::Message(endpoint, id, bytes.to_vec()),
             Event::Completed { token, result } => match result {
                 Ok(Reply::Data(bytes)) => Self::Data(token, bytes.to_vec()),
@@ -60,8 +59,9 @@ impl Stored {
             },
             Event::Accepted { endpoint, peer, introduction } => Self::Accepted(endpoint, peer, introduction.to_vec()),
             Event::Ended { endpoint, error } => Self::Ended(endpoint, error),
-            Event::Partial { endpoint } => Self::Partial(endpoint),
-        }
+            // Its moment will have passed, and the message comes as usual.
+            Event::Partial { .. } => return None,
+        })
     }
 
     pub fn event(&self) -> Event<'_> {
@@ -71,7 +71,6 @@ impl Stored {
             Self::Completed(token, ref result) => Event::Completed { token, result: result.clone() },
             Self::Accepted(endpoint, peer, ref introduction) => Event::Accepted { endpoint, peer, introduction },
             Self::Ended(endpoint, ref error) => Event::Ended { endpoint, error: error.clone() },
-            Self::Partial(endpoint) => Event::Partial { endpoint },
         }
     }
 

@@ -15,9 +15,10 @@ use crate::ids::MessageNumber;
 use crate::wire::{self, malformed};
 
 /// How many bytes of a long eager message go in its first frame, which has `room` for more. Through a ring they are few:
-/// the receiver begins to copy sooner, and less is copied twice if it probes first.
+/// the receiver begins to copy sooner, and less is copied twice if it probes first. Otherwise they are whole cache lines, so
+/// that later frames are aligned like the buffer.
 pub fn first_part(capabilities: Capabilities, room: usize) -> usize {
-    if capabilities.contains(Capabilities::MAPPED) { room.min(4096) } else { room }
+    if capabilities.contains(Capabilities::MAPPED) { room.min(4096) } else { room / 64 * 64 }
 }
 
 /// The sender's side.
@@ -113,6 +114,11 @@ impl Inflow {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_first_part_is_short_through_a_ring_and_otherwise_whole_lines() {
+        assert_eq!([Capabilities::MAPPED, Capabilities::COALESCING].map(|all| first_part(all, 8227)), [4096, 8192]);
+    }
 
     #[test]
     fn offsets_wrap_and_are_checked() {

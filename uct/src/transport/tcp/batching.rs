@@ -8,6 +8,7 @@ use std::mem;
 
 /// After a batch that held so many frames the next is likely long too, so its first frame waits as well.
 const STREAMING: u32 = 7;
+/// After this many it begins again, since a window of one more looks the same as a caller that waits.
 const MOST_AT_ONCE: u32 = 32;
 
 pub(super) struct Batching {
@@ -45,7 +46,7 @@ impl Batching {
 
     pub fn on_flush(&mut self, round: u64) {
         let (frames, held) = (mem::take(&mut self.frames), mem::take(&mut self.held));
-        self.at_once = if held == 1 && frames > 1 { MOST_AT_ONCE.min(2 * self.at_once) } else { 1 };
+        self.at_once = if held == 1 && frames > 1 && self.at_once < MOST_AT_ONCE { 2 * self.at_once } else { 1 };
         self.streaming_until = if held >= STREAMING { round + 1 } else { 0 };
     }
 }
@@ -72,10 +73,7 @@ mod tests {
     #[test]
     fn ever_fewer_frames_are_held_for_a_caller_that_waits_for_each() {
         let mut batching = Batching::default();
-        assert_eq!(
-            [1, 2, 3, 4, 5, 6, 7].map(|round| at_once(&mut batching, round, 99, true)),
-            [1, 2, 4, 8, 16, 32, 32]
-        );
+        assert_eq!([1, 2, 3, 4, 5, 6, 7].map(|round| at_once(&mut batching, round, 99, true)), [1, 2, 4, 8, 16, 32, 1]);
     }
 
     #[test]

@@ -24,9 +24,10 @@ impl Partials for Tcp {
         let Some(link) = self.links.get(number).filter(|_| !is_slow) else { return 0 };
         let Some(socket) = link.sender.socket() else { return 0 };
         let (count, has_more) = link.receiver.read_partial(socket, to);
+        let is_long = link.receiver.is_long(count);
         match has_more {
             Ok(true) if count == 0 => {}
-            Ok(true) => self.readiness.heard_from(number, true),
+            Ok(true) => self.readiness.heard_from(number, is_long),
             Ok(false) => self.readable.remove(number),
             Err(error) => self.end(number, error, notices),
         }

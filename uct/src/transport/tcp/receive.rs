@@ -54,19 +54,30 @@ fn count_of(read: Result<usize, Errno>) -> Result<Option<usize>> {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Receiver {
     /// Present while it holds bytes that have not been handed on.
     block: Option<Block>,
     deframer: Deframer,
     in_place: InPlace,
-    is_local: bool,
+    /// The most bytes of one TCP segment, as far as it matters.
+    segment: usize,
+}
+
+impl Default for Receiver {
+    fn default() -> Self {
+        Self { block: None, deframer: Deframer::default(), in_place: InPlace::Unasked, segment: SEGMENT }
+    }
 }
 
 impl Receiver {
     /// Notes that its peer is on this host, where a segment holds a whole write.
     pub fn set_local(&mut self) {
-        self.is_local = true;
+        self.segment = usize::MAX;
+    }
+
+    /// Whether a read of `count` bytes took several segments.
+    pub fn is_long(&self, count: usize) -> bool {
+        count > self.segment
     }
 
     /// Gives the next frame of this turn, or the error that ends the link. It calls `on_read` if it has read bytes, with
@@ -116,7 +127,7 @@ impl Receiver {
                     let read = net::recv(socket, self.deframer.space(block), RecvFlags::DONTWAIT);
                     let Some(count) = count_of(read.map(|(count, _)| count))? else { break Received::Drained };
                     self.deframer.filled(count);
-                    on_read(count > SEGMENT && !self.is_local);
+                    on_read(count > self.segment);
                 }
             }
         };
@@ -172,7 +183,10 @@ mod tests {
     fn only_a_long_read_from_another_host_counts_as_several_segments() {
         let reads = [(SEGMENT, false), (SEGMENT + 1, false), (SEGMENT + 1, true)].map(|(len, is_local)| {
             let ((near, mut far), mut pool) = (UnixStream::pair().unwrap(), Pool::new(BUFFER, 64).unwrap());
-            let (mut receiver, mut found) = (Receiver { is_local, ..Receiver::default() }, None);
+            let (mut receiver, mut found) = (Receiver::default(), None);
+            if is_local {
+                receiver.set_local();
+            }
             far.write_all(&[&header(7, len - HEADER)[..], &vec![0; len - HEADER]].concat()).unwrap();
             receiver
                 .next(&near.into(), &mut pool, &mut Turn::default(), None, |is_long| found = Some(is_long))

@@ -340,6 +340,7 @@ mod tests {
         let (domain, (near, far)) = (crate::MemoryDomain::new(Default::default()).unwrap(), connection());
         let [(mut sender, link), (mut receiver, back)] = [near, far].map(|socket| {
             let mut tcp = Tcp::open(&domain, Default::default(), &[], |_, _| Vec::new()).unwrap();
+            tcp.resources.staging = Staging::for_processor(Processor::EarlierAmd);
             socket.set_nonblocking(true).unwrap();
             let link = tcp.add_accepted(std::sync::Arc::new(socket.into()));
             (tcp, link)

@@ -138,8 +138,8 @@ impl Backend {
     }
 
     /// Runs `action` if the driver can read the rest of a frame in place.
-    pub fn with_partials<T>(&mut self, action: impl FnOnce(&mut dyn Partials, &mut Notices) -> Option<T>) -> Option<T> {
-        action(dispatch!(&mut self.driver, driver => driver.partials())?, &mut self.notices)
+    pub fn with_partials<T>(&mut self, action: impl FnOnce(&mut dyn Partials, &mut Notices) -> T) -> Option<T> {
+        Some(action(dispatch!(&mut self.driver, driver => driver.partials())?, &mut self.notices))
     }
 
     /// Runs `action` if the driver has a device for one-sided operations.

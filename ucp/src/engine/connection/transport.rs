@@ -3,8 +3,7 @@
 use std::ops::{Index, IndexMut};
 
 use ucs::{ErrorKind, Result, Settings};
-use uct::raw::RawAttributes;
-use uct::raw::RawOperations;
+use uct::raw::{RawAttributes, RawOperations};
 use uct::{Attributes, Capabilities, Interface, InterfaceBuilder, Transport};
 
 use super::path::Interfaces;

@@ -43,9 +43,14 @@ pub(super) fn addresses(socket: &impl AsFd) -> Option<(SocketAddr, SocketAddr)> 
     Some((net::getsockname(socket).ok()?.try_into().ok()?, net::getpeername(socket).ok()??.try_into().ok()?))
 }
 
+/// Whether a connection stays within this host.
+pub(super) fn is_local(ours: SocketAddr, theirs: SocketAddr) -> bool {
+    ours.ip() == theirs.ip()
+}
+
 /// Within one host nothing is congested, and where the default is BBR its pacing costs a third of the bandwidth.
 pub(super) fn tune(socket: &OwnedFd, ours: SocketAddr, theirs: SocketAddr) {
-    if ours.ip() == theirs.ip() {
+    if is_local(ours, theirs) {
         _ = sockopt::set_tcp_congestion(socket, "reno");
     }
 }
